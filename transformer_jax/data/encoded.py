@@ -1,0 +1,107 @@
+"""A corpus as token ids, in memory or in a memory-mapped cache."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.tokenizer import NORMALIZATION, Tokenizer
+from transformer_jax.files import staged
+
+_CACHE_VERSION = 1
+_PAIRS_A_CHUNK = 20_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Sentences:
+    """Sentence `i` is `ids[starts[i] : starts[i] + lengths[i]]`, end token included."""
+
+    ids: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def end_to_end(cls, ids: np.ndarray, lengths: np.ndarray) -> "Sentences":
+        return cls(ids, np.cumsum(lengths, dtype=np.int64) - lengths, lengths)
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]]) -> "Sentences":
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+        return cls.end_to_end(ids, np.fromiter(map(len, rows), np.int32))
+
+    def select(self, which: np.ndarray) -> "Sentences":
+        return Sentences(self.ids, self.starts[which], self.lengths[which])
+
+
+@dataclasses.dataclass(frozen=True)
+class EncodedCorpus:
+    source: Sentences
+    target: Sentences
+
+    @classmethod
+    def from_text(cls, pairs: Iterable[tuple[str, str]], tokenizer: Tokenizer) -> "EncodedCorpus":
+        pairs = list(pairs)
+        return cls(*(Sentences.from_lists(tokenizer.encode_all(pair[side] for pair in pairs)) for side in (0, 1)))
+
+    def __len__(self) -> int:
+        return len(self.source.lengths)
+
+    def trainable(self, max_length: int) -> tuple["EncodedCorpus", int, int]:
+        """The pairs fit to train on, how many had an empty side, and how many a side past `max_length`."""
+        empty = np.minimum(self.source.lengths, self.target.lengths) <= 1
+        too_long = ~empty & (np.maximum(self.source.lengths, self.target.lengths) > max_length)
+        kept = ~(empty | too_long)
+        corpus = EncodedCorpus(self.source.select(kept), self.target.select(kept))
+        return corpus, int(empty.sum()), int(too_long.sum())
+
+    def cut(self, max_length: int) -> "EncodedCorpus":
+        """Every pair, with no side longer than `max_length`."""
+        sides = (self.source, self.target)
+        return EncodedCorpus(*(dataclasses.replace(s, lengths=np.minimum(s.lengths, max_length)) for s in sides))
+
+
+def encode_cached(
+    corpus: Corpus, tokenizer: Tokenizer, cache_dir: Path, on_progress: Callable[[int], None] = lambda done: None
+) -> EncodedCorpus:
+    """Tokenizes `corpus` unless the cache holds this text under this tokenizer, and maps it into memory."""
+    import filelock
+
+    key = f"{_CACHE_VERSION} {NORMALIZATION} {corpus.fingerprint} {tokenizer.fingerprint}"
+    folder = cache_dir / hashlib.sha256(key.encode()).hexdigest()[:32]
+    dtypes = {"ids": np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4"), "lengths": np.dtype("<i4")}
+    if not folder.exists():
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():  # Another process may have built it while this one waited.
+                with staged(folder) as draft:
+                    _write(corpus, tokenizer, draft, dtypes, on_progress)
+
+    def mapped(side: str, part: str) -> np.ndarray:
+        return np.asarray(np.memmap(folder / f"{side}.{part}", dtypes[part], mode="r"))
+
+    sides = ("source", "target")
+    return EncodedCorpus(*(Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides))
+
+
+def _write(
+    corpus: Corpus, tokenizer: Tokenizer, folder: Path, dtypes: dict, on_progress: Callable[[int], None]
+) -> None:
+    folder.mkdir()
+    with contextlib.ExitStack() as stack:
+        files = {
+            (side, part): stack.enter_context((folder / f"{side}.{part}").open("wb"))
+            for side in ("source", "target")
+            for part in dtypes
+        }
+        pairs, done = iter(corpus), 0
+        while chunk := list(itertools.islice(pairs, _PAIRS_A_CHUNK)):
+            encoded = EncodedCorpus.from_text(chunk, tokenizer)
+            for (side, part), file in files.items():
+                file.write(getattr(getattr(encoded, side), part).astype(dtypes[part]).tobytes())
+            done += len(chunk)
+            on_progress(done)

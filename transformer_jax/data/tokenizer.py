@@ -1,0 +1,179 @@
+"""Subword pieces, from SentencePiece, that can spell any text."""
+
+import collections
+import hashlib
+import io
+import random
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import sentencepiece
+
+from transformer_jax.errors import InputError
+from transformer_jax.files import PathLike, write_whole
+
+Algorithm = Literal["bpe", "unigram"]
+
+NORMALIZATION = "nfc-single-spaces"
+_RESERVED_PIECES = 4 + 256  # Padding, unknown, start and end, and one piece for each byte.
+MIN_VOCAB_SIZE = _RESERVED_PIECES + 4
+_LONGEST_SAMPLE = 1000  # In characters. SentencePiece would skip a longer line whole.
+_SPACES = re.compile("[ \t]{2,}|\t")
+
+
+def normalize(text: str) -> str:
+    """NFC, one space for each run of spaces and tabs, and no white space at the ends. Nothing else."""
+    return _SPACES.sub(" ", unicodedata.normalize("NFC", text)).strip()
+
+
+class Tokenizer:
+    """Turns text into ids and back, with one vocabulary for both languages.
+
+    A character without a piece is spelled in bytes, so nothing is ever unknown. Get one from `train`,
+    `load` or `transformer_jax.load`.
+
+    Attributes:
+        vocab_size: How many ids there are.
+        pad_id: Fills rows up.
+        start_id: The decoder's first input.
+        eos_id: Ends every sentence.
+        unused_ids: Ids that stand for no text and that a search must not choose.
+    """
+
+    def __init__(self, model: bytes) -> None:
+        self._model = model
+        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self.vocab_size: int = self._pieces.vocab_size()
+        self.pad_id: int = self._pieces.pad_id()
+        self.start_id: int = self._pieces.bos_id()
+        self.eos_id: int = self._pieces.eos_id()
+        self.unused_ids: tuple[int, ...] = (self.pad_id, self._pieces.unk_id(), self.start_id)
+        if min(self.eos_id, *self.unused_ids) < 0:
+            raise InputError("the SentencePiece model needs padding, start and end pieces")
+
+    @classmethod
+    def train(
+        cls,
+        sentences: Iterable[str],
+        vocab_size: int = 8000,
+        *,
+        algorithm: Algorithm = "bpe",
+        sample_size: int = 1_000_000,
+        seed: int = 0,
+    ) -> "Tokenizer":
+        """Learns up to `vocab_size` pieces from a seeded, even sample of at most `sample_size` sentences."""
+        refuse_one_string(sentences)
+        if vocab_size < MIN_VOCAB_SIZE:
+            raise InputError(
+                f"vocab_size must be at least {MIN_VOCAB_SIZE}, not {vocab_size}: "
+                f"{_RESERVED_PIECES} pieces go to bytes and special tokens"
+            )
+        sample = [normalize(text) for text in _reservoir_sample(sentences, sample_size, seed)]
+        if not sample:
+            raise InputError("there is no text to train a tokenizer on")
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=_without_rare_characters(sample, vocab_size),
+            model_writer=model,
+            model_type=algorithm,
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            character_coverage=1.0,
+            normalization_rule_name="identity",
+            pad_id=0,
+            unk_id=1,
+            bos_id=2,
+            eos_id=3,
+            minloglevel=2,
+        )
+        return cls(model.getvalue())
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Tokenizer":
+        """Reads a file that `save` wrote."""
+        try:
+            return cls(Path(path).read_bytes())
+        except (OSError, RuntimeError, InputError) as error:
+            raise InputError(f"cannot read {path} as a tokenizer: {error}") from error
+
+    def save(self, path: PathLike) -> None:
+        """Writes the SentencePiece model."""
+        write_whole(Path(path), bytes(self))
+
+    def __bytes__(self) -> bytes:
+        return self._model
+
+    @property
+    def fingerprint(self) -> str:
+        """The SHA-256 of the saved file, which tells two tokenizers of one size apart."""
+        return hashlib.sha256(self._model).hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        """The ids that the encoder takes: the pieces, then `eos_id`."""
+        return self._pieces.encode(normalize(text), add_eos=True)
+
+    def encode_target(self, text: str) -> list[int]:
+        """The ids that the decoder should give. Its input is `[start_id, *ids[:-1]]`."""
+        return self.encode(text)
+
+    def encode_all(self, texts: Iterable[str]) -> list[list[int]]:
+        """`encode` for many texts, on all cores."""
+        refuse_one_string(texts)
+        return self._pieces.encode([normalize(text) for text in texts], add_eos=True)
+
+    def encode_batch(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Padded ids `[batch, longest]`, and a mask that is true on the real ones."""
+        return pad(self.encode_all(texts), self.pad_id)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of these ids. Padding, start and end ids stand for nothing."""
+        ids = [int(token) for token in ids]
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise InputError(f"id {token} is outside the tokenizer's vocabulary of {self.vocab_size}")
+        return self._pieces.decode(ids)
+
+
+def pad(rows: Sequence[Sequence[int]], pad_id: int, length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows as one array, as long as the longest unless `length` is given, and its mask of real ids."""
+    lengths = np.array([len(row) for row in rows], int)
+    is_real = np.arange(lengths.max(initial=0) if length is None else length) < lengths[:, None]
+    ids = np.full(is_real.shape, pad_id, np.int32)
+    ids[is_real] = [token for row in rows for token in row]
+    return ids, is_real
+
+
+def refuse_one_string(texts: Iterable[str]) -> None:
+    if isinstance(texts, str):
+        raise InputError("expected a list of sentences but got one string; pass [text]")
+
+
+def _reservoir_sample(sentences: Iterable[str], size: int, seed: int) -> list[str]:
+    """Gives every sentence that is not blank the same chance, in one pass and bounded memory."""
+    generator = random.Random(seed)
+    sample: list[str] = []
+    for seen, text in enumerate(filter(str.strip, sentences), start=1):
+        if seen <= size:
+            sample.append(text.lstrip()[:_LONGEST_SAMPLE])
+        elif (slot := int(generator.random() * seen)) < size:
+            sample[slot] = text.lstrip()[:_LONGEST_SAMPLE]
+    return sample
+
+
+def _without_rare_characters(sample: list[str], vocab_size: int) -> Iterable[str]:
+    """Leaves the rarest characters to the byte pieces when the alphabet would crowd out the merges.
+
+    SentencePiece's own `character_coverage` cannot go below 98%, and it fails if the rest does not fit.
+    """
+    counts: collections.Counter[str] = collections.Counter()
+    for text in sample:
+        counts.update(text)
+    del counts[" "]
+    room = (vocab_size - _RESERVED_PIECES) * 3 // 4
+    rare = {ord(character): " " for character, _ in counts.most_common()[room:]}
+    return (text.translate(rare) if rare else text for text in sample)

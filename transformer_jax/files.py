@@ -1,0 +1,46 @@
+"""Writing so that a crash or a full disk leaves either the old contents or the new, never a part."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yields a path beside `path` to build a file or folder at, and moves it into place once it is whole.
+
+    A folder's files replace those of the same names in an existing folder, which keeps its others.
+    """
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".partial-{path.name}")
+    _remove(draft)
+    try:
+        yield draft
+        parts = sorted(draft.iterdir()) if draft.is_dir() else [draft]
+        for part in parts:
+            with part.open("rb+") as file:
+                os.fsync(file.fileno())
+        if draft.is_dir() and path.exists():
+            for part in parts:
+                part.replace(path / part.name)
+        else:
+            draft.replace(path)
+    finally:
+        _remove(draft)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with staged(path) as draft:
+        draft.write_bytes(content)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

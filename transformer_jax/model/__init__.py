@@ -1,0 +1,4 @@
+"""The Transformer as pure Flax modules.
+
+Read in this order: embeddings, attention, feed_forward, layers, stacks, transformer.
+"""

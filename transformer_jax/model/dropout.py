@@ -1,0 +1,30 @@
+"""Dropout whose random bits are a hash of the key and of each element's index."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, UInt32
+
+
+class Dropout(nn.Module):
+    """Zeroes a share `rate` of its input when `train` is true, and scales up the rest.
+
+    `nn.Dropout` runs a cipher for every element, a fifth of a small model's step on a CPU. A hash is
+    a few integer operations, and its draws depend neither on the mesh nor on rows added at the end.
+    """
+
+    rate: float
+
+    def __call__(self, x: Float[Array, "*shape"], *, train: bool) -> Float[Array, "*shape"]:
+        if not train or self.rate == 0:
+            return x
+        first, second = jax.random.key_data(self.make_rng("dropout"))[-2:]
+        index = jax.lax.iota(jnp.uint32, x.size).reshape(x.shape)
+        bits = _scramble(_scramble(index + first) ^ second)
+        keep = bits >= jnp.uint32(self.rate * 2**32)
+        return jnp.where(keep, x * (1 / (1 - self.rate)), 0)
+
+
+def _scramble(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    # The multiplier is 2^32 over the golden ratio; the shift brings high bits back down.
+    return (bits ^ (bits >> 15)) * jnp.uint32(0x9E3779B1)

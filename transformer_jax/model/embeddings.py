@@ -1,0 +1,115 @@
+"""From token ids to vectors that know their position (sections 3.4 and 3.5 of the paper)."""
+
+import functools
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from transformer_jax.errors import InputError
+from transformer_jax.model.dropout import Dropout
+
+
+class TokenEmbedding(nn.Module):
+    """Looks ids up in a table and multiplies by `sqrt(d_model)`. An id past the table gives NaN.
+
+    Attributes:
+        vocab_size: Rows of the table.
+        d_model: Width of a vector.
+        scale: Multiply by `sqrt(d_model)`.
+        padding_idx: An id whose vector is zero and gets no gradient.
+    """
+
+    vocab_size: int
+    d_model: int
+    scale: bool = True
+    padding_idx: int | None = None
+
+    def setup(self) -> None:
+        initializer = nn.initializers.normal(self.d_model**-0.5)
+        self.embedding = self.param("embedding", initializer, (self.vocab_size, self.d_model))
+
+    def table(self) -> Float[Array, "vocab d_model"]:
+        """The unscaled vectors, which a tied output layer uses too."""
+        table = jnp.asarray(self.embedding)
+        return table if self.padding_idx is None else table.at[self.padding_idx].set(0)
+
+    def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch d_model"]:
+        vectors = jnp.take(self.table(), ids, axis=0)
+        return vectors * self.d_model**0.5 if self.scale else vectors
+
+
+@functools.lru_cache(maxsize=8)
+def sinusoidal_positions(length: int, d_model: int) -> Float[np.ndarray, "length d_model"]:
+    """`PE[pos, 2i] = sin(pos / 10000^(2i / d_model))` and `PE[pos, 2i + 1]` its cosine, as float32."""
+    column = np.arange(d_model)
+    angles = np.arange(length)[:, None] / 10000.0 ** (2 * (column // 2) / d_model)
+    table = np.where(column % 2 == 0, np.sin(angles), np.cos(angles)).astype(np.float32)
+    table.flags.writeable = False  # Every caller gets this same array.
+    return table
+
+
+class PositionalEncoding(nn.Module):
+    """Adds each position's vector to its input.
+
+    Attributes:
+        d_model: Width of a vector.
+        max_len: How many positions there are.
+        learned: A trained table, in place of the sinusoids.
+    """
+
+    d_model: int
+    max_len: int = 5000
+    learned: bool = False
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch length d_model"], positions: Int[Array, "#batch length"] | None = None
+    ) -> Float[Array, "batch length d_model"]:
+        """`positions` count from 0 along each row unless given. A given one past `max_len` gives NaN."""
+        shape = (self.max_len, self.d_model)
+        if self.learned:
+            table = self.param("embedding", nn.initializers.normal(self.d_model**-0.5), shape)
+        else:
+            table = sinusoidal_positions(*shape)
+        if positions is not None:
+            return x + jnp.take(table, positions, axis=0)
+        length = x.shape[-2]
+        if length > self.max_len:
+            raise InputError(f"a sequence of {length} tokens is longer than max_len ({self.max_len})")
+        return x + table[:length]
+
+
+class TransformerEmbedding(nn.Module):
+    """A stack's input: `dropout(token embedding + positions)`.
+
+    Attributes:
+        vocab_size, d_model, scale, padding_idx: As in `TokenEmbedding`.
+        max_len, learned_positions: As in `PositionalEncoding`.
+        dropout: Rate on the sum.
+        shared: A token embedding that belongs to another module, to use in place of an own one.
+    """
+
+    vocab_size: int
+    d_model: int
+    max_len: int = 5000
+    dropout: float = 0.1
+    scale: bool = True
+    padding_idx: int | None = None
+    learned_positions: bool = False
+    shared: TokenEmbedding | None = None
+
+    def setup(self) -> None:
+        self.tokens = self.shared or TokenEmbedding(self.vocab_size, self.d_model, self.scale, self.padding_idx)
+        self.positions = PositionalEncoding(self.d_model, self.max_len, self.learned_positions)
+        self.drop = Dropout(self.dropout)
+
+    def __call__(
+        self,
+        ids: Int[Array, "batch length"],
+        positions: Int[Array, "#batch length"] | None = None,
+        *,
+        train: bool = False,
+    ) -> Float[Array, "batch length d_model"]:
+        return self.drop(self.positions(self.tokens(ids), positions), train=train)

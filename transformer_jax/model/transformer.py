@@ -1,0 +1,161 @@
+"""The whole model (figure 1 of the paper): ids in, logits out."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, Shaped
+
+from transformer_jax.errors import InputError
+from transformer_jax.model.cache import DecodingCache
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbedding
+from transformer_jax.model.layers import Memory, Vectors
+from transformer_jax.model.linear import project
+from transformer_jax.model.masks import Segments, segment_mask, segment_positions
+from transformer_jax.model.stacks import Decoder, Encoder
+
+Ids = Int[Array, "batch length"]
+IsReal = Shaped[Array, "batch length"]
+
+
+class Transformer(nn.Module):
+    """The encoder-decoder Transformer of "Attention Is All You Need".
+
+    `src_mask` and `tgt_mask` are true on real tokens; without them nothing is masked. Rows that hold
+    several sentences pass `src_segments` and `tgt_segments` instead: each token's sentence number from
+    1, the same on both sides, and 0 on padding. `train=True` turns dropout on and needs a "dropout" key.
+
+    Attributes:
+        config: What the model is.
+        dtype: What the factors of matrix products are rounded to. Weights, norms, the softmax and the
+            logits are float32 whatever it is.
+    """
+
+    config: TransformerConfig
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        config = self.config
+        self.shared_embedding = (
+            TokenEmbedding(config.tgt_vocab_size, config.d_model, config.scale_embeddings, config.padding_idx)
+            if config.share_embeddings
+            else None
+        )
+        self.src_embedding, self.tgt_embedding = (
+            TransformerEmbedding(
+                vocab_size,
+                config.d_model,
+                max_len=config.max_len,
+                dropout=config.dropout,
+                scale=config.scale_embeddings,
+                padding_idx=config.padding_idx,
+                learned_positions=config.positions == "learned",
+                shared=self.shared_embedding,
+            )
+            for vocab_size in (config.src_vocab_size, config.tgt_vocab_size)
+        )
+        self.encoder = Encoder(config, self.dtype)
+        self.decoder = Decoder(config, self.dtype)
+        self.output = _OutputLayer(config, self.dtype)
+
+    def __call__(
+        self,
+        src: Ids,
+        tgt: Ids,
+        src_mask: IsReal | None = None,
+        tgt_mask: IsReal | None = None,
+        *,
+        src_segments: Segments | None = None,
+        tgt_segments: Segments | None = None,
+        train: bool = False,
+    ) -> Float[Array, "batch length vocab"]:
+        """The logits of the token that follows each token of `tgt`."""
+        memory = self.encode(src, src_mask, src_segments=src_segments, train=train)
+        return self.decode(
+            tgt, memory, src_mask, tgt_mask, src_segments=src_segments, tgt_segments=tgt_segments, train=train
+        )
+
+    def encode(
+        self,
+        src: Ids,
+        src_mask: IsReal | None = None,
+        *,
+        src_segments: Segments | None = None,
+        train: bool = False,
+    ) -> Memory:
+        """The encoder's output, one vector for each source token."""
+        segments = _segments("src", src.shape, src_mask, src_segments)
+        x = _embed(self.src_embedding, src, segments, packed=src_segments is not None, train=train)
+        return self.encoder(x, segment_mask(src_segments, segments), train=train)
+
+    def decode(
+        self,
+        tgt: Ids,
+        memory: Memory,
+        src_mask: IsReal | None = None,
+        tgt_mask: IsReal | None = None,
+        *,
+        src_segments: Segments | None = None,
+        tgt_segments: Segments | None = None,
+        train: bool = False,
+    ) -> Float[Array, "batch length vocab"]:
+        """The logits of the token that follows each token of `tgt`, given the encoder's output."""
+        if (src_segments is None) != (tgt_segments is None):
+            raise InputError("packed rows need both src_segments and tgt_segments")
+        if tgt.shape[0] != memory.shape[0]:
+            raise InputError(f"tgt has {tgt.shape[0]} rows, but the source has {memory.shape[0]}")
+        segments = _segments("tgt", tgt.shape, tgt_mask, tgt_segments)
+        memory_segments = _segments("src", memory.shape[:-1], src_mask, src_segments)
+        x = _embed(self.tgt_embedding, tgt, segments, packed=tgt_segments is not None, train=train)
+        mask, memory_mask = segment_mask(tgt_segments, segments), segment_mask(tgt_segments, memory_segments)
+        return self._logits(self.decoder(x, memory, mask, memory_mask, train=train))
+
+    def init_cache(self, memory: Memory, length: int, src_mask: IsReal | None = None) -> DecodingCache:
+        """An empty cache for up to `length` calls of `decode_step`."""
+        segments = _segments("src", memory.shape[:-1], src_mask, None)
+        return self.decoder.init_cache(memory, length, segment_mask(None, segments))
+
+    def decode_step(
+        self, tokens: Int[Array, "batch"], cache: DecodingCache
+    ) -> tuple[Float[Array, "batch vocab"], DecodingCache]:
+        """Takes one more target token in each row. Returns the next token's logits and the new cache."""
+        x = self.tgt_embedding(tokens[:, None], cache.position[:, None])
+        x, cache = self.decoder.step(x, cache)
+        return self._logits(x)[:, 0], cache
+
+    def _logits(self, x: Vectors) -> Float[Array, "batch length vocab"]:
+        return self.output(x, self.tgt_embedding.tokens.table() if self.config.tie_output else None)
+
+
+class _OutputLayer(nn.Module):
+    """The linear layer to the logits, whose kernel may be the target's embedding table."""
+
+    config: TransformerConfig
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: Vectors, table: Float[Array, "vocab d_model"] | None) -> Array:
+        shape = (self.config.d_model, self.config.tgt_vocab_size)
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape) if table is None else table.T
+        bias = self.param("bias", nn.initializers.zeros, shape[1:]) if self.config.output_bias else None
+        return project(x, kernel, bias, self.dtype)
+
+
+def _segments(side: str, shape: tuple[int, ...], mask: IsReal | None, segments: Segments | None) -> Segments | None:
+    """One side's padding and packing as segment ids, or None if it has neither."""
+    if len(shape) != 2:
+        raise InputError(f"{side} must have shape [batch, length], not {list(shape)}")
+    for name, given in (("mask", mask), ("segments", segments)):
+        if given is not None and given.shape != shape:
+            raise InputError(f"{side}_{name} must have shape {list(shape)}, not {list(given.shape)}")
+    if mask is None:
+        return segments
+    return jnp.where(mask, 1 if segments is None else segments, 0)
+
+
+def _embed(embedding: TransformerEmbedding, ids: Ids, segments: Segments | None, packed: bool, train: bool) -> Vectors:
+    if segments is None:
+        return embedding(ids, train=train)
+    # Whatever lies under the padding is never looked up: an id like -100 must not turn into NaN.
+    ids = jnp.where(segments != 0, ids, 0)
+    return embedding(ids, segment_positions(segments) if packed else None, train=train)
