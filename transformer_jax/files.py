@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from transformer_jax.errors import InputError
+
 PathLike = str | os.PathLike[str]
 
 
@@ -37,6 +39,20 @@ def staged(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, content: bytes) -> None:
     with staged(path) as draft:
         draft.write_bytes(content)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """As `staged`, for a folder that must replace nothing."""
+    require_free(path)
+    with staged(path) as draft:
+        draft.mkdir()
+        yield draft
+
+
+def require_free(folder: Path) -> None:
+    if folder.is_file() or (folder.exists() and any(folder.iterdir())):
+        raise InputError(f"{folder} already exists; choose a new or empty folder")
 
 
 def _remove(path: Path) -> None:

@@ -7,10 +7,11 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+import filelock
 import numpy as np
 
+from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.tokenizer import NORMALIZATION, Tokenizer
 from transformer_jax.files import staged
 
 _CACHE_VERSION = 1
@@ -44,16 +45,19 @@ class EncodedCorpus:
     target: Sentences
 
     @classmethod
-    def from_text(cls, pairs: Iterable[tuple[str, str]], tokenizer: Tokenizer) -> "EncodedCorpus":
+    def from_text(cls, pairs: Iterable[tuple[str, str]], tokenizer: BaseTokenizer) -> "EncodedCorpus":
         pairs = list(pairs)
-        return cls(*(Sentences.from_lists(tokenizer.encode_all(pair[side] for pair in pairs)) for side in (0, 1)))
+        sources = tokenizer.encode_all(source for source, _ in pairs)
+        targets = tokenizer.encode_all((target for _, target in pairs), target=True)
+        return cls(Sentences.from_lists(sources), Sentences.from_lists(targets))
 
     def __len__(self) -> int:
         return len(self.source.lengths)
 
-    def trainable(self, max_length: int) -> tuple["EncodedCorpus", int, int]:
+    def trainable(self, max_length: int, tokenizer: BaseTokenizer) -> tuple["EncodedCorpus", int, int]:
         """The pairs fit to train on, how many had an empty side, and how many a side past `max_length`."""
-        empty = np.minimum(self.source.lengths, self.target.lengths) <= 1
+        empty = self.source.lengths <= len(tokenizer.encode(""))
+        empty |= self.target.lengths <= len(tokenizer.encode_target(""))
         too_long = ~empty & (np.maximum(self.source.lengths, self.target.lengths) > max_length)
         kept = ~(empty | too_long)
         corpus = EncodedCorpus(self.source.select(kept), self.target.select(kept))
@@ -62,16 +66,19 @@ class EncodedCorpus:
     def cut(self, max_length: int) -> "EncodedCorpus":
         """Every pair, with no side longer than `max_length`."""
         sides = (self.source, self.target)
-        return EncodedCorpus(*(dataclasses.replace(s, lengths=np.minimum(s.lengths, max_length)) for s in sides))
+        return EncodedCorpus(
+            *(dataclasses.replace(s, lengths=np.minimum(s.lengths, max_length)) for s in sides)
+        )
 
 
 def encode_cached(
-    corpus: Corpus, tokenizer: Tokenizer, cache_dir: Path, on_progress: Callable[[int], None] = lambda done: None
+    corpus: Corpus,
+    tokenizer: BaseTokenizer,
+    cache_dir: Path,
+    on_progress: Callable[[int], None] = lambda done: None,
 ) -> EncodedCorpus:
     """Tokenizes `corpus` unless the cache holds this text under this tokenizer, and maps it into memory."""
-    import filelock
-
-    key = f"{_CACHE_VERSION} {NORMALIZATION} {corpus.fingerprint} {tokenizer.fingerprint}"
+    key = f"{_CACHE_VERSION} {corpus.fingerprint} {tokenizer.fingerprint}"
     folder = cache_dir / hashlib.sha256(key.encode()).hexdigest()[:32]
     dtypes = {"ids": np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4"), "lengths": np.dtype("<i4")}
     if not folder.exists():
@@ -85,11 +92,13 @@ def encode_cached(
         return np.asarray(np.memmap(folder / f"{side}.{part}", dtypes[part], mode="r"))
 
     sides = ("source", "target")
-    return EncodedCorpus(*(Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides))
+    return EncodedCorpus(
+        *(Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides)
+    )
 
 
 def _write(
-    corpus: Corpus, tokenizer: Tokenizer, folder: Path, dtypes: dict, on_progress: Callable[[int], None]
+    corpus: Corpus, tokenizer: BaseTokenizer, folder: Path, dtypes: dict, on_progress: Callable[[int], None]
 ) -> None:
     folder.mkdir()
     with contextlib.ExitStack() as stack:

@@ -29,9 +29,8 @@ def decode_lines(stream: Iterable[bytes], name: str) -> Iterator[str]:
             yield line.removesuffix("\n").removesuffix("\r")
 
 
-def encode_lines(lines: Iterable[str], *, gzipped: bool = False) -> bytes:
-    content = "".join(f"{line}\n" for line in lines).encode()
-    return gzip.compress(content, mtime=0) if gzipped else content
+def encode_lines(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def is_gzipped(path: Path) -> bool:

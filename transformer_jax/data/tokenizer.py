@@ -1,23 +1,23 @@
 """Subword pieces, from SentencePiece, that can spell any text."""
 
 import collections
-import hashlib
 import io
 import random
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import sentencepiece
 
+from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, write_whole
 
 Algorithm = Literal["bpe", "unigram"]
 
+FILE_NAME = "tokenizer.model"
 NORMALIZATION = "nfc-single-spaces"
 _RESERVED_PIECES = 4 + 256  # Padding, unknown, start and end, and one piece for each byte.
 MIN_VOCAB_SIZE = _RESERVED_PIECES + 4
@@ -30,28 +30,23 @@ def normalize(text: str) -> str:
     return _SPACES.sub(" ", unicodedata.normalize("NFC", text)).strip()
 
 
-class Tokenizer:
+class Tokenizer(BaseTokenizer):
     """Turns text into ids and back, with one vocabulary for both languages.
 
     A character without a piece is spelled in bytes, so nothing is ever unknown. Get one from `train`,
     `load` or `transformer_jax.load`.
-
-    Attributes:
-        vocab_size: How many ids there are.
-        pad_id: Fills rows up.
-        start_id: The decoder's first input.
-        eos_id: Ends every sentence.
-        unused_ids: Ids that stand for no text and that a search must not choose.
     """
+
+    kind = "sentencepiece"
 
     def __init__(self, model: bytes) -> None:
         self._model = model
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self.vocab_size: int = self._pieces.vocab_size()
-        self.pad_id: int = self._pieces.pad_id()
-        self.start_id: int = self._pieces.bos_id()
-        self.eos_id: int = self._pieces.eos_id()
-        self.unused_ids: tuple[int, ...] = (self.pad_id, self._pieces.unk_id(), self.start_id)
+        self.vocab_size = self._pieces.vocab_size()
+        self.pad_id = self._pieces.pad_id()
+        self.start_id = self._pieces.bos_id()
+        self.eos_id = self._pieces.eos_id()
+        self.unused_ids = (self.pad_id, self._pieces.unk_id(), self.start_id)
         if min(self.eos_id, *self.unused_ids) < 0:
             raise InputError("the SentencePiece model needs padding, start and end pieces")
 
@@ -103,54 +98,29 @@ class Tokenizer:
 
     def save(self, path: PathLike) -> None:
         """Writes the SentencePiece model."""
-        write_whole(Path(path), bytes(self))
+        write_whole(Path(path), self._model)
 
-    def __bytes__(self) -> bytes:
-        return self._model
+    @classmethod
+    def from_files(cls, files: dict[str, bytes], settings: dict) -> "Tokenizer":
+        if settings["normalization"] != NORMALIZATION:
+            raise InputError(f"the tokenizer's normalization, {settings['normalization']!r}, is unknown")
+        return cls(files[FILE_NAME])
 
-    @property
-    def fingerprint(self) -> str:
-        """The SHA-256 of the saved file, which tells two tokenizers of one size apart."""
-        return hashlib.sha256(self._model).hexdigest()
+    def files(self) -> dict[str, bytes]:
+        return {FILE_NAME: self._model}
 
-    def encode(self, text: str) -> list[int]:
-        """The ids that the encoder takes: the pieces, then `eos_id`."""
-        return self._pieces.encode(normalize(text), add_eos=True)
+    def settings(self) -> dict:
+        return {"normalization": NORMALIZATION}
 
-    def encode_target(self, text: str) -> list[int]:
-        """The ids that the decoder should give. Its input is `[start_id, *ids[:-1]]`."""
-        return self.encode(text)
+    def _encode(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
+        threads = 1 if len(texts) < 100 else -1
+        return self._pieces.encode([normalize(text) for text in texts], add_eos=whole, num_threads=threads)
 
-    def encode_all(self, texts: Iterable[str]) -> list[list[int]]:
-        """`encode` for many texts, on all cores."""
-        refuse_one_string(texts)
-        return self._pieces.encode([normalize(text) for text in texts], add_eos=True)
-
-    def encode_batch(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Padded ids `[batch, longest]`, and a mask that is true on the real ones."""
-        return pad(self.encode_all(texts), self.pad_id)
-
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of these ids. Padding, start and end ids stand for nothing."""
-        ids = [int(token) for token in ids]
-        for token in ids:
-            if not 0 <= token < self.vocab_size:
-                raise InputError(f"id {token} is outside the tokenizer's vocabulary of {self.vocab_size}")
+    def _decode(self, ids: list[int]) -> str:
         return self._pieces.decode(ids)
 
-
-def pad(rows: Sequence[Sequence[int]], pad_id: int, length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The rows as one array, as long as the longest unless `length` is given, and its mask of real ids."""
-    lengths = np.array([len(row) for row in rows], int)
-    is_real = np.arange(lengths.max(initial=0) if length is None else length) < lengths[:, None]
-    ids = np.full(is_real.shape, pad_id, np.int32)
-    ids[is_real] = [token for row in rows for token in row]
-    return ids, is_real
-
-
-def refuse_one_string(texts: Iterable[str]) -> None:
-    if isinstance(texts, str):
-        raise InputError("expected a list of sentences but got one string; pass [text]")
+    def _piece(self, token: int) -> str:
+        return self._pieces.id_to_piece(token)
 
 
 def _reservoir_sample(sentences: Iterable[str], size: int, seed: int) -> list[str]:

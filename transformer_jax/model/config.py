@@ -5,7 +5,9 @@ from typing import Literal, get_args
 
 from transformer_jax.errors import InputError
 
-Positions = Literal["sinusoidal", "learned"]
+Positions = Literal["sinusoidal", "sines_then_cosines", "learned", "relative", "rotary"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+Norm = Literal["layer", "rms"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,14 +18,15 @@ class TransformerConfig:
         src_vocab_size: Rows of the source embedding table.
         tgt_vocab_size: Rows of the target embedding table, and the number of logits.
         d_model: Width of the embeddings and of every layer's output.
-        num_heads: Attention heads; must divide `d_model`.
+        num_heads: Attention heads; must divide `d_model` unless `d_head` is set.
         num_encoder_layers: Depth of the encoder.
         num_decoder_layers: Depth of the decoder.
         d_ff: Inner width of the feed-forward blocks.
         dropout: Rate on the input layer and on each sub-layer's output.
         attention_dropout: Rate on the attention weights.
         max_len: The longest sequence that has positions.
-        positions: Fixed sinusoids, or a learned table for each side.
+        positions: Added to the embeddings: "sinusoidal", "sines_then_cosines" (the same, not interleaved) or
+            "learned". Inside self-attention: "relative" (a learned bias for each stack) or "rotary".
         scale_embeddings: Multiply token embeddings by `sqrt(d_model)`.
         padding_idx: A token whose embedding is zero and gets no gradient. It masks nothing.
         share_embeddings: One table for source and target tokens.
@@ -31,7 +34,21 @@ class TransformerConfig:
         output_bias: The output layer has a bias.
         pre_norm: Normalise each sub-layer's input, instead of its sum with the residual.
         final_norm: Normalise each stack's output. Unset, it follows `pre_norm`, which needs it.
-        norm_epsilon: Added to the variance in every layer norm.
+        norm_epsilon: Added to the variance in every norm.
+        norm: "layer" for LayerNorm, "rms" for RMSNorm.
+        embedding_norm: Normalise the sum of embeddings and positions.
+        scale_output: Divide the decoder's output by `sqrt(d_model)` before the output layer.
+        use_bias: The linear layers of attention and feed-forward blocks have biases.
+        activation: The feed-forward block's; "gelu" is the exact form and "gelu_tanh" the approximate one.
+        gated: The activation gates a second linear layer, as in GEGLU and SwiGLU.
+        d_head: Width of a head. Unset, it is `d_model / num_heads`.
+        num_kv_heads: Heads of keys and values, each shared by a group of query heads. Unset, `num_heads`.
+        scale_attention: Divide attention scores by `sqrt(d_head)`.
+        relative_buckets: How many distances relative positions tell apart.
+        relative_max_distance: From this distance on, relative positions are all the same.
+        rotary_base: Sets the longest wavelength of rotary positions.
+        num_experts: Above 1, every feed-forward block is a mixture of this many.
+        experts_per_token: How many of the experts each token goes to.
     """
 
     src_vocab_size: int = 37000
@@ -53,19 +70,39 @@ class TransformerConfig:
     pre_norm: bool = False
     final_norm: bool | None = None
     norm_epsilon: float = 1e-5
+    norm: Norm = "layer"
+    embedding_norm: bool = False
+    scale_output: bool = False
+    use_bias: bool = True
+    activation: Activation = "relu"
+    gated: bool = False
+    d_head: int | None = None
+    num_kv_heads: int | None = None
+    scale_attention: bool = True
+    relative_buckets: int = 32
+    relative_max_distance: int = 128
+    rotary_base: float = 10000.0
+    num_experts: int = 1
+    experts_per_token: int = 2
 
     def __post_init__(self) -> None:
         sizes = [field.name for field in dataclasses.fields(self) if field.type is int]
-        for name in (*sizes, "norm_epsilon"):
-            if not getattr(self, name) > 0:
+        for name in (*sizes, "d_head", "num_kv_heads", "norm_epsilon", "rotary_base"):
+            if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise InputError(f"{name} must be positive, not {getattr(self, name)}")
         for name in ("dropout", "attention_dropout"):
             if not 0 <= getattr(self, name) < 1:
                 raise InputError(f"{name} must be at least 0 and below 1, not {getattr(self, name)}")
-        if self.d_model % self.num_heads:
-            raise InputError(f"num_heads ({self.num_heads}) must divide d_model ({self.d_model})")
-        if self.positions not in get_args(Positions):
-            raise InputError(f"positions must be one of {get_args(Positions)}, not {self.positions!r}")
+        for name, choices in (("positions", Positions), ("activation", Activation), ("norm", Norm)):
+            if getattr(self, name) not in get_args(choices):
+                raise InputError(f"{name} must be one of {get_args(choices)}, not {getattr(self, name)!r}")
+        check_heads(self.d_model, self.num_heads, self.d_head, self.num_kv_heads)
+        if self.positions == "rotary" and self.head_width % 2:
+            raise InputError(f"rotary positions need heads of even width, not {self.head_width}")
+        if not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
+            raise InputError("relative_buckets must be at least 4 and below twice relative_max_distance")
+        if 1 < self.num_experts < self.experts_per_token:
+            raise InputError(f"experts_per_token must be at most num_experts ({self.num_experts})")
         if self.share_embeddings and self.src_vocab_size != self.tgt_vocab_size:
             raise InputError(
                 f"share_embeddings needs one vocabulary, but src_vocab_size is {self.src_vocab_size} "
@@ -78,3 +115,14 @@ class TransformerConfig:
     @property
     def has_final_norm(self) -> bool:
         return self.pre_norm if self.final_norm is None else self.final_norm
+
+    @property
+    def head_width(self) -> int:
+        return self.d_head or self.d_model // self.num_heads
+
+
+def check_heads(d_model: int, num_heads: int, d_head: int | None, num_kv_heads: int | None) -> None:
+    if num_heads < 1 or (d_head is None and d_model % num_heads):
+        raise InputError(f"num_heads ({num_heads}) must divide d_model ({d_model})")
+    if num_kv_heads and num_heads % num_kv_heads:
+        raise InputError(f"num_kv_heads ({num_kv_heads}) must divide num_heads ({num_heads})")

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, UInt32
 class Dropout(nn.Module):
     """Zeroes a share `rate` of its input when `train` is true, and scales up the rest.
 
-    `nn.Dropout` runs a cipher for every element, a fifth of a small model's step on a CPU. A hash is
-    a few integer operations, and its draws depend neither on the mesh nor on rows added at the end.
+    `nn.Dropout` runs a cipher for every element, which is slow on a CPU. A hash is a few integer
+    operations, and its draws depend neither on the mesh nor on rows added at the end.
     """
 
     rate: float

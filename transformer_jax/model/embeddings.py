@@ -1,6 +1,7 @@
 """From token ids to vectors that know their position (sections 3.4 and 3.5 of the paper)."""
 
 import functools
+from typing import get_args
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.errors import InputError
+from transformer_jax.model.config import Positions
 from transformer_jax.model.dropout import Dropout
 
 
@@ -50,35 +52,44 @@ def sinusoidal_positions(length: int, d_model: int) -> Float[np.ndarray, "length
     return table
 
 
+def sines_first(d_model: int) -> Int[np.ndarray, "d_model"]:
+    """The order of columns that puts all sines before all cosines."""
+    return np.concatenate([np.arange(0, d_model, 2), np.arange(1, d_model, 2)])
+
+
 class PositionalEncoding(nn.Module):
     """Adds each position's vector to its input.
 
     Attributes:
         d_model: Width of a vector.
         max_len: How many positions there are.
-        learned: A trained table, in place of the sinusoids.
+        scheme: As `TransformerConfig.positions`. The schemes that work inside attention add nothing here.
     """
 
     d_model: int
     max_len: int = 5000
-    learned: bool = False
+    scheme: Positions = "sinusoidal"
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "batch length d_model"], positions: Int[Array, "#batch length"] | None = None
     ) -> Float[Array, "batch length d_model"]:
         """`positions` count from 0 along each row unless given. A given one past `max_len` gives NaN."""
-        shape = (self.max_len, self.d_model)
-        if self.learned:
-            table = self.param("embedding", nn.initializers.normal(self.d_model**-0.5), shape)
-        else:
-            table = sinusoidal_positions(*shape)
-        if positions is not None:
-            return x + jnp.take(table, positions, axis=0)
-        length = x.shape[-2]
-        if length > self.max_len:
+        shape, length = (self.max_len, self.d_model), x.shape[-2]
+        if positions is None and length > self.max_len:
             raise InputError(f"a sequence of {length} tokens is longer than max_len ({self.max_len})")
-        return x + table[:length]
+        match self.scheme:
+            case "sinusoidal":
+                table = sinusoidal_positions(*shape)
+            case "sines_then_cosines":
+                table = sinusoidal_positions(*shape)[:, sines_first(self.d_model)]
+            case "learned":
+                table = self.param("embedding", nn.initializers.normal(self.d_model**-0.5), shape)
+            case "relative" | "rotary":
+                return x
+            case _:
+                raise InputError(f"scheme must be one of {get_args(Positions)}, not {self.scheme!r}")
+        return x + (table[:length] if positions is None else jnp.take(table, positions, axis=0))
 
 
 class TransformerEmbedding(nn.Module):
@@ -86,9 +97,10 @@ class TransformerEmbedding(nn.Module):
 
     Attributes:
         vocab_size, d_model, scale, padding_idx: As in `TokenEmbedding`.
-        max_len, learned_positions: As in `PositionalEncoding`.
+        max_len, scheme: As in `PositionalEncoding`.
         dropout: Rate on the sum.
         shared: A token embedding that belongs to another module, to use in place of an own one.
+        norm: Applied to the sum, before dropout.
     """
 
     vocab_size: int
@@ -97,12 +109,15 @@ class TransformerEmbedding(nn.Module):
     dropout: float = 0.1
     scale: bool = True
     padding_idx: int | None = None
-    learned_positions: bool = False
+    scheme: Positions = "sinusoidal"
     shared: TokenEmbedding | None = None
+    norm: nn.Module | None = None
 
     def setup(self) -> None:
-        self.tokens = self.shared or TokenEmbedding(self.vocab_size, self.d_model, self.scale, self.padding_idx)
-        self.positions = PositionalEncoding(self.d_model, self.max_len, self.learned_positions)
+        self.tokens = self.shared or TokenEmbedding(
+            self.vocab_size, self.d_model, self.scale, self.padding_idx
+        )
+        self.positions = PositionalEncoding(self.d_model, self.max_len, self.scheme)
         self.drop = Dropout(self.dropout)
 
     def __call__(
@@ -112,4 +127,5 @@ class TransformerEmbedding(nn.Module):
         *,
         train: bool = False,
     ) -> Float[Array, "batch length d_model"]:
-        return self.drop(self.positions(self.tokens(ids), positions), train=train)
+        x = self.positions(self.tokens(ids), positions)
+        return self.drop(self.norm(x) if self.norm else x, train=train)

@@ -48,3 +48,8 @@ def segment_positions(segments: Segments) -> Int[Array, "batch length"]:
     starts: Bool[Array, "batch length"] = segments != jnp.roll(segments, 1, axis=-1)
     start_of_own = jax.lax.cummax(jnp.where(starts, index, 0), axis=1)
     return jnp.where(segments != 0, index - start_of_own, 0)
+
+
+def visible_keys(mask: Mask | None) -> Bool[Array, "#batch #keys"] | None:
+    """In self-attention these are the real tokens: padding is what no query may see."""
+    return None if mask is None else jnp.asarray(mask, bool).any(axis=(1, 2))

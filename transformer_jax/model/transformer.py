@@ -9,9 +9,11 @@ from transformer_jax.errors import InputError
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbedding
+from transformer_jax.model.fused_attention import Backend
 from transformer_jax.model.layers import Memory, Vectors
 from transformer_jax.model.linear import project
 from transformer_jax.model.masks import Segments, segment_mask, segment_positions
+from transformer_jax.model.norm import new_norm
 from transformer_jax.model.stacks import Decoder, Encoder
 
 Ids = Int[Array, "batch length"]
@@ -29,10 +31,14 @@ class Transformer(nn.Module):
         config: What the model is.
         dtype: What the factors of matrix products are rounded to. Weights, norms, the softmax and the
             logits are float32 whatever it is.
+        attention_backend: "plain", or a fused kernel: "cudnn" or "xla".
+        remat: Recompute each layer in the backward pass, which trades time for memory.
     """
 
     config: TransformerConfig
     dtype: DTypeLike = jnp.float32
+    attention_backend: Backend = "plain"
+    remat: bool = False
 
     def setup(self) -> None:
         config = self.config
@@ -49,13 +55,14 @@ class Transformer(nn.Module):
                 dropout=config.dropout,
                 scale=config.scale_embeddings,
                 padding_idx=config.padding_idx,
-                learned_positions=config.positions == "learned",
+                scheme=config.positions,
                 shared=self.shared_embedding,
+                norm=new_norm(config) if config.embedding_norm else None,
             )
             for vocab_size in (config.src_vocab_size, config.tgt_vocab_size)
         )
-        self.encoder = Encoder(config, self.dtype)
-        self.decoder = Decoder(config, self.dtype)
+        self.encoder = Encoder(config, self.dtype, self.attention_backend, self.remat)
+        self.decoder = Decoder(config, self.dtype, self.attention_backend, self.remat)
         self.output = _OutputLayer(config, self.dtype)
 
     def __call__(
@@ -110,18 +117,20 @@ class Transformer(nn.Module):
         mask, memory_mask = segment_mask(tgt_segments, segments), segment_mask(tgt_segments, memory_segments)
         return self._logits(self.decoder(x, memory, mask, memory_mask, train=train))
 
-    def init_cache(self, memory: Memory, length: int, src_mask: IsReal | None = None) -> DecodingCache:
-        """An empty cache for up to `length` calls of `decode_step`."""
+    def init_cache(
+        self, memory: Memory, length: int, src_mask: IsReal | None = None, beams: int = 1
+    ) -> DecodingCache:
+        """An empty cache for up to `length` calls of `decode_step`, with `beams` hypotheses in each row."""
         segments = _segments("src", memory.shape[:-1], src_mask, None)
-        return self.decoder.init_cache(memory, length, segment_mask(None, segments))
+        return self.decoder.init_cache(len(memory), length, beams, memory, segment_mask(None, segments))
 
     def decode_step(
-        self, tokens: Int[Array, "batch"], cache: DecodingCache
-    ) -> tuple[Float[Array, "batch vocab"], DecodingCache]:
-        """Takes one more target token in each row. Returns the next token's logits and the new cache."""
-        x = self.tgt_embedding(tokens[:, None], cache.position[:, None])
+        self, tokens: Int[Array, "batch *beams"], cache: DecodingCache
+    ) -> tuple[Float[Array, "batch *beams vocab"], DecodingCache]:
+        """Takes one more token for each hypothesis. Returns the next token's logits and the new cache."""
+        x = self.tgt_embedding(tokens.reshape(len(tokens), -1), cache.position[:, None])
         x, cache = self.decoder.step(x, cache)
-        return self._logits(x)[:, 0], cache
+        return self._logits(x).reshape(*tokens.shape, -1), cache
 
     def _logits(self, x: Vectors) -> Float[Array, "batch length vocab"]:
         return self.output(x, self.tgt_embedding.tokens.table() if self.config.tie_output else None)
@@ -138,10 +147,12 @@ class _OutputLayer(nn.Module):
         shape = (self.config.d_model, self.config.tgt_vocab_size)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape) if table is None else table.T
         bias = self.param("bias", nn.initializers.zeros, shape[1:]) if self.config.output_bias else None
-        return project(x, kernel, bias, self.dtype)
+        return project(x * shape[0] ** -0.5 if self.config.scale_output else x, kernel, bias, self.dtype)
 
 
-def _segments(side: str, shape: tuple[int, ...], mask: IsReal | None, segments: Segments | None) -> Segments | None:
+def _segments(
+    side: str, shape: tuple[int, ...], mask: IsReal | None, segments: Segments | None
+) -> Segments | None:
     """One side's padding and packing as segment ids, or None if it has neither."""
     if len(shape) != 2:
         raise InputError(f"{side} must have shape [batch, length], not {list(shape)}")
@@ -153,7 +164,9 @@ def _segments(side: str, shape: tuple[int, ...], mask: IsReal | None, segments: 
     return jnp.where(mask, 1 if segments is None else segments, 0)
 
 
-def _embed(embedding: TransformerEmbedding, ids: Ids, segments: Segments | None, packed: bool, train: bool) -> Vectors:
+def _embed(
+    embedding: TransformerEmbedding, ids: Ids, segments: Segments | None, packed: bool, train: bool
+) -> Vectors:
     if segments is None:
         return embedding(ids, train=train)
     # Whatever lies under the padding is never looked up: an id like -100 must not turn into NaN.

@@ -1,0 +1,41 @@
+# English to German on raw Multi30k, in minutes on two cores. Get the data with `download multi30k`.
+output_dir: runs/multi30k-quick
+
+data:
+  dir: data/multi30k
+  train: {source: train.en.gz, target: train.de.gz}
+  valid: {source: val.en.gz, target: val.de.gz}
+
+tokenizer:
+  vocab_size: 4000
+
+model:
+  d_model: 128
+  num_heads: 4
+  num_encoder_layers: 4
+  num_decoder_layers: 4
+  d_ff: 256
+  dropout: 0.1
+  pre_norm: true
+  share_embeddings: true
+  tie_output: true
+
+training:
+  max_steps: 1600
+  batch_tokens: 2304
+  optimizer: muon
+  learning_rate: 0.005
+  schedule: linear
+  warmup_steps: 150
+  weight_decay: 0.1
+  clip_norm: 1.0
+  log_every: 50
+
+validation:
+  every_steps: 800
+
+checkpoint:
+  every_steps: 200
+
+decoding:
+  length_penalty: 1.0

@@ -1,0 +1,36 @@
+from .checkpoints.model_folder import save as save
+from .checkpoints.store import restore_state as restore_state
+from .checkpoints.store import save_state as save_state
+from .data.batches import Batch as Batch
+from .data.batches import make_batches as make_batches
+from .data.tokenizer import Tokenizer as Tokenizer
+from .decoding.beam_search import beam_search as beam_search
+from .decoding.options import DecodingOptions as DecodingOptions
+from .errors import InputError as InputError
+from .inference.generation import generate as generate
+from .inference.loading import load as load
+from .inference.translator import Translation as Translation
+from .inference.translator import Translator as Translator
+from .interop.torch_import import from_torch as from_torch
+from .model.attention import MultiHeadAttention as MultiHeadAttention
+from .model.attention import SelfAttention as SelfAttention
+from .model.config import TransformerConfig as TransformerConfig
+from .model.embeddings import PositionalEncoding as PositionalEncoding
+from .model.embeddings import TokenEmbedding as TokenEmbedding
+from .model.embeddings import TransformerEmbedding as TransformerEmbedding
+from .model.embeddings import sinusoidal_positions as sinusoidal_positions
+from .model.experts import MixtureOfExperts as MixtureOfExperts
+from .model.feed_forward import FeedForward as FeedForward
+from .model.layers import DecoderLayer as DecoderLayer
+from .model.layers import EncoderLayer as EncoderLayer
+from .model.stacks import Decoder as Decoder
+from .model.stacks import Encoder as Encoder
+from .model.transformer import Transformer as Transformer
+from .sharding import SHARDING_RULES as SHARDING_RULES
+from .sharding import make_mesh as make_mesh
+from .sharding import shardings as shardings
+from .training.loss import cross_entropy as cross_entropy
+from .training.step import TrainState as TrainState
+from .training.step import make_train_step as make_train_step
+
+__version__: str

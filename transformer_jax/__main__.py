@@ -1,0 +1,3 @@
+from transformer_jax.cli.app import main
+
+main()

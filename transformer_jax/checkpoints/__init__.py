@@ -1,0 +1,1 @@
+"""Saving and restoring: any tree through Orbax, a run's checkpoints, and the self-contained model folder."""

@@ -1,0 +1,128 @@
+"""A model's parts, and the JSON that describes all of them but the weights."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from transformer_jax.data.base_tokenizer import BaseTokenizer
+from transformer_jax.data.pretrained_tokenizers import JsonTokenizer, MarianTokenizer
+from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.errors import InputError
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.front_ends import Bert, Gpt2, Vit, example_inputs
+from transformer_jax.model.transformer import Transformer
+
+FORMAT_VERSION = 1
+
+Model = Transformer | Bert | Gpt2 | Vit
+
+_FAMILIES: dict[str, type[Model]] = {"transformer": Transformer, "bert": Bert, "gpt2": Gpt2, "vit": Vit}
+_TOKENIZERS = {kind.kind: kind for kind in (Tokenizer, JsonTokenizer, MarianTokenizer)}
+_NOT_SAVED = ("config", "dtype", "attention_backend", "remat", "parent", "name")
+
+
+class Bundle(NamedTuple):
+    model: Any
+    variables: dict
+    tokenizer: BaseTokenizer | None
+    decoding: DecodingOptions = DecodingOptions()
+
+    def with_source_prefix(self, prefix: str | None) -> "Bundle":
+        """None keeps the stored prefix, and "" removes it."""
+        if prefix is None or self.tokenizer is None:
+            return self
+        return self._replace(tokenizer=self.tokenizer.with_source_prefix(prefix))
+
+
+def describe(model: Model, tokenizer: BaseTokenizer | None, decoding: DecodingOptions) -> dict:
+    family = next((name for name, kind in _FAMILIES.items() if type(model) is kind), None)
+    if family is None:
+        raise InputError(
+            f"a model folder cannot hold a {type(model).__name__}; save its variables with save_state"
+        )
+    check_tokenizer(model, tokenizer)
+    attributes = [field.name for field in dataclasses.fields(model) if field.name not in _NOT_SAVED]
+    return {
+        "format_version": FORMAT_VERSION,
+        "family": family,
+        "model": dataclasses.asdict(model.config),
+        "front_end": {name: getattr(model, name) for name in attributes},
+        "tokenizer": tokenizer.description() if tokenizer else None,
+        "decoding": dataclasses.asdict(decoding),
+    }
+
+
+def rebuild(description: dict, read: Callable[[str], bytes], origin: str) -> Bundle:
+    """The described model, still without variables. `read` gives a tokenizer file by name."""
+    check_version(description, origin)
+    try:
+        attributes = {
+            name: tuple(v) if isinstance(v, list) else v for name, v in description["front_end"].items()
+        }
+        model = _FAMILIES[description["family"]](TransformerConfig(**description["model"]), **attributes)
+        tokenizer = description["tokenizer"] and _rebuild_tokenizer(description["tokenizer"], read)
+        check_tokenizer(model, tokenizer)
+        return Bundle(model, {}, tokenizer, DecodingOptions(**description["decoding"]))
+    except KeyError as error:
+        raise InputError(f"{origin}: missing or unknown entry {error}") from error
+    except (InputError, TypeError, AttributeError) as error:
+        raise InputError(f"{origin}: {error}") from error
+
+
+def check_version(saved: object, origin: str) -> None:
+    version = saved.get("format_version") if isinstance(saved, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{origin} has no valid format_version, so transformer-jax did not write it")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{origin} has format_version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade transformer-jax"
+        )
+
+
+def check_tokenizer(model: Model, tokenizer: BaseTokenizer | None) -> None:
+    rows = min(model.config.src_vocab_size, model.config.tgt_vocab_size)
+    if tokenizer and tokenizer.vocab_size > rows:
+        raise InputError(
+            f"the tokenizer has {tokenizer.vocab_size} ids, but the model's vocabulary only {rows}"
+        )
+
+
+@functools.lru_cache(maxsize=4)
+def weight_shapes(model: Model) -> dict:
+    return jax.eval_shape(lambda: model.init(jax.random.key(0), *example_inputs(model)))["params"]
+
+
+def shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): tuple(getattr(leaf, "shape", ()))
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def check_tensors(
+    found: dict[str, tuple[int, ...]], expected: dict[str, tuple[int, ...]], origin: str
+) -> None:
+    for name, shape in expected.items():
+        if name not in found:
+            raise InputError(f"{origin}: tensor {name} is missing")
+        if found[name] != shape:
+            raise InputError(
+                f"{origin}: tensor {name} has shape {list(found[name])}, but {list(shape)} is expected"
+            )
+    if extra := sorted(found.keys() - expected.keys()):
+        raise InputError(f"{origin}: tensor {extra[0]} is not expected")
+
+
+def _rebuild_tokenizer(description: dict, read: Callable[[str], bytes]) -> BaseTokenizer:
+    files = {name: read(name) for name in description["sha256"]}
+    for name, content in files.items():
+        if hashlib.sha256(content).hexdigest() != description["sha256"][name]:
+            raise InputError(f"{name} is not the tokenizer that the model was saved with")
+    tokenizer = _TOKENIZERS[description["kind"]].from_files(files, description)
+    return tokenizer.with_source_prefix(description["source_prefix"])

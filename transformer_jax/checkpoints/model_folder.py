@@ -1,0 +1,80 @@
+"""The model folder: `config.json`, `model.safetensors` and the tokenizer's files. Nothing is pickled."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from transformer_jax import sharding
+from transformer_jax.checkpoints.description import (
+    Bundle,
+    Model,
+    check_tensors,
+    describe,
+    rebuild,
+    shapes_by_path,
+    weight_shapes,
+)
+from transformer_jax.checkpoints.tensor_files import (
+    read_bytes,
+    read_json,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
+from transformer_jax.data.base_tokenizer import BaseTokenizer
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.errors import InputError
+from transformer_jax.files import PathLike, staged
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+def save(
+    path: PathLike,
+    model: Model,
+    variables: dict,
+    tokenizer: BaseTokenizer | None = None,
+    decoding: DecodingOptions | None = None,
+) -> None:
+    """Writes a model folder, or replaces the model in one. With several hosts, all must call it.
+
+    `decoding` holds the defaults that `Translator.load` and the commands will use.
+    """
+    folder = Path(path)
+    description = describe(model, tokenizer, decoding or DecodingOptions())
+    if "params" not in variables:
+        raise InputError('variables must be what model.init returns: {"params": ...}')
+    check_tensors(shapes_by_path(variables["params"]), shapes_by_path(weight_shapes(model)), "variables")
+    if folder.is_file() or (
+        any((folder / name).exists() for name in (CONFIG, WEIGHTS)) and not is_model_folder(folder)
+    ):
+        raise InputError(f"{folder} holds files that are not a transformer-jax model; choose another folder")
+    weights = sharding.to_host(variables["params"])
+    if jax.process_index() == 0:
+        with staged(folder) as draft:
+            draft.mkdir()
+            write_tensors(draft / WEIGHTS, flatten_dict(weights, sep="/"))
+            for name, content in (tokenizer.files() if tokenizer else {}).items():
+                (draft / name).write_bytes(content)
+            write_json(draft / CONFIG, description)
+
+
+def is_model_folder(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and "format_version" in read_json(folder / CONFIG)
+
+
+def read_model_folder(folder: Path) -> Bundle:
+    """The model, with its weights as NumPy arrays."""
+    bundle = rebuild(
+        read_json(folder / CONFIG), lambda name: read_bytes(folder / Path(name).name), str(folder / CONFIG)
+    )
+    return with_weights(bundle, read_tensors(folder / WEIGHTS), str(folder / WEIGHTS))
+
+
+def with_weights(bundle: Bundle, tensors: dict[str, np.ndarray], origin: str) -> Bundle:
+    """Adds `tensors`, named by their paths, if they are exactly the model's."""
+    check_tensors(shapes_by_path(tensors), shapes_by_path(weight_shapes(bundle.model)), origin)
+    weights = {name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()}
+    return bundle._replace(variables={"params": unflatten_dict(weights, sep="/")})

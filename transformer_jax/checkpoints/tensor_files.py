@@ -1,0 +1,48 @@
+"""Safetensors and JSON files, with errors that name the file."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (It teaches NumPy bfloat16.)
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from transformer_jax.errors import InputError
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load_file(path)
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot read {path}, which is missing, cut off or damaged: {error}") from error
+
+
+def write_tensors(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
+    # Safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
+    contiguous = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
+    # Its own writer makes files that only their owner can read, and hides a full disk in its own error.
+    path.write_bytes(safetensors.numpy.save(contiguous, metadata))
+
+
+def read_json(path: Path) -> dict:
+    try:
+        content = json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise (
+            error if isinstance(error, InputError) else InputError(f"{path} is not valid JSON: {error}")
+        ) from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return content
+
+
+def write_json(path: Path, content: dict) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error

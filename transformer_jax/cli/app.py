@@ -1,0 +1,71 @@
+"""The commands, and how their failures reach the user."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import transformer_jax
+from transformer_jax.cli import convert, train, translate
+from transformer_jax.errors import InputError
+from transformer_jax.progress import console, log
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (train.train, translate.translate, translate.evaluate, translate.score, translate.attention):
+    app.command()(command)
+for command in (convert.average, convert.import_, convert.export, train.download):  # type: ignore[assignment]
+    app.command(command.__name__.rstrip("_"))(command)
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print it and exit.")] = False,
+) -> None:
+    """Train and run encoder-decoder Transformers in JAX."""
+    if version:
+        print(f"transformer-jax {transformer_jax.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        console.print(level + " ".join(record.getMessage().splitlines()))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs one command and returns its exit status: 2 for the user's mistake, 1 for the system's failure."""
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.INFO)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: log.warning("%s", message)  # type: ignore[assignment]
+        try:
+            return app(list(arguments), prog_name="transformer-jax", standalone_mode=False) or 0
+        except InputError as error:
+            log.error("%s", error)
+            return 2
+        except typer.TyperException as error:
+            log.error("%s", error.format_message())
+            return 2
+        except OSError as error:
+            log.error("%s", error)
+            return 1
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    from transformer_jax.cli.process import tune_process
+
+    tune_process()
+    status = run(sys.argv[1:] if arguments is None else arguments)
+    if status in (1, 2):
+        # An orderly exit would wait for a thread that reads a pipe, or for processes that wait for this one.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

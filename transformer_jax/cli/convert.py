@@ -1,0 +1,64 @@
+"""The commands that make one model folder from another: `average`, `import` and `export`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from transformer_jax.cli.options import ModelPath, SourcePrefix, Step
+from transformer_jax.files import require_free
+from transformer_jax.progress import log
+
+Out = Annotated[Path, Argument(help="The folder to write; it must be new or empty.")]
+
+
+def average(
+    run: Annotated[str, Argument(help="A run, or its checkpoints.")],
+    out: Out,
+    last: Annotated[
+        int | None, Option(help="How many of the latest checkpoints. Unset, all that were kept.")
+    ] = None,
+) -> None:
+    """Make a model from the mean of a run's checkpoints."""
+    from transformer_jax.checkpoints.model_folder import save
+    from transformer_jax.checkpoints.run_checkpoints import average_checkpoints
+
+    require_free(out)
+    bundle, steps = average_checkpoints(run, last)
+    save(out, *bundle)
+    log.info("Averaged steps %s into %s", ", ".join(map(str, steps)), out)
+
+
+def import_(
+    name: Annotated[str, Argument(help="A Hugging Face name or folder.")],
+    out: Out,
+    source_prefix: SourcePrefix = None,
+) -> None:
+    """Make a model folder from a Hugging Face model."""
+    from transformer_jax.checkpoints.model_folder import save
+    from transformer_jax.inference.loading import read_bundle
+
+    require_free(out)
+    save(out, *read_bundle(name).with_source_prefix(source_prefix))
+    log.info("Wrote %s", out)
+
+
+def export(
+    model: ModelPath,
+    out: Out,
+    format: Annotated[Literal["ctranslate2", "huggingface"], Option(help="The library that will load it.")],
+    step: Step = None,
+) -> None:
+    """Write a folder that CTranslate2 or transformers loads."""
+    from transformer_jax.inference.loading import read_bundle
+    from transformer_jax.interop.ctranslate2_export import export_ctranslate2
+    from transformer_jax.interop.huggingface_export import export_huggingface
+
+    require_free(out)
+    bundle = read_bundle(model, step)
+    (export_ctranslate2 if format == "ctranslate2" else export_huggingface)(bundle, out)
+    log.info("Wrote %s", out)
+    if bundle.tokenizer and bundle.tokenizer.source_prefix:
+        log.warning(
+            "the format stores no source prefix; start each source with '%s '", bundle.tokenizer.source_prefix
+        )

@@ -1,0 +1,124 @@
+"""The options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from transformer_jax.data.text import read_lines
+from transformer_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from transformer_jax.inference.translator import Translator
+
+ModelPath = Annotated[str, Argument(help="A run, a model folder, or a Hugging Face name or folder.")]
+Step = Annotated[int | None, Option(help="A run's checkpoint to take, in place of its best model.")]
+SourcePrefix = Annotated[str | None, Option(help="Text to put before every source, such as T5's task.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelOptions:
+    """How to open the model."""
+
+    ensemble: Annotated[
+        list[str] | None, Option(help="Another model with the same vocabulary; may be repeated.")
+    ] = None
+    step: Step = None
+    source_prefix: SourcePrefix = None
+    mesh: Annotated[str | None, Option(help="Run on all devices, split as in data=2,tensor=4.")] = None
+
+    def load(self, model: str) -> "Translator":
+        from transformer_jax.inference.translator import Translator
+        from transformer_jax.sharding import make_mesh
+
+        try:
+            axes = (
+                {axis: int(size) for axis, size in (part.split("=") for part in self.mesh.split(","))}
+                if self.mesh
+                else {}
+            )
+            mesh = make_mesh(**axes) if axes else None
+        except (TypeError, ValueError) as error:
+            raise (
+                error if isinstance(error, InputError) else InputError("--mesh takes data=N,fsdp=N,tensor=N")
+            ) from None
+        return Translator.load(
+            model, *(self.ensemble or ()), step=self.step, mesh=mesh, source_prefix=self.source_prefix
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchOptions:
+    """How to search. What is unset follows the model's own defaults."""
+
+    beam_size: Annotated[int | None, Option(help="Hypotheses kept at each step; 1 is greedy search.")] = None
+    batch_size: Annotated[int | None, Option(help="The most sentences in progress at once.")] = None
+    length_penalty: Annotated[float | None, Option(help="Higher favours longer outputs.")] = None
+    length_offset: Annotated[float | None, Option(help="Added to the length in the penalty.")] = None
+    exact_stopping: Annotated[bool | None, Option(help="Go on until no live beam can win.")] = None
+    min_length: Annotated[int | None, Option(help="The fewest tokens before the end token.")] = None
+    max_length: Annotated[int | None, Option(help="The most tokens in an output.")] = None
+    max_source_tokens: Annotated[int | None, Option(help="A longer source is cut, with a warning.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already used.")] = (
+        None
+    )
+    no_repeat_ngram: Annotated[int | None, Option(help="No sequence of this many tokens occurs twice.")] = (
+        None
+    )
+    temperature: Annotated[float | None, Option(help="Sample, at this temperature.")] = None
+    top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None
+    top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None
+    seed: Annotated[int | None, Option(help="Decides the samples.")] = None
+    mbr: Annotated[int | None, Option(help="Choose among this many candidates by their mean chrF.")] = None
+    glossary: Annotated[
+        Path | None, Option(help="A file with a source term, a tab and a target term on each line.")
+    ] = None
+    prefixes: Annotated[Path | None, Option(help="A file with the start of each line's translation.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        """What `Translator.n_best` takes, less the prefixes, which belong to lines."""
+        given = {
+            name: value for name, value in vars(self).items() if value is not None and name != "prefixes"
+        }
+        return given | ({"glossary": _read_glossary(self.glossary)} if self.glossary else {})
+
+
+def with_option_groups(command: Callable) -> Callable:
+    """Offers each field of a command's dataclass parameters as an option of its own."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
+    }
+
+    @functools.wraps(command)
+    def grouped(**values: Any) -> None:
+        built = {
+            name: group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**values, **built)
+
+    flat = [parameter for name, parameter in parameters.items() if name not in groups]
+    flat += [
+        parameter for group in groups.values() for parameter in inspect.signature(group).parameters.values()
+    ]
+    grouped.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    grouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return grouped
+
+
+def _read_glossary(path: Path) -> dict[str, str]:
+    entries: dict[str, str] = {}
+    for number, line in enumerate(read_lines(path), start=1):
+        terms = [term.strip() for term in line.strip().split("\t")]
+        if terms == [""]:
+            continue
+        if len(terms) != 2:
+            raise InputError(f"{path}, line {number}: expected a source term, one tab and a target term")
+        if entries.setdefault(terms[0].casefold(), terms[1]) != terms[1]:
+            raise InputError(f"{path}, line {number}: {terms[0]} already has another target term")
+    return entries

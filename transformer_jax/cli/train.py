@@ -1,0 +1,65 @@
+"""`train` and `download`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from transformer_jax.progress import log
+
+
+def train(
+    arguments: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[CONFIG] [KEY=VALUE]...",
+            help="A YAML file, or a run or its checkpoints; then overrides.",
+        ),
+    ] = None,
+    distributed: Annotated[
+        bool, Option("--distributed", help="Join the other processes of a Slurm job or a TPU pod.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, Option(help="HOST:PORT of process 0, to start processes by hand.")
+    ] = None,
+    num_processes: Annotated[int | None, Option(help="How many there are.")] = None,
+    process_id: Annotated[int | None, Option(help="This one's number, from 0.")] = None,
+) -> None:
+    """Train a model; run it again to resume. With no config, train the built-in demo."""
+    from transformer_jax.training import hosts
+
+    if distributed or (coordinator, num_processes, process_id) != (None, None, None):
+        hosts.join_cluster(coordinator, num_processes, process_id)
+        log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
+
+    from transformer_jax.training.config_file import read_config
+    from transformer_jax.training.train import train as run_training
+
+    overrides = list(arguments or ())
+    has_config = overrides and ("=" not in overrides[0] or Path(overrides[0]).exists())
+    config = read_config(overrides.pop(0) if has_config else None, overrides)
+    outcome = run_training(config)
+    if outcome.signal:
+        log.info("Saved step %d. The same command resumes from there.", outcome.step)
+        raise typer.Exit(128 + outcome.signal)
+    if outcome.report and hosts.is_leader():
+        for source, output, reference in outcome.report.samples:
+            print(f"source:      {source}\ntranslation: {output}\nreference:   {reference}\n")
+        print("Validation BLEU {valid_bleu:.2f} ({valid_bleu_signature})".format(**outcome.report.record))
+    log.info("The model is in %s", config.folder / "model")
+
+
+def download(
+    corpus: Annotated[Literal["multi30k", "wmt14"], Argument(help="English-German, in either case.")],
+    folder: Annotated[Path | None, Argument(help="Unset, data/CORPUS.")] = None,
+    mirror: Annotated[str | None, Option(help="A URL to fetch the same paths from.")] = None,
+) -> None:
+    """Fetch a public corpus."""
+    from transformer_jax.data.download import download_multi30k, download_wmt14
+
+    folder = folder or Path("data", corpus)
+    fetch = download_multi30k if corpus == "multi30k" else download_wmt14
+    fetch(folder, *([mirror.rstrip("/")] if mirror else []))
+    print(folder)

@@ -1,0 +1,174 @@
+"""An endless, seeded stream of packed batches that can start again from any point."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
+from transformer_jax.data.encoded import EncodedCorpus, Sentences
+from transformer_jax.data.packing import choose_shape, pack
+from transformer_jax.errors import InputError
+
+# An epoch is packed one window at a time, so that starting or resuming never waits for all of it.
+_WINDOW_PAIRS = 65_536
+_WINDOW_BATCHES = 64
+
+
+class Batch(NamedTuple):
+    """Rows of several pairs each. Segments number a row's pairs from 1, and are 0 on padding.
+
+    `labels` are the targets, and `tgt` is the decoder's input: each target shifted right by one.
+    """
+
+    src: np.ndarray
+    tgt: np.ndarray
+    labels: np.ndarray
+    src_segments: np.ndarray
+    tgt_segments: np.ndarray
+
+
+class Position(NamedTuple):
+    """Where the next batch is."""
+
+    epoch: int = 0
+    window: int = 0
+    batch: int = 0
+
+
+class Batcher:
+    """Decides which pairs go in which row of which batch, and builds rows on request.
+
+    The plan is cheap and the same on every host; each host builds only its own rows. Without
+    `weights`, an epoch has every pair once. With them, it has as many pairs, shared out by weight.
+    """
+
+    def __init__(
+        self,
+        corpora: Sequence[EncodedCorpus],
+        batch_tokens: int,
+        start_id: int,
+        seed: int = 0,
+        weights: Sequence[float] | None = None,
+    ) -> None:
+        self._corpora, self._start_id, self._seed = corpora, start_id, seed
+        sizes = np.array([len(corpus) for corpus in corpora])
+        self._firsts = np.cumsum(sizes) - sizes
+        self._draws = (
+            sizes if weights is None else np.ceil(sizes.sum() * np.array(weights) / sum(weights)).astype(int)
+        )
+        self._source_lengths = np.concatenate([corpus.source.lengths for corpus in corpora])
+        self._target_lengths = np.concatenate([corpus.target.lengths for corpus in corpora])
+        self.shape = choose_shape(self._source_lengths, self._target_lengths, batch_tokens)
+        window = max(_WINDOW_PAIRS, _WINDOW_BATCHES * batch_tokens / self._target_lengths.mean())
+        self._windows = max(1, int(self._draws.sum() / window))
+
+    def plan(self, start: Position | None = None) -> Iterator[tuple[np.ndarray, Position]]:
+        """For ever: a batch's `[rows, pairs]` pair numbers (-1 for none), and the position after it."""
+        epoch, first_window, first_batch = start or Position()
+        while True:
+            windows = np.array_split(self._order(epoch), self._windows)
+            for window in range(first_window, len(windows)):
+                batches = self._pack(windows[window], self._random(epoch, 1, window))
+                for batch in range(first_batch, len(batches)):
+                    after = Position(epoch, window, batch + 1)
+                    if batch + 1 == len(batches):
+                        after = (
+                            Position(epoch, window + 1) if window + 1 < len(windows) else Position(epoch + 1)
+                        )
+                    yield batches[batch], after
+                first_batch = 0
+            epoch, first_window = epoch + 1, 0
+
+    def build(self, pairs: np.ndarray) -> Batch:
+        """The arrays for some rows of a plan."""
+        shape = self.shape
+        src, src_segments = self._fill(
+            pairs, [c.source for c in self._corpora], self._source_lengths, shape.source_length
+        )
+        labels, tgt_segments = self._fill(
+            pairs, [c.target for c in self._corpora], self._target_lengths, shape.target_length
+        )
+        continues = np.diff(tgt_segments, axis=-1, prepend=0) == 0
+        tgt = np.where(continues, np.roll(labels, 1, axis=-1), self._start_id) * (tgt_segments != 0)
+        return Batch(src, tgt, labels, src_segments, tgt_segments)
+
+    def count_tokens(self, pairs: np.ndarray) -> tuple[int, int]:
+        """The real source and target tokens in some rows of a plan."""
+        real = pairs[pairs >= 0]
+        return int(self._source_lengths[real].sum()), int(self._target_lengths[real].sum())
+
+    def _random(self, *purpose: int) -> np.random.RandomState:
+        # Unlike `Generator`, `RandomState` gives the same stream in every version of NumPy.
+        return np.random.RandomState([self._seed, *purpose])
+
+    def _order(self, epoch: int) -> np.ndarray:
+        """Each corpus is an endless series of its own shuffles, of which an epoch takes the next part."""
+        parts = []
+        for number, (corpus, draws) in enumerate(zip(self._corpora, self._draws, strict=True)):
+            first_round, skipped = divmod(epoch * int(draws), len(corpus))
+            rounds = range(first_round, first_round + math.ceil((skipped + draws) / len(corpus)))
+            series = np.concatenate(
+                [self._random(turn, 2, number).permutation(len(corpus)) for turn in rounds]
+            )
+            parts.append(self._firsts[number] + series[skipped : skipped + draws])
+        return parts[0] if len(parts) == 1 else self._random(epoch, 0).permutation(np.concatenate(parts))
+
+    def _pack(self, pairs: np.ndarray, random: np.random.RandomState) -> list[np.ndarray]:
+        places = random.permutation(
+            pack(self._source_lengths[pairs], self._target_lengths[pairs], self.shape)
+        )
+        rows = np.where(places >= 0, pairs[places], -1)
+        # Spare rows are spread over all batches: a nearly empty last one would make a noisy update.
+        batches = np.array_split(rows, math.ceil(len(rows) / self.shape.rows))
+        return [top_up(batch, self.shape.rows) for batch in batches]
+
+    def _fill(
+        self, pairs: np.ndarray, sides: list[Sentences], all_lengths: np.ndarray, width: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        rows = pairs.reshape(-1, pairs.shape[-1])
+        lengths = np.where(rows >= 0, all_lengths[rows], 0)
+        offsets = np.cumsum(lengths, axis=1) - lengths + width * np.arange(len(rows))[:, None]
+        ids, segments = np.zeros((2, len(rows) * width), np.int32)
+        for first, side in zip(self._firsts, sides, strict=True):
+            row, place = np.nonzero((rows >= first) & (rows < first + len(side.lengths)))
+            counts = lengths[row, place]
+            within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+            slots = np.repeat(offsets[row, place], counts) + within
+            ids[slots] = side.ids[np.repeat(side.starts[rows[row, place] - first], counts) + within]
+            segments[slots] = np.repeat(place + 1, counts)
+        return ids.reshape(*pairs.shape[:-1], width), segments.reshape(*pairs.shape[:-1], width)
+
+
+def top_up(pairs: np.ndarray, rows: int) -> np.ndarray:
+    """Some rows of a plan, then empty ones up to `rows`."""
+    return np.pad(pairs, [(0, rows - len(pairs)), (0, 0)], constant_values=-1)
+
+
+def make_batches(
+    sources: Iterable[str],
+    targets: Iterable[str],
+    tokenizer: BaseTokenizer,
+    *,
+    batch_tokens: int = 4096,
+    max_length: int = 256,
+    seed: int = 0,
+) -> Iterator[Batch]:
+    """Packed batches of one shape, for ever, shuffled anew in each epoch.
+
+    A batch has at most `batch_tokens` target slots. Pairs with an empty side, or a side of more than
+    `max_length` tokens, are left out.
+    """
+    refuse_one_string(sources)
+    refuse_one_string(targets)
+    sources, targets = list(sources), list(targets)
+    if len(sources) != len(targets):
+        raise InputError(f"there are {len(sources)} sources but {len(targets)} targets")
+    corpus, _, _ = EncodedCorpus.from_text(zip(sources, targets, strict=True), tokenizer).trainable(
+        max_length, tokenizer
+    )
+    if not len(corpus):
+        raise InputError(f"no pair has text on both sides and at most max_length ({max_length}) tokens")
+    batcher = Batcher([corpus], batch_tokens, tokenizer.start_id, seed)
+    return (batcher.build(pairs) for pairs, _ in batcher.plan())

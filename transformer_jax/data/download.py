@@ -1,0 +1,103 @@
+"""Fetching public corpora."""
+
+import re
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pooch
+
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.errors import InputError
+from transformer_jax.files import staged
+from transformer_jax.progress import log
+
+MULTI30K_URL = (
+    "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1"
+)
+MULTI30K_SHA256 = {
+    "raw/test_2016_flickr.de.gz": "9204244e408ccb38d2a55cfcd344df15005fc42a07a6e55ca6c52b6ababb8cc8",
+    "raw/test_2016_flickr.en.gz": "611d361c6334bc7246101d48097c13cf5c4413c5befc793cc629934359d532d9",
+    "raw/train.de.gz": "726e39b2fa9eb9ffb6dc763fb35a179f80fae06ffc5d28b6ace5faa883de28a6",
+    "raw/train.en.gz": "d79cfa999dd4c51d2cb42499b6796d5a882c3a8a961923c25a898c90f8bbd56f",
+    "raw/val.de.gz": "f0cba2f995189cf5770f29a8a9a537a3ad3f51657ad873405082ff6863a5e75a",
+    "raw/val.en.gz": "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
+    "tok/test_2016_flickr.lc.norm.tok.de": "c6a33d39d48f9f510de147651316cd9d918e09ad0219df734a2f16b6baccacc4",
+    "tok/test_2016_flickr.lc.norm.tok.en": "5b7f32627cf99eced828311b955dae9800bb52bc8b91cf8b6526829e605b29d2",
+    "tok/train.lc.norm.tok.de": "cb5a23529b65ec2061f1dc446192a9c37382b63cc75f81a0be59d34894b3a505",
+    "tok/train.lc.norm.tok.en": "08925f8e0572bcd5a006702fc5fe20e2d77c6917d4eebd576fc20de6693c2119",
+    "tok/val.lc.norm.tok.de": "97232bd273eceb7207f689527386a97e4be2616b18ada47576bdaf96c8ae1f00",
+    "tok/val.lc.norm.tok.en": "46573ce391ae227f1c72f873392436a20ef18e0a6d518098cfbd70b77c8572ec",
+}
+
+WMT14_URL = "https://www.statmt.org"
+# For each part, its archives and their members; {} is the language. The organisers publish no checksums.
+WMT14_PARTS = {
+    "train": [
+        ("wmt13/training-parallel-europarl-v7.tgz", "training/europarl-v7.de-en.{}"),
+        ("wmt13/training-parallel-commoncrawl.tgz", "commoncrawl.de-en.{}"),
+        ("wmt14/training-parallel-nc-v9.tgz", "training/news-commentary-v9.de-en.{}"),
+    ],
+    "newstest2013": [("wmt14/dev.tgz", "dev/newstest2013.{}")],
+    "newstest2014": [("wmt14/test-full.tgz", "test-full/newstest2014-deen-src.{}.sgm")],
+}
+
+
+def download_multi30k(folder: Path, url: str = MULTI30K_URL) -> None:
+    """English and German, raw and tokenized. Files that are already there are checked and kept."""
+    for name, sha256 in MULTI30K_SHA256.items():
+        path = folder / Path(name).name
+        if path.exists() and pooch.file_hash(str(path)) != sha256:
+            raise InputError(
+                f"{path} exists and is not Multi30k's file; move it away, or choose another folder"
+            )
+        _fetch(f"{url}/{name}", path, sha256)
+
+
+def download_wmt14(folder: Path, url: str = WMT14_URL) -> None:
+    """English-German `train`, `newstest2013` and `newstest2014`, each as a `.en` and a `.de` file."""
+    for part, sources in WMT14_PARTS.items():
+        paths = [folder / f"{part}.{language}" for language in ("en", "de")]
+        if not all(path.exists() for path in paths):
+            with staged(paths[0]) as english, staged(paths[1]) as german:
+                _join(sources, url, folder / "archives", {"en": english, "de": german})
+        log.info("%s: %d pairs", part, Corpus.open(*paths).size)
+
+
+def _join(sources: list[tuple[str, str]], url: str, archives: Path, outputs: dict[str, Path]) -> None:
+    for name, member in sources:
+        archive, counts = _fetch(f"{url}/{name}", archives / Path(name).name, None), []
+        for language, output in outputs.items():
+            with output.open("ab") as file:
+                counts.append(
+                    sum(1 for line in _member_lines(archive, member.format(language)) if file.write(line))
+                )
+        if counts[0] != counts[1]:
+            raise InputError(f"{archive}: the two sides of {member} have {counts[0]} and {counts[1]} lines")
+
+
+def _member_lines(archive: Path, name: str) -> Iterator[bytes]:
+    try:
+        with tarfile.open(archive, "r|gz") as members:
+            member = next((member for member in members if member.name.removeprefix("./") == name), None)
+            if member is None:
+                raise InputError(f"{archive} has no {name}; delete it and try again")
+            for line in members.extractfile(member) or ():
+                if not name.endswith(".sgm"):
+                    yield line.removesuffix(b"\n") + b"\n"
+                elif segment := re.match(rb"<seg [^>]*>(.*)</seg>", line):
+                    yield segment[1] + b"\n"
+    except (tarfile.TarError, EOFError) as error:
+        raise InputError(f"{archive} is damaged ({error}); delete it and try again") from error
+
+
+def _fetch(url: str, path: Path, sha256: str | None) -> Path:
+    pooch.get_logger().setLevel("WARNING")
+    if not path.exists():
+        log.info("Fetching %s", url)
+    try:
+        return Path(pooch.retrieve(url, sha256, path.name, path.parent))
+    except ValueError as error:
+        raise InputError(f"{url} has the wrong checksum or form, so it was not kept: {error}") from error
+    except OSError as error:
+        raise InputError(f"cannot fetch {url}: {error}") from error

@@ -1,0 +1,65 @@
+"""The search over any step function, for one batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.search import advance
+from transformer_jax.decoding.state import FREE, Goals, Hypotheses, SearchState, initial_state
+from transformer_jax.errors import InputError
+
+Cache = TypeVar("Cache")
+
+
+def beam_search(
+    step: Callable[[Int[Array, "rows"], Cache], tuple[Float[Array, "rows vocab"], Cache]],
+    cache: Cache,
+    start_tokens: Int[Array, "batch"],
+    *,
+    eos_id: int,
+    max_length: int,
+    prefix: Int[Array, "batch forced"] | None = None,
+    banned_ids: Sequence[int] = (),
+    **options: Any,
+) -> Hypotheses:
+    """The `n_best` outputs for each row, best first. It can be called under `jit`.
+
+    Args:
+        step: Takes each row's last token and the cache; returns the next token's logits and the new cache.
+        cache: Any tree whose arrays have the batch axis first. Its rows are repeated and reordered for beams.
+        start_tokens: Each row's first input.
+        eos_id: The token that ends an output.
+        max_length: The most tokens in an output, the end token included.
+        prefix: Tokens that each output must start with, padded with -1.
+        banned_ids: Tokens that are never chosen.
+        **options: Fields of `DecodingOptions`, such as `beam_size`.
+    """
+    settings = DecodingOptions().changed(max_length=max_length, **options)
+    if settings.mbr:
+        raise InputError("mbr compares texts, so it needs a Translator")
+    batch, beams = len(start_tokens), settings.width
+    forced = jnp.full((batch, max_length), FREE)
+    goals = Goals(
+        max_length=jnp.full(batch, max_length),
+        prefix=forced if prefix is None else forced.at[:, : prefix.shape[1]].set(prefix),
+        keys=jax.random.key_data(jax.random.split(jax.random.key(settings.seed, impl="threefry2x32"), batch)),
+        terms=jnp.zeros((batch, 0, 1), jnp.int32),
+    )
+
+    def take_step(carry: tuple[SearchState, Cache]) -> tuple[SearchState, Cache]:
+        state, cache = carry
+        logits, cache = step(state.last_tokens.ravel(), cache)
+        log_probs = jax.nn.log_softmax(logits.astype(jnp.float32)).reshape(batch, beams, -1)
+        banned = jnp.isin(jnp.arange(logits.shape[-1]), jnp.array(banned_ids, int))
+        state, parents = advance(state, log_probs, goals, settings, eos_id, banned)
+        rows = (jnp.arange(batch)[:, None] * beams + parents).ravel()
+        return state, jax.tree.map(lambda array: array[rows], cache)
+
+    state = initial_state(jnp.asarray(start_tokens), goals, beams, settings.samples)
+    cache = jax.tree.map(lambda array: jnp.repeat(array, beams, axis=0), cache)
+    state, _ = jax.lax.while_loop(lambda carry: ~carry[0].done.all(), take_step, (state, cache))
+    return jax.tree.map(lambda array: array[:, : settings.n_best], state.finished)

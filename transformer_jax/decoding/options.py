@@ -1,0 +1,111 @@
+"""The settings of a search."""
+
+import dataclasses
+import math
+from typing import Any
+
+from transformer_jax.errors import InputError
+
+MAX_BEAM_SIZE = 1024
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodingOptions:
+    """How to search for a translation. Lengths are in tokens.
+
+    Attributes:
+        beam_size: Hypotheses kept at each step; 1 is greedy search.
+        n_best: How many hypotheses to return, best first; when sampling, how many to draw.
+        length_penalty: A hypothesis is ranked by its log-probability over
+            `((length_offset + length) / (length_offset + 1)) ^ length_penalty`.
+        length_offset: 5 is the paper's; 0, with a penalty of 1, ranks by the mean over tokens.
+        exact_stopping: Go on until no live beam can win, instead of until `beam_size` have finished.
+        min_length: The fewest tokens before the end token.
+        max_length: The most tokens, the end token included. Unset, 1.5 times the source plus 50.
+        repetition_penalty: Multiplies the log-probability of a token that the hypothesis already has.
+        no_repeat_ngram: No sequence of this many tokens occurs twice; 0 turns it off.
+        temperature: Setting this, `top_k` or `top_p` draws samples instead of searching.
+        top_k: Draw from this many of the likeliest tokens.
+        top_p: Draw from the fewest tokens that together have this probability.
+        seed: With the source's tokens, it decides the draws.
+        mbr: Make this many candidates, and rank them by their mean chrF against the others; 0 turns it off.
+        max_source_tokens: A longer source is cut, with a warning.
+    """
+
+    beam_size: int = 4
+    n_best: int = 1
+    length_penalty: float = 0.6
+    length_offset: float = 5.0
+    exact_stopping: bool = False
+    min_length: int = 1
+    max_length: int | None = None
+    repetition_penalty: float = 1.0
+    no_repeat_ngram: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+    mbr: int = 0
+    max_source_tokens: int = 1024
+
+    def __post_init__(self) -> None:
+        for name, (kind, least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | kind) and least <= value <= most):
+                what = "a whole number" if kind is int else "a number"
+                raise InputError(f"{name} must be {what} from {least} to {most}, not {value!r}")
+        if self.max_length is not None and self.min_length > self.max_length:
+            raise InputError(f"min_length ({self.min_length}) is more than max_length ({self.max_length})")
+        if self.n_best > self.width:
+            limit = "mbr" if self.mbr else "beam_size"
+            raise InputError(f"n_best ({self.n_best}) is more than {limit} ({getattr(self, limit)})")
+        if self.samples and self.exact_stopping:
+            raise InputError("exact_stopping cannot be combined with sampling (temperature, top_k, top_p)")
+
+    @property
+    def samples(self) -> bool:
+        return any(value is not None for value in (self.temperature, self.top_k, self.top_p))
+
+    @property
+    def candidates(self) -> int:
+        """How many hypotheses the search must deliver."""
+        return self.mbr or self.n_best
+
+    @property
+    def width(self) -> int:
+        """How many hypotheses are alive at once."""
+        return self.candidates if self.samples else max(self.beam_size, self.mbr)
+
+    def changed(self, **changes: Any) -> "DecodingOptions":
+        """These options, with what a caller asked for in place of the defaults."""
+        known = [field.name for field in dataclasses.fields(self)]
+        if unknown := [name for name in changes if name not in known]:
+            raise InputError(f"unknown decoding option {unknown[0]}; the options are {', '.join(known)}")
+        changes = {name: value for name, value in changes.items() if value is not None}
+        if "beam_size" not in changes and isinstance(changes.get("n_best"), int):
+            options = dataclasses.replace(self, **changes, beam_size=max(self.beam_size, changes["n_best"]))
+        else:
+            options = dataclasses.replace(self, **changes)
+        if options.samples and changes.get("beam_size", 1) > 1:
+            raise InputError(
+                "beam_size cannot be combined with sampling (temperature, top_k, top_p); use n_best"
+            )
+        return options
+
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n_best": (int, 1, MAX_BEAM_SIZE),
+    "beam_size": (int, 1, MAX_BEAM_SIZE),
+    "length_penalty": (float, -10, 10),
+    "length_offset": (float, 0, 1000),
+    "min_length": (int, 0, math.inf),
+    "max_length": (int, 1, math.inf),
+    "repetition_penalty": (float, 0.01, 100),
+    "no_repeat_ngram": (int, 0, 64),
+    "temperature": (float, 1e-6, 100),
+    "top_k": (int, 1, math.inf),
+    "top_p": (float, 1e-6, 1),
+    "seed": (int, 0, math.inf),
+    "mbr": (int, 0, MAX_BEAM_SIZE),
+    "max_source_tokens": (int, 2, math.inf),
+}

@@ -1,0 +1,48 @@
+"""Controls that forbid or discourage next tokens: a forced prefix, banned ids and repetition."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.state import FREE, Goals, SearchState
+
+LogProbs = Float[Array, "batch beams vocab"]
+
+
+def restrict(
+    log_probs: LogProbs,
+    state: SearchState,
+    goals: Goals,
+    options: DecodingOptions,
+    banned: Bool[Array, "vocab"],
+) -> LogProbs:
+    """Each next token's score, which is -inf if it is forbidden. A forced token is never forbidden."""
+    vocab_size = log_probs.shape[-1]
+    scores = jnp.where(banned, -jnp.inf, log_probs)
+    if options.repetition_penalty != 1:
+        scores *= jnp.where(_would_repeat(state, 1, vocab_size), options.repetition_penalty, 1)
+    if options.no_repeat_ngram:
+        scores = jnp.where(_would_repeat(state, options.no_repeat_ngram, vocab_size), -jnp.inf, scores)
+    forced = forced_tokens(state, goals)[:, None, None]
+    return jnp.where(forced == FREE, scores, jnp.where(jnp.arange(vocab_size) == forced, log_probs, -jnp.inf))
+
+
+def forced_tokens(state: SearchState, goals: Goals) -> Int[Array, "batch"]:
+    return jnp.take_along_axis(goals.prefix, state.step[:, None], axis=1, mode="clip")[:, 0]
+
+
+def _would_repeat(state: SearchState, n: int, vocab_size: int) -> Bool[Array, "batch beams vocab"]:
+    """The tokens that would complete an n-gram that the hypothesis already has."""
+    tokens, step = state.live.tokens, state.step[:, None, None]
+    batch, beams, length = tokens.shape
+    ends_a_match = (jnp.arange(length) >= n - 1) & (jnp.arange(length) < step)
+    for back in range(1, n):
+        recent = jnp.take_along_axis(tokens, jnp.maximum(step - back, 0), axis=2)
+        ends_a_match &= jnp.roll(tokens, back, axis=2) == recent
+    rows, columns = jnp.ogrid[:batch, :beams]
+    marked = jnp.where(ends_a_match, tokens, vocab_size)
+    return (
+        jnp.zeros((batch, beams, vocab_size), bool)
+        .at[rows[..., None], columns[..., None], marked]
+        .set(True, mode="drop")
+    )

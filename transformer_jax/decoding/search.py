@@ -1,0 +1,147 @@
+"""One step of the search. Greedy search is a beam of one, and samples are beams that never compete."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.restrictions import LogProbs, restrict
+from transformer_jax.decoding.sampling import draw
+from transformer_jax.decoding.state import FREE, Goals, Hypotheses, SearchState, take_beams, where_sentences
+from transformer_jax.decoding.terms import all_met, choose_by_bank
+from transformer_jax.decoding.top_k import top_k
+
+Scores = Float[Array, "batch beams"]
+Indices = Int[Array, "batch beams"]
+
+
+class _Choice(NamedTuple):
+    """The beams that go on, and each old beam's score if it ends here (else -inf)."""
+
+    scores: Scores
+    parents: Indices
+    tokens: Indices
+    progress: Int[Array, "batch beams terms"]
+    ending: Scores
+
+
+def advance(
+    state: SearchState,
+    log_probs: LogProbs,
+    goals: Goals,
+    options: DecodingOptions,
+    eos_id: int,
+    banned: Bool[Array, "vocab"],
+) -> tuple[SearchState, Indices]:
+    """The state one token later, and the old beam that each new one continues."""
+    totals = state.live.scores[..., None] + restrict(log_probs, state, goals, options, banned)
+    may_end = (state.step >= options.min_length)[:, None] & all_met(state.progress, goals.terms)
+    ending = jnp.where(may_end, totals[..., eos_id], -jnp.inf)
+    going_on = jnp.where(jnp.arange(totals.shape[-1]) == eos_id, -jnp.inf, totals)
+    choice = (_sample if options.samples else _best)(going_on, ending, state, goals, options, eos_id)
+
+    # With every other token forbidden, a hypothesis ends even if it is too short.
+    stuck = jnp.isneginf(choice.scores)
+    stuck = stuck if options.samples else stuck.all(axis=1, keepdims=True)
+    ending = jnp.where(stuck & ~may_end, state.live.scores + log_probs[..., eos_id], choice.ending)
+    own = jnp.broadcast_to(jnp.arange(ending.shape[1]), ending.shape)
+    ended = _extend(state, log_probs, own, jnp.full_like(own, eos_id), ending)
+    live = _extend(state, log_probs, choice.parents, choice.tokens, choice.scores)
+
+    step = state.step + 1
+    at_cap = step >= goals.max_length
+    cut_off = at_cap[:, None] & all_met(choice.progress, goals.terms)
+    if not options.samples:
+        cut_off &= _among_best(choice.scores, ending)
+    capped = live._replace(scores=jnp.where(cut_off, live.scores, -jnp.inf), hit_cap=cut_off)
+    penalty = _length_penalty(step, options)[:, None]
+    finished = _keep_best(
+        state.finished, *(new._replace(scores=new.scores / penalty) for new in (ended, capped))
+    )
+
+    done = at_cap | _settled(step, live, finished, goals, options)
+    new_state = SearchState(step, choice.tokens, live, finished, choice.progress, done)
+    return jax.tree.map(
+        lambda old, new: where_sentences(state.done, old, new), state, new_state
+    ), choice.parents
+
+
+def _best(
+    going_on: LogProbs,
+    ending: Scores,
+    state: SearchState,
+    goals: Goals,
+    options: DecodingOptions,
+    eos_id: int,
+) -> _Choice:
+    batch, beams, vocab_size = going_on.shape
+    if goals.terms.shape[1]:
+        scores, parents, tokens, progress = choose_by_bank(going_on, state.progress, goals.terms)
+    else:
+        scores, places = top_k(going_on.reshape(batch, -1), beams)
+        (parents, tokens), progress = jnp.divmod(places, vocab_size), state.progress
+    # An end token counts only if it would have won a place in the beam, or unlikely ones would stop
+    # the search early. Beams that still lack a required term are no fair rivals.
+    counts = _among_best(ending, scores) | _has_terms(goals)[:, None]
+    return _Choice(scores, parents, tokens, progress, jnp.where(counts, ending, -jnp.inf))
+
+
+def _sample(
+    going_on: LogProbs,
+    ending: Scores,
+    state: SearchState,
+    goals: Goals,
+    options: DecodingOptions,
+    eos_id: int,
+) -> _Choice:
+    totals = going_on.at[..., eos_id].set(ending)
+    tokens = draw(totals, goals.keys, state.step, options)
+    scores = jnp.take_along_axis(going_on, tokens[..., None], axis=-1)[..., 0]
+    parents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    return _Choice(scores, parents, tokens, state.progress, jnp.where(tokens == eos_id, ending, -jnp.inf))
+
+
+def _among_best(scores: Scores, rivals: Scores) -> Bool[Array, "batch beams"]:
+    better = jnp.concatenate([scores, rivals], axis=1)[:, None, :] > scores[:, :, None]
+    return better.sum(axis=-1) < scores.shape[1]
+
+
+def _extend(
+    state: SearchState, log_probs: LogProbs, parents: Indices, tokens: Indices, scores: Scores
+) -> Hypotheses:
+    old = jax.tree.map(lambda array: take_beams(array, parents), state.live)
+    here = jnp.arange(old.tokens.shape[-1]) == state.step[:, None, None]
+    token_scores = log_probs[jnp.arange(len(parents))[:, None], parents, tokens]
+    return old._replace(
+        tokens=jnp.where(here, tokens[..., None], old.tokens),
+        token_scores=jnp.where(here, token_scores[..., None], old.token_scores),
+        lengths=old.lengths + 1,
+        scores=scores,
+    )
+
+
+def _keep_best(*groups: Hypotheses) -> Hypotheses:
+    joined = jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *groups)
+    _, best = top_k(joined.scores, groups[0].scores.shape[1])
+    return jax.tree.map(lambda array: take_beams(array, best), joined)
+
+
+def _length_penalty(length: Int[Array, "batch"], options: DecodingOptions) -> Float[Array, "batch"]:
+    return ((options.length_offset + length) / (options.length_offset + 1)) ** options.length_penalty
+
+
+def _has_terms(goals: Goals) -> Bool[Array, "batch"]:
+    return (goals.terms != FREE).any(axis=(1, 2))
+
+
+def _settled(
+    step: Int[Array, "batch"], live: Hypotheses, finished: Hypotheses, goals: Goals, options: DecodingOptions
+) -> Bool[Array, "batch"]:
+    # A live score can only fall, so its best case is the largest penalty that it can still reach.
+    largest = jnp.maximum(_length_penalty(step + 1, options), _length_penalty(goals.max_length, options))
+    cannot_win = live.scores.max(axis=1) / largest <= finished.scores[:, options.candidates - 1]
+    if options.exact_stopping:
+        return cannot_win
+    return cannot_win | (jnp.isfinite(finished.scores[:, -1]) & ~_has_terms(goals))

@@ -1,0 +1,181 @@
+"""The compiled programs of the slot decoder: encode, admit, decode and resize."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Int
+
+from transformer_jax import sharding
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.search import advance
+from transformer_jax.decoding.state import Goals, SearchState, initial_state, where_sentences
+from transformer_jax.model.cache import DecodingCache, KeyValues
+from transformer_jax.model.transformer import Transformer
+
+Memories = tuple[tuple[KeyValues, ...], ...]  # For each model, for each layer.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """All that the compiled code depends on besides shapes. Equal programs share their compilations."""
+
+    models: tuple[Transformer, ...]
+    options: DecodingOptions
+    start_id: int
+    eos_id: int
+    mesh: Mesh | None
+
+
+class Slots(NamedTuple):
+    """A fixed number of sentences in progress, each at its own step. An empty slot counts as done."""
+
+    search: SearchState
+    caches: tuple[DecodingCache, ...]
+
+
+class Arrivals(NamedTuple):
+    """The first `count` entries say which slot gets the source at which place of the packed rows."""
+
+    count: Int[Array, ""]
+    slots: Int[Array, "slots"]
+    rows: Int[Array, "slots"]
+    starts: Int[Array, "slots"]
+    lengths: Int[Array, "slots"]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def encode(program: Program, variables: tuple, src: Array, segments: Array) -> Memories:
+    """Every decoder layer's keys and values of packed sources."""
+
+    def project(model: Transformer) -> tuple:
+        return model.init_cache(model.encode(src, src_segments=segments), 1).memory
+
+    variables = sharding.gathered(variables, program.mesh)
+    memories = tuple(
+        model.apply(own, method=project) for model, own in zip(program.models, variables, strict=True)
+    )
+    return sharding.split_rows(memories, program.mesh)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def empty_slots(program: Program, memories: Memories, goals: Goals) -> Slots:
+    count, length = goals.prefix.shape
+    beams = program.options.width
+
+    def zeros(memory: tuple[KeyValues, ...], entries: int) -> tuple[KeyValues, ...]:
+        return jax.tree.map(lambda x: jnp.zeros((count, x.shape[1], entries, x.shape[3]), x.dtype), memory)
+
+    caches = tuple(
+        DecodingCache(
+            position=jnp.zeros(count, jnp.int32),
+            history=jnp.zeros((count, beams, length * beams), bool),
+            past=zeros(memory, length * beams),
+            memory=zeros(memory, length),
+            memory_mask=jnp.zeros((count, 1, 1, length), bool),
+        )
+        for memory in memories
+    )
+    return _placed(program, Slots(_fresh(program, goals)._replace(done=jnp.ones(count, bool)), caches))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def admit(program: Program, slots: Slots, memories: Memories, arrivals: Arrivals, goals: Goals) -> Slots:
+    """Starts new sentences. A slot's old past stays where it is, hidden by an empty history."""
+    count, length = goals.prefix.shape
+
+    def copy_source(index: Array, held: Memories) -> Memories:
+        slot, row, tokens = (
+            arrivals.slots[index],
+            arrivals.rows[index],
+            arrivals.starts[index] + jnp.arange(length),
+        )
+        return jax.tree.map(
+            lambda old, new: old.at[slot].set(new[row].take(tokens, axis=1, mode="clip")), held, memories
+        )
+
+    held = jax.lax.fori_loop(0, arrivals.count, copy_source, tuple(cache.memory for cache in slots.caches))
+    targets = jnp.where(jnp.arange(count) < arrivals.count, arrivals.slots, count)
+    lengths = jnp.zeros(count, jnp.int32).at[targets].set(arrivals.lengths, mode="drop")
+    renew = functools.partial(where_sentences, lengths > 0)
+    caches = tuple(
+        cache.replace(
+            history=renew(jnp.zeros_like(cache.history), cache.history),
+            memory=memory,
+            memory_mask=renew(jnp.arange(length) < lengths[:, None, None, None], cache.memory_mask),
+        )
+        for cache, memory in zip(slots.caches, held, strict=True)
+    )
+    return _placed(program, Slots(jax.tree.map(renew, _fresh(program, goals), slots.search), caches))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def decode(
+    program: Program,
+    variables: tuple,
+    slots: Slots,
+    goals: Goals,
+    banned: Bool[Array, "vocab"],
+    until_busy: Array,
+) -> Slots:
+    """Takes steps until only `until_busy` slots are busy, or one has filled its cache."""
+    variables = sharding.gathered(variables, program.mesh)
+
+    def goes_on(slots: Slots) -> Array:
+        busy = ~slots.search.done
+        return (busy.sum() > until_busy) & ~(busy & (slots.search.step >= goals.prefix.shape[1])).any()
+
+    def take_step(slots: Slots) -> Slots:
+        outputs = [
+            model.apply(own, slots.search.last_tokens, _at(cache, slots.search), method="decode_step")
+            for model, own, cache in zip(program.models, variables, slots.caches, strict=True)
+        ]
+        log_probs = mean_probability([logits for logits, _ in outputs])
+        search, parents = advance(slots.search, log_probs, goals, program.options, program.eos_id, banned)
+        return Slots(search, tuple(cache.follow(parents) for _, cache in outputs))
+
+    return _placed(program, jax.lax.while_loop(goes_on, take_step, slots))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def resize(
+    program: Program, slots: Slots, memories: Memories, kept: Int[Array, "slots"], goals: Goals
+) -> Slots:
+    """Moves slots `kept` (-1 leaves one empty) into as many, and as long, slots as `goals` has."""
+
+    def move(old: Array, new: Array) -> Array:
+        common = tuple(slice(min(sizes)) for sizes in zip(old.shape[1:], new.shape[1:], strict=True))
+        return new.at[:, *common].set(old[:, *common][kept])
+
+    moved = jax.tree.map(move, slots, empty_slots(program, memories, goals))
+    return _placed(program, moved._replace(search=moved.search._replace(done=moved.search.done | (kept < 0))))
+
+
+def mean_probability(logits: list[Array]) -> Array:
+    """The log of an ensemble's mean probability."""
+    log_probs = [jax.nn.log_softmax(own) for own in logits]
+    return (
+        log_probs[0]
+        if len(logits) == 1
+        else jax.nn.logsumexp(jnp.stack(log_probs), axis=0) - jnp.log(len(logits))
+    )
+
+
+def _at(cache: DecodingCache, search: SearchState) -> DecodingCache:
+    """An idle slot is computed too. Kept at position 0, it never runs off its cache or the position table."""
+    return cache.replace(position=jnp.where(search.done, 0, search.step))
+
+
+def _fresh(program: Program, goals: Goals) -> SearchState:
+    start_tokens = jnp.full(len(goals.prefix), program.start_id)
+    return initial_state(start_tokens, goals, program.options.width, program.options.samples)
+
+
+def _placed(program: Program, slots: Slots) -> Slots:
+    # Every host reads the search's state, so it is replicated.
+    return Slots(
+        sharding.replicate(slots.search, program.mesh), sharding.split_rows(slots.caches, program.mesh)
+    )

@@ -1,0 +1,83 @@
+"""What a search is asked for and what it has so far. Every array has the sentence axis first."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+FREE = -1
+
+
+class Goals(NamedTuple):
+    """What differs from sentence to sentence.
+
+    Attributes:
+        max_length: The cap.
+        prefix: The tokens that the output must start with, then `FREE`.
+        keys: Random keys for sampling.
+        terms: Token sequences that the output must contain, padded with `FREE`.
+    """
+
+    max_length: Int[Array, "batch"]
+    prefix: Int[Array, "batch length"]
+    keys: UInt32[Array, "batch 2"]
+    terms: Int[Array, "batch terms tokens"]
+
+
+class Hypotheses(NamedTuple):
+    """Several outputs for each sentence. A place that holds none has the score -inf.
+
+    Attributes:
+        tokens: The ids, with the end token if there was one; zeros after `lengths`.
+        token_scores: The model's log-probability of each token.
+        lengths: How many tokens each has.
+        scores: What they are ranked by, penalties included.
+        hit_cap: Whether it was cut off at the maximum length.
+    """
+
+    tokens: Int[Array, "batch beams length"]
+    token_scores: Float[Array, "batch beams length"]
+    lengths: Int[Array, "batch beams"]
+    scores: Float[Array, "batch beams"]
+    hit_cap: Bool[Array, "batch beams"]
+
+
+class SearchState(NamedTuple):
+    """`live` hypotheses all have `step` tokens and no length penalty yet; `finished` ones are sorted."""
+
+    step: Int[Array, "batch"]
+    last_tokens: Int[Array, "batch beams"]
+    live: Hypotheses
+    finished: Hypotheses
+    progress: Int[Array, "batch beams terms"]
+    done: Bool[Array, "batch"]
+
+
+def initial_state(
+    start_tokens: Int[Array, "batch"], goals: Goals, beams: int, independent: bool
+) -> SearchState:
+    """Beams start as one hypothesis, or they would all make the same choices; samples are `independent`."""
+    batch, length = goals.prefix.shape
+    empty = Hypotheses(
+        tokens=jnp.zeros((batch, beams, length), jnp.int32),
+        token_scores=jnp.zeros((batch, beams, length), jnp.float32),
+        lengths=jnp.zeros((batch, beams), jnp.int32),
+        scores=jnp.full((batch, beams), -jnp.inf, jnp.float32),
+        hit_cap=jnp.zeros((batch, beams), bool),
+    )
+    return SearchState(
+        step=jnp.zeros(batch, jnp.int32),
+        last_tokens=jnp.broadcast_to(start_tokens[:, None], (batch, beams)).astype(jnp.int32),
+        live=empty._replace(scores=empty.scores.at[:, : beams if independent else 1].set(0)),
+        finished=empty,
+        progress=jnp.zeros((batch, beams, goals.terms.shape[1]), jnp.int32),
+        done=jnp.zeros(batch, bool),
+    )
+
+
+def take_beams(array: Array, beams: Int[Array, "batch picked"]) -> Array:
+    return array[jnp.arange(len(beams))[:, None], beams]
+
+
+def where_sentences(condition: Bool[Array, "batch"], chosen: Array, other: Array) -> Array:
+    return jnp.where(condition.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, other)

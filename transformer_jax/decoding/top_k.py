@@ -1,0 +1,30 @@
+"""The few largest of very many scores."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+_BLOCK = 64
+
+
+def top_k(
+    scores: Float[Array, "*batch n"], k: int
+) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
+    """`lax.top_k` in two stages: the best `k` scores lie in the `k` blocks with the highest maxima."""
+    *batch, size = scores.shape
+    if size <= 2 * k * _BLOCK:
+        return _partial_sort(scores, k)
+    if size % _BLOCK:
+        scores = jnp.pad(scores, [(0, 0)] * len(batch) + [(0, -size % _BLOCK)], constant_values=-jnp.inf)
+    blocks = scores.reshape(*batch, -1, _BLOCK)
+    _, best_blocks = _partial_sort(blocks.max(axis=-1), k)
+    values, places = _partial_sort(
+        jnp.take_along_axis(blocks, best_blocks[..., None], axis=-2).reshape(*batch, -1), k
+    )
+    return values, jnp.take_along_axis(best_blocks, places // _BLOCK, axis=-1) * _BLOCK + places % _BLOCK
+
+
+def _partial_sort(scores: Array, k: int) -> tuple[Array, Array]:
+    # Without the barrier, XLA turns a top-k whose result is sliced into a full sort.
+    values, places = jax.lax.optimization_barrier(jax.lax.top_k(scores, k))
+    return values, places

@@ -1,0 +1,1 @@
+"""Text in, text out: loading, translating, scoring and pictures."""

@@ -1,0 +1,58 @@
+"""The probability that a model gives to each token of a given target."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from transformer_jax import sharding
+from transformer_jax.data.base_tokenizer import pad
+from transformer_jax.decoding.slot_steps import Program, mean_probability
+from transformer_jax.decoding.slots import ladder
+from transformer_jax.errors import InputError
+
+_BATCH_TOKENS = 1024
+
+
+def token_scores(
+    program: Program, variables: tuple, sources: list[list[int]], targets: list[list[int]]
+) -> list[list[float]]:
+    if len(sources) != len(targets):
+        raise InputError(f"there are {len(sources)} sources but {len(targets)} targets")
+    max_len = min(model.config.max_len for model in program.models)
+    for number, target in enumerate(targets, start=1):
+        if len(target) > max_len:
+            raise InputError(
+                f"target {number} has {len(target)} tokens, more than the model's max_len ({max_len})"
+            )
+
+    def padded_length(index: int) -> int:
+        return min(max_len, ladder(max(len(sources[index]), len(targets[index]))))
+
+    scores: list[list[float]] = [[] for _ in sources]
+    for length, group in itertools.groupby(sorted(range(len(sources)), key=padded_length), padded_length):
+        rows = max(1, _BATCH_TOKENS // length)
+        while indices := list(itertools.islice(group, rows)):
+            spare: list[list[int]] = [[]] * (rows - len(indices))
+            src, src_mask = pad([sources[index] for index in indices] + spare, 0, length)
+            labels, _ = pad([targets[index] for index in indices] + spare, 0, length)
+            for index, row in zip(
+                indices, np.asarray(_score(program, variables, src, src_mask, labels)), strict=False
+            ):
+                scores[index] = row[: len(targets[index])].tolist()
+    return scores
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _score(
+    program: Program, variables: tuple, src: jax.Array, src_mask: jax.Array, labels: jax.Array
+) -> jax.Array:
+    tgt = jnp.roll(labels, 1, axis=1).at[:, 0].set(program.start_id)
+    variables = sharding.gathered(variables, program.mesh)
+    logits = [
+        model.apply(own, src, tgt, src_mask) for model, own in zip(program.models, variables, strict=True)
+    ]
+    chosen = jnp.take_along_axis(mean_probability(logits), labels[..., None], axis=-1)[..., 0]
+    return sharding.replicate(chosen, program.mesh)

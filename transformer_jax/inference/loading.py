@@ -1,0 +1,51 @@
+"""One way to open a model, wherever it came from."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.checkpoints.model_folder import CONFIG, is_model_folder, read_model_folder
+from transformer_jax.errors import InputError
+from transformer_jax.files import PathLike
+from transformer_jax.interop.huggingface_import import import_model
+
+
+def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -> tuple[Any, dict, Any]:
+    """The module, its variables and its tokenizer (None if it has none).
+
+    Args:
+        path: A run, a run's checkpoints, a model folder, or a Hugging Face name or folder.
+        step: A run's checkpoint to take, in place of its best model.
+        mesh: Splits the weights over these devices, as `shardings` says.
+    """
+    return load_bundle(path, step, mesh)[:3]
+
+
+def load_bundle(
+    path: PathLike, step: int | None = None, mesh: Mesh | None = None, source_prefix: str | None = None
+) -> Bundle:
+    bundle = read_bundle(path, step).with_source_prefix(source_prefix)
+    placement = None if mesh is None else sharding.shardings(bundle.variables, mesh)
+    return bundle._replace(variables=jax.device_put(bundle.variables, placement))
+
+
+def read_bundle(path: PathLike, step: int | None = None) -> Bundle:
+    """As `load`, with the decoding defaults, and with the weights left on the host."""
+    name, folder = os.fspath(path), Path(path).expanduser()
+    if "://" not in name:
+        if folder.is_file():
+            raise InputError(f"{name} is a file; give the folder of a run or a model")
+        if (folder / CONFIG).exists() or not folder.exists():
+            if step is not None and folder.exists():
+                raise InputError(f"{name} is a model, which has no steps; give a run folder")
+            return read_model_folder(folder) if is_model_folder(folder) else import_model(name)
+        if (folder / "model" / CONFIG).exists() and step is None:
+            return read_model_folder(folder / "model")
+    from transformer_jax.checkpoints import run_checkpoints  # Orbax is slow to import.
+
+    return run_checkpoints.read_model(name if "://" in name else folder, step)

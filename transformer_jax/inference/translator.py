@@ -1,0 +1,226 @@
+"""From sentences to their translations."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+from transformer_jax.checkpoints.description import check_tokenizer
+from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.slot_steps import Program
+from transformer_jax.decoding.slots import SlotDecoder
+from transformer_jax.decoding.state import Hypotheses
+from transformer_jax.errors import InputError
+from transformer_jax.files import PathLike
+from transformer_jax.inference.forced_scoring import token_scores
+from transformer_jax.inference.loading import load_bundle
+from transformer_jax.inference.requests import Glossary, encode_sources, make_requests, name_lines
+from transformer_jax.model.transformer import Transformer
+
+# How many hypotheses a step should have so that its products run near the device's full rate.
+_ROWS = {"cpu": 256}
+_ACCELERATOR_ROWS = 2048
+_MOST_CPU_SENTENCES = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Translation:
+    """One output. A blank source gives one with no text and no ids.
+
+    Attributes:
+        text: Always a single line.
+        ids: Its tokens, with the end token unless it hit the cap.
+        score: What it was ranked by: the log-probability with all penalties, or with `mbr` the mean chrF.
+        token_scores: The model's log-probability of each of `ids`.
+        hit_cap: Whether it was cut off at the maximum length.
+    """
+
+    text: str
+    ids: list[int]
+    score: float
+    token_scores: list[float]
+    hit_cap: bool = False
+
+    @property
+    def log_probability(self) -> float:
+        """The model's score of the whole output, with no penalty."""
+        return sum(self.token_scores)
+
+
+class Translator:
+    """Translates with one model or an ensemble. It runs where the variables lie, on a mesh too.
+
+    Attributes:
+        tokenizer: The model's.
+        options: The defaults that each call's keyword arguments change.
+    """
+
+    def __init__(
+        self,
+        model: Transformer,
+        variables: dict,
+        tokenizer: BaseTokenizer,
+        options: DecodingOptions | None = None,
+    ) -> None:
+        if not isinstance(model, Transformer):
+            raise InputError(
+                f"a {type(model).__name__} model cannot translate; that takes an encoder and a decoder"
+            )
+        if tokenizer is None:
+            raise InputError("the model has no tokenizer, so it cannot take text; save it with one")
+        check_tokenizer(model, tokenizer)
+        self.tokenizer, self.options = tokenizer, options or DecodingOptions()
+        self._models = (model.clone(attention_backend="plain", remat=False),)
+        self._variables: tuple[dict, ...] = (jax.device_put({"params": variables["params"]}),)
+        self._steady = False
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *more: PathLike,
+        step: int | None = None,
+        mesh: Mesh | None = None,
+        source_prefix: str | None = None,
+    ) -> "Translator":
+        """Opens what `transformer_jax.load` opens, with its decoding defaults. Several paths make an ensemble."""
+        return cls.ensemble(
+            [cls(*load_bundle(member, step, mesh, source_prefix)) for member in (path, *more)]
+        )  # type: ignore[arg-type]
+
+    @classmethod
+    def ensemble(cls, members: Sequence["Translator"]) -> "Translator":
+        """A translator that follows the members' mean probability, with the first one's defaults."""
+        first = members[0]
+        for number, member in enumerate(members[1:], start=2):
+            sizes = {translator._models[0].config.tgt_vocab_size for translator in (first, member)}
+            if member.tokenizer.fingerprint != first.tokenizer.fingerprint or len(sizes) > 1:
+                raise InputError(
+                    f"an ensemble needs one vocabulary, but the tokenizers of models 1 and {number} differ"
+                )
+        joined = cls(first._models[0], first._variables[0], first.tokenizer, first.options)
+        joined._models = sum((member._models for member in members), ())  # type: ignore[arg-type]
+        joined._variables = sum((member._variables for member in members), ())
+        return joined
+
+    def translate(self, sentences: Iterable[str], **options: Any) -> list[str]:
+        """The best translation of each sentence, in order. Takes the arguments of `search`."""
+        return [translation.text for translation in self.search(sentences, **options)]
+
+    def search(self, sentences: Iterable[str], **options: Any) -> list[Translation]:
+        """The best translation of each sentence, with its ids and scores. Takes the arguments of `n_best`."""
+        if (options.get("n_best") or 1) > 1:
+            raise InputError("search and translate give one output for each sentence; call n_best for more")
+        return [translations[0] for translations in self.n_best(sentences, **{**options, "n_best": 1})]
+
+    def n_best(
+        self,
+        sentences: Iterable[str],
+        n_best: int | None = None,
+        *,
+        prefixes: Sequence[str] | None = None,
+        glossary: Mapping[str, str] | None = None,
+        batch_size: int | None = None,
+        first_line: int = 1,
+        **options: Any,
+    ) -> list[list[Translation]]:
+        """Up to `n_best` translations of each sentence, best first.
+
+        Args:
+            sentences: The sources. Their order and number never change a translation.
+            n_best: How many to return for each.
+            prefixes: For each sentence, the text that its translation must start with.
+            glossary: Where a source has a key, as whole words in any letter case, the output has its value.
+            batch_size: The most sentences in progress at once.
+            first_line: The number that warnings give the first sentence.
+            **options: Fields of `DecodingOptions`, such as `beam_size`.
+        """
+        refuse_one_string(sentences)
+        sentences, settings = list(sentences), self.options.changed(n_best=n_best, **options)
+        terms = Glossary(glossary, self.tokenizer, settings) if glossary else None
+        requests = make_requests(
+            sentences, self.tokenizer, settings, self._max_len, prefixes, terms, first_line
+        )
+        results = [[Translation("", [], 0.0, [])] for _ in sentences]
+        for request, hypotheses in self._decoder(settings, batch_size).run(requests):
+            found = self._translations(hypotheses, settings.candidates)
+            if not found:
+                raise InputError(f"line {first_line + request.index} has no translation: the model gives NaN")
+            results[request.index] = (_by_consensus(found) if settings.mbr else found)[: settings.n_best]
+        if capped := [first_line + index for index, found in enumerate(results) if found[0].hit_cap]:
+            message = (
+                f"{len(capped)} of {len(results)} translations hit the length cap ({name_lines(capped)})"
+            )
+            warnings.warn(message, stacklevel=2)
+        return results
+
+    def score(self, sources: Iterable[str], targets: Iterable[str | Sequence[int]]) -> list[Translation]:
+        """How likely the model finds each given target, as text or as ids. `score` is its log-probability."""
+        refuse_one_string(targets)  # type: ignore[arg-type]
+        limit = min(self.options.max_source_tokens, self._max_len)
+        source_ids = encode_sources(sources, self.tokenizer, limit)
+        target_ids = [
+            self.tokenizer.encode_target(t) if isinstance(t, str) else [*map(int, t)] for t in targets
+        ]
+        texts = [self._text(ids) for ids in target_ids]
+        scores = token_scores(self._program(DecodingOptions()), self._variables, source_ids, target_ids)
+        return [
+            Translation(text, ids, sum(own), own)
+            for text, ids, own in zip(texts, target_ids, scores, strict=True)
+        ]
+
+    def with_steady_shapes(self) -> "Translator":
+        """Trades speed for shapes that depend on the sources alone, so new weights never recompile."""
+        self._steady = True
+        return self
+
+    @property
+    def _max_len(self) -> int:
+        return min(model.config.max_len for model in self._models)
+
+    def _program(self, options: DecodingOptions) -> Program:
+        # What reaches the search as data must not cause a new compilation.
+        static = dataclasses.replace(options, seed=0, max_length=None, max_source_tokens=2)
+        mesh = sharding.mesh_of(self._variables)
+        return Program(self._models, static, self.tokenizer.start_id, self.tokenizer.eos_id, mesh)
+
+    def _decoder(self, options: DecodingOptions, batch_size: int | None) -> SlotDecoder:
+        if batch_size is None:
+            batch_size = max(1, _ROWS.get(jax.default_backend(), _ACCELERATOR_ROWS) // options.width)
+            if jax.default_backend() == "cpu":
+                batch_size = min(batch_size, _MOST_CPU_SENTENCES)
+        if batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, not {batch_size}")
+        ids = np.arange(self._models[0].config.tgt_vocab_size)
+        banned = (ids >= self.tokenizer.vocab_size) | np.isin(ids, self.tokenizer.unused_ids)
+        return SlotDecoder(self._program(options), self._variables, banned, batch_size, self._steady)
+
+    def _translations(self, hypotheses: Hypotheses, count: int) -> list[Translation]:
+        translations = []
+        for tokens, scores, length, score, hit_cap in zip(
+            *(array[:count] for array in hypotheses), strict=True
+        ):
+            if np.isfinite(score):
+                ids = tokens[:length].tolist()
+                translations.append(
+                    Translation(self._text(ids), ids, float(score), scores[:length].tolist(), bool(hit_cap))
+                )
+        return translations
+
+    def _text(self, ids: list[int]) -> str:
+        # A byte piece can spell a line break, which would shift every later line of an output file.
+        return " ".join(self.tokenizer.decode(ids).splitlines())
+
+
+def _by_consensus(candidates: list[Translation]) -> list[Translation]:
+    from transformer_jax.inference.evaluation import mean_chrf_against_all
+
+    utilities = mean_chrf_against_all([candidate.text for candidate in candidates])
+    scored = [dataclasses.replace(c, score=utility) for c, utility in zip(candidates, utilities, strict=True)]
+    return sorted(scored, key=lambda candidate: -candidate.score)

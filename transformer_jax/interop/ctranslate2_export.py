@@ -1,0 +1,135 @@
+"""Writing a folder that CTranslate2 runs."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.errors import InputError
+from transformer_jax.files import new_folder
+from transformer_jax.interop.exporting import plain_weights, require, vocabulary
+from transformer_jax.interop.names import Tensors
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.embeddings import sines_first, sinusoidal_positions
+
+_ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
+
+
+def export_ctranslate2(bundle: Bundle, path: Path) -> None:
+    """The model takes plain pieces and adds the end token itself. The tokenizer's files lie beside it."""
+    config, weights, tokenizer = plain_weights(bundle)
+    require(config, "CTranslate2", num_experts=1)
+    if not config.pre_norm:
+        require(config, "CTranslate2 with post-norm", final_norm=False)
+    spec = _empty_spec(config)
+    _fill_stack(spec.encoder, spec.encoder.embeddings[0], "encoder", "src_embedding", config, weights)
+    _fill_stack(spec.decoder, spec.decoder.embeddings, "decoder", "tgt_embedding", config, weights)
+    _fill_linear(spec.decoder.projection, weights, "output")
+    if config.scale_output:
+        spec.decoder.scale_outputs = config.d_model**-0.5
+
+    spec.register_source_vocabulary(vocabulary(tokenizer, config.src_vocab_size))
+    spec.register_target_vocabulary(vocabulary(tokenizer, config.tgt_vocab_size))
+    *opening, _ = tokenizer.with_source_prefix("").encode("")
+    spec.config.decoder_start_token, spec.config.eos_token = tokenizer.pieces(
+        [tokenizer.start_id, tokenizer.eos_id]
+    )
+    [spec.config.bos_token] = tokenizer.pieces(opening or [tokenizer.start_id])
+    spec.config.add_source_bos, spec.config.add_source_eos = bool(opening), True
+    spec.config.layer_norm_epsilon = config.norm_epsilon
+    spec.validate()
+    spec.optimize()
+    with new_folder(path) as folder:
+        spec.save(str(folder))
+        for name, content in tokenizer.files().items():
+            (folder / name.replace(".spm", ".model")).write_bytes(content)
+
+
+def _empty_spec(config: TransformerConfig) -> Any:
+    try:
+        from ctranslate2 import specs
+    except ImportError as error:
+        raise InputError("this export needs CTranslate2: pip install ctranslate2") from error
+
+    options = {
+        "pre_norm": config.pre_norm,
+        "no_final_norm": not config.has_final_norm,
+        "activation": specs.Activation[_ACTIVATIONS[config.activation]],
+        "layernorm_embedding": config.embedding_norm,
+        "relative_attention_bias": config.positions == "relative",
+        "ffn_glu": config.gated,
+        "rms_norm": config.norm == "rms",
+        "head_dim": config.d_head,
+    }
+    if config.positions == "rotary":
+        options |= {"rotary_dim": 0, "rotary_interleave": False, "rotary_base": config.rotary_base}
+    return specs.TransformerSpec(
+        specs.TransformerEncoderSpec(config.num_encoder_layers, config.num_heads, **options),
+        specs.TransformerDecoderSpec(config.num_decoder_layers, config.num_heads, **options),
+    )
+
+
+def _fill_stack(
+    spec: Any, table: Any, stack: str, embedding: str, config: TransformerConfig, weights: Tensors
+) -> None:
+    table.weight, spec.scale_embeddings = weights[f"{embedding}/tokens/embedding"], config.scale_embeddings
+    if hasattr(spec, "position_encodings"):
+        # CTranslate2's own sinusoids differ from the paper's, so it always gets a table.
+        spec.position_encodings.encodings = _position_table(
+            config, weights.get(f"{embedding}/positions/embedding")
+        )
+    if config.embedding_norm:
+        _fill_norm(spec.layernorm_embedding, weights, f"{embedding}/norm")
+    if config.has_final_norm:
+        _fill_norm(spec.layer_norm, weights, f"{stack}/final_norm")
+    for index, layer in enumerate(spec.layer):
+        path = f"{stack}/layers_{index}"
+        _fill_attention(
+            layer.self_attention, config, weights, f"{path}/self_attention", [("query", "key", "value")]
+        )
+        if config.positions == "relative":
+            layer.self_attention.relative_attention_bias = weights[f"{stack}/relative_bias/embedding"]
+            layer.self_attention.relative_attention_max_distance = np.int32(config.relative_max_distance)
+        if stack == "decoder":
+            _fill_attention(
+                layer.attention, config, weights, f"{path}/cross_attention", [("query",), ("key", "value")]
+            )
+        _fill_norm(layer.ffn.layer_norm, weights, f"{path}/feed_forward_norm")
+        _fill_linear(
+            layer.ffn.linear_0, weights, f"{path}/feed_forward/{'gate' if config.gated else 'hidden'}"
+        )
+        if config.gated:
+            _fill_linear(layer.ffn.linear_0_noact, weights, f"{path}/feed_forward/hidden")
+        _fill_linear(layer.ffn.linear_1, weights, f"{path}/feed_forward/output")
+
+
+def _position_table(config: TransformerConfig, learned: np.ndarray | None) -> np.ndarray:
+    sinusoids = sinusoidal_positions(config.max_len, config.d_model)
+    tables = {
+        "sinusoidal": sinusoids,
+        "sines_then_cosines": sinusoids[:, sines_first(config.d_model)],
+        "learned": learned,
+    }
+    return np.array(tables.get(config.positions, np.zeros_like(sinusoids)), order="C")
+
+
+def _fill_attention(
+    spec: Any, config: TransformerConfig, weights: Tensors, path: str, fused: list[tuple[str, ...]]
+) -> None:
+    spec.queries_scale = config.head_width**-0.5 if config.scale_attention else 1.0
+    _fill_norm(spec.layer_norm, weights, f"{path}_norm")
+    for linear, names in zip(spec.linear, [*fused, ("output",)], strict=True):
+        _fill_linear(linear, weights, *(f"{path}/{name}" for name in names))
+
+
+def _fill_linear(spec: Any, weights: Tensors, *paths: str) -> None:
+    spec.weight = np.ascontiguousarray(np.concatenate([weights[f"{path}/kernel"].T for path in paths]))
+    if f"{paths[0]}/bias" in weights:
+        spec.bias = np.concatenate([weights[f"{path}/bias"] for path in paths])
+
+
+def _fill_norm(spec: Any, weights: Tensors, path: str) -> None:
+    spec.gamma = weights[f"{path}/scale"]
+    if f"{path}/bias" in weights:
+        spec.beta = weights[f"{path}/bias"]

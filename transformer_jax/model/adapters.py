@@ -1,0 +1,59 @@
+"""Training a part of the weights: some are frozen, and some kernels get a low-rank update (LoRA).
+
+The model never sees this. `combine` gives it an ordinary tree of weights.
+"""
+
+import fnmatch
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from transformer_jax.errors import InputError
+
+
+def freeze(params: dict, patterns: Sequence[str]) -> tuple[dict, dict]:
+    """The weights to train, and those whose paths match a pattern such as `encoder/*`."""
+    flat = flatten_dict(params, sep="/")
+    frozen = _matching(list(flat), patterns)
+    if len(frozen) == len(flat):
+        raise InputError("training.freeze matches every weight, so nothing would be trained")
+    trained = {path: weight for path, weight in flat.items() if path not in frozen}
+    return unflatten_dict(trained, sep="/"), unflatten_dict({path: flat[path] for path in frozen}, sep="/")
+
+
+def add_lora(
+    params: dict, patterns: Sequence[str], rank: int, alpha: float, key: jax.Array
+) -> tuple[dict, dict]:
+    """Factors to train for each matching kernel, whose product starts at zero, and all of `params`, frozen."""
+    frozen, factors = flatten_dict(params, sep="/"), {}
+    layers = [path.removesuffix("/kernel") for path in frozen if path.endswith("/kernel")]
+    for number, layer in enumerate(_matching(layers, patterns)):
+        *stacked, d_in, d_out = frozen[f"{layer}/kernel"].shape
+        down = jax.random.normal(jax.random.fold_in(key, number), (*stacked, d_in, rank))
+        factors[f"{layer}/lora_down"] = down * d_in**-0.5
+        factors[f"{layer}/lora_up"] = jnp.zeros((*stacked, rank, d_out))
+        frozen[f"{layer}/lora_scale"] = jnp.float32(alpha / rank)
+    return unflatten_dict(factors, sep="/"), unflatten_dict(frozen, sep="/")
+
+
+def combine(trained: dict, frozen: dict | None) -> dict:
+    """The model's own tree, with every low-rank update merged into its kernel."""
+    if not frozen:
+        return trained
+    flat = flatten_dict(frozen, sep="/") | flatten_dict(trained, sep="/")
+    for layer in [path.removesuffix("/lora_up") for path in flat if path.endswith("/lora_up")]:
+        down, up, scale = (flat.pop(f"{layer}/lora_{part}") for part in ("down", "up", "scale"))
+        flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + (scale * down) @ up
+    return unflatten_dict(flat, sep="/")
+
+
+def _matching(paths: list[str], patterns: Sequence[str]) -> list[str]:
+    matched: set[str] = set()
+    for pattern in patterns:
+        found = fnmatch.filter(paths, pattern) + fnmatch.filter(paths, f"{pattern}/*")
+        if not found:
+            raise InputError(f"the pattern {pattern!r} matches no weight; paths look like {sorted(paths)[0]}")
+        matched.update(found)
+    return sorted(matched)

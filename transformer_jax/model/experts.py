@@ -1,0 +1,80 @@
+"""A feed-forward block that is a sparse mixture of experts (Shazeer et al., 2017)."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer_jax.model.feed_forward import FeedForward
+from transformer_jax.model.linear import Linear
+
+
+class MixtureOfExperts(nn.Module):
+    """The sum of each token's `top_k` likeliest experts, each weighted by the router's probability for it.
+
+    No expert has a capacity, so no token is dropped and none changes another's output. Applied with
+    `mutable="losses"`, any module that contains it also returns the load-balancing loss of Fedus et
+    al. (2022), which is 1 when the load is even.
+
+    Attributes:
+        expert: The block that each expert is a copy of. Its weights gain a first axis of `num_experts`.
+        num_experts: How many experts there are.
+        top_k: How many of them a token goes to.
+    """
+
+    expert: FeedForward
+    num_experts: int
+    top_k: int = 2
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "*batch d_model"], is_real: Bool[Array, "*#batch"] | None = None
+    ) -> Float[Array, "*batch d_model"]:
+        """Tokens where `is_real` is false are not routed, and give zeros."""
+        tokens = x.reshape(-1, x.shape[-1])
+        is_real = jnp.broadcast_to(True if is_real is None else is_real, x.shape[:-1]).reshape(-1, 1)
+        probabilities = nn.softmax(Linear(self.num_experts, use_bias=False, name="router")(tokens)) * is_real
+        gates, chosen = jax.lax.top_k(probabilities, self.top_k)
+        chosen = jnp.where(is_real, chosen, self.num_experts).ravel()
+        loads = jnp.bincount(chosen, length=self.num_experts)
+        if not self.is_initializing():
+            count = jnp.maximum(is_real.sum(), 1)
+            balance = (loads / (count * self.top_k)) @ (probabilities.sum(axis=0) / count)
+            self.sow("losses", "balance", self.num_experts * balance)
+
+        expert = self.expert.clone(parent=None, name=None)
+
+        def init_experts(key: Array) -> dict:
+            return jax.vmap(expert.init, (0, None))(jax.random.split(key, self.num_experts), tokens[:1])[
+                "params"
+            ]
+
+        weights = self.param("experts", init_experts)
+        rows, owners, block_size = _arrange_in_blocks(chosen, loads)
+        blocks = jnp.zeros((len(owners) * block_size, x.shape[-1]), x.dtype)
+        blocks = blocks.at[rows].set(jnp.repeat(tokens, self.top_k, axis=0), mode="drop")
+        outputs = jax.vmap(expert.apply)(
+            {"params": jax.tree.map(lambda weight: jnp.asarray(weight)[owners], weights)},
+            blocks.reshape(len(owners), block_size, -1),
+        )
+        outputs = jnp.take(outputs.reshape(len(blocks), -1), rows, axis=0, fill_value=0)
+        return (gates[..., None] * outputs.reshape(*gates.shape, -1)).sum(axis=1).reshape(x.shape)
+
+
+def _arrange_in_blocks(
+    chosen: Int[Array, "choices"], loads: Int[Array, "experts"]
+) -> tuple[Int[Array, "choices"], Int[Array, "blocks"], int]:
+    """Gives each choice a row in a block that belongs to its expert; padding's row lies past the end.
+
+    Returns the rows, each block's expert and the size of a block. Whatever the loads, there are at most
+    1.5 rows for each choice, so the work follows `top_k`. `lax.ragged_dot` would need no spare rows,
+    but on a CPU it runs every expert on every token.
+    """
+    choices, experts = len(chosen), len(loads)
+    block_size = 1 + choices // (2 * experts)
+    blocks = (choices + experts * (block_size - 1)) // block_size
+    needed = -(-loads // block_size)
+    first_block = jnp.cumsum(needed) - needed
+    place_in_queue = jnp.argsort(jnp.argsort(chosen)) - (jnp.cumsum(loads) - loads)[chosen]
+    rows = jnp.where(chosen < experts, first_block[chosen] * block_size + place_in_queue, blocks * block_size)
+    return rows, jnp.repeat(jnp.arange(experts), needed, total_repeat_length=blocks), block_size

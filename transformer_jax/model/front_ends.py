@@ -1,0 +1,159 @@
+"""BERT, GPT-2 and ViT: other inputs and outputs around the same two stacks."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from transformer_jax.errors import InputError
+from transformer_jax.model.cache import DecodingCache
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.dropout import Dropout
+from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding, TransformerEmbedding
+from transformer_jax.model.layers import Vectors
+from transformer_jax.model.linear import Linear, project
+from transformer_jax.model.masks import segment_mask
+from transformer_jax.model.norm import new_norm
+from transformer_jax.model.stacks import Decoder, Encoder
+from transformer_jax.model.transformer import Ids, IsReal
+
+
+class Bert(nn.Module):
+    """An encoder over tokens, positions and token types (Devlin et al., 2019).
+
+    Attributes:
+        config, dtype: As in `Transformer`.
+        num_token_types: Rows of the table that tells a pair's two sentences apart.
+        has_pooler: Whether the weights of `pool` exist.
+    """
+
+    config: TransformerConfig
+    dtype: DTypeLike = jnp.float32
+    num_token_types: int = 2
+    has_pooler: bool = True
+
+    def setup(self) -> None:
+        config = self.config
+        self.tokens = TokenEmbedding(config.src_vocab_size, config.d_model, scale=False)
+        self.token_types = TokenEmbedding(self.num_token_types, config.d_model, scale=False)
+        self.positions = PositionalEncoding(config.d_model, config.max_len, config.positions)
+        self.embedding_norm = new_norm(config)
+        self.drop = Dropout(config.dropout)
+        self.encoder = Encoder(config, self.dtype)
+        self.pooler = Linear(config.d_model, self.dtype)
+
+    def __call__(
+        self, ids: Ids, mask: IsReal | None = None, token_types: Ids | None = None, *, train: bool = False
+    ) -> Vectors:
+        """The last layer's hidden states."""
+        types = jnp.zeros_like(ids) if token_types is None else token_types
+        x = self.embedding_norm(self.positions(self.tokens(ids) + self.token_types(types)))
+        hidden = self.encoder(self.drop(x, train=train), segment_mask(None, mask), train=train)
+        if self.is_initializing() and self.has_pooler:
+            self.pool(hidden)
+        return hidden
+
+    def pool(self, hidden: Vectors) -> Float[Array, "batch d_model"]:
+        """One vector for each row, from its first token's hidden state."""
+        if not self.has_pooler:
+            raise InputError("this BERT model was saved without a pooler")
+        return jnp.tanh(self.pooler(hidden[:, 0]))
+
+
+class Gpt2(nn.Module):
+    """A decoder with no encoder to attend to, and a tied output layer (Radford et al., 2019).
+
+    Attributes:
+        config, dtype: As in `Transformer`.
+    """
+
+    config: TransformerConfig
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        config = self.config
+        self.embedding = TransformerEmbedding(
+            config.tgt_vocab_size,
+            config.d_model,
+            config.max_len,
+            config.dropout,
+            scale=False,
+            scheme=config.positions,
+        )
+        self.decoder = Decoder(config, self.dtype)
+
+    def __call__(
+        self, ids: Ids, mask: IsReal | None = None, *, train: bool = False
+    ) -> Float[Array, "batch length vocab"]:
+        """The logits of the token that follows each token."""
+        return self._logits(
+            self.decoder(self.embedding(ids, train=train), None, segment_mask(None, mask), train=train)
+        )
+
+    def init_cache(self, batch: int, length: int) -> DecodingCache:
+        """An empty cache for up to `length` calls of `decode_step`."""
+        return self.decoder.init_cache(batch, length)
+
+    def decode_step(
+        self, tokens: Array, cache: DecodingCache
+    ) -> tuple[Float[Array, "batch vocab"], DecodingCache]:
+        """Takes one more token in each row. Returns the next token's logits and the new cache."""
+        x, cache = self.decoder.step(self.embedding(tokens[:, None], cache.position[:, None]), cache)
+        return self._logits(x)[:, 0], cache
+
+    def _logits(self, x: Vectors) -> Array:
+        return project(x, self.embedding.tokens.table().T, None, self.dtype)
+
+
+class Vit(nn.Module):
+    """An encoder over a class token and an image's patches, and a classifier (Dosovitskiy et al., 2021).
+
+    Attributes:
+        config, dtype: As in `Transformer`.
+        image_size, patch_size: The sides of an image and of a patch, in pixels.
+        channels: Values for each pixel.
+        labels: The classes' names. Without any, there is no classifier.
+    """
+
+    config: TransformerConfig
+    dtype: DTypeLike = jnp.float32
+    image_size: int = 224
+    patch_size: int = 16
+    channels: int = 3
+    labels: tuple[str, ...] = ()
+
+    def setup(self) -> None:
+        config = self.config
+        self.patches = Linear(config.d_model, self.dtype)
+        self.class_token = self.param("class_token", nn.initializers.zeros, (config.d_model,))
+        self.positions = PositionalEncoding(config.d_model, config.max_len, config.positions)
+        self.drop = Dropout(config.dropout)
+        self.encoder = Encoder(config, self.dtype)
+        self.classifier = Linear(len(self.labels), self.dtype)
+
+    def __call__(self, images: Float[Array, "batch height width channels"], *, train: bool = False) -> Array:
+        """The logits `[batch, labels]` of normalised images; without a classifier, what `encode` gives."""
+        hidden = self.encode(images, train=train)
+        return self.classifier(hidden[:, 0]) if self.labels else hidden
+
+    def encode(self, images: Float[Array, "batch height width channels"], *, train: bool = False) -> Vectors:
+        """The hidden states of the class token and then of each patch."""
+        size, patch, channels = self.image_size, self.patch_size, self.channels
+        if images.shape[1:] != (size, size, channels):
+            raise InputError(
+                f"images must have shape [batch, {size}, {size}, {channels}], not {list(images.shape)}"
+            )
+        batch, side = len(images), size // patch
+        grid = images[:, : side * patch, : side * patch].reshape(batch, side, patch, side, patch, channels)
+        x = self.patches(grid.swapaxes(2, 3).reshape(batch, side * side, -1))
+        x = jnp.concatenate([jnp.broadcast_to(self.class_token, (batch, 1, x.shape[-1])), x], axis=1)
+        return self.encoder(self.drop(self.positions(x), train=train), train=train)
+
+
+def example_inputs(model: nn.Module) -> tuple[Any, ...]:
+    """The smallest inputs with which `model.init` makes every weight."""
+    if isinstance(model, Vit):
+        return (jnp.zeros((1, model.image_size, model.image_size, model.channels)),)
+    return (jnp.zeros((1, 1), jnp.int32),) * (1 if isinstance(model, Bert | Gpt2) else 2)

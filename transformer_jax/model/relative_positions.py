@@ -1,0 +1,52 @@
+"""Positions that act inside attention and depend only on the distance from query to key.
+
+Packed rows need no care here: a distance within a sentence is the same wherever the sentence starts.
+"""
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+Bias = Float[Array, "#batch #heads queries keys"]
+
+
+def rotate(
+    heads: Float[Array, "batch heads length d_head"], base: float, at: Int[Array, "batch"] | None = None
+) -> Float[Array, "batch heads length d_head"]:
+    """Rotary positions (Su et al., 2021): turns columns `i` and `i + d/2` by `position / base^(2i/d)`."""
+    length, half = heads.shape[2], heads.shape[3] // 2
+    positions = jnp.arange(length)[:, None] if at is None else at[:, None, None, None]
+    angles = positions * (base ** (-np.arange(half) / half)).astype(np.float32)
+    first, second, cos, sin = heads[..., :half], heads[..., half:], jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+class RelativeBias(nn.Module):
+    """T5's positions (Raffel et al., 2020): a learned score for each head and bucket of distances.
+
+    Near distances have a bucket each, and far ones share buckets that grow logarithmically.
+    """
+
+    num_heads: int
+    buckets: int
+    max_distance: int
+    bidirectional: bool
+
+    @nn.compact
+    def __call__(self, queries: Int[Array, "#batch queries"], keys: Int[Array, "keys"]) -> Bias:
+        table = self.param("embedding", nn.initializers.normal(0.02), (self.buckets, self.num_heads))
+        reach = self.max_distance
+        offsets = jnp.clip(keys - queries[..., None], -reach, reach)
+        by_offset = jnp.asarray(table)[self._buckets(np.arange(-reach, reach + 1))]
+        return jnp.moveaxis(by_offset[offsets + reach], -1, 1)
+
+    @nn.nowrap
+    def _buckets(self, offsets: np.ndarray) -> np.ndarray:
+        count = self.buckets // 2 if self.bidirectional else self.buckets
+        distance = abs(offsets) if self.bidirectional else np.maximum(-offsets, 0)
+        near = count // 2
+        # The nudge keeps a distance that lies exactly on a bucket's edge from rounding down.
+        growth = np.log(np.maximum(distance, near) / near) / np.log(self.max_distance / near) + 1e-9
+        far = np.minimum(near + (growth * (count - near)).astype(int), count - 1)
+        return np.where(distance < near, distance, far) + count * (self.bidirectional & (offsets > 0))

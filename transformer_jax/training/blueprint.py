@@ -1,0 +1,143 @@
+"""Which model a run trains, and whether a checkpoint is of the same run."""
+
+import dataclasses
+import os
+from typing import Any
+
+from flax.traverse_util import flatten_dict
+
+from transformer_jax.checkpoints.description import Bundle, check_tensors, shapes_by_path, weight_shapes
+from transformer_jax.checkpoints.run_checkpoints import bundle_of
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.errors import InputError
+from transformer_jax.inference.loading import read_bundle
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.transformer import Transformer
+from transformer_jax.training.config import RunConfig
+from transformer_jax.training.inputs import Inputs
+
+# Changing one of these would make the saved state, data position or best score mean something else.
+_FIXED_KEYS = (
+    "seed",
+    "model.",
+    "tokenizer.",
+    "data.max_length",
+    "data.source_prefix",
+    "training.batch_tokens",
+    "training.optimizer",
+    "training.freeze",
+    "training.lora",
+    "validation.metric",
+)
+_FREE_KEYS = ("model.dropout", "model.attention_dropout")
+
+
+def check_settings(config: RunConfig) -> None:
+    """Finds what mistakes it can before any slow work."""
+    if not config.training.init_from:
+        _model_config(config, TransformerConfig())
+    _decoding(config, DecodingOptions())
+
+
+def new_bundle(config: RunConfig, inputs: Inputs) -> Bundle:
+    """The model to train. It has variables only if they come from `training.init_from`."""
+    origin = config.training.init_from
+    if not origin:
+        tokenizer = inputs.train_tokenizer(config)
+        sizes = TransformerConfig(src_vocab_size=tokenizer.vocab_size, tgt_vocab_size=tokenizer.vocab_size)
+        return _configured(config, Bundle(Transformer(sizes), {}, tokenizer))
+    start = read_bundle(origin)
+    if not isinstance(start.model, Transformer) or start.tokenizer is None:
+        raise InputError(
+            f"training.init_from needs an encoder-decoder model with a tokenizer, which {origin} is not"
+        )
+    bundle = _configured(config, start)
+    found, expected = shapes_by_path(start.variables["params"]), shapes_by_path(weight_shapes(bundle.model))
+    check_tensors(found, expected, f"the config's model.* does not fit training.init_from ({origin})")
+    return bundle
+
+
+def resumed_bundle(config: RunConfig, inputs: Inputs, record: dict) -> Bundle:
+    """The checkpoint's model, if the config and the text still describe that run."""
+    bundle = bundle_of(record, config.checkpoint_dir)
+    if not config.training.init_from:
+        # A key that has been taken out of the config is a change too.
+        sizes = {name: getattr(bundle.model.config, name) for name in ("src_vocab_size", "tgt_vocab_size")}
+        bundle = Bundle(Transformer(TransformerConfig(**sizes)), {}, bundle.tokenizer)
+    bundle = _configured(config, bundle)
+    then, now = (
+        _identity(record["config"], record["corpora"]),
+        _identity(resolved(config, bundle), fingerprints(inputs)),
+    )
+    for key in sorted(then.keys() | now.keys(), key=lambda key: key.startswith("the ")):
+        if then.get(key) != now.get(key):
+            change = (
+                f"{key} has changed"
+                if key.startswith("the ")
+                else f"{key} was {then.get(key)}, not {now.get(key)}"
+            )
+            raise InputError(
+                f"cannot resume {config.output_dir}: {change}; undo that, or choose a new output_dir "
+                "(training.init_from can take the weights along)"
+            )
+    return bundle
+
+
+def resolved(config: RunConfig, bundle: Bundle) -> dict:
+    """The config with every default filled in, and with paths that hold in any working directory."""
+    settings = config.model_dump(mode="json")
+    settings["model"], settings["decoding"] = (
+        dataclasses.asdict(bundle.model.config),
+        dataclasses.asdict(bundle.decoding),
+    )
+    for section in (settings["data"], settings["checkpoint"]):
+        if section["dir"] and "://" not in section["dir"]:
+            section["dir"] = os.path.abspath(os.path.expanduser(section["dir"]))  # noqa: PTH100, PTH111
+    return settings
+
+
+def fingerprints(inputs: Inputs) -> dict:
+    return {
+        "train": [corpus.fingerprint for corpus in inputs.train],
+        "valid": inputs.valid and inputs.valid.fingerprint,
+    }
+
+
+def _identity(settings: dict, corpora: dict) -> dict[str, Any]:
+    flat = flatten_dict(settings, sep=".")
+    identity = {
+        key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS
+    }
+    train = settings["data"]["train"]
+    return identity | {
+        "the use of training.average_decay": settings["training"]["average_decay"] is None,
+        "the corpus in data.train": corpora["train"],
+        "the corpus in data.valid": corpora["valid"],
+        "the weights in data.train": [files["weight"] for files in train]
+        if len(corpora["train"]) > 1
+        else None,
+    }
+
+
+def _configured(config: RunConfig, bundle: Bundle) -> Bundle:
+    model, decoding = (
+        Transformer(_model_config(config, bundle.model.config)),
+        _decoding(config, bundle.decoding),
+    )
+    return bundle._replace(model=model, decoding=decoding).with_source_prefix(config.data.source_prefix)
+
+
+def _model_config(config: RunConfig, base: TransformerConfig) -> TransformerConfig:
+    given = config.model.model_dump(exclude_unset=True, exclude={"src_vocab_size", "tgt_vocab_size"})  # type: ignore[attr-defined]
+    return _replace("model", base, given)
+
+
+def _decoding(config: RunConfig, base: DecodingOptions) -> DecodingOptions:
+    return _replace("decoding", base, config.decoding.model_dump(exclude_unset=True))  # type: ignore[attr-defined]
+
+
+def _replace(section: str, base: Any, given: dict) -> Any:
+    try:
+        return dataclasses.replace(base, **given)
+    except InputError as error:
+        raise InputError(f"{section}.{error}") from error

@@ -1,0 +1,229 @@
+"""The keys of a training config. Each is documented below its definition."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from transformer_jax.data.tokenizer import MIN_VOCAB_SIZE, Algorithm
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.model.config import TransformerConfig
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+
+def _section_for(dataclass: type) -> Any:
+    """A section with a dataclass's fields, which remembers the ones that were given."""
+    fields: dict[str, Any] = {
+        field.name: (field.type, field.default) for field in dataclasses.fields(dataclass)
+    }
+    return pydantic.create_model(dataclass.__name__, __base__=Section, **fields)
+
+
+ModelSection = _section_for(TransformerConfig)
+DecodingSection = _section_for(DecodingOptions)
+
+
+class Files(Section):
+    source: str
+    """A UTF-8 file with one sentence a line; gzipped if its name ends in `.gz`."""
+    target: str
+    """The translations, line by line."""
+
+
+class TrainingFiles(Files):
+    weight: PositiveFloat | None = None
+    """This corpus's share of the pairs drawn, against the others' (1 if unset). With no weights, size decides."""
+
+
+class Data(Section):
+    dir: str = "."
+    """Where relative data paths start."""
+    train: TrainingFiles | list[TrainingFiles] | None = None
+    """One corpus, or a list of them."""
+    valid: Files | None = None
+    """The validation set. Without one, the run's model is the last."""
+    synthetic: bool = False
+    """With no `train`, generate the demo's toy English and German."""
+    max_length: int = Field(256, ge=2)
+    """A training pair with more tokens on either side is dropped and counted."""
+    source_prefix: str | None = None
+    """Text to put before every source, such as T5's task. It is stored with the model."""
+    cache_dir: str | None = None
+    """Where the tokenized corpus is kept; runs may share it. Unset, `cache` in the run folder."""
+
+    @pydantic.field_validator("train", mode="plain")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        # A plain union would report every mistake twice, once for each of its forms.
+        many = Annotated[list[TrainingFiles], Field(min_length=1)]
+        return pydantic.TypeAdapter(
+            many if isinstance(value, list) else TrainingFiles | None
+        ).validate_python(value)
+
+    @pydantic.field_serializer("train")
+    def _as_given(self, value: Any) -> Any:
+        return value
+
+    @pydantic.model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if self.train is None and not self.synthetic:
+            raise ValueError("set data.train.source and data.train.target")
+        return self
+
+    @property
+    def corpora(self) -> list[TrainingFiles]:
+        return self.train if isinstance(self.train, list) else [self.train] if self.train else []
+
+    def path(self, name: str) -> Path:
+        return Path(self.dir).expanduser() / Path(name).expanduser()
+
+
+class TokenizerSection(Section):
+    vocab_size: int = Field(8000, ge=MIN_VOCAB_SIZE, le=1_000_000)
+    """The most pieces, for both languages together. A small corpus may give fewer."""
+    algorithm: Algorithm = "bpe"
+    """SentencePiece's way to choose the pieces."""
+    sample_size: PositiveInt = 1_000_000
+    """The most sentences to learn them from, drawn evenly from the whole corpus."""
+
+
+class Lora(Section):
+    rank: PositiveInt = 8
+    """The rank of each kernel's update."""
+    alpha: PositiveFloat = 16
+    """The update is scaled by `alpha / rank`."""
+    layers: list[str] = Field(["*attention/query", "*attention/value"], min_length=1)
+    """Patterns for the paths of the linear layers to update."""
+
+
+class Training(Section):
+    max_steps: PositiveInt = 100_000
+    """How many updates to make. Raise it to go on with a finished run."""
+    batch_tokens: PositiveInt = 4096
+    """Target-token slots in one update, over all devices."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The most slots in one pass on one device, though never less than a row. Unset, an update is one pass."""
+    optimizer: Literal["adam", "adamw", "muon"] = "adam"
+    """Muon takes the layers' kernels, and leaves the other weights to AdamW."""
+    learning_rate: PositiveFloat | None = None
+    """The rate at the end of the warm-up. Unset, the paper's: `(d_model * warmup_steps)^-0.5`."""
+    schedule: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"
+    """After the warm-up the rate falls as in the paper, or in a line to zero after `max_steps`."""
+    warmup_steps: NonNegativeInt = 4000
+    """Updates in which the rate rises in a line from zero."""
+    adam_beta1: Share = 0.9
+    """Adam's decay of the mean gradient."""
+    adam_beta2: Share = 0.98
+    """Adam's decay of the mean squared gradient."""
+    adam_epsilon: PositiveFloat = 1e-9
+    """Added to Adam's denominator."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled decay of kernels and tables, for AdamW and Muon."""
+    clip_norm: PositiveFloat | None = None
+    """The largest norm of an update's whole gradient."""
+    label_smoothing: Share = 0.1
+    """The probability that is spread evenly over the vocabulary."""
+    balance_weight: NonNegativeFloat = 0.01
+    """The weight of a mixture of experts' load-balancing loss."""
+    average_decay: Share | None = None
+    """Keep a moving average of the weights with this decay, and validate and save that."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The dtype of the factors in matrix products; `auto` is bfloat16 on accelerators that have it."""
+    attention: Literal["auto", "plain", "cudnn"] = "auto"
+    """`auto` takes cuDNN's fused attention where its conditions hold."""
+    remat: bool = False
+    """Recompute each layer in the backward pass, which trades time for memory."""
+    init_from: str | None = None
+    """Start from the weights, tokenizer and architecture of a run, a model or a Hugging Face model."""
+    freeze: list[str] = []
+    """Patterns for the paths of weights that stay as they are, such as `encoder/*`."""
+    lora: Lora | None = None
+    """Train low-rank updates alone. The saved model has them merged in."""
+    log_every: PositiveInt = 100
+    """Updates between records in `metrics.jsonl`."""
+    peak_tflops: PositiveFloat | None = None
+    """One device's peak, against which `flops_share` is logged. Common accelerators' are known."""
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.weight_decay and self.optimizer == "adam":
+            raise ValueError("weight_decay needs optimizer adamw or muon")
+        if self.lora and self.freeze:
+            raise ValueError("freeze cannot be combined with lora, which freezes every weight")
+        if self.lora and not self.init_from:
+            raise ValueError("lora needs init_from")
+        return self
+
+
+class Validation(Section):
+    every_steps: PositiveInt = 1000
+    """Updates between validations. There is one at the end too."""
+    metric: Literal["bleu", "loss"] = "bleu"
+    """What chooses the best weights. With `loss`, nothing is translated until the end."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without a new best."""
+    tokenize: Literal["13a", "intl", "zh", "char", "none"] | None = None
+    """sacreBLEU's tokenizer. Unset, `zh` for Chinese and `13a` otherwise."""
+
+
+class Checkpointing(Section):
+    every_steps: PositiveInt = 1000
+    """Updates between checkpoints. There is one at the end, and on SIGTERM or Ctrl-C, too."""
+    keep: PositiveInt = 5
+    """How many of the latest to keep."""
+    dir: str | None = None
+    """Any path that Orbax takes, such as `gs://bucket/run`. Unset, `checkpoints` in the run folder."""
+
+
+class MeshSection(Section):
+    data: PositiveInt | None = None
+    """Devices that each hold all weights. Unset, all that the other two axes leave."""
+    fsdp: PositiveInt = 1
+    """Devices that share out the batch, and the storage of weights and optimiser state too."""
+    tensor: PositiveInt = 1
+    """Devices that share out each layer's heads and hidden units."""
+
+
+class RunConfig(Section):
+    output_dir: str = Field("runs/default", min_length=1)
+    """The run folder."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the first weights, the order of the data and dropout."""
+    model: ModelSection = ModelSection()  # type: ignore[valid-type]
+    """The fields of `TransformerConfig`. The vocabulary sizes follow the tokenizer."""
+    tokenizer: TokenizerSection = TokenizerSection()
+    data: Data
+    training: Training = Training()
+    validation: Validation = Validation()
+    decoding: DecodingSection = DecodingSection()  # type: ignore[valid-type]
+    """The fields of `DecodingOptions`, for validation and as the model's defaults."""
+    checkpoint: Checkpointing = Checkpointing()
+    mesh: MeshSection = MeshSection()
+
+    @pydantic.field_validator("output_dir")
+    @classmethod
+    def _local(cls, name: str) -> str:
+        if "://" in name:
+            raise ValueError("it must be a local folder; a remote path goes in checkpoint.dir")
+        return name
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.output_dir).expanduser()
+
+    @property
+    def checkpoint_dir(self) -> str:
+        return self.checkpoint.dir or str(self.folder / "checkpoints")

@@ -1,0 +1,115 @@
+"""From a YAML file and `key=value` overrides to a validated config."""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, read_record
+from transformer_jax.checkpoints.store import Checkpoint
+from transformer_jax.checkpoints.tensor_files import read_bytes
+from transformer_jax.errors import InputError
+from transformer_jax.training.config import RunConfig
+
+DEMO = Path(__file__).with_name("demo.yaml")
+
+
+def read_config(path: str | None, overrides: Sequence[str] = ()) -> RunConfig:
+    """`path` is a YAML file, a run or its checkpoints (for the config stored there), or None for the demo."""
+    if path is not None and ("://" in path or Path(path).is_dir()):
+        settings = _stored_settings(path)
+    else:
+        file = DEMO if path is None else Path(path)
+        settings = _parse(read_bytes(file), str(file))
+        if not isinstance(settings, dict):
+            raise InputError(f"{file} must hold keys and values, such as 'output_dir: runs/first'")
+    for override in overrides:
+        _apply(settings, override)
+    try:
+        return RunConfig.model_validate(settings)
+    except pydantic.ValidationError as error:
+        # A misspelt key also makes the right one missing; the misspelling is the cause.
+        raise InputError(
+            _explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))
+        ) from error
+
+
+def config_keys(section: type[pydantic.BaseModel] = RunConfig, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key, with its pydantic field."""
+    keys = {}
+    for name, field in section.model_fields.items():
+        keys[prefix + name] = field
+        for kind in (field.annotation, *getattr(field.annotation, "__args__", ())):
+            if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
+                keys |= config_keys(kind, f"{prefix}{name}.")
+    return keys
+
+
+def _stored_settings(path: str) -> dict:
+    directory = checkpoints_of(path)
+    settings = read_record(Checkpoint(directory))["config"]
+    if directory != path.rstrip("/") and "://" not in path and not Path(directory).samefile(path):
+        settings["output_dir"] = path
+    else:
+        settings["checkpoint"]["dir"] = directory
+    return settings
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep the last of two equal keys, and silently lose a whole section."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        names = [key.value for key, _ in node.value]
+        for place, (key, _) in enumerate(node.value):
+            if key.value in names[:place]:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {key.value} appears twice", problem_mark=key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{origin}, line {line}: {error.problem}") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid YAML in UTF-8: {str(error).splitlines()[0]}") from error
+
+
+def _apply(settings: Any, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not (equals and key):
+        raise InputError(f"{override!r} is not an override; write key=value, as in training.max_steps=100")
+    # Scalars stay text for pydantic to convert: YAML would take "task: " for a mapping and "no" for false.
+    value = _parse(text, key) if text.startswith(("[", "{")) or text == "null" else text
+    *parents, last = key.split(".")
+    try:
+        for name in parents:
+            if isinstance(settings, dict) and settings.get(name) is None:
+                settings[name] = {}
+            settings = settings[int(name) if isinstance(settings, list) else name]
+        settings[int(last) if isinstance(settings, list) else last] = value
+    except (TypeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"cannot set {key}: the config has a single value, or a list without that index, there"
+        ) from error
+
+
+def _explain(error: Any) -> str:
+    key = ".".join(map(str, error["loc"]))
+    match error["type"]:
+        case "extra_forbidden":
+            close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.5)
+            return f"unknown config key {key}" + (f"; did you mean {close[0]}?" if close else "")
+        case "missing":
+            return f"the config needs {'data.train.source and data.train.target' if key == 'data' else key}"
+        case "value_error":
+            return f"{key}: {error['ctx']['error']}"
+        case "model_type":
+            return f"{key} must hold keys and values, not {error['input']!r}"
+    return f"{key}: {error['msg'][0].lower()}{error['msg'][1:]}, not {error['input']!r}"

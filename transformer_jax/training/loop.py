@@ -1,0 +1,189 @@
+"""The training loop: steps, and at their intervals records, validations and checkpoints."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from transformer_jax.checkpoints import model_folder
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.checkpoints.run_checkpoints import RECORD
+from transformer_jax.checkpoints.store import CheckpointWriter
+from transformer_jax.errors import InputError
+from transformer_jax.model.adapters import combine
+from transformer_jax.progress import log, progress_bar
+from transformer_jax.training import hosts
+from transformer_jax.training.config import RunConfig
+from transformer_jax.training.feed import Delivery, Feed
+from transformer_jax.training.meter import Meter
+from transformer_jax.training.metrics import MetricsLog
+from transformer_jax.training.optimizer import learning_rate
+from transformer_jax.training.run_folder import MODEL
+from transformer_jax.training.state import Progress, checkpoint_parts
+from transformer_jax.training.step import TrainState
+from transformer_jax.training.validation import Report, Validator
+
+_MOST_SKIPS_IN_A_ROW = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """`report` is the validation of the run's model; `signal` is the one that interrupted the run."""
+
+    step: int
+    report: Report | None = None
+    signal: int | None = None
+
+
+def is_finished(config: RunConfig, progress: Progress) -> bool:
+    return progress.step >= config.training.max_steps or progress.stale >= (
+        config.validation.patience or math.inf
+    )
+
+
+@dataclasses.dataclass
+class Loop:
+    """`record` is the part of each checkpoint's record that never changes."""
+
+    config: RunConfig
+    bundle: Bundle
+    record: dict
+    step: Callable
+    feed: Feed
+    validator: Validator | None
+    meter: Meter
+    metrics_log: MetricsLog | None
+    writer: CheckpointWriter
+    state: TrainState
+    best: dict | None
+    progress: Progress
+
+    def run(self) -> Outcome:
+        config, progress = self.config, self.progress
+        self._skips_in_a_row, self._note, self._model_step, self._report = 0, "", -1, None
+        unread = None
+        with (
+            hosts.stop_requests() as stop_signal,
+            progress_bar("Training", config.training.max_steps, progress.step) as show,
+            contextlib.closing(self.feed.stream(progress.position)) as deliveries,
+        ):
+            while True:
+                delivery = next(deliveries)
+                self.state, metrics = self.step(self.state, delivery.batch)
+                progress.step, progress.position = progress.step + 1, delivery.after
+                # The last step's metrics are read only now, so the devices always have work queued.
+                if unread:
+                    self._read(*unread)
+                unread = (progress.step, metrics, delivery)
+                show(progress.step, self._note)
+
+                signal = stop_signal(progress.step)
+                validates = self.validator and progress.step % config.validation.every_steps == 0
+                saves = progress.step % config.checkpoint.every_steps == 0
+                if signal or validates or saves or is_finished(config, progress):
+                    self._read(*unread)
+                    unread, paused = None, time.perf_counter()
+                    if validates:
+                        self._validate_on_schedule()
+                    if is_finished(config, progress):
+                        return self._finish()
+                    if saves or signal:
+                        self._save()
+                    if signal:
+                        return Outcome(progress.step, signal=signal)
+                    self.meter.discount(time.perf_counter() - paused)
+
+    def _read(self, step: int, metrics: dict, delivery: Delivery) -> None:
+        training = self.config.training
+        skipped = self.meter.add(metrics, delivery.source_tokens, delivery.target_tokens)
+        self.progress.skipped += skipped
+        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or (
+            step == training.max_steps and self._skips_in_a_row > 1
+        ):
+            raise InputError(
+                f"the loss or the update was NaN or infinite in {self._skips_in_a_row} steps in a row, up to step {step}, "
+                "and those were skipped; lower training.learning_rate, raise training.warmup_steps, "
+                "set training.clip_norm, or try training.precision=float32"
+            )
+        if skipped:
+            log.warning("step %d: the loss or the update is not finite, so it is skipped", step)
+        if step % training.log_every == 0 or step == training.max_steps:
+            rate = learning_rate(
+                training, self.bundle.model.config.d_model, max(1, step - self.progress.skipped)
+            )
+            record = self.meter.record() | {"learning_rate": float(rate), "epoch": delivery.after.epoch}
+            self._note = f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s"
+            log.info("step %d of %d: %s", step, training.max_steps, self._note)
+            self._log(step, record)
+
+    def _log(self, step: int, record: dict[str, Any]) -> None:
+        if self.metrics_log:
+            self.metrics_log.write({"step": step, "time": time.time(), **record})
+
+    def _validate(self, *, last: bool) -> tuple[Report, bool]:
+        """The latest weights' report, and whether they beat the best."""
+        assert self.validator
+        by_bleu, progress = self.config.validation.metric == "bleu", self.progress
+        report = self.validator(self.state.variables, translate=by_bleu or last)
+        self._log(progress.step, report.record)
+        bleu = f", BLEU {report.record['valid_bleu']:.2f}" if "valid_bleu" in report.record else ""
+        log.info("step %d: validation loss %.3f%s", progress.step, report.record["valid_loss"], bleu)
+        score = self._score(report)
+        return report, math.isfinite(score) and (progress.best_score is None or score > progress.best_score)
+
+    def _score(self, report: Report) -> float:
+        return (
+            report.record["valid_bleu"]
+            if self.config.validation.metric == "bleu"
+            else -report.record["valid_loss"]
+        )
+
+    def _validate_on_schedule(self) -> None:
+        progress = self.progress
+        report, improved = self._validate(last=progress.step == self.config.training.max_steps)
+        progress.stale = 0 if improved else progress.stale + 1
+        if improved:
+            progress.best_score, progress.best_step, self._report = self._score(report), progress.step, report
+            self.best = jax.tree.map(jax.numpy.copy, self.state.average or self.state.params)
+
+    def _finish(self) -> Outcome:
+        progress, latest_wins = self.progress, False
+        if progress.step < self.config.training.max_steps:
+            log.info(
+                "Stopping early: the best of the validations is still that of step %s", progress.best_step
+            )
+        elif self.validator and progress.step % self.config.validation.every_steps:
+            # This one leaves the best and the patience alone, so a run that goes on equals one that never stopped.
+            report, latest_wins = self._validate(last=True)
+            self._report = report if latest_wins else self._report
+        self._save(latest_wins)
+        if self.validator and not (self._report and self._report.samples):
+            self._report = self.validator(self._model_variables(), translate=True)
+        return Outcome(progress.step, self._report)
+
+    def _model_variables(self) -> dict:
+        if self.best and self.progress.best_is_model:
+            return {"params": combine(self.best, self.state.frozen)}
+        return self.state.variables
+
+    def _save(self, latest_wins: bool = False) -> None:
+        progress, bundle = self.progress, self.bundle
+        progress.best_is_model = self.best is not None and not latest_wins
+        # The model folder goes first, so it is never older than the checkpoint that a run resumes from.
+        model_step = progress.best_step if progress.best_is_model else progress.step
+        if model_step != self._model_step:
+            folder = self.config.folder / MODEL
+            model_folder.save(
+                folder, bundle.model, self._model_variables(), bundle.tokenizer, bundle.decoding
+            )
+            self._model_step = model_step or 0
+        saved = dataclasses.asdict(progress) | {"position": list(progress.position)}
+        self.writer.save(
+            progress.step,
+            checkpoint_parts(self.state, self.best) | {RECORD: self.record | {"progress": saved}},
+        )

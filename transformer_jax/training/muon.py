@@ -1,0 +1,61 @@
+"""Muon (Jordan et al., 2024): momentum, then the nearest orthogonal matrix.
+
+It gives what `optax.contrib.muon(consistent_rms=0.2)` does, but kernels of one shape are stacked, so a
+model's many small products become a few large ones.
+"""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+_MOMENTUM = 0.95
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_ADAM_RMS = 0.2  # Updates get the size of Adam's, so that one learning rate serves both.
+
+
+def scale_by_muon() -> optax.GradientTransformation:
+    def init(params: Any) -> optax.EmaState:
+        return optax.EmaState(jnp.zeros((), jnp.int32), jax.tree.map(jnp.zeros_like, params))
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, optax.EmaState]:
+        count, momentum = state.count + 1, optax.tree.update_moment(grads, state.ema, _MOMENTUM, 1)
+
+        def look_ahead(mean: Array, grad: Array) -> Array:
+            return _MOMENTUM * mean / (1 - _MOMENTUM ** (count + 1)) + (1 - _MOMENTUM) * grad / (
+                1 - _MOMENTUM**count
+            )
+
+        kernels, structure = jax.tree.flatten(jax.tree.map(look_ahead, momentum, grads))
+        return structure.unflatten(_orthogonalize_by_shape(kernels)), optax.EmaState(count, momentum)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _orthogonalize_by_shape(kernels: list[Array]) -> list[Array]:
+    groups = collections.defaultdict(list)
+    for index, kernel in enumerate(kernels):
+        groups[kernel.shape].append(index)
+    results = {}
+    for indices in groups.values():
+        results.update(
+            zip(indices, _orthogonalize(jnp.stack([kernels[index] for index in indices])), strict=True)
+        )
+    return [results[index] for index in range(len(kernels))]
+
+
+def _orthogonalize(x: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack rows columns"]:
+    if x.shape[-2] > x.shape[-1]:
+        return _orthogonalize(x.mT).mT
+    a, b, c = _NEWTON_SCHULZ
+
+    def iterate(_: int, x: Array) -> Array:
+        gram = x @ x.mT
+        return a * x + (b * gram + c * (gram @ gram)) @ x
+
+    x /= jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-8
+    return jax.lax.fori_loop(0, _ITERATIONS, iterate, x) * (_ADAM_RMS * x.shape[-1] ** 0.5)

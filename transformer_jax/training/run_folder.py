@@ -1,0 +1,61 @@
+"""Claiming a run folder, so that neither a second trainer nor a stranger's files get in the way."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+
+import filelock
+import yaml
+
+from transformer_jax.checkpoints.description import FORMAT_VERSION, Bundle
+from transformer_jax.checkpoints.run_checkpoints import RUN_MARKER, checkpoints_of
+from transformer_jax.data.tokenizer import FILE_NAME
+from transformer_jax.errors import InputError
+from transformer_jax.files import write_whole
+from transformer_jax.training import hosts
+from transformer_jax.training.config import RunConfig
+from transformer_jax.training.metrics import METRICS
+
+MODEL = "model"
+_CONFIG = "config.yaml"
+
+
+@contextlib.contextmanager
+def claimed(config: RunConfig) -> Iterator[None]:
+    folder = config.folder
+    if not hosts.is_leader():
+        yield
+        return
+    if folder.is_file():
+        raise InputError(f"output_dir {folder} is a file")
+    if (folder / RUN_MARKER).exists():
+        checkpoints_of(folder)  # It refuses a newer format.
+    elif taken := [name for name in (_CONFIG, METRICS, MODEL, FILE_NAME) if (folder / name).exists()]:
+        raise InputError(
+            f"output_dir {folder} is not a run, and training would replace its {taken[0]}; choose another"
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # The system releases the lock when its holder dies, so a killed run never blocks the next.
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise InputError(
+            f"another trainer is running in {folder}; stop it, or choose another output_dir"
+        ) from error
+    except OSError as error:
+        raise InputError(f"cannot write to output_dir {folder}: {error.strerror}") from error
+    with lock:
+        yield
+
+
+def write_setup(config: RunConfig, settings: dict, bundle: Bundle) -> None:
+    """Writes what does not change during a run: the resolved config and the tokenizer."""
+    if not hosts.is_leader():
+        return
+    marker = {"format_version": FORMAT_VERSION, "checkpoints": settings["checkpoint"]["dir"]}
+    write_whole(config.folder / RUN_MARKER, json.dumps(marker).encode())
+    write_whole(
+        config.folder / _CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode()
+    )
+    for name, content in (bundle.tokenizer.files() if bundle.tokenizer else {}).items():
+        write_whole(config.folder / name, content)

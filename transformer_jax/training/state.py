@@ -1,0 +1,98 @@
+"""Making a run's state, already split over the devices, and taking it to and from a checkpoint."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+from transformer_jax.checkpoints.description import Bundle, weight_shapes
+from transformer_jax.checkpoints.store import Checkpoint
+from transformer_jax.data.batches import Position
+from transformer_jax.model.adapters import add_lora, freeze
+from transformer_jax.model.front_ends import example_inputs
+from transformer_jax.training.config import RunConfig
+from transformer_jax.training.step import TrainState
+
+_TREES = ("params", "opt_state", "average", "frozen")
+
+
+@dataclasses.dataclass
+class Progress:
+    """The part of a run's state that is not on the devices.
+
+    Attributes:
+        position: The next batch's.
+        skipped: How many updates were not finite.
+        best_score: Of the scheduled validations; higher is better.
+        stale: How many of those have come since the best.
+        best_is_model: Whether the run's model is the best weights, and not the latest.
+    """
+
+    step: int = 0
+    position: Position = dataclasses.field(default_factory=Position)
+    skipped: int = 0
+    best_score: float | None = None
+    best_step: int | None = None
+    stale: int = 0
+    best_is_model: bool = False
+
+    @classmethod
+    def from_json(cls, saved: dict) -> "Progress":
+        return cls(**{**saved, "position": Position(*saved["position"])})
+
+
+@dataclasses.dataclass(frozen=True)
+class StateMaker:
+    config: RunConfig
+    bundle: Bundle
+    optimizer: optax.GradientTransformation
+    mesh: Mesh
+
+    def abstract(self) -> TrainState:
+        """The state's shapes and shardings."""
+        shapes = jax.eval_shape(self._from_weights, weight_shapes(self.bundle.model))
+        placement = sharding.shardings(shapes, self.mesh)
+        return jax.tree.map(lambda shape, place: shape.update(sharding=place), shapes, placement)
+
+    def fresh(self, like: TrainState) -> TrainState:
+        placement = jax.tree.map(lambda shape: shape.sharding, like)
+        model, given = self.bundle.model, self.bundle.variables.get("params")
+        if given:
+            weights = jax.device_put(given, sharding.shardings(given, self.mesh))
+            return jax.jit(self._from_weights, out_shardings=placement)(weights)
+
+        def initialize() -> TrainState:
+            return self._from_weights(model.init(self._key(0), *example_inputs(model))["params"])
+
+        return jax.jit(initialize, out_shardings=placement)()
+
+    def _from_weights(self, weights: dict) -> TrainState:
+        training = self.config.training
+        if lora := training.lora:
+            trained, frozen = add_lora(weights, lora.layers, lora.rank, lora.alpha, self._key(1))
+        else:
+            trained, frozen = freeze(weights, training.freeze)
+        return TrainState.create(
+            trained, self.optimizer, average=training.average_decay is not None, frozen=frozen
+        )
+
+    def _key(self, purpose: int) -> jax.Array:
+        # Dropout folds the step into the same seed, so these count down from the other end.
+        return jax.random.fold_in(jax.random.key(self.config.seed), jax.numpy.uint32(2**32 - 1 - purpose))
+
+
+def checkpoint_parts(state: TrainState, best: dict | None) -> dict[str, Any]:
+    parts = {name: getattr(state, name) for name in _TREES} | {"best": best}
+    return {name: tree for name, tree in parts.items() if tree is not None}
+
+
+def restore(checkpoint: Checkpoint, like: TrainState) -> tuple[TrainState, dict | None]:
+    """The state and the best weights so far, on the devices of `like`."""
+    trees = checkpoint.read_trees(checkpoint_parts(like, like.params if checkpoint.has("best") else None))
+    best = trees.pop("best", None)
+    return like.replace(
+        step=jax.device_put(jax.numpy.int32(checkpoint.step), like.step.sharding), **trees
+    ), best

@@ -1,0 +1,83 @@
+"""Scoring weights on the validation set: every pair, however long or empty."""
+
+import dataclasses
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from transformer_jax import sharding
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.data.batches import Batch, Batcher
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.encoded import EncodedCorpus
+from transformer_jax.inference.evaluation import choose_bleu_tokenizer, evaluate
+from transformer_jax.inference.translator import Translator
+from transformer_jax.model.transformer import Transformer
+from transformer_jax.training.feed import Feed
+from transformer_jax.training.loss import token_losses
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """`record` goes to the log; `samples` are a few sources, each with its translation and its reference."""
+
+    record: dict[str, Any]
+    samples: list[tuple[str, str, str]]
+
+
+class Validator:
+    """Works in float32 with the model's own decoding defaults, so its BLEU is that of `evaluate`."""
+
+    def __init__(
+        self, corpus: Corpus, bundle: Bundle, mesh: Mesh, pass_tokens: int, tokenize: str | None
+    ) -> None:
+        self._bundle, self._mesh, pairs = bundle, mesh, list(corpus)
+        self._sources, self._references = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        self._tokenize = choose_bleu_tokenizer(self._references, tokenize)
+        assert bundle.tokenizer is not None
+        self._tokenizer = bundle.tokenizer
+        limit = min(bundle.decoding.max_source_tokens, bundle.model.config.max_len)
+        encoded = EncodedCorpus.from_text(pairs, self._tokenizer).cut(limit)
+        batcher = Batcher(
+            [encoded], max(pass_tokens, int(encoded.target.lengths.max())), self._tokenizer.start_id
+        )
+        feed, self._batches = Feed(batcher, mesh), []
+        for rows, after in batcher.plan():
+            self._batches.append(feed.place(rows))
+            if after.epoch:
+                break
+
+    def __call__(self, variables: dict, *, translate: bool) -> Report:
+        totals = jax.device_get(
+            [_loss(self._bundle.model, self._mesh, variables, batch) for batch in self._batches]
+        )
+        record = {
+            "valid_loss": sum(float(loss) for loss, _ in totals) / sum(int(tokens) for _, tokens in totals)
+        }
+        if not translate:
+            return Report(record, [])
+        translator = Translator(self._bundle.model, variables, self._tokenizer, self._bundle.decoding)
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # A young model often hits the cap; it is counted below.
+            translations = translator.with_steady_shapes().search(self._sources)
+            outputs = [translation.text for translation in translations]
+            scores = evaluate(outputs, self._references, tokenize=self._tokenize)
+        record |= {f"valid_{name}": value for name, value in scores.items()}
+        record["valid_hit_cap"] = sum(translation.hit_cap for translation in translations)
+        return Report(record, list(zip(self._sources, outputs, self._references, strict=True))[:3])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _loss(model: Transformer, mesh: Mesh, variables: dict, passes: Batch) -> tuple[jax.Array, jax.Array]:
+    batch = jax.tree.map(lambda array: array[0], passes)
+    segments = {"src_segments": batch.src_segments, "tgt_segments": batch.tgt_segments}
+    logits = model.apply(sharding.gathered(variables, mesh), batch.src, batch.tgt, **segments)
+    is_real = batch.tgt_segments != 0
+    return sharding.replicate(
+        (jnp.where(is_real, token_losses(logits, batch.labels), 0).sum(), is_real.sum()), mesh
+    )  # type: ignore[arg-type]
