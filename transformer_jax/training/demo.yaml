@@ -18,7 +18,7 @@ model:
   tie_output: true
 
 training:
-  max_steps: 400
+  max_steps: 300
   batch_tokens: 1024
   optimizer: muon
   learning_rate: 0.01
@@ -26,7 +26,7 @@ training:
   log_every: 50
 
 validation:
-  every_steps: 200
+  every_steps: 100
 
 checkpoint:
-  every_steps: 200
+  every_steps: 100

@@ -1,0 +1,68 @@
+import functools
+import hashlib
+import http.server
+import io
+import tarfile
+import threading
+
+import pytest
+
+from transformer_jax.data import download
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A folder, and the local URL that serves it."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    (root := tmp_path / "served").mkdir()
+    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "log_message", lambda *_: None)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=root)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield root, f"http://127.0.0.1:{httpd.server_port}"
+        httpd.shutdown()
+
+
+def test_multi30k_is_checked_and_fetched_once(server, tmp_path, monkeypatch, command):
+    (root, url), folder = server, tmp_path / "data"
+    monkeypatch.setattr(download, "MULTI30K_SHA256", {"raw/val.en.gz": hashlib.sha256(b"right").hexdigest()})
+    fetch = functools.partial(command, "download", "multi30k", folder, "--mirror", url)
+    fetch().refused("val.en.gz", "404")
+    (root / "raw").mkdir()
+    (root / "raw/val.en.gz").write_bytes(b"wrong")
+    fetch().refused("val.en.gz", "checksum")
+    assert not list(folder.iterdir())
+    (root / "raw/val.en.gz").write_bytes(b"right")
+    fetch().ok()
+    (root / "raw/val.en.gz").unlink()
+    fetch().ok()
+    assert (folder / "val.en.gz").read_bytes() == b"right"
+    (folder / "val.en.gz").write_bytes(b"mine")
+    fetch().refused("val.en.gz")
+    assert (folder / "val.en.gz").read_bytes() == b"mine"
+
+
+def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, command):
+    from transformer_jax.training.config_file import read_config
+    from transformer_jax.training.inputs import Inputs
+
+    (root, url), folder = server, tmp_path / "data"
+    for name, member in [source for sources in download.WMT14_PARTS.values() for source in sources]:
+        (root / name).parent.mkdir(exist_ok=True)
+        with tarfile.open(root / name, "w:gz") as archive:
+            for language in ("en", "de"):
+                text = (
+                    f'<doc>\n<seg id="1">{language} & co</seg>\n</doc>\n'
+                    if "sgm" in member
+                    else f"a\r{language}\n{name}"
+                )
+                entry = tarfile.TarInfo(member.format(language))
+                entry.size = len(text)
+                archive.addfile(entry, io.BytesIO(text.encode()))
+    command("download", "wmt14", folder, "--mirror", url).ok()
+    inputs = Inputs.open(read_config("configs/base.yaml", [f"data.dir={folder}"]).data)
+    assert (inputs.train[0].size, inputs.valid.size) == (6, 2) and next(iter(inputs.train[0])) == (
+        "a\ren",
+        "a\rde",
+    )
+    assert (folder / "newstest2014.de").read_text() == "de & co\n"

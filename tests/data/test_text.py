@@ -1,0 +1,58 @@
+import gzip
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import transformer_jax as tj
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.text import decode_lines, encode_lines, read_lines
+
+
+def corpus(folder, source, target=None, name="a"):
+    paths = folder / f"{name}.en", folder / f"{name}.de"
+    paths[0].write_bytes(source)
+    paths[1].write_bytes(source if target is None else target)
+    return Corpus.open(*paths)
+
+
+@pytest.mark.parametrize("separator", ["\r", "\x0b", "\x0c", "\x1c", "\x85", "\u2028", "\u2029"])
+def test_only_a_line_feed_ends_a_line(tmp_path, separator):
+    pairs = list(corpus(tmp_path, f"one{separator}more\ntwo\n".encode(), b"eins\nzwei\n"))
+    assert pairs == [(f"one{separator}more", "eins"), ("two", "zwei")]
+
+
+def test_a_file_from_windows_is_the_same_corpus(tmp_path):
+    windows, clean = (
+        corpus(tmp_path, "\ufeffa b\r\n\ufeffc\r\nd".encode()),
+        corpus(tmp_path, b"a b\nc\nd\n", name="b"),
+    )
+    assert list(windows) == list(clean) and (windows.size, windows.fingerprint) == (3, clean.fingerprint)
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\n\r\ufeff"))))
+def test_lines_come_back_as_written(lines):
+    assert list(decode_lines(encode_lines(lines).splitlines(keepends=True), "lines")) == lines
+
+
+def test_gzip_is_read_and_a_cut_off_one_is_refused(tmp_path):
+    path = tmp_path / "a.en.gz"
+    path.write_bytes(gzip.compress("süß\n".encode() * 100))
+    assert list(read_lines(path)) == ["süß"] * 100
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(tj.InputError, match=r"a\.en\.gz"):
+        list(read_lines(path))
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "message"),
+    [
+        (b"a\nb\nc\n", b"a\nb\n", r"a\.en has 3 lines but .*a\.de has 2"),
+        (b"a\nb\n", "a\ngrün\n".encode("latin-1"), r"a\.de, line 2: not valid UTF-8"),
+        (b"a\n", "a\n".encode("utf-16"), r"a\.de, line 1: not valid UTF-8"),
+        (b"", b"", "empty"),
+    ],
+)
+def test_a_faulty_corpus_is_refused_by_name(tmp_path, source, target, message):
+    with pytest.raises(tj.InputError, match=message):
+        corpus(tmp_path, source, target)

@@ -1,0 +1,81 @@
+"""The slot decoder against the plain search, which has one padded batch and reorders its whole cache."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import transformer_jax as tj
+from tests.models import VARIANTS, random_model
+from transformer_jax.data.base_tokenizer import pad
+from transformer_jax.decoding.slot_steps import Program
+from transformer_jax.decoding.slots import Request, SlotDecoder
+
+START, EOS = 1, 2
+
+
+def random_sources(lengths):
+    random = np.random.RandomState(0)
+    return [random.randint(3, 19, length).tolist() for length in lengths]
+
+
+def slot_search(model, variables, requests, batch_size, steady=False, **options):
+    program = Program((model,), tj.DecodingOptions(**options), START, EOS, None)
+    found = {
+        r.index: h
+        for r, h in SlotDecoder(program, (variables,), np.zeros(23, bool), batch_size, steady).run(requests)
+    }
+    return [found[index].tokens[0, : found[index].lengths[0]].tolist() for index in range(len(requests))]
+
+
+def plain_search(model, variables, sources, cap, **options):
+    @jax.jit
+    def run(src, mask):
+        cache = model.apply(
+            variables, model.apply(variables, src, mask, method="encode"), cap, mask, method="init_cache"
+        )
+        step = functools.partial(model.apply, variables, method="decode_step")
+        return tj.beam_search(step, cache, np.full(len(src), START), eos_id=EOS, max_length=cap, **options)
+
+    found = jax.device_get(run(*pad(sources, 0)))
+    return [
+        tokens[0, : lengths[0]].tolist() for tokens, lengths in zip(found.tokens, found.lengths, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("variant", "beam_size"), [("paper", 1), ("relative", 3), ("rotary", 2), ("experts", 2)]
+)
+def test_refilled_slots_give_what_the_plain_search_does(variant, beam_size):
+    model, variables = random_model(**{**VARIANTS[variant], "output_bias": True, "num_decoder_layers": 1})
+    variables["params"]["output"]["bias"][EOS] += 1
+    sources = random_sources([*range(1, 20), 7, 7])
+    expected = plain_search(model, variables, sources, 20, beam_size=beam_size)
+    requests = [Request(index, source, 20) for index, source in enumerate(sources)]
+    assert slot_search(model, variables, requests, 3, beam_size=beam_size) == expected
+
+
+@pytest.mark.parametrize("steady", [False, True])
+def test_growing_shrinking_and_restarting_change_nothing(steady):
+    model, variables = random_model(max_len=300, num_decoder_layers=1)
+    variables["params"]["output"]["bias"][EOS] = -20
+    sources, caps = random_sources([20, 19, 18, 17, 5, 4, 3, 2]), [140, 135, 40, 131, 3, 20, 70, 9]
+    requests = [Request(index, *request) for index, request in enumerate(zip(sources, caps, strict=True))]
+    expected = [
+        tokens[:cap]
+        for tokens, cap in zip(plain_search(model, variables, sources, 140, beam_size=1), caps, strict=True)
+    ]
+    assert slot_search(model, variables, requests, 4, steady, beam_size=1) == expected
+
+
+def test_required_terms_appear_and_leave_other_sentences_alone():
+    model, variables = random_model(num_decoder_layers=1)
+    random, sources = np.random.RandomState(1), random_sources(range(1, 25))
+    terms = [
+        [random.randint(3, 7, random.randint(1, 4)).tolist() for _ in range(index % 4)] for index in range(24)
+    ]
+    requests = [Request(index, sources[index], 12, terms=terms[index]) for index in range(24)]
+    found = slot_search(model, variables, requests, 3, beam_size=2)
+    assert all(bytes(term) in bytes(tokens) for tokens, own in zip(found, terms, strict=True) for term in own)
+    assert found[::4] == plain_search(model, variables, sources[::4], 12, beam_size=2)

@@ -1,0 +1,92 @@
+from pathlib import Path
+
+import pytest
+
+from transformer_jax.training.config_file import read_config
+
+
+@pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
+def test_every_shipped_config_is_valid(path):
+    assert read_config(str(path)).output_dir == f"runs/{path.stem}"
+
+
+def test_base_and_big_are_the_papers_recipes():
+    base, big = (read_config(f"configs/{name}.yaml") for name in ("base", "big"))
+    for config, sizes in ((base, (512, 8, 2048, 0.1, 100_000)), (big, (1024, 16, 4096, 0.3, 300_000))):
+        model, training = config.model, config.training
+        assert (model.d_model, model.num_heads, model.d_ff, model.dropout, training.max_steps) == sizes
+        assert model.share_embeddings and model.tie_output and not model.pre_norm
+        assert (training.optimizer, training.learning_rate, training.warmup_steps, training.batch_tokens) == (
+            "adam",
+            None,
+            4000,
+            25000,
+        )
+
+
+def test_overrides_are_converted_by_the_keys_type(tiny_config):
+    overrides = [
+        "training.learning_rate=1e-4", "output_dir=2024", "data.source_prefix=translate to German: ",
+        "model.pre_norm=true", "training.freeze=[encoder]", "training.clip_norm=null",
+        "data.train=[{source: a, target: b}, {source: c, target: d}]", "data.train.1.weight=2",
+    ]  # fmt: skip
+    config = read_config(str(tiny_config), overrides)
+    assert (config.training.learning_rate, config.output_dir, config.data.source_prefix) == (
+        1e-4,
+        "2024",
+        "translate to German: ",
+    )
+    assert (
+        config.model.pre_norm is True
+        and config.training.freeze == ["encoder"]
+        and config.training.clip_norm is None
+    )
+    assert [files.weight for files in config.data.corpora] == [None, 2]
+
+
+def test_a_config_saved_on_windows_is_the_same(tiny_config):
+    expected = read_config(str(tiny_config))
+    tiny_config.write_bytes(b"\xef\xbb\xbf" + tiny_config.read_bytes().replace(b"\n", b"\r\n"))
+    assert read_config(str(tiny_config)) == expected
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("training.max_step=5", ["training.max_step;", "did you mean training.max_steps"]),
+        ("data.train.sorce=a", ["data.train.sorce", "data.train.source"]),
+        ("training.max_steps=many", ["training.max_steps", "'many'"]),
+        ("training.max_steps=-1", ["training.max_steps", "greater than 0"]),
+        ("training.precision=half", ["training.precision", "bfloat16"]),
+        ("training.weight_decay=0.1", ["weight_decay", "adamw"]),
+        ("training.learning_rate=nan", ["training.learning_rate"]),
+        ("training=3", ["training must hold keys"]),
+        ("training.max_steps.x=3", ["training.max_steps.x"]),
+        ("max_steps", ["key=value"]),
+        ("model.num_heads=3", ["model.num_heads (3) must divide d_model (16)"]),
+        ("decoding.beam_size=0", ["decoding.beam_size"]),
+        ("mesh.tensor=3", ["mesh.tensor", "number of devices, 1"]),
+        ("data.train.target=valid.de", ["train.en has 101 lines", "valid.de has 13"]),
+        ("data.train.source=absent.en", ["absent.en", "No such file"]),
+        ("output_dir=gs://bucket/run", ["checkpoint.dir"]),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(tiny_config, tmp_path, command, override, words):
+    command("train", tiny_config, override).refused(*words)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (b"seed: 1\n\tmodel: {}", ["line 2"]),
+        (b"seed: 1\nseed: 2", ["line 2", "seed appears twice"]),
+        (b"", ["keys and values"]),
+        (b"seed: 1", ["data.train.source"]),
+        (b"seed: \xff", ["UTF-8"]),
+        (b"seed: !!python/object/apply:os.getcwd []", ["line 1"]),
+    ],
+)
+def test_a_faulty_file_is_refused(tmp_path, command, text, words):
+    (tmp_path / "a.yaml").write_bytes(text)
+    command("train", tmp_path / "a.yaml").refused(*words)

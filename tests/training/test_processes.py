@@ -1,0 +1,116 @@
+"""Real processes: signals, a full disk, and two hosts on this machine."""
+
+import os
+import resource
+import signal
+import socket
+
+import numpy as np
+import pytest
+
+import transformer_jax as tj
+from tests.commands import VALID, assert_trees_equal, finish, losses, records, saved_state, start, wait_until
+from transformer_jax.checkpoints.store import saved_steps
+
+ENDLESS = "training.max_steps=1000000"
+
+
+def test_signals_and_a_kill_during_a_save_change_no_bit(tiny_config, tmp_path, command):
+    run = tmp_path / "run"
+    for number in (signal.SIGTERM, signal.SIGINT):
+        steps = len(records(run))
+        process = start("train", tiny_config, ENDLESS)
+        wait_until(lambda steps=steps: len(records(run)) > steps, process)
+        process.send_signal(number)
+        result = finish(process)
+        assert result.status == 128 + number and "Traceback" not in result.err
+        assert saved_steps(run / "checkpoints")[-1] == records(run)[-1]["step"]
+
+    process = start("train", tiny_config, ENDLESS, "checkpoint.every_steps=2")
+    wait_until(lambda: list(run.glob("checkpoints/*tmp*/*")), process)
+    process.kill()
+    finish(process)
+    last = f"training.max_steps={records(run)[-1]['step'] + 3}"
+    command("train", tiny_config, last).ok()
+    command("train", tiny_config, last, f"output_dir={tmp_path / 'whole'}").ok()
+    assert_trees_equal(saved_state(run), saved_state(tmp_path / "whole"))
+    assert losses(run) == losses(tmp_path / "whole") and not list(run.glob("checkpoints/*tmp*"))
+
+
+@pytest.mark.parametrize("room", [50_000, 150_000], ids=["for no model", "for a model but no checkpoint"])
+def test_a_full_disk_fails_the_run_and_keeps_earlier_saves(tiny_config, tmp_path, command, room):
+    command("train", tiny_config).ok()
+    before, limits = saved_state(tmp_path / "run"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    process = start(
+        "train",
+        tiny_config,
+        "training.max_steps=9",
+        env=os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1e9"},
+    )
+    if not hasattr(resource, "prlimit"):
+        process.kill()
+        pytest.skip("needs Linux")
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (room, limits[1]))
+    result = finish(process)
+    assert (
+        result.status == 1
+        and result.err.splitlines()[-1].startswith("error: ")
+        and "Traceback" not in result.err
+    ), result.err
+    assert_trees_equal(saved_state(tmp_path / "run"), before)
+    tj.load(tmp_path / "run")
+
+
+@pytest.fixture
+def start_two(tiny_config):
+    started = []
+
+    def launch(*settings):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            cluster = [
+                "--coordinator",
+                f"127.0.0.1:{free.getsockname()[1]}",
+                "--num-processes",
+                2,
+                "--process-id",
+            ]
+        started.extend(start("train", tiny_config, *settings, *cluster, number) for number in (0, 1))
+        return started[-2:]
+
+    yield launch
+    for process in started:
+        process.kill()
+
+
+def test_two_processes_stop_together_outlive_a_death_and_give_the_run_of_one(
+    start_two, tiny_config, tmp_path, command
+):
+    run, settings = tmp_path / "run", [*VALID, "validation.every_steps=1000000", "mesh.fsdp=2"]
+    processes = start_two(*settings, ENDLESS)
+    wait_until(lambda: len(records(run)) > 12, processes[0])
+    processes[1].terminate()
+    assert [finish(process).status for process in processes] == [128 + signal.SIGTERM] * 2
+    [stopped] = saved_steps(run / "checkpoints")
+
+    processes = start_two(*settings, ENDLESS)
+    wait_until(lambda: len(records(run)) > stopped, processes[0])
+    processes[1].kill()
+    assert finish(processes[0]).status != 0 and saved_steps(run / "checkpoints") == [stopped]
+
+    leader, follower = (
+        finish(process).ok() for process in start_two(*settings, f"training.max_steps={stopped + 3}")
+    )
+    assert "Validation BLEU" in leader.out and "BLEU" not in follower.out + follower.err
+    command("train", tiny_config, *VALID, f"training.max_steps={stopped + 5}").ok()
+    command("train", tiny_config, f"training.max_steps={stopped + 5}", f"output_dir={tmp_path / 'one'}").ok()
+    assert [record["step"] for record in records(run)] == list(range(1, stopped + 6))
+    np.testing.assert_allclose(losses(run)[:20], losses(tmp_path / "one")[:20], atol=1e-3)
+    assert saved_state(run)[1]["position"] == saved_state(tmp_path / "one")[1]["position"]
+
+
+def test_cluster_options_are_checked_before_anything_listens(tiny_config, command):
+    command("train", tiny_config, "--process-id", 1).refused("go together")
+    command(
+        "train", tiny_config, "--coordinator", "127.0.0.1:1", "--num-processes", 2, "--process-id", 2
+    ).refused("0 to 1")

@@ -1,0 +1,132 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import transformer_jax as tj
+from tests import formulas
+from tests.commands import assert_trees_close, assert_trees_equal
+from tests.models import random_ids, random_model, random_vectors
+from transformer_jax.training.config import Training
+from transformer_jax.training.muon import scale_by_muon
+from transformer_jax.training.optimizer import learning_rate, make_optimizer
+
+SEGMENTS = (np.arange(200) < np.array([[2], [200]])) * (1 + np.arange(200) // 25)
+BATCH = tj.Batch(
+    random_ids(2, 200), random_ids(2, 200, seed=1), random_ids(2, 200, seed=2), SEGMENTS, SEGMENTS
+)
+MODEL, VARIABLES = random_model(dropout=0.0, num_decoder_layers=1)
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(optax.linear_schedule(1.0, 0.0, 4)))
+STEP = tj.make_train_step(MODEL, OPTIMIZER, average_decay=0.15)
+
+
+def new_state():
+    return tj.TrainState.create(VARIABLES["params"], OPTIMIZER, average=True)
+
+
+def test_the_loss_is_cross_entropy_with_a_smoothed_target():
+    logits, labels, mask = random_vectors(2, 5, 19), random_ids(2, 5), np.arange(10).reshape(2, 5) % 3
+    target = 0.8 * np.eye(19)[labels] + 0.2 / 19
+    expected = -(target * np.log(formulas.softmax(logits))).sum(-1)[mask != 0].mean()
+    assert tj.cross_entropy(logits, np.where(mask, labels, -100), mask, label_smoothing=0.2) == pytest.approx(
+        expected
+    )
+
+
+def test_passes_of_2_and_200_tokens_give_the_clipped_update_of_the_joined_batch():
+    def loss(params):
+        logits = MODEL.apply(
+            {"params": params}, BATCH.src, BATCH.tgt, src_segments=SEGMENTS, tgt_segments=SEGMENTS
+        )
+        return tj.cross_entropy(logits, BATCH.labels, SEGMENTS, label_smoothing=0.1)
+
+    value, grads = jax.jit(jax.value_and_grad(loss))(VARIABLES["params"])
+    norm = np.sqrt(sum(np.square(leaf).sum() for leaf in jax.tree.leaves(jax.device_get(grads))))
+    expected = jax.tree.map(
+        lambda weight, grad: weight - 0.1 * np.asarray(grad) / norm, VARIABLES["params"], grads
+    )
+    for batch in (BATCH, jax.tree.map(lambda array: array[:, None], BATCH)):
+        state, metrics = STEP(new_state(), batch)
+        assert_trees_close(state.params, expected, atol=1e-6)
+        assert (metrics["loss"], metrics["gradient_norm"], metrics["tokens"]) == pytest.approx(
+            (value, norm, 202), rel=1e-5
+        )
+        assert optax.tree.get(state.opt_state, "count") == 1
+
+
+def test_the_average_follows_the_weights():
+    state, expected = new_state(), VARIABLES["params"]
+    for decay in (0.1, 0.15, 0.15):
+        state, _ = STEP(state, BATCH)
+        expected = jax.tree.map(
+            lambda old, new, d=decay: d * old + (1 - d) * np.array(new), expected, state.params
+        )
+    assert_trees_close(state.variables["params"], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("batch", "skipped"),
+    [(BATCH._replace(src=BATCH.src + 99), True), (BATCH._replace(tgt_segments=SEGMENTS * 0), False)],
+    ids=["NaN", "no tokens"],
+)
+def test_a_nan_or_an_empty_batch_changes_nothing_but_the_step(batch, skipped):
+    state, metrics = STEP(new_state(), batch)
+    assert metrics["skipped"] == skipped and state.step == 1
+    assert_trees_equal(state.replace(step=0), new_state())
+
+
+def test_the_balancing_loss_reaches_the_router_but_not_the_logged_loss():
+    model, variables = random_model(num_experts=3, num_decoder_layers=1)
+    results = []
+    for weight in (0.0, 1.0):
+        step = tj.make_train_step(model, optax.sgd(1.0), balance_weight=weight)
+        state, metrics = step(tj.TrainState.create(variables["params"], optax.sgd(1.0)), BATCH)
+        results.append(
+            (metrics["loss"], state.params["decoder"]["layers_0"]["feed_forward"]["router"]["kernel"])
+        )
+    assert results[0][0] == pytest.approx(results[1][0]) and abs(results[0][1] - results[1][1]).max() > 1e-3
+
+
+def test_the_schedules():
+    steps = np.array([1, 100, 4000, 4001, 100_000])
+    paper = 512**-0.5 * np.minimum(steps**-0.5, steps * 4000**-1.5)
+    np.testing.assert_allclose(learning_rate(Training(), 512, steps), paper)
+    linear = Training(schedule="linear", learning_rate=1, warmup_steps=2, max_steps=5)
+    np.testing.assert_allclose(learning_rate(linear, 512, np.arange(1, 7)), [0.5, 1, 0.75, 0.5, 0.25, 0])
+    assert learning_rate(linear.model_copy(update={"warmup_steps": 100}), 512, 5) == 0.05
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw", "muon"])
+def test_each_optimiser_equals_optaxs(name):
+    def tree(seed):
+        layer = {"tall": {"kernel": random_vectors(12, 6, seed=seed), "bias": random_vectors(6, seed=seed)}}
+        layer |= {f"wide_{i}": {"kernel": random_vectors(6, 12, seed=seed + i)} for i in (1, 2)}
+        return {"encoder": layer, "shared_embedding": {"embedding": random_vectors(9, 6, seed=seed)}}
+
+    decay, adam = 0.0 if name == "adam" else 0.1, {"b1": 0.9, "b2": 0.98, "eps": 1e-9}
+    ours = make_optimizer(Training(optimizer=name, learning_rate=0.01, warmup_steps=1, weight_decay=decay), 6)
+
+    def rate(count):
+        return 0.01 / (count + 1) ** 0.5
+
+    theirs = optax.adamw(
+        rate, **adam, weight_decay=decay, mask=lambda p: jax.tree.map(lambda w: w.ndim > 1, p)
+    )
+    if name == "muon":
+        labels = jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", tree(0))
+        muon = optax.contrib.muon(rate, weight_decay=decay, consistent_rms=0.2)
+        theirs = optax.partition({"True": muon, "False": theirs}, jax.tree.map(str, labels))
+
+    def third_update(optimizer):
+        state, update = optimizer.init(tree(0)), jax.jit(optimizer.update)
+        for seed in (10, 20, 30):
+            updates, state = update(tree(seed), state, tree(0))
+        return updates
+
+    assert_trees_close(third_update(ours), third_update(theirs), atol=1e-6)
+
+
+def test_muon_treats_each_expert_as_a_matrix_of_its_own():
+    muon, experts = scale_by_muon(), random_vectors(3, 6, 8)
+    update = jax.jit(lambda grads: muon.update(grads, muon.init(grads))[0])
+    assert_trees_close(update(experts)[1], update(experts[1]))
