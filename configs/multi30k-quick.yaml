@@ -5,6 +5,7 @@ data:
   dir: data/multi30k
   train: {source: train.en.gz, target: train.de.gz}
   valid: {source: val.en.gz, target: val.de.gz}
+  max_length: 64
 
 tokenizer:
   vocab_size: 4000
@@ -13,7 +14,7 @@ model:
   d_model: 128
   num_heads: 4
   num_encoder_layers: 4
-  num_decoder_layers: 4
+  num_decoder_layers: 2
   d_ff: 256
   dropout: 0.1
   pre_norm: true

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,7 +46,7 @@ def test_mistakes_are_refused_and_lose_nothing(tmp_path):
     ]
     for data in tmp_path.glob("1/state/**/d/*"):
         data.write_bytes(data.read_bytes()[:10])
-    with pytest.raises(tj.InputError, match="cannot read the checkpoint"):
+    with pytest.raises(tj.InputError, match=re.escape(str(tmp_path / "1"))):
         tj.restore_state(tmp_path, like={"w": jnp.ones(2)})
 
 

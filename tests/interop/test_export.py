@@ -11,6 +11,7 @@ SOURCE, TARGET = "The dog sees a small cat again.", "Der Hund sieht wieder eine 
 MODELS = VARIANTS | {
     "paper": {"num_kv_heads": 2},
     "shared": {"share_embeddings": True, "tie_output": True, "padding_idx": 0, "output_bias": False},
+    "pre_norm": {"pre_norm": True},
     "bart": {"positions": "learned", "embedding_norm": True, "activation": "gelu"},
     "t5": T5_BLOCKS | {"tie_output": True, "scale_output": True},
     "gated_t5": T5_BLOCKS | {"gated": True, "activation": "gelu_tanh", "d_head": 6},
@@ -54,7 +55,7 @@ def test_ctranslate2_gives_the_formulas_scores_from_plain_pieces(export, tmp_pat
 
 @pytest.mark.parity
 @pytest.mark.filterwarnings("ignore:.*sacremoses")
-@pytest.mark.parametrize("name", ["paper", "shared", "bart", "t5", "gated_t5"])
+@pytest.mark.parametrize("name", ["paper", "shared", "pre_norm", "bart", "t5", "gated_t5"])
 def test_transformers_gives_the_formulas_scores_and_the_folder_imports_again(
     export, tmp_path, tokenizer, name
 ):
@@ -72,6 +73,8 @@ def test_transformers_gives_the_formulas_scores_and_the_folder_imports_again(
     log_probs = peer(**inputs).logits[0].log_softmax(-1).detach().numpy()
     np.testing.assert_allclose(log_probs[range(len(expected)), inputs.labels[0]], expected, atol=2e-4)
 
+    if name == "pre_norm":  # It goes out as Pegasus, which is not a family that we import.
+        return
     model, variables, _ = tj.load(tmp_path / "theirs")
     logits = formulas.transformer(
         model.config, jax.device_get(variables["params"]), tokenizer.encode(SOURCE), [tokenizer.start_id]
@@ -104,7 +107,7 @@ def test_a_trained_models_greedy_text_is_the_same_in_both(trained_run, translato
     [
         ("experts", "ctranslate2", "model.num_experts=5"),
         ("learned", "ctranslate2", "model.final_norm=True"),
-        ("pre_norm_tied", "huggingface", "model.pre_norm=True"),
+        ("learned", "huggingface", "model.final_norm=True"),
         ("rotary", "huggingface", "model.positions=rotary"),
         ("relative", "huggingface", "model.scale_embeddings=True"),
     ],

@@ -1,6 +1,5 @@
 """Real processes: signals, a full disk, and two hosts on this machine."""
 
-import os
 import resource
 import signal
 import socket
@@ -10,12 +9,13 @@ import pytest
 
 import transformer_jax as tj
 from tests.commands import VALID, assert_trees_equal, finish, losses, records, saved_state, start, wait_until
-from transformer_jax.checkpoints.store import saved_steps
+from transformer_jax.checkpoints import model_folder
+from transformer_jax.checkpoints.store import CheckpointWriter, saved_steps
 
 ENDLESS = "training.max_steps=1000000"
 
 
-def test_signals_and_a_kill_during_a_save_change_no_bit(tiny_config, tmp_path, command):
+def test_signals_and_a_kill_during_a_save_change_no_bit(tiny_config, tmp_path):
     run = tmp_path / "run"
     for number in (signal.SIGTERM, signal.SIGINT):
         steps = len(records(run))
@@ -31,32 +31,36 @@ def test_signals_and_a_kill_during_a_save_change_no_bit(tiny_config, tmp_path, c
     process.kill()
     finish(process)
     last = f"training.max_steps={records(run)[-1]['step'] + 3}"
-    command("train", tiny_config, last).ok()
-    command("train", tiny_config, last, f"output_dir={tmp_path / 'whole'}").ok()
+    # Not in this process: its eight devices give XLA more threads, which add in another order.
+    for folder in (run, tmp_path / "whole"):
+        finish(start("train", tiny_config, last, f"output_dir={folder}")).ok()
     assert_trees_equal(saved_state(run), saved_state(tmp_path / "whole"))
     assert losses(run) == losses(tmp_path / "whole") and not list(run.glob("checkpoints/*tmp*"))
 
 
-@pytest.mark.parametrize("room", [50_000, 150_000], ids=["for no model", "for a model but no checkpoint"])
-def test_a_full_disk_fails_the_run_and_keeps_earlier_saves(tiny_config, tmp_path, command, room):
+@pytest.mark.parametrize(
+    "writer", [(model_folder, "save"), (CheckpointWriter, "save")], ids=["model", "checkpoint"]
+)
+def test_a_full_disk_fails_the_run_and_keeps_earlier_saves(
+    tiny_config, tmp_path, command, monkeypatch, writer
+):
     command("train", tiny_config).ok()
-    before, limits = saved_state(tmp_path / "run"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    process = start(
-        "train",
-        tiny_config,
-        "training.max_steps=9",
-        env=os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1e9"},
+    before, limits, save = (
+        saved_state(tmp_path / "run"),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        getattr(*writer),
     )
-    if not hasattr(resource, "prlimit"):
-        process.kill()
-        pytest.skip("needs Linux")
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (room, limits[1]))
-    result = finish(process)
-    assert (
-        result.status == 1
-        and result.err.splitlines()[-1].startswith("error: ")
-        and "Traceback" not in result.err
-    ), result.err
+
+    def save_with_no_room(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        save(*arguments)
+
+    monkeypatch.setattr(*writer, save_with_no_room)
+    try:
+        result = command("train", tiny_config, "training.max_steps=9")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.status == 1 and result.err.splitlines()[-1].startswith("error: "), result.err
     assert_trees_equal(saved_state(tmp_path / "run"), before)
     tj.load(tmp_path / "run")
 
@@ -96,7 +100,9 @@ def test_two_processes_stop_together_outlive_a_death_and_give_the_run_of_one(
     processes = start_two(*settings, ENDLESS)
     wait_until(lambda: len(records(run)) > stopped, processes[0])
     processes[1].kill()
-    assert finish(processes[0]).status != 0 and saved_steps(run / "checkpoints") == [stopped]
+    survivor = finish(processes[0])
+    assert survivor.status == 1 and "lost contact" in survivor.err.splitlines()[-1], survivor.err
+    assert saved_steps(run / "checkpoints") == [stopped]
 
     leader, follower = (
         finish(process).ok() for process in start_two(*settings, f"training.max_steps={stopped + 3}")

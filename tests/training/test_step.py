@@ -49,7 +49,7 @@ def test_passes_of_2_and_200_tokens_give_the_clipped_update_of_the_joined_batch(
         state, metrics = STEP(new_state(), batch)
         assert_trees_close(state.params, expected, atol=1e-6)
         assert (metrics["loss"], metrics["gradient_norm"], metrics["tokens"]) == pytest.approx(
-            (value, norm, 202), rel=1e-5
+            (float(value), norm, 202), rel=1e-5
         )
         assert optax.tree.get(state.opt_state, "count") == 1
 

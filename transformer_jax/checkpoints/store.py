@@ -113,7 +113,7 @@ class CheckpointWriter:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        except Exception as error:  # A full disk comes as a ValueError, or as a group of them.
             raise OSError(f"cannot write a checkpoint to {self._directory}: {_first_line(error)}") from error
 
 
@@ -133,5 +133,7 @@ def _target(leaf: Any) -> Any:
     return np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
     return str(error).partition("\n")[0].partition(" [")[0][:300]

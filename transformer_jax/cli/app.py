@@ -44,6 +44,8 @@ def run(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit status: 2 for the user's mistake, 1 for the system's failure."""
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
+    # Orbax's threads log a traceback for each failure that they also raise.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: log.warning("%s", message)  # type: ignore[assignment]
         try:

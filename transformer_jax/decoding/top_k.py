@@ -26,5 +26,6 @@ def top_k(
 
 def _partial_sort(scores: Array, k: int) -> tuple[Array, Array]:
     # Without the barrier, XLA turns a top-k whose result is sliced into a full sort.
-    values, places = jax.lax.optimization_barrier(jax.lax.top_k(scores, k))
-    return values, places
+    # One barrier around both results crashes XLA's partitioner.
+    values, places = jax.lax.top_k(scores, k)
+    return jax.lax.optimization_barrier(values), jax.lax.optimization_barrier(places)

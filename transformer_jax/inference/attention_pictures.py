@@ -63,7 +63,9 @@ def _figure(maps: list[AttentionMap], kind: str, layer: int | None, head: int | 
     size = (sum(widths) * _CELL_INCHES + 4, max(len(map.queries) for map in maps) * _CELL_INCHES + 1.5)
     with matplotlib.rc_context(style), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
         figure = Figure(size, layout="constrained")
-        for axes, map in zip(figure.subplots(1, len(maps), width_ratios=widths), maps, strict=True):
+        for axes, map in zip(
+            figure.subplots(1, len(maps), width_ratios=widths, squeeze=False)[0], maps, strict=True
+        ):
             number = layer or len(map.weights)
             weights = map.weights[number - 1, head - 1] if head else map.weights[number - 1].mean(axis=0)
             axes.imshow(weights, cmap="Blues", vmin=0, interpolation="none")

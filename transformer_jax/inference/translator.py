@@ -77,7 +77,9 @@ class Translator:
         check_tokenizer(model, tokenizer)
         self.tokenizer, self.options = tokenizer, options or DecodingOptions()
         self._models = (model.clone(attention_backend="plain", remat=False),)
-        self._variables: tuple[dict, ...] = (jax.device_put({"params": variables["params"]}),)
+        self._variables: tuple[dict, ...] = (
+            {"params": jax.tree.map(jax.numpy.asarray, variables["params"])},
+        )
         self._steady = False
 
     @classmethod

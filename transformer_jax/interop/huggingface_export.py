@@ -1,4 +1,4 @@
-"""Writing a folder that transformers loads as a T5, BART or Marian model."""
+"""Writing a folder that transformers loads as a T5, BART, Marian or Pegasus model."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,7 @@ from transformer_jax.interop.huggingface_families import (
 )
 from transformer_jax.interop.names import Tensors, flipped, torch_name
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.embeddings import sines_first
+from transformer_jax.model.embeddings import sines_first, sinusoidal_positions
 
 _SOURCE_TABLE, _TARGET_TABLE = "src_embedding/tokens/embedding", "tgt_embedding/tokens/embedding"
 # transformers has no cap that follows the source, and would otherwise stop after 20 tokens.
@@ -30,7 +30,7 @@ _DEFAULT_MAX_LENGTH = 512
 
 def export_huggingface(bundle: Bundle, path: Path) -> None:
     config, weights, tokenizer = plain_weights(bundle)
-    settings, tensors = (_as_t5 if config.positions == "relative" else _as_bart_or_marian)(config, weights)
+    settings, tensors = (_as_t5 if config.positions == "relative" else _as_bart_like)(config, weights)
     ids = {
         "pad_token_id": tokenizer.pad_id,
         "eos_token_id": tokenizer.eos_id,
@@ -82,14 +82,16 @@ def _as_t5(config: TransformerConfig, weights: Tensors) -> tuple[dict, Tensors]:
     return settings, tensors
 
 
-def _as_bart_or_marian(config: TransformerConfig, weights: Tensors) -> tuple[dict, Tensors]:
-    is_bart = config.positions == "learned"
+def _as_bart_like(config: TransformerConfig, weights: Tensors) -> tuple[dict, Tensors]:
+    """The three differ in their positions and in where their norms stand."""
+    family = "Bart" if config.positions == "learned" else "Pegasus" if config.pre_norm else "Marian"
+    is_bart, is_pegasus = family == "Bart", family == "Pegasus"
     require(
         config,
-        "transformers' BART" if is_bart else "transformers' Marian",
+        f"transformers' {family}",
         positions=("learned", "sinusoidal", "sines_then_cosines"),
-        pre_norm=False,
-        final_norm=False,
+        pre_norm=is_pegasus,
+        final_norm=is_pegasus,
         embedding_norm=is_bart,
         norm="layer",
         norm_epsilon=1e-5,
@@ -105,9 +107,12 @@ def _as_bart_or_marian(config: TransformerConfig, weights: Tensors) -> tuple[dic
         weights = {path: _with_sines_first(path, weight, config.d_model) for path, weight in weights.items()}
     for path in [path for path in weights if "/positions/" in path]:
         weights[path] = np.pad(weights[path], [(BART_POSITION_OFFSET, 0), (0, 0)])
+    if is_pegasus:
+        table = sinusoidal_positions(config.max_len, config.d_model)[:, sines_first(config.d_model)]
+        weights |= {f"{side}_embedding/positions/embedding": table for side in ("src", "tgt")}
     weights["output/bias"] = weights.get("output/bias", np.zeros(config.tgt_vocab_size))[None]
     tied = config.share_embeddings and config.tie_output
-    if tied or is_bart:
+    if tied or family != "Marian":
         weights["shared_embedding/embedding"] = weights[_SOURCE_TABLE]
     if tied:
         del weights[_SOURCE_TABLE], weights[_TARGET_TABLE], weights["output/kernel"]
@@ -116,8 +121,8 @@ def _as_bart_or_marian(config: TransformerConfig, weights: Tensors) -> tuple[dic
         for name, t in _renamed(weights, "bart").items()
     }
     settings = {
-        "model_type": "bart" if is_bart else "marian",
-        "architectures": ["BartForConditionalGeneration" if is_bart else "MarianMTModel"],
+        "model_type": family.lower(),
+        "architectures": ["MarianMTModel" if family == "Marian" else f"{family}ForConditionalGeneration"],
         "encoder_layers": config.num_encoder_layers,
         "decoder_layers": config.num_decoder_layers,
         **{f"{stack}_attention_heads": config.num_heads for stack in ("encoder", "decoder")},

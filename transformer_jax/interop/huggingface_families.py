@@ -140,6 +140,7 @@ _BART_RENAMES = (
     ("^tgt_embedding", "decoder"),
     ("/(tokens|positions)/", r"/embed_\1/"),
     ("/norm/", "/layernorm_embedding/"),
+    ("final_norm", "layer_norm"),
     (r"layers_(\d+)", r"layers/\1"),
     ("attention/output", "attention/out_proj"),
     ("attention/([qkv])[a-z]+/", r"attention/\1_proj/"),

@@ -48,10 +48,14 @@ def train(config: RunConfig) -> Outcome:
             bundle, progress = blueprint.new_bundle(config, inputs), Progress()
         try:
             return _run(config, mesh, inputs, bundle, checkpoint, progress)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise InputError(f"the device ran out of memory; {hardware.MEMORY_HINT}") from error
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise InputError(f"the device ran out of memory; {hardware.MEMORY_HINT}") from error
+            if any(library in str(error) for library in ("Gloo", "NCCL")):
+                raise ConnectionError(
+                    f"lost contact with another process; start all again to resume ({error})"
+                ) from error
+            raise
 
 
 def _already_finished(config: RunConfig, progress: Progress) -> Outcome:

@@ -1,0 +1,120 @@
+"""Sentences a second, text to text, for this package, CTranslate2 and transformers with the same weights.
+
+The first part of the file warms each engine up and chooses each peer's batch size. Every later part is
+new to all of them, and they take turns on it, so that a change in the machine's speed hits all alike.
+"""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+from pathlib import Path
+
+import engines
+import sacrebleu
+from measuring import in_own_process, own_process, peak_gigabytes, print_machine, print_table, timed
+
+from transformer_jax.data.corpus import read_aligned
+
+# Ours runs at its default.
+BATCH_SIZES = {
+    "ours": [None],
+    "ctranslate2": [32, 64, 128],
+    "ctranslate2_int8": [64],
+    "transformers": [32, 64],
+}
+_translate = None
+
+
+def load(engine, *arguments):
+    global _translate
+    _translate = getattr(engines, engine)(*arguments)
+
+
+def run(*arguments):
+    return timed(_translate, *arguments)
+
+
+def measure(processes, parts, references, beams, singles):
+    def call(engine, sentences, batch):
+        return processes[engine].submit(run, sentences, beams, batch).result()
+
+    batch, compiling = {}, {}
+    for engine in processes:
+        trials = {size: call(engine, parts[0], size)[1] for size in BATCH_SIZES[engine]}
+        batch[engine] = min(trials, key=trials.get)
+        compiling[engine] = (
+            f"{trials[None] - call(engine, parts[0], None)[1]:.1f}" if engine == "ours" else ""
+        )
+    rounds = [{engine: call(engine, part, batch[engine]) for engine in processes} for part in parts[1:]]
+    for engine, process in processes.items():
+        outputs = [text for results in rounds for text in results[engine][0]]
+        speeds = [len(results[engine][0]) / results[engine][1] for results in rounds]
+        latencies = [call(engine, [sentence], batch[engine])[1] for sentence in parts[1][:singles]]
+        yield (
+            engine,
+            beams,
+            batch[engine] or "default",
+            f"{statistics.harmonic_mean(speeds):.1f} ({min(speeds):.1f} to {max(speeds):.1f})",
+            f"{sacrebleu.corpus_bleu(outputs, [references]).score:.2f}",
+            f"{statistics.median(latencies) * 1000:.0f}" if latencies else "",
+            compiling[engine],
+            f"{process.submit(peak_gigabytes).result():.2f}",
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("source", type=Path)
+    parser.add_argument("reference", type=Path)
+    parser.add_argument("--source-prefix")
+    parser.add_argument("--engines", nargs="+", default=list(BATCH_SIZES), choices=BATCH_SIZES)
+    parser.add_argument("--beams", nargs="+", type=int, default=[1, 4])
+    parser.add_argument("--sentences", type=int, default=250, help="in each part")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--singles", type=int, default=11, help="sentences to time alone, for the latency")
+    arguments = parser.parse_args()
+    size, (sources, references) = arguments.sentences, read_aligned(arguments.source, arguments.reference)
+    count = arguments.rounds + 1
+    if size * count > len(sources):
+        parser.error(f"{count} parts of {size} sentences need a longer file")
+    # Dealt out in turn, so that all parts have the same mix of topics and lengths.
+    parts = [sources[start::count][:size] for start in range(count)]
+    references = [line for start in range(1, count) for line in references[start::count][:size]]
+
+    formats = {
+        "huggingface" if engine == "transformers" else "ctranslate2"
+        for engine in arguments.engines
+        if engine != "ours"
+    }
+    print_machine(*(name for name in ("ctranslate2", "transformers") if name in arguments.engines))
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stored_prefix = in_own_process(engines.export, arguments.model, folder, formats)
+        processes = {engine: stack.enter_context(own_process()) for engine in arguments.engines}
+        for engine, process in processes.items():
+            process.submit(
+                load, engine, arguments.model, folder, arguments.source_prefix or stored_prefix
+            ).result()
+        rows = [
+            row
+            for beams in arguments.beams
+            for row in measure(processes, parts, references, beams, arguments.singles)
+        ]
+    print_table(
+        [
+            "Engine",
+            "Beam",
+            "Batch",
+            "Sentences a second",
+            "BLEU",
+            "One sentence, ms",
+            "Compiling, s",
+            "Peak GB",
+        ],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    main()

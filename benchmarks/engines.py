@@ -1,0 +1,74 @@
+"""One model in three libraries, each as `translate(sentences, beam_size, batch_size)` from text to text."""
+
+import os
+import warnings
+from pathlib import Path
+
+
+def export(model, folder, formats):
+    """Returns the source prefix that the model has stored."""
+    from transformer_jax.inference.loading import read_bundle
+    from transformer_jax.interop.ctranslate2_export import export_ctranslate2
+    from transformer_jax.interop.huggingface_export import export_huggingface
+
+    bundle = read_bundle(model)
+    for name in formats:
+        (export_huggingface if name == "huggingface" else export_ctranslate2)(bundle, Path(folder, name))
+    return bundle.tokenizer.source_prefix
+
+
+def ours(model, folder, prefix):
+    import transformer_jax as tj
+
+    warnings.simplefilter("ignore")
+    translator = tj.Translator.load(model, source_prefix=prefix)
+    return lambda sentences, beams, batch: translator.translate(sentences, beam_size=beams, batch_size=batch)
+
+
+def ctranslate2(model, folder, prefix, compute_type="float32"):
+    import ctranslate2
+    import sentencepiece
+
+    folder = Path(folder, "ctranslate2")
+    pieces = sentencepiece.SentencePieceProcessor(str(next(folder.glob("*.model"))))
+    translator = ctranslate2.Translator(str(folder), compute_type=compute_type, intra_threads=os.cpu_count())
+
+    def translate(sentences, beams, batch):
+        sources = pieces.encode([f"{prefix} {sentence}".strip() for sentence in sentences], out_type=str)
+        cap = max(map(len, sources)) * 3 // 2 + 50
+        # It sorts by length itself.
+        results = translator.translate_batch(
+            sources, beam_size=beams, max_batch_size=batch, max_decoding_length=cap
+        )
+        return [pieces.decode(result.hypotheses[0]) for result in results]
+
+    return translate
+
+
+def ctranslate2_int8(model, folder, prefix):
+    return ctranslate2(model, folder, prefix, "int8")
+
+
+def transformers(model, folder, prefix):
+    import torch
+    import transformers
+
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(Path(folder, "huggingface"))
+    peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(Path(folder, "huggingface"))
+
+    @torch.inference_mode()
+    def translate(sentences, beams, batch):
+        texts, outputs = [f"{prefix} {sentence}".strip() for sentence in sentences], {}
+        lengths = [len(ids) for ids in tokenizer(texts).input_ids]
+        order = sorted(range(len(texts)), key=lengths.__getitem__)
+        for start in range(0, len(order), batch):
+            chosen = order[start : start + batch]
+            inputs = tokenizer([texts[index] for index in chosen], padding=True, return_tensors="pt")
+            ids = peer.generate(**inputs, num_beams=beams, max_new_tokens=lengths[chosen[-1]] * 3 // 2 + 50)
+            outputs.update(zip(chosen, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True))
+        return [outputs[index] for index in range(len(texts))]
+
+    return translate

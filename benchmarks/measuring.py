@@ -1,0 +1,62 @@
+"""What the benchmarks share: a process for each contestant, peak memory, and a description of the machine."""
+
+import concurrent.futures
+import importlib.metadata
+import multiprocessing
+import os
+import platform
+import re
+import resource
+import time
+from pathlib import Path
+
+
+def own_process():
+    """An executor with one fresh process, so that libraries share neither threads nor a memory count."""
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def in_own_process(function, *arguments):
+    with own_process() as process:
+        return process.submit(function, *arguments).result()
+
+
+def peak_gigabytes():
+    """Of this process's host memory."""
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        * (1 if platform.system() == "Darwin" else 1024)
+        / 1e9
+    )
+
+
+def timed(function, *arguments):
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
+
+
+def product_rate():
+    """The device's name, and its GFLOP/s on large products: float32 on a CPU, bfloat16 elsewhere."""
+    import jax
+
+    size, dtype = (2048, "float32") if jax.default_backend() == "cpu" else (8192, "bfloat16")
+    matrix, square = jax.random.normal(jax.random.key(0), (size, size), dtype), jax.jit(lambda a: a @ a)
+    seconds = sorted(timed(lambda: square(matrix).block_until_ready())[1] for _ in range(11))[5]
+    return jax.devices()[0].device_kind, 2 * size**3 / seconds / 1e9
+
+
+def print_machine(*packages):
+    cpuinfo = Path("/proc/cpuinfo")
+    name = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    device, rate = in_own_process(product_rate)
+    versions = ", ".join(f"{package} {importlib.metadata.version(package)}" for package in ("jax", *packages))
+    print(
+        f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores; {device} at {rate:,.0f} GFLOP/s; {versions}\n"
+    )
+    return rate
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()

@@ -1,0 +1,86 @@
+"""The PyTorch side of `training_speed.py`: length-sorted batches, fused Adam, and fused attention where it exists."""
+
+import random
+
+import torch
+from measuring import timed
+from torch import nn
+
+from transformer_jax.data.tokenizer import Tokenizer
+
+
+class Peer(nn.Module):
+    def __init__(self, vocab_size, d_model, num_heads, num_encoder_layers, num_decoder_layers, d_ff):
+        super().__init__()
+        self.table, self.drop = nn.Embedding(vocab_size, d_model), nn.Dropout(0.1)
+        nn.init.normal_(self.table.weight, std=d_model**-0.5)
+        self.stacks = nn.Transformer(
+            d_model, num_heads, num_encoder_layers, num_decoder_layers, d_ff, batch_first=True
+        )
+        # The paper has no dropout inside attention or the feed-forward block, and neither has ours.
+        for layer in (*self.stacks.encoder.layers, *self.stacks.decoder.layers):
+            layer.dropout = nn.Identity()
+        for attention in self.modules():
+            if isinstance(attention, nn.MultiheadAttention):
+                attention.dropout = 0.0
+        angles = torch.arange(512)[:, None] / 10000 ** (torch.arange(0, d_model, 2) / d_model)
+        self.register_buffer("positions", torch.stack([angles.sin(), angles.cos()], -1).flatten(1))
+
+    def forward(self, src, tgt, labels):
+        x, y = (
+            self.drop(self.table(ids) * self.table.embedding_dim**0.5 + self.positions[: ids.shape[1]])
+            for ids in (src, tgt)
+        )
+        causal = self.stacks.generate_square_subsequent_mask(tgt.shape[1], src.device)
+        hidden = self.stacks(
+            x,
+            y,
+            tgt_mask=causal,
+            tgt_is_causal=True,
+            src_key_padding_mask=src == 0,
+            memory_key_padding_mask=src == 0,
+        )
+        logits = hidden.flatten(0, 1) @ self.table.weight.T
+        return nn.functional.cross_entropy(logits, labels.flatten(), ignore_index=0, label_smoothing=0.1)
+
+
+def sorted_batches(tokenizer, sources, targets, batch_tokens):
+    pairs = sorted(
+        zip(tokenizer.encode_all(sources), tokenizer.encode_all(targets), strict=True),
+        key=lambda p: (len(p[1]), len(p[0])),
+    )
+    batches = [[]]
+    for src, labels in pairs:
+        if (len(batches[-1]) + 1) * len(labels) > batch_tokens:
+            batches.append([])
+        batches[-1].append((src, [tokenizer.start_id, *labels[:-1]], labels))
+    random.Random(0).shuffle(batches)
+    return batches
+
+
+def measure(sizes, arguments, sources, targets, tokenizer_file, compiled):
+    device, tokenizer = "cuda" if torch.cuda.is_available() else "cpu", Tokenizer.load(tokenizer_file)
+    batches = [
+        [
+            nn.utils.rnn.pad_sequence([*map(torch.tensor, side)], batch_first=True).to(device)
+            for side in zip(*batch, strict=True)
+        ]
+        for batch in sorted_batches(tokenizer, sources, targets, arguments.batch_tokens)[: arguments.steps]
+    ]
+    model = Peer(tokenizer.vocab_size, **sizes).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
+    forward = torch.compile(model, dynamic=True) if compiled else model
+
+    def train(batches):
+        for batch in batches:
+            with torch.autocast(device, torch.bfloat16, enabled=arguments.precision == "bfloat16"):
+                loss = forward(*batch)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
+
+    # Compiled code warms up on every shape, so that no recompilation is timed.
+    _, warming = timed(train, batches if compiled else batches[:2])
+    _, seconds = timed(train, batches)
+    return sum(int((labels != 0).sum()) for *_, labels in batches) / seconds, warming
