@@ -16,9 +16,7 @@ def measure(length, tokens, backend):
     mask = jnp.broadcast_to(sentence[:, None] == sentence, (len(x), 1, length, length))
     module = tj.MultiHeadAttention(512, 8, dtype=jnp.bfloat16, backend=backend)
     inputs = jax.jit(module.init)(jax.random.key(0), x[:1]), jnp.asarray(x), mask
-    step = jax.jit(
-        jax.grad(lambda variables, x, mask: jnp.sin(module.apply(variables, x, mask=mask)).sum(), (0, 1))
-    )
+    step = jax.jit(jax.grad(lambda variables, x, mask: jnp.sin(module.apply(variables, x, mask=mask)).sum(), (0, 1)))
     runs = [timed(lambda: jax.block_until_ready(step(*inputs))[1]) for _ in range(6)]
     return np.asarray(runs[0][0]), np.median([seconds for _, seconds in runs[1:]]) * 1000
 
@@ -30,9 +28,7 @@ if __name__ == "__main__":
     arguments, rows = parser.parse_args(), []
     backend = "cudnn" if jax.default_backend() == "gpu" else "xla"
     for length in arguments.lengths:
-        (plain, plain_ms), (fused, fused_ms) = (
-            measure(length, arguments.tokens, name) for name in ("plain", backend)
-        )
+        (plain, plain_ms), (fused, fused_ms) = (measure(length, arguments.tokens, name) for name in ("plain", backend))
         difference = np.linalg.norm(fused - plain) / np.linalg.norm(plain)
         assert difference < 0.02, difference
         rows.append((length, f"{plain_ms:.2f}", f"{fused_ms:.2f}", f"{difference:.1e}"))

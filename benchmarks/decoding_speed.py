@@ -17,12 +17,7 @@ from measuring import in_own_process, own_process, peak_gigabytes, print_machine
 from transformer_jax.data.corpus import read_aligned
 
 # Ours runs at its default.
-BATCH_SIZES = {
-    "ours": [None],
-    "ctranslate2": [32, 64, 128],
-    "ctranslate2_int8": [64],
-    "transformers": [32, 64],
-}
+BATCH_SIZES = {"ours": [None], "ctranslate2": [32, 64, 128], "ctranslate2_int8": [64], "transformers": [32, 64]}
 _translate = None
 
 
@@ -43,9 +38,7 @@ def measure(processes, parts, references, beams, singles):
     for engine in processes:
         trials = {size: call(engine, parts[0], size)[1] for size in BATCH_SIZES[engine]}
         batch[engine] = min(trials, key=trials.get)
-        compiling[engine] = (
-            f"{trials[None] - call(engine, parts[0], None)[1]:.1f}" if engine == "ours" else ""
-        )
+        compiling[engine] = f"{trials[None] - call(engine, parts[0], None)[1]:.1f}" if engine == "ours" else ""
     rounds = [{engine: call(engine, part, batch[engine]) for engine in processes} for part in parts[1:]]
     for engine, process in processes.items():
         outputs = [text for results in rounds for text in results[engine][0]]
@@ -84,35 +77,19 @@ def main():
     references = [line for start in range(1, count) for line in references[start::count][:size]]
 
     formats = {
-        "huggingface" if engine == "transformers" else "ctranslate2"
-        for engine in arguments.engines
-        if engine != "ours"
+        "huggingface" if engine == "transformers" else "ctranslate2" for engine in arguments.engines if engine != "ours"
     }
     print_machine(*(name for name in ("ctranslate2", "transformers") if name in arguments.engines))
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stored_prefix = in_own_process(engines.export, arguments.model, folder, formats)
         processes = {engine: stack.enter_context(own_process()) for engine in arguments.engines}
         for engine, process in processes.items():
-            process.submit(
-                load, engine, arguments.model, folder, arguments.source_prefix or stored_prefix
-            ).result()
+            process.submit(load, engine, arguments.model, folder, arguments.source_prefix or stored_prefix).result()
         rows = [
-            row
-            for beams in arguments.beams
-            for row in measure(processes, parts, references, beams, arguments.singles)
+            row for beams in arguments.beams for row in measure(processes, parts, references, beams, arguments.singles)
         ]
     print_table(
-        [
-            "Engine",
-            "Beam",
-            "Batch",
-            "Sentences a second",
-            "BLEU",
-            "One sentence, ms",
-            "Compiling, s",
-            "Peak GB",
-        ],
-        rows,
+        ["Engine", "Beam", "Batch", "Sentences a second", "BLEU", "One sentence, ms", "Compiling, s", "Peak GB"], rows
     )
 
 

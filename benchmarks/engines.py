@@ -37,9 +37,7 @@ def ctranslate2(model, folder, prefix, compute_type="float32"):
         sources = pieces.encode([f"{prefix} {sentence}".strip() for sentence in sentences], out_type=str)
         cap = max(map(len, sources)) * 3 // 2 + 50
         # It sorts by length itself.
-        results = translator.translate_batch(
-            sources, beam_size=beams, max_batch_size=batch, max_decoding_length=cap
-        )
+        results = translator.translate_batch(sources, beam_size=beams, max_batch_size=batch, max_decoding_length=cap)
         return [pieces.decode(result.hypotheses[0]) for result in results]
 
     return translate

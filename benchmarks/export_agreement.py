@@ -19,9 +19,7 @@ if __name__ == "__main__":
         model = arguments.model, folder, engines.export(arguments.model, folder, arguments.formats)
         expected = engines.ours(*model)(sentences, 1, None)
         for name in arguments.formats:
-            outputs = (engines.transformers if name == "huggingface" else engines.ctranslate2)(*model)(
-                sentences, 1, 64
-            )
+            outputs = (engines.transformers if name == "huggingface" else engines.ctranslate2)(*model)(sentences, 1, 64)
             differing = [pair for pair in zip(expected, outputs, strict=True) if pair[0] != pair[1]]
             print(f"{name}: {len(sentences) - len(differing)} of {len(sentences)} equal")
             for ours, theirs in differing[:3]:

@@ -20,7 +20,7 @@ def steps(data, run, on_gpu):
         return (gpu if on_gpu else cpu).split()
 
     validation = [data / "val.en.gz", data / "val.de.gz"]
-    small_run = "training.max_steps=30 model.num_encoder_layers=1 model.num_decoder_layers=1 data.valid=null decoding.max_length=20"
+    small_run = "training.max_steps=30 model.num_encoder_layers=1 data.valid=null decoding.max_length=20"
     return {
         "Tests": [
             "-m",
@@ -31,19 +31,9 @@ def steps(data, run, on_gpu):
             "-k",
             "fused or gpu",
         ],
-        "Fused and plain attention": [
-            "benchmarks/attention_speed.py",
-            *sized("", "--tokens 256 --lengths 64"),
-        ],
+        "Fused and plain attention": ["benchmarks/attention_speed.py", *sized("", "--tokens 256 --lengths 64")],
         "Training on Multi30k": [
-            *(
-                "-m",
-                "transformer_jax",
-                "train",
-                "configs/multi30k-quick.yaml",
-                f"data.dir={data}",
-                f"output_dir={run}",
-            ),
+            *("-m", "transformer_jax", "train", "configs/multi30k-quick.yaml", f"data.dir={data}", f"output_dir={run}"),
             *sized("training.log_every=400", small_run),
         ],
         "Decoding": [

@@ -54,11 +54,7 @@ def kill_once(folder, generator):
     assert process.poll() is None, "the run ended before it could be killed"
     process.kill()
     process.communicate()
-    print(
-        "killed; checkpoints:",
-        " ".join(sorted(path.name for path in folder.glob("checkpoints/*"))),
-        flush=True,
-    )
+    print("killed; checkpoints:", " ".join(sorted(path.name for path in folder.glob("checkpoints/*"))), flush=True)
 
 
 if __name__ == "__main__":

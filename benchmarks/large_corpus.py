@@ -16,13 +16,9 @@ def write_corpus(folder, pairs):
     random = np.random.RandomState(0)
     lengths = random.gamma(3.2, 7.8, pairs)
     for language, consonants in (("en", "bcdfghlmnprstvwy"), ("de", "bdfghklmnrßstwzj")):
-        syllables = np.array(
-            [a + b + c for a in consonants for b in "aeiou" for c in ("", "n", "r", "s")], object
-        )
+        syllables = np.array([a + b + c for a in consonants for b in "aeiou" for c in ("", "n", "r", "s")], object)
         sizes = 1 + (np.log10(np.arange(1, WORD_FORMS + 1)) / 1.6).astype(int)
-        words = np.array(
-            ["".join(syllables[random.randint(len(syllables), size=size)]) for size in sizes], object
-        )
+        words = np.array(["".join(syllables[random.randint(len(syllables), size=size)]) for size in sizes], object)
         with (folder / f"train.{language}").open("w", encoding="utf-8") as file:
             for chunk in np.array_split(lengths, max(1, pairs // 50_000)):
                 counts = np.maximum(1, chunk * random.lognormal(0, 0.12, len(chunk))).astype(int)
@@ -70,13 +66,5 @@ if __name__ == "__main__":
             in_own_process(write_corpus, Path(folder), pairs)
             megabytes = sum(path.stat().st_size for path in Path(folder).iterdir()) // 10**6
             rows.append((f"{pairs:,}", megabytes, *in_own_process(prepare_and_load, folder)))
-    header = [
-        "Pairs",
-        "MB",
-        "Tokens a target",
-        "Checking, s",
-        "Learning pieces, s",
-        "Tokenizing, s",
-        "In all, s",
-    ]
+    header = ["Pairs", "MB", "Tokens a target", "Checking, s", "Learning pieces, s", "Tokenizing, s", "In all, s"]
     print_table([*header, "Peak GB", "Loader, target tokens a second", "Slots filled"], rows)

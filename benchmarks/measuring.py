@@ -23,11 +23,7 @@ def in_own_process(function, *arguments):
 
 def peak_gigabytes():
     """Of this process's host memory."""
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        * (1 if platform.system() == "Darwin" else 1024)
-        / 1e9
-    )
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024) / 1e9
 
 
 def timed(function, *arguments):
@@ -50,9 +46,8 @@ def print_machine(*packages):
     name = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
     device, rate = in_own_process(product_rate)
     versions = ", ".join(f"{package} {importlib.metadata.version(package)}" for package in ("jax", *packages))
-    print(
-        f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores; {device} at {rate:,.0f} GFLOP/s; {versions}\n"
-    )
+    processor = name[1] if name else platform.machine()
+    print(f"{processor}, {os.cpu_count()} cores; {device} at {rate:,.0f} GFLOP/s; {versions}\n")
     return rate
 
 

@@ -25,9 +25,7 @@ def encoder_decoder(name, model, variables, tokenizer, inputs):
     ours = jax.jit(model.apply)(variables, ids.numpy(), ids.numpy(), mask.numpy())
     peer_tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     texts = [f"translate English to German: {text}" if "t5" in name else text for text in TEXTS]
-    outputs = peer.generate(
-        **peer_tokenizer(texts, padding=True, return_tensors="pt"), num_beams=1, max_new_tokens=40
-    )
+    outputs = peer.generate(**peer_tokenizer(texts, padding=True, return_tensors="pt"), num_beams=1, max_new_tokens=40)
     written = tj.Translator.load(name).translate(texts, beam_size=1, max_length=40)
     return (
         ours,
@@ -49,23 +47,13 @@ def gpt2(name, model, variables, tokenizer, inputs):
     prompts = [torch.tensor([tokenizer.encode(text)]) for text in TEXTS]
     theirs = [tokenizer.decode(peer.generate(ids, max_new_tokens=20)[0, ids.shape[1] :]) for ids in prompts]
     ours = jax.jit(model.apply)(variables, prompts[1].numpy())
-    return (
-        ours,
-        peer(prompts[1]).logits,
-        tj.generate(model, variables, tokenizer, TEXTS, max_length=20),
-        theirs,
-    )
+    return (ours, peer(prompts[1]).logits, tj.generate(model, variables, tokenizer, TEXTS, max_length=20), theirs)
 
 
 def vit(name, model, variables, tokenizer, inputs):
     images = np.random.RandomState(0).uniform(-1, 1, (2, 224, 224, 3)).astype(np.float32)
     peer = transformers.AutoModelForImageClassification.from_pretrained(name)
-    return (
-        jax.jit(model.apply)(variables, images),
-        peer(torch.tensor(images).permute(0, 3, 1, 2)).logits,
-        [],
-        [],
-    )
+    return (jax.jit(model.apply)(variables, images), peer(torch.tensor(images).permute(0, 3, 1, 2)).logits, [], [])
 
 
 MODELS = {
@@ -83,17 +71,11 @@ def compare(name):
     model, variables, tokenizer = tj.load(name)
     inputs = None
     if tokenizer:
-        assert (
-            tokenizer.encode_all(TEXTS) == transformers.AutoTokenizer.from_pretrained(name)(TEXTS).input_ids
-        )
+        assert tokenizer.encode_all(TEXTS) == transformers.AutoTokenizer.from_pretrained(name)(TEXTS).input_ids
         ids, mask = (torch.tensor(array).long() for array in tokenizer.encode_batch(TEXTS))
         inputs = transformers.BatchEncoding({"input_ids": ids, "attention_mask": mask})
-    ours, theirs, written, expected = MODELS.get(name, encoder_decoder)(
-        name, model, variables, tokenizer, inputs
-    )
-    same = (
-        f"{sum(a == b for a, b in zip(written, expected, strict=True))} of {len(written)}" if written else ""
-    )
+    ours, theirs, written, expected = MODELS.get(name, encoder_decoder)(name, model, variables, tokenizer, inputs)
+    same = f"{sum(a == b for a, b in zip(written, expected, strict=True))} of {len(written)}" if written else ""
     return name, f"{abs(np.asarray(ours) - theirs.numpy()).max() / theirs.abs().max():.1e}", same
 
 
@@ -101,6 +83,4 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print_table(
-        ["Model", "Difference", "Equal greedy texts"], [compare(name) for name in sys.argv[1:] or MODELS]
-    )
+    print_table(["Model", "Difference", "Equal greedy texts"], [compare(name) for name in sys.argv[1:] or MODELS])

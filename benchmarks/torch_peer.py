@@ -14,9 +14,7 @@ class Peer(nn.Module):
         super().__init__()
         self.table, self.drop = nn.Embedding(vocab_size, d_model), nn.Dropout(0.1)
         nn.init.normal_(self.table.weight, std=d_model**-0.5)
-        self.stacks = nn.Transformer(
-            d_model, num_heads, num_encoder_layers, num_decoder_layers, d_ff, batch_first=True
-        )
+        self.stacks = nn.Transformer(d_model, num_heads, num_encoder_layers, num_decoder_layers, d_ff, batch_first=True)
         # The paper has no dropout inside attention or the feed-forward block, and neither has ours.
         for layer in (*self.stacks.encoder.layers, *self.stacks.decoder.layers):
             layer.dropout = nn.Identity()
@@ -33,12 +31,7 @@ class Peer(nn.Module):
         )
         causal = self.stacks.generate_square_subsequent_mask(tgt.shape[1], src.device)
         hidden = self.stacks(
-            x,
-            y,
-            tgt_mask=causal,
-            tgt_is_causal=True,
-            src_key_padding_mask=src == 0,
-            memory_key_padding_mask=src == 0,
+            x, y, tgt_mask=causal, tgt_is_causal=True, src_key_padding_mask=src == 0, memory_key_padding_mask=src == 0
         )
         logits = hidden.flatten(0, 1) @ self.table.weight.T
         return nn.functional.cross_entropy(logits, labels.flatten(), ignore_index=0, label_smoothing=0.1)

@@ -31,9 +31,7 @@ def ours(arguments, sources, targets, tokenizer_file):
     tokenizer = tj.Tokenizer.load(tokenizer_file)
     tables = {"src_vocab_size": tokenizer.vocab_size, "tgt_vocab_size": tokenizer.vocab_size}
     config = tj.TransformerConfig(**SIZES[arguments.size], **tables, share_embeddings=True, tie_output=True)
-    model, _ = fit_to_device(
-        tj.Transformer(config), Training(precision=arguments.precision), jax.devices()[0]
-    )
+    model, _ = fit_to_device(tj.Transformer(config), Training(precision=arguments.precision), jax.devices()[0])
     batches = list(
         itertools.islice(
             tj.make_batches(sources, targets, tokenizer, batch_tokens=arguments.batch_tokens), arguments.steps
@@ -56,9 +54,7 @@ def ours(arguments, sources, targets, tokenizer_file):
 def pytorch(arguments, sources, targets, tokenizer_file, compiled):
     from torch_peer import measure
 
-    return *measure(
-        SIZES[arguments.size], arguments, sources, targets, tokenizer_file, compiled
-    ), peak_gigabytes()
+    return *measure(SIZES[arguments.size], arguments, sources, targets, tokenizer_file, compiled), peak_gigabytes()
 
 
 def main():
@@ -79,9 +75,7 @@ def main():
     print_machine("torch")
     sources, targets = read_aligned(arguments.data / "train.en.gz", arguments.data / "train.de.gz")
     with tempfile.TemporaryDirectory() as folder:
-        Tokenizer.train(sources + targets, arguments.vocab_size).save(
-            tokenizer_file := Path(folder, "pieces.model")
-        )
+        Tokenizer.train(sources + targets, arguments.vocab_size).save(tokenizer_file := Path(folder, "pieces.model"))
         results = {"ours": in_own_process(ours, arguments, sources, targets, tokenizer_file)}
         for peer in sorted(arguments.peers, key=lambda peer: peer != "eager"):
             os.environ |= {} if peer == "eager" else TUNED_ALLOCATOR
@@ -89,8 +83,7 @@ def main():
                 pytorch, arguments, sources, targets, tokenizer_file, peer == "compiled"
             )
     rows = [
-        (name, f"{speed:,.0f}", f"{warming:.1f}", f"{peak:.2f}")
-        for name, (speed, warming, peak) in results.items()
+        (name, f"{speed:,.0f}", f"{warming:.1f}", f"{peak:.2f}") for name, (speed, warming, peak) in results.items()
     ]
     print_table(["", "Target tokens a second", "Warm-up with compiling, s", "Peak host GB"], rows)
 

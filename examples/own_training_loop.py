@@ -14,9 +14,7 @@ batches = tj.make_batches(sources, targets, tokenizer, batch_tokens=512)
 
 size = tokenizer.vocab_size
 layers = {"num_encoder_layers": 1, "num_decoder_layers": 1, "pre_norm": True}
-model = tj.Transformer(
-    tj.TransformerConfig(src_vocab_size=size, tgt_vocab_size=size, d_model=64, d_ff=128, **layers)
-)
+model = tj.Transformer(tj.TransformerConfig(src_vocab_size=size, tgt_vocab_size=size, d_model=64, d_ff=128, **layers))
 first = next(batches)
 variables = jax.jit(model.init)(jax.random.key(0), first.src, first.tgt)
 

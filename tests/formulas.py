@@ -1,4 +1,4 @@
-"""The model from its formulas, in float64 NumPy, for one unpadded sentence at a time. It shares no code with the package."""
+"""The model from its formulas, in float64 NumPy, for one unpadded sentence at a time."""
 
 import math
 
@@ -32,16 +32,12 @@ def norm(c, p, x):
     x = np.asarray(x, np.float64)
     if c.norm == "rms":
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + c.norm_epsilon) * p["scale"]
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + c.norm_epsilon) * p[
-        "scale"
-    ] + p["bias"]
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + c.norm_epsilon) * p["scale"] + p["bias"]
 
 
 def rotated(x, base):
     half = x.shape[1] // 2
-    turned = (x[:, :half] + 1j * x[:, half:]) * np.exp(
-        1j * np.outer(range(len(x)), base ** (-np.arange(half) / half))
-    )
+    turned = (x[:, :half] + 1j * x[:, half:]) * np.exp(1j * np.outer(range(len(x)), base ** (-np.arange(half) / half)))
     return np.hstack([turned.real, turned.imag])
 
 
@@ -62,9 +58,7 @@ def attention(c, p, x, memory, mask=True, bias=None, rotary=False):
         k, v = (linear(p[name], memory)[:, group * width :][:, :width] for name in ("key", "value"))
         if rotary:
             q, k = rotated(q, c.rotary_base), rotated(k, c.rotary_base)
-        scores = q @ k.T / (math.sqrt(width) if c.scale_attention else 1) + (
-            0 if bias is None else bias[..., head]
-        )
+        scores = q @ k.T / (math.sqrt(width) if c.scale_attention else 1) + (0 if bias is None else bias[..., head])
         weights.append(softmax(np.where(mask, scores, -np.inf)))
         heads.append(weights[-1] @ v)
     return linear(p["output"], np.hstack(heads)), np.stack(weights)
@@ -81,9 +75,7 @@ def mixture(c, p, token):
     probabilities = softmax(linear(p["router"], token))
     total = 0
     for e in np.argsort(-probabilities)[: c.experts_per_token]:
-        expert = {
-            layer: {name: weight[e] for name, weight in own.items()} for layer, own in p["experts"].items()
-        }
+        expert = {layer: {name: weight[e] for name, weight in own.items()} for layer, own in p["experts"].items()}
         total += probabilities[e] * feed_forward(c, expert, token)
     return total
 
@@ -116,9 +108,7 @@ def stack(c, p, x, memory=None):
 
 
 def table(c, p, side):
-    rows = np.array(
-        (p["shared_embedding"] if c.share_embeddings else p[side]["tokens"])["embedding"], np.float64
-    )
+    rows = np.array((p["shared_embedding"] if c.share_embeddings else p[side]["tokens"])["embedding"], np.float64)
     if c.padding_idx is not None:
         rows[c.padding_idx] = 0
     return rows
@@ -131,9 +121,7 @@ def embed(c, p, side, ids):
     )
     if c.positions == "learned":
         x = x + p[side]["positions"]["embedding"][: len(ids)]
-    x = x + {"sinusoidal": waves, "sines_then_cosines": np.hstack([waves[:, ::2], waves[:, 1::2]])}.get(
-        c.positions, 0
-    )
+    x = x + {"sinusoidal": waves, "sines_then_cosines": np.hstack([waves[:, ::2], waves[:, 1::2]])}.get(c.positions, 0)
     return norm(c, p[side]["norm"], x) if c.embedding_norm else x
 
 
@@ -141,6 +129,4 @@ def transformer(c, p, src, tgt):
     memory = stack(c, p["encoder"], embed(c, p, "src_embedding", src))
     x = stack(c, p["decoder"], embed(c, p, "tgt_embedding", tgt), memory)
     kernel = table(c, p, "tgt_embedding").T if c.tie_output else p["output"]["kernel"]
-    return x / (math.sqrt(c.d_model) if c.scale_output else 1) @ kernel + (
-        p["output"]["bias"] if c.output_bias else 0
-    )
+    return x / (math.sqrt(c.d_model) if c.scale_output else 1) @ kernel + (p["output"]["bias"] if c.output_bias else 0)

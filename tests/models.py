@@ -11,8 +11,14 @@ SIZES = {
 }  # fmt: skip
 VARIANTS = {
     "paper": {"src_vocab_size": 19},
-    "pre_norm_tied": {"pre_norm": True, "share_embeddings": True, "tie_output": True, "padding_idx": 3, "positions": "sines_then_cosines"},
-    "learned": {"positions": "learned", "embedding_norm": True, "activation": "gelu", "final_norm": True, "scale_embeddings": False},
+    "pre_norm_tied": {
+        "pre_norm": True, "share_embeddings": True, "tie_output": True, "padding_idx": 3,
+        "positions": "sines_then_cosines",
+    },
+    "learned": {
+        "positions": "learned", "embedding_norm": True, "activation": "gelu", "final_norm": True,
+        "scale_embeddings": False,
+    },
     "relative": {
         "positions": "relative", "relative_buckets": 8, "relative_max_distance": 6, "norm": "rms", "pre_norm": True,
         "use_bias": False, "gated": True, "activation": "gelu_tanh", "d_head": 6, "scale_attention": False,

@@ -28,18 +28,10 @@ def test_the_example_script_trains_saves_and_translates(tmp_path, pairs):
         [sys.executable, script, *files, "120"], cwd=tmp_path, capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stderr
-    assert (
-        result.stdout.splitlines()[-1] == pairs[0][1]
-        and tj.load(tmp_path / "my-model")[0].config.d_model == 64
-    )
+    assert result.stdout.splitlines()[-1] == pairs[0][1] and tj.load(tmp_path / "my-model")[0].config.d_model == 64
 
 
 def test_the_shim_and_the_version(command):
-    result = subprocess.run(
-        [sys.executable, "train.py", "absent.yaml"], capture_output=True, text=True, check=False
-    )
-    assert (result.returncode, result.stderr) == (
-        2,
-        "error: cannot read absent.yaml: No such file or directory\n",
-    )
+    result = subprocess.run([sys.executable, "train.py", "absent.yaml"], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (2, "error: cannot read absent.yaml: No such file or directory\n")
     assert command("--version").ok().out == f"transformer-jax {tj.__version__}\n"

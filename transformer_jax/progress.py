@@ -12,9 +12,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 
 @contextlib.contextmanager
-def progress_bar(
-    title: str, total: int | None, done: int = 0, *, shown: bool = True
-) -> Iterator[Callable[..., None]]:
+def progress_bar(title: str, total: int | None, done: int = 0, *, shown: bool = True) -> Iterator[Callable[..., None]]:
     """Yields `update(done, note="")`. The bar is drawn only on a terminal, and only if messages are on."""
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

@@ -52,13 +52,9 @@ def shardings(tree: Any, mesh: Mesh, rules: Rules = SHARDING_RULES) -> Any:
 
     def by_rule(path: tuple, leaf: Any) -> NamedSharding:
         name, shape = jax.tree_util.keystr(path, simple=True, separator="/"), getattr(leaf, "shape", ())
-        axes = next(
-            (axes for pattern, axes in rules if re.search(pattern, name) and len(axes) <= len(shape)), ()
-        )
+        axes = next((axes for pattern, axes in rules if re.search(pattern, name) and len(axes) <= len(shape)), ())
         axes = (None,) * (len(shape) - len(axes)) + tuple(axes)
-        fitting = (
-            axis if _divides(mesh, axis, size) else None for axis, size in zip(axes, shape, strict=True)
-        )
+        fitting = (axis if _divides(mesh, axis, size) else None for axis, size in zip(axes, shape, strict=True))
         return NamedSharding(mesh, PartitionSpec(*fitting))
 
     return jax.tree.map_with_path(by_rule, tree)
@@ -77,9 +73,7 @@ def batch_sharding(mesh: Mesh, row_axis: int = 0) -> NamedSharding:
 def mesh_of(tree: Any) -> Mesh | None:
     """The mesh that the arrays lie on, if they lie on more than one device."""
     sharding = getattr(jax.tree.leaves(tree)[0], "sharding", None)
-    several = (
-        isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh) and sharding.mesh.size > 1
-    )
+    several = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh) and sharding.mesh.size > 1
     return sharding.mesh if several else None  # type: ignore[union-attr, return-value]
 
 
@@ -90,10 +84,7 @@ def constrained(tree: Tree, mesh: Mesh | None, rules: Rules = SHARDING_RULES) ->
 
 def gathered(weights: Tree, mesh: Mesh | None) -> Tree:
     """The weights as products use them. Left split over `fsdp`, they could make XLA move activations instead."""
-    rules = [
-        (pattern, tuple(None if axis == "fsdp" else axis for axis in axes))
-        for pattern, axes in SHARDING_RULES
-    ]
+    rules = [(pattern, tuple(None if axis == "fsdp" else axis for axis in axes)) for pattern, axes in SHARDING_RULES]
     return constrained(weights, mesh, rules)
 
 

@@ -23,23 +23,15 @@ def folder(trained_run, tmp_path):
 def test_a_model_comes_back_from_a_relative_path_with_spaces(variant, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, variables = random_model(**VARIANTS[variant])
-    tj.save(
-        "my models/first one",
-        model.clone(dtype=jax.numpy.bfloat16),
-        jax.tree.map(np.asfortranarray, variables),
-    )
+    tj.save("my models/first one", model.clone(dtype=jax.numpy.bfloat16), jax.tree.map(np.asfortranarray, variables))
     loaded, weights, tokenizer = tj.load("my models/first one")
     assert loaded == model and tokenizer is None
     assert_trees_equal(weights, variables)
 
 
-def test_a_moved_read_only_run_loads_without_its_data_and_is_not_written_to(
-    trained_run, tmp_path, monkeypatch
-):
+def test_a_moved_read_only_run_loads_without_its_data_and_is_not_written_to(trained_run, tmp_path, monkeypatch):
     moved = Path(
-        shutil.copytree(
-            trained_run, tmp_path / "moved run", ignore=shutil.ignore_patterns("synthetic", "cache")
-        )
+        shutil.copytree(trained_run, tmp_path / "moved run", ignore=shutil.ignore_patterns("synthetic", "cache"))
     )
     monkeypatch.chdir(tmp_path)
     for path in (moved, *moved.rglob("*")):
@@ -57,10 +49,7 @@ def test_a_moved_read_only_run_loads_without_its_data_and_is_not_written_to(
     [
         (lambda tensors: tensors.pop(KERNEL), f"{KERNEL} is missing"),
         (lambda tensors: tensors.update(stray=np.zeros(2, np.float32)), "stray is not expected"),
-        (
-            lambda tensors: tensors.update({KERNEL: tensors[KERNEL].reshape(16, 64)}),
-            rf"{KERNEL} has shape \[16, 64\]",
-        ),
+        (lambda tensors: tensors.update({KERNEL: tensors[KERNEL].reshape(16, 64)}), rf"{KERNEL} has shape \[16, 64\]"),
     ],
 )
 def test_a_wrong_tensor_is_refused_by_name(folder, damage, message):
@@ -111,9 +100,7 @@ def test_saving_refuses_the_wrong_variables_and_a_strangers_files(tmp_path):
 
 def test_average_is_the_mean_of_the_last_checkpoints(trained_run, tmp_path, command):
     command("average", trained_run, tmp_path / "mean", "--last", 2).ok()
-    expected = jax.tree.map(
-        lambda a, b: (a + b) / 2, *(tj.load(trained_run, step=step)[1] for step in (160, 240))
-    )
+    expected = jax.tree.map(lambda a, b: (a + b) / 2, *(tj.load(trained_run, step=step)[1] for step in (160, 240)))
     assert_trees_close(tj.load(tmp_path / "mean")[1], expected, atol=1e-7)
     command("average", trained_run, tmp_path / "mean").refused("already exists")
     command("average", trained_run, tmp_path / "other", "--last", 4).refused("has 3 checkpoints")

@@ -26,9 +26,7 @@ def test_any_tree_comes_back_at_the_latest_or_a_chosen_step(tmp_path, monkeypatc
         tj.save_state("my checkpoints", step, tree(step))
     for step, expected in ((None, tree(10)), (9, tree(9))):
         restored = tj.restore_state("my checkpoints", like=tree(0), step=step)
-        assert (
-            restored.pop("key") == expected.pop("key") and restored["state"].params["w"].dtype == jnp.bfloat16
-        )
+        assert restored.pop("key") == expected.pop("key") and restored["state"].params["w"].dtype == jnp.bfloat16
         assert_trees_equal(restored, expected)
 
 
@@ -40,10 +38,7 @@ def test_mistakes_are_refused_and_lose_nothing(tmp_path):
         tj.save_state(tmp_path, 1, {"w": jnp.zeros(2)})
     with pytest.raises(tj.InputError, match=r"w has shape \[2\]"):
         tj.restore_state(tmp_path, like={"w": jnp.ones(3)})
-    assert tj.restore_state(tmp_path, like={"w": jax.ShapeDtypeStruct((2,), jnp.float32)})["w"].tolist() == [
-        1,
-        1,
-    ]
+    assert tj.restore_state(tmp_path, like={"w": jax.ShapeDtypeStruct((2,), jnp.float32)})["w"].tolist() == [1, 1]
     for data in tmp_path.glob("1/state/**/d/*"):
         data.write_bytes(data.read_bytes()[:10])
     with pytest.raises(tj.InputError, match=re.escape(str(tmp_path / "1"))):

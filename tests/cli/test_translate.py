@@ -18,10 +18,7 @@ def test_one_line_comes_out_for_each_line_in(trained_run, translator, command, m
     result = command("translate", trained_run, stdin=text.encode()).ok()
     dog, blank, spaces, long, odd, man, end = result.out.split("\n")
     assert (
-        [dog, man] == translator.translate([DOG, MAN], batch_size=7)
-        and long
-        and odd
-        and blank == spaces == end == ""
+        [dog, man] == translator.translate([DOG, MAN], batch_size=7) and long and odd and blank == spaces == end == ""
     )
     assert "warning: line 4: the source is cut to 120 tokens" in result.err
 
@@ -29,27 +26,13 @@ def test_one_line_comes_out_for_each_line_in(trained_run, translator, command, m
 def test_gzipped_files_and_n_best_as_json_lines(trained_run, translator, tmp_path, command):
     (tmp_path / "in.gz").write_bytes(gzip.compress(f"{DOG}\n".encode()))
     command(
-        "translate",
-        trained_run,
-        "--input",
-        tmp_path / "in.gz",
-        "--output",
-        tmp_path / "out.gz",
-        "--n-best",
-        4,
+        "translate", trained_run, "--input", tmp_path / "in.gz", "--output", tmp_path / "out.gz", "--n-best", 4
     ).ok()
     record = json.loads(gzip.decompress((tmp_path / "out.gz").read_bytes()))
     assert record["line"] == 1 and [one["text"] for one in record["hypotheses"]] == [
         one.text for one in translator.n_best([DOG], 4)[0]
     ]
-    assert record["hypotheses"][0].keys() == {
-        "text",
-        "ids",
-        "score",
-        "token_scores",
-        "log_probability",
-        "hit_cap",
-    }
+    assert record["hypotheses"][0].keys() == {"text", "ids", "score", "token_scores", "log_probability", "hit_cap"}
 
 
 def test_a_glossary_and_prefixes_come_from_files(trained_run, tmp_path, command):
@@ -101,9 +84,7 @@ def test_a_slow_pipe_gets_each_answer_before_it_sends_the_next_line(trained_run,
 
 def test_an_endless_stream_is_read_only_a_little_ahead():
     read = []
-    chunks = chunks_as_they_come(
-        (read.append(number) or number for number in range(10**9)), 10, patience=None
-    )
+    chunks = chunks_as_they_come((read.append(number) or number for number in range(10**9)), 10, patience=None)
     assert [next(chunks), next(chunks)] == [list(range(10)), list(range(10, 20))] and len(read) <= 31
 
 
@@ -114,9 +95,7 @@ def test_validation_evaluate_and_the_sacrebleu_command_agree(trained_run, tmp_pa
     )
     outputs = command("translate", trained_run, "--input", source).ok().out
     scorer = [sys.executable, "-m", "sacrebleu", reference, "-m", "bleu", "chrf", "-w", "6"]
-    bleu, chrf = json.loads(
-        subprocess.run(scorer, input=outputs, capture_output=True, text=True, check=True).stdout
-    )
+    bleu, chrf = json.loads(subprocess.run(scorer, input=outputs, capture_output=True, text=True, check=True).stdout)
     assert (report["bleu"], report["chrf"]) == pytest.approx((bleu["score"], chrf["score"]), abs=1e-5)
     assert report["bleu_signature"] == bleu["signature"]
     assert report["bleu"] == max(record["valid_bleu"] for record in records(trained_run, "valid_bleu"))
@@ -139,7 +118,6 @@ def test_validation_evaluate_and_the_sacrebleu_command_agree(trained_run, tmp_pa
 def test_score_writes_each_pairs_log_probability(trained_run, translator, tmp_path, command):
     source, target = write_pairs(tmp_path / "a", [(DOG, "Der Hund sieht eine Katze."), (DOG, "Katze Katze.")])
     right, wrong = map(
-        json.loads,
-        command("score", trained_run, "--source", source, "--target", target).ok().out.splitlines(),
+        json.loads, command("score", trained_run, "--source", source, "--target", target).ok().out.splitlines()
     )
     assert right["score"] == translator.score([DOG], ["Der Hund sieht eine Katze."])[0].score > wrong["score"]

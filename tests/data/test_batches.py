@@ -16,10 +16,7 @@ from transformer_jax.data.encoded import EncodedCorpus, Sentences, encode_cached
 def numbered_corpus(lengths, first=10):
     """Every token of pair `i` is `first + i`."""
     return EncodedCorpus(
-        *(
-            Sentences.from_lists([[first + i] * pair[side] for i, pair in enumerate(lengths)])
-            for side in (0, 1)
-        )
+        *(Sentences.from_lists([[first + i] * pair[side] for i, pair in enumerate(lengths)]) for side in (0, 1))
     )
 
 
@@ -37,26 +34,19 @@ def unpack(batch):
             yield batch.src[row, src].tolist(), batch.tgt[row, tgt].tolist(), batch.labels[row, tgt].tolist()
 
 
-@given(
-    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=80), st.integers(40, 400)
-)
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=80), st.integers(40, 400))
 def test_an_epoch_has_every_pair_once_and_whole_in_batches_of_one_shape(lengths, batch_tokens):
     epoch = list(first_epoch(Batcher([numbered_corpus(lengths)], batch_tokens, start_id=2)))
     expected = [([10 + i] * s, [2] + [10 + i] * (t - 1), [10 + i] * t) for i, (s, t) in enumerate(lengths)]
     assert sorted(pair for batch in epoch for pair in unpack(batch)) == expected
-    assert (
-        len({(batch.src.shape, batch.tgt.shape) for batch in epoch}) == 1
-        and epoch[0].tgt.size <= batch_tokens
-    )
+    assert len({(batch.src.shape, batch.tgt.shape) for batch in epoch}) == 1 and epoch[0].tgt.size <= batch_tokens
 
 
 @pytest.mark.parametrize(("mean", "spread"), [(16, 0.35), (28, 0.6)])
 def test_sentences_of_natural_lengths_fill_nine_tenths_of_the_slots(mean, spread):
     random = np.random.RandomState(0)
     sources = random.lognormal(np.log(mean), spread, 8000)
-    lengths = (
-        np.stack([sources, sources * random.lognormal(0.05, 0.15, 8000)], axis=1).clip(2, 200).astype(int)
-    )
+    lengths = np.stack([sources, sources * random.lognormal(0.05, 0.15, 8000)], axis=1).clip(2, 200).astype(int)
     epoch = list(first_epoch(Batcher([numbered_corpus(lengths)], 2304, start_id=2)))
     assert np.mean([batch.tgt_segments > 0 for batch in epoch]) > 0.9
 
@@ -96,9 +86,7 @@ def test_make_batches_drops_a_pair_whole_if_a_side_is_empty_or_long(tokenizer):
         tj.make_batches(sources, targets[:4], tokenizer)
 
 
-def test_the_cache_follows_text_and_tokenizer_and_an_interrupted_build_is_not_used(
-    tmp_path, pairs, tokenizer
-):
+def test_the_cache_follows_text_and_tokenizer_and_an_interrupted_build_is_not_used(tmp_path, pairs, tokenizer):
     corpus, cache, builds = Corpus.open(*write_pairs(tmp_path / "a", pairs)), tmp_path / "cache", []
 
     def interrupt(done):
@@ -107,9 +95,7 @@ def test_the_cache_follows_text_and_tokenizer_and_an_interrupted_build_is_not_us
     with pytest.raises(KeyboardInterrupt):
         encode_cached(corpus, tokenizer, cache, interrupt)
     encoded = encode_cached(corpus, tokenizer, cache, builds.append)
-    assert encoded.target.ids.tolist() == [
-        token for _, target in pairs for token in tokenizer.encode_target(target)
-    ]
+    assert encoded.target.ids.tolist() == [token for _, target in pairs for token in tokenizer.encode_target(target)]
     encode_cached(Corpus.open(*write_pairs(tmp_path / "renamed", pairs)), tokenizer, cache, builds.append)
     assert builds == [300]
     encode_cached(Corpus.open(*write_pairs(tmp_path / "a", pairs[::-1])), tokenizer, cache, builds.append)

@@ -61,8 +61,5 @@ def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, comman
                 archive.addfile(entry, io.BytesIO(text.encode()))
     command("download", "wmt14", folder, "--mirror", url).ok()
     inputs = Inputs.open(read_config("configs/base.yaml", [f"data.dir={folder}"]).data)
-    assert (inputs.train[0].size, inputs.valid.size) == (6, 2) and next(iter(inputs.train[0])) == (
-        "a\ren",
-        "a\rde",
-    )
+    assert (inputs.train[0].size, inputs.valid.size) == (6, 2) and next(iter(inputs.train[0])) == ("a\ren", "a\rde")
     assert (folder / "newstest2014.de").read_text() == "de & co\n"

@@ -29,10 +29,7 @@ def test_a_small_corpus_gives_a_smaller_vocabulary(pairs, algorithm):
 def test_an_alphabet_larger_than_the_vocabulary_falls_back_on_bytes():
     lines = ["".join(chr(0x4E00 + start + i) for i in range(10)) for start in range(0, 3000, 10)]
     tokenizer = tj.Tokenizer.train(lines, 1000)
-    assert (
-        tokenizer.vocab_size <= 1000
-        and [tokenizer.decode(ids) for ids in tokenizer.encode_all(lines)] == lines
-    )
+    assert tokenizer.vocab_size <= 1000 and [tokenizer.decode(ids) for ids in tokenizer.encode_all(lines)] == lines
 
 
 def test_ten_million_lines_give_a_bounded_even_seeded_sample():
@@ -51,8 +48,7 @@ def test_a_batch_is_padded_and_a_prefix_goes_before_sources_only(tokenizer):
     prefixed = tokenizer.with_source_prefix("to German: ")
     assert prefixed.encode("A dog.") == tokenizer.encode("to German: A dog.")
     assert (
-        prefixed.encode_target("A dog.") == tokenizer.encode("A dog.")
-        and prefixed.fingerprint != tokenizer.fingerprint
+        prefixed.encode_target("A dog.") == tokenizer.encode("A dog.") and prefixed.fingerprint != tokenizer.fingerprint
     )
 
 

@@ -37,9 +37,7 @@ def search(table, rows=1, prefix=None, **options):
     found = jax.device_get(compiled_search(len(table), rows, tuple(options.items()))(table, prefix))
     hypotheses = zip(*(array.reshape(-1, *array.shape[2:]) for array in found), strict=True)
     return [
-        (tokens[:n].tolist(), raw.sum(), score, cap)
-        for tokens, raw, n, score, cap in hypotheses
-        if score != -np.inf
+        (tokens[:n].tolist(), raw.sum(), score, cap) for tokens, raw, n, score, cap in hypotheses if score != -np.inf
     ]
 
 
@@ -57,9 +55,7 @@ def token_scores(table, tokens):
 
 
 def every_output(length):
-    ended = [
-        [*words, EOS] for count in range(1, length) for words in itertools.product((A, B, C), repeat=count)
-    ]
+    ended = [[*words, EOS] for count in range(1, length) for words in itertools.product((A, B, C), repeat=count)]
     return ended + [list(words) for words in itertools.product((A, B, C), repeat=length)]
 
 
@@ -85,27 +81,18 @@ def test_a_wide_beam_with_exact_stopping_is_exhaustive_search(options, seed):
     table, settings = random_table(seed), tj.DecodingOptions(**options)
 
     def ranking_score(tokens):
-        factors = [
-            settings.repetition_penalty if token in tokens[:index] else 1
-            for index, token in enumerate(tokens)
-        ]
-        penalty = (
-            (settings.length_offset + len(tokens)) / (settings.length_offset + 1)
-        ) ** settings.length_penalty
+        factors = [settings.repetition_penalty if token in tokens[:index] else 1 for index, token in enumerate(tokens)]
+        penalty = ((settings.length_offset + len(tokens)) / (settings.length_offset + 1)) ** settings.length_penalty
         return np.dot(token_scores(table, tokens), factors) / penalty
 
     allowed = [tokens for tokens in every_output(4) if len(tokens) > settings.min_length]
     allowed = [
-        tokens
-        for tokens in allowed
-        if not (settings.no_repeat_ngram and repeats(tokens, settings.no_repeat_ngram))
+        tokens for tokens in allowed if not (settings.no_repeat_ngram and repeats(tokens, settings.no_repeat_ngram))
     ]
     found = search(table, beam_size=108, n_best=3, exact_stopping=True, **options)
     assert [tokens for tokens, *_ in found] == sorted(allowed, key=ranking_score, reverse=True)[:3]
     for tokens, raw, score, hit_cap in found:
-        assert (raw, score) == pytest.approx(
-            (sum(token_scores(table, tokens)), ranking_score(tokens)), abs=1e-4
-        )
+        assert (raw, score) == pytest.approx((sum(token_scores(table, tokens)), ranking_score(tokens)), abs=1e-4)
         assert hit_cap == (EOS not in tokens)
 
 
@@ -159,11 +146,7 @@ def test_an_output_is_not_empty_and_ends_cleanly_when_every_token_is_banned(opti
 def test_each_row_starts_with_its_own_prefix():
     table = random_table(3, 6)
     found = search(table, rows=3, prefix=np.array([[C, C, A], [B, -1, -1], [-1, -1, -1]]), beam_size=2)
-    assert (
-        found[0][0][:3] == [C, C, A]
-        and found[1][0][0] == B
-        and found[2][0] == search(table, beam_size=2)[0][0]
-    )
+    assert found[0][0][:3] == [C, C, A] and found[1][0][0] == B and found[2][0] == search(table, beam_size=2)[0][0]
     assert found[0][1] == pytest.approx(sum(token_scores(table, found[0][0])), abs=1e-5)
 
 

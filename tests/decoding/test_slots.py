@@ -23,8 +23,7 @@ def random_sources(lengths):
 def slot_search(model, variables, requests, batch_size, steady=False, **options):
     program = Program((model,), tj.DecodingOptions(**options), START, EOS, None)
     found = {
-        r.index: h
-        for r, h in SlotDecoder(program, (variables,), np.zeros(23, bool), batch_size, steady).run(requests)
+        r.index: h for r, h in SlotDecoder(program, (variables,), np.zeros(23, bool), batch_size, steady).run(requests)
     }
     return [found[index].tokens[0, : found[index].lengths[0]].tolist() for index in range(len(requests))]
 
@@ -39,14 +38,10 @@ def plain_search(model, variables, sources, cap, **options):
         return tj.beam_search(step, cache, np.full(len(src), START), eos_id=EOS, max_length=cap, **options)
 
     found = jax.device_get(run(*pad(sources, 0)))
-    return [
-        tokens[0, : lengths[0]].tolist() for tokens, lengths in zip(found.tokens, found.lengths, strict=True)
-    ]
+    return [tokens[0, : lengths[0]].tolist() for tokens, lengths in zip(found.tokens, found.lengths, strict=True)]
 
 
-@pytest.mark.parametrize(
-    ("variant", "beam_size"), [("paper", 1), ("relative", 3), ("rotary", 2), ("experts", 2)]
-)
+@pytest.mark.parametrize(("variant", "beam_size"), [("paper", 1), ("relative", 3), ("rotary", 2), ("experts", 2)])
 def test_refilled_slots_give_what_the_plain_search_does(variant, beam_size):
     model, variables = random_model(**{**VARIANTS[variant], "output_bias": True, "num_decoder_layers": 1})
     variables["params"]["output"]["bias"][EOS] += 1
@@ -72,9 +67,7 @@ def test_growing_shrinking_and_restarting_change_nothing(steady):
 def test_required_terms_appear_and_leave_other_sentences_alone():
     model, variables = random_model(num_decoder_layers=1)
     random, sources = np.random.RandomState(1), random_sources(range(1, 25))
-    terms = [
-        [random.randint(3, 7, random.randint(1, 4)).tolist() for _ in range(index % 4)] for index in range(24)
-    ]
+    terms = [[random.randint(3, 7, random.randint(1, 4)).tolist() for _ in range(index % 4)] for index in range(24)]
     requests = [Request(index, sources[index], 12, terms=terms[index]) for index in range(24)]
     found = slot_search(model, variables, requests, 3, beam_size=2)
     assert all(bytes(term) in bytes(tokens) for tokens, own in zip(found, terms, strict=True) for term in own)

@@ -11,11 +11,7 @@ from transformer_jax.inference.attention_pictures import render
 from transformer_jax.inference.loading import load_bundle
 
 TOKENS = ["</script><script>document.title='run'</script>", "$x$", "狗", "<b>&amp;", "$\\frac$"]
-MAPS = [
-    AttentionMap(
-        "Cross attention", TOKENS, TOKENS, formulas.softmax(np.random.RandomState(0).randn(2, 3, 5, 5))
-    )
-]
+MAPS = [AttentionMap("Cross attention", TOKENS, TOKENS, formulas.softmax(np.random.RandomState(0).randn(2, 3, 5, 5)))]
 
 
 def test_the_maps_are_the_models_weights_and_bytes_are_labelled_with_their_character(trained_run):
@@ -31,19 +27,15 @@ def test_the_maps_are_the_models_weights_and_bytes_are_labelled_with_their_chara
 
 
 def test_tokens_are_text_in_an_svg():
-    assert set(TOKENS) <= {
-        element.text for element in ET.fromstring(render(MAPS, "svg")).iterfind(".//{*}text")
-    }
+    assert set(TOKENS) <= {element.text for element in ET.fromstring(render(MAPS, "svg")).iterfind(".//{*}text")}
 
 
 def test_the_command_draws_a_png_and_refuses_what_it_cannot(trained_run, tmp_path, command):
-    command(
-        "attention", trained_run, "A $x$ dog <script>", "-o", tmp_path / "a.png", "--layer", 1, "--head", 2
-    ).ok()
+    command("attention", trained_run, "A $x$ dog <script>", "-o", tmp_path / "a.png", "--layer", 1, "--head", 2).ok()
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    command(
-        "attention", trained_run, "A dog.", "--target", "Ein Hund.", "--head", 5, "-o", tmp_path / "a.svg"
-    ).refused("--head", "1 to 4")
+    command("attention", trained_run, "A dog.", "--target", "Ein Hund.", "--head", 5, "-o", tmp_path / "a.svg").refused(
+        "--head", "1 to 4"
+    )
     command("attention", trained_run, "A dog.", "-o", tmp_path / "a.jpg").refused("a.jpg", ".svg")
     command("attention", trained_run, "dog " * 200, "-o", tmp_path / "a.svg").refused("at most 120 tokens")
 
@@ -69,8 +61,6 @@ def test_the_page_shows_the_chosen_layer_and_head_and_runs_no_token(tmp_path):
         page.select_option("#head", "3")
         np.testing.assert_allclose(shown_weights(), MAPS[0].weights[0, 2], atol=1e-3)
         assert (
-            page.locator("th[scope=row]").all_inner_texts()
-            == page.locator("th[scope=col]").all_inner_texts()
-            == TOKENS
+            page.locator("th[scope=row]").all_inner_texts() == page.locator("th[scope=col]").all_inner_texts() == TOKENS
         )
         assert page.title() == "Attention" and not errors and len(requests) == 1

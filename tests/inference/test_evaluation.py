@@ -16,8 +16,7 @@ def test_chinese_is_scored_by_characters_and_unspaced_text_warns_otherwise():
 def test_intervals_and_the_paired_test_tell_real_differences_from_none(pairs):
     references = [target for _, target in pairs[:100]]
     good, alike, bad = (
-        [r if index % n != k else "nichts" for index, r in enumerate(references)]
-        for n, k in ((5, 0), (5, 1), (2, 0))
+        [r if index % n != k else "nichts" for index, r in enumerate(references)] for n, k in ((5, 0), (5, 1), (2, 0))
     )
     assert 2 < evaluate(good, references, confidence=True)["bleu_interval"] < 20
     assert max(paired_p_values(good, bad, references).values()) < 0.01

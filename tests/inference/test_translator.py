@@ -19,9 +19,7 @@ CONTROLS = [{}, {"beam_size": 1}, {"temperature": 1.5, "top_k": 9, "seed": 3}, {
 def biased(tokenizer, token):
     """A translator whose likeliest token is always `token`."""
     size = tokenizer.vocab_size + 5
-    model, variables = random_model(
-        src_vocab_size=size, tgt_vocab_size=size, num_decoder_layers=1, max_len=100
-    )
+    model, variables = random_model(src_vocab_size=size, tgt_vocab_size=size, num_decoder_layers=1, max_len=100)
     variables["params"]["output"]["bias"][token] = 30
     return tj.Translator(model, variables, tokenizer, tj.DecodingOptions(beam_size=1))
 
@@ -31,12 +29,8 @@ def test_batching_and_order_change_nothing_and_scores_are_those_of_forced_scorin
     together = translator.search(SOURCES, batch_size=7, **options)
     texts, order = [translation.text for translation in together], random.Random(0).sample(range(50), 50)
     assert [translator.translate([source], **options)[0] for source in SOURCES] == texts
-    assert translator.translate([SOURCES[i] for i in order], batch_size=7, **options) == [
-        texts[i] for i in order
-    ]
-    for found, forced in zip(
-        together, translator.score(SOURCES, [found.ids for found in together]), strict=True
-    ):
+    assert translator.translate([SOURCES[i] for i in order], batch_size=7, **options) == [texts[i] for i in order]
+    for found, forced in zip(together, translator.score(SOURCES, [found.ids for found in together]), strict=True):
         assert found.token_scores == pytest.approx(forced.token_scores, abs=1e-4)
         assert found.log_probability == pytest.approx(forced.score, abs=1e-3)
 
@@ -47,16 +41,13 @@ def test_forced_scores_are_the_formulas_and_an_ensemble_averages_probabilities(t
     src, labels = tokenizer.encode(SOURCES[0]), tokenizer.encode_target(REFERENCES[1])
     tgt = [tokenizer.start_id, *labels[:-1]]
     each = [
-        formulas.softmax(formulas.transformer(m.config, jax.device_get(v["params"]), src, tgt))
-        for m, v, _ in members
+        formulas.softmax(formulas.transformer(m.config, jax.device_get(v["params"]), src, tgt)) for m, v, _ in members
     ]
     ensemble = tj.Translator.ensemble([tj.Translator(*member) for member in members])
     expected = np.log(np.mean(each, axis=0)[range(len(labels)), labels])
     assert ensemble.score(SOURCES[:1], REFERENCES[1:2])[0].token_scores == pytest.approx(expected, abs=1e-4)
     [found] = ensemble.search(SOURCES[:1])
-    assert found.token_scores == pytest.approx(
-        ensemble.score(SOURCES[:1], [found.ids])[0].token_scores, abs=1e-4
-    )
+    assert found.token_scores == pytest.approx(ensemble.score(SOURCES[:1], [found.ids])[0].token_scores, abs=1e-4)
 
 
 def test_an_ensemble_of_different_vocabularies_is_refused(translator, tokenizer):
@@ -66,16 +57,12 @@ def test_an_ensemble_of_different_vocabularies_is_refused(translator, tokenizer)
 
 def test_n_best_is_sorted_and_distinct_and_mbr_picks_the_consensus(translator):
     [found] = translator.n_best(SOURCES[:1], 4)
-    assert (
-        len({tuple(one.ids) for one in found}) == 4 and found[0].ids == translator.search(SOURCES[:1])[0].ids
-    )
+    assert len({tuple(one.ids) for one in found}) == 4 and found[0].ids == translator.search(SOURCES[:1])[0].ids
     for one in found:
         assert one.score == pytest.approx(one.log_probability / ((5 + len(one.ids)) / 6) ** 0.6, abs=1e-4)
     assert [one.score for one in found] == sorted((one.score for one in found), reverse=True)
     texts = [one.text for one in found]
-    gains = {
-        text: np.mean([sacrebleu.sentence_chrf(text, [other]).score for other in texts]) for text in texts
-    }
+    gains = {text: np.mean([sacrebleu.sentence_chrf(text, [other]).score for other in texts]) for text in texts}
     [chosen] = translator.search(SOURCES[:1], mbr=4)
     assert (chosen.text, chosen.score) == (max(gains, key=gains.get), pytest.approx(max(gains.values())))
 
@@ -132,9 +119,7 @@ def test_the_cap_follows_each_source_and_is_flagged_and_counted(tokenizer):
 def test_whatever_a_model_prefers_its_output_is_one_valid_line_of_real_tokens(tokenizer, piece):
     pieces = tokenizer.pieces(range(tokenizer.vocab_size))
     with warnings.catch_warnings(action="ignore"):
-        [found] = biased(tokenizer, pieces.index(piece) if piece else len(pieces)).search(
-            ["A dog."], max_length=6
-        )
+        [found] = biased(tokenizer, pieces.index(piece) if piece else len(pieces)).search(["A dog."], max_length=6)
     assert not set(found.text.encode()) & set(b"\r\n") and found.ids[0] != tokenizer.eos_id
     assert max(found.ids) < tokenizer.vocab_size and not set(found.ids) & set(tokenizer.unused_ids)
 

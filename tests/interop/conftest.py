@@ -24,16 +24,12 @@ PEERS = {
     "t5": ("T5ForConditionalGeneration", T5 | IDS | {"decoder_start_token_id": 0}),
     "flan-t5": (
         "T5ForConditionalGeneration",
-        T5
-        | IDS
-        | {"decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+        T5 | IDS | {"decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     ),
     "bart": ("BartForConditionalGeneration", ENCODER_DECODER | IDS | {"decoder_start_token_id": 3}),
     "marian": (
         "MarianMTModel",
-        ENCODER_DECODER
-        | IDS
-        | {"decoder_start_token_id": 0, "scale_embedding": True, "activation_function": "swish"},
+        ENCODER_DECODER | IDS | {"decoder_start_token_id": 0, "scale_embedding": True, "activation_function": "swish"},
     ),
     "bert": ("BertForPreTraining", ENCODER | IDS),
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64} | IDS),
@@ -51,15 +47,10 @@ def saved_peer(tmp_path, tokenizer, pairs):
     def build(name, **saving):
         folder, (class_name, settings) = tmp_path / name, PEERS[name]
         torch.manual_seed(0)
-        model = getattr(transformers, class_name)(
-            getattr(transformers, class_name).config_class(**settings)
-        ).eval()
+        model = getattr(transformers, class_name)(getattr(transformers, class_name).config_class(**settings)).eval()
         if name == "flan-t5":
             model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-        for weight in [
-            *model.parameters(),
-            *(b for key, b in model.named_buffers() if key == "final_logits_bias"),
-        ]:
+        for weight in [*model.parameters(), *(b for key, b in model.named_buffers() if key == "final_logits_bias")]:
             if weight.requires_grad or weight.shape[0] == 1:
                 weight.data += 0.3 * torch.randn_like(weight)
         if name == "bart":
@@ -71,9 +62,7 @@ def saved_peer(tmp_path, tokenizer, pairs):
             return model, None
         if name == "marian":
             pieces = tokenizer.pieces(range(400))
-            (folder / "vocab.json").write_text(
-                json.dumps({p: i for i, p in enumerate(pieces[:4] + pieces[:3:-1])})
-            )
+            (folder / "vocab.json").write_text(json.dumps({p: i for i, p in enumerate(pieces[:4] + pieces[:3:-1])}))
             tokenizer.save(folder / "source.spm")
             tokenizer.save(folder / "target.spm")
             return model, transformers.MarianTokenizer.from_pretrained(folder)

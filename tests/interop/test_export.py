@@ -36,9 +36,7 @@ def export(tmp_path, tokenizer, command):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize(
-    "name", ["paper", "shared", "pre_norm_tied", "bart", "t5", "gated_t5", "relative", "rotary"]
-)
+@pytest.mark.parametrize("name", ["paper", "shared", "pre_norm_tied", "bart", "t5", "gated_t5", "relative", "rotary"])
 def test_ctranslate2_gives_the_formulas_scores_from_plain_pieces(export, tmp_path, name):
     import ctranslate2
     import sentencepiece
@@ -46,9 +44,7 @@ def test_ctranslate2_gives_the_formulas_scores_from_plain_pieces(export, tmp_pat
     result, expected = export(name, "ctranslate2")
     result.ok()
     [pieces_file] = (tmp_path / "theirs").glob("*.model")
-    source, target = sentencepiece.SentencePieceProcessor(str(pieces_file)).encode(
-        [SOURCE, TARGET], out_type=str
-    )
+    source, target = sentencepiece.SentencePieceProcessor(str(pieces_file)).encode([SOURCE, TARGET], out_type=str)
     [scored] = ctranslate2.Translator(str(tmp_path / "theirs")).score_batch([source], [target])
     np.testing.assert_allclose(scored.log_probs, expected, atol=2e-4)
 
@@ -56,16 +52,12 @@ def test_ctranslate2_gives_the_formulas_scores_from_plain_pieces(export, tmp_pat
 @pytest.mark.parity
 @pytest.mark.filterwarnings("ignore:.*sacremoses")
 @pytest.mark.parametrize("name", ["paper", "shared", "pre_norm", "bart", "t5", "gated_t5"])
-def test_transformers_gives_the_formulas_scores_and_the_folder_imports_again(
-    export, tmp_path, tokenizer, name
-):
+def test_transformers_gives_the_formulas_scores_and_the_folder_imports_again(export, tmp_path, tokenizer, name):
     import transformers
 
     result, expected = export(name, "huggingface")
     result.ok()
-    peer, loading = transformers.AutoModelForSeq2SeqLM.from_pretrained(
-        tmp_path / "theirs", output_loading_info=True
-    )
+    peer, loading = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "theirs", output_loading_info=True)
     assert not any(loading.values()), loading
     inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "theirs")(
         [SOURCE], text_target=[TARGET], return_tensors="pt"
@@ -112,8 +104,6 @@ def test_a_trained_models_greedy_text_is_the_same_in_both(trained_run, translato
         ("relative", "huggingface", "model.scale_embeddings=True"),
     ],
 )
-def test_a_model_that_the_format_cannot_express_is_refused_by_its_option(
-    export, tmp_path, name, format, option
-):
+def test_a_model_that_the_format_cannot_express_is_refused_by_its_option(export, tmp_path, name, format, option):
     export(name, format)[0].refused(option)
     assert not (tmp_path / "theirs").exists()

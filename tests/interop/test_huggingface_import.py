@@ -40,10 +40,7 @@ def test_an_encoder_decoder_has_the_same_ids_logits_and_greedy_text(saved_peer, 
     command("import", tmp_path / name, tmp_path / "ours").ok()
     translator = tj.Translator.load(tmp_path / "ours")
     outputs = peer.generate(
-        **peer_tokenizer(SENTENCES, padding=True, return_tensors="pt"),
-        num_beams=1,
-        max_new_tokens=12,
-        min_new_tokens=2,
+        **peer_tokenizer(SENTENCES, padding=True, return_tensors="pt"), num_beams=1, max_new_tokens=12, min_new_tokens=2
     )
     found = translator.search(SENTENCES, beam_size=1, max_length=12, min_length=2, batch_size=3)
     assert [one.ids for one in found] == [
@@ -52,10 +49,9 @@ def test_an_encoder_decoder_has_the_same_ids_logits_and_greedy_text(saved_peer, 
     assert [one.text for one in found] == [
         " ".join(text.splitlines()) for text in peer_tokenizer.batch_decode(outputs, skip_special_tokens=True)
     ]
-    assert (translator.options.beam_size, translator.options.no_repeat_ngram) == {
-        "bart": (1, 2),
-        "marian": (3, 0),
-    }.get(name, (1, 0))
+    assert (translator.options.beam_size, translator.options.no_repeat_ngram) == {"bart": (1, 2), "marian": (3, 0)}.get(
+        name, (1, 0)
+    )
 
 
 def test_bert_has_the_same_hidden_states_and_pooled_output(saved_peer, tmp_path, command):
@@ -92,7 +88,7 @@ def test_vit_has_the_same_logits(saved_peer, tmp_path, command):
 def test_bfloat16_files_load_without_pytorch(saved_peer, tmp_path):
     peer, _ = saved_peer("t5")
     peer.bfloat16().save_pretrained(tmp_path / "t5")
-    script = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; from transformer_jax.cli.app import main; main()"
+    script = "import sys; sys.modules.update(torch=None, transformers=None); import transformer_jax.__main__"
     subprocess.run([sys.executable, "-c", script, "import", tmp_path / "t5", tmp_path / "ours"], check=True)
     assert_trees_equal(
         tj.load(tmp_path / "ours")[1]["params"]["shared_embedding"]["embedding"],
@@ -101,13 +97,9 @@ def test_bfloat16_files_load_without_pytorch(saved_peer, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "marian"])
-def test_an_imported_model_is_fine_tuned_with_its_own_tokenizer(
-    saved_peer, tiny_config, tmp_path, command, name
-):
+def test_an_imported_model_is_fine_tuned_with_its_own_tokenizer(saved_peer, tiny_config, tmp_path, command, name):
     saved_peer(name)
-    command(
-        "train", tiny_config, "model={}", f"training.init_from={tmp_path / name}", "training.max_steps=15"
-    ).ok()
+    command("train", tiny_config, "model={}", f"training.init_from={tmp_path / name}", "training.max_steps=15").ok()
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 0.5
     assert tj.load(tmp_path / "run", step=15)[2].fingerprint == tj.load(tmp_path / name)[2].fingerprint
 
@@ -115,10 +107,7 @@ def test_an_imported_model_is_fine_tuned_with_its_own_tokenizer(
 def test_what_cannot_be_imported_is_refused_by_name(saved_peer, tmp_path, command):
     saved_peer("bart")
     folder = tmp_path / "bart"
-    attempt, weights = (
-        functools.partial(command, "import", folder, tmp_path / "ours"),
-        folder / "model.safetensors",
-    )
+    attempt, weights = (functools.partial(command, "import", folder, tmp_path / "ours"), folder / "model.safetensors")
     for file, change in [
         ("config.json", {"model_type": "llama"}),
         ("config.json", {"activation_function": "mish"}),

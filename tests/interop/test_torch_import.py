@@ -17,11 +17,7 @@ def test_the_stacks_have_pytorchs_outputs_and_gradients(pre_norm):
     peer = torch.nn.Transformer(16, 4, 2, 3, 24, dropout=0.0, batch_first=True, norm_first=pre_norm)
     for weight in peer.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
-    src, tgt, weighting = (
-        random_vectors(2, 7, 16),
-        random_vectors(2, 5, 16, seed=1),
-        random_vectors(2, 5, 16, seed=2),
-    )
+    src, tgt, weighting = (random_vectors(2, 7, 16), random_vectors(2, 5, 16, seed=1), random_vectors(2, 5, 16, seed=2))
     is_real = np.arange(7) < np.array([[7], [3]])
     padding, causal = torch.tensor(~is_real), peer.generate_square_subsequent_mask(5)
     expected = peer(
@@ -34,13 +30,7 @@ def test_the_stacks_have_pytorchs_outputs_and_gradients(pre_norm):
     (expected * torch.tensor(weighting)).sum().backward()
 
     config = tj.TransformerConfig(
-        d_model=16,
-        num_heads=4,
-        num_encoder_layers=2,
-        num_decoder_layers=3,
-        d_ff=24,
-        pre_norm=pre_norm,
-        final_norm=True,
+        d_model=16, num_heads=4, num_encoder_layers=2, num_decoder_layers=3, d_ff=24, pre_norm=pre_norm, final_norm=True
     )
 
     def loss(params):
@@ -51,9 +41,7 @@ def test_the_stacks_have_pytorchs_outputs_and_gradients(pre_norm):
 
     grads, output = jax.jit(jax.grad(loss, has_aux=True))(tj.from_torch(peer.state_dict(), config))
     assert_trees_close(output, expected.detach().numpy())
-    assert_trees_close(
-        grads, tj.from_torch({name: p.grad for name, p in peer.named_parameters()}, config), atol=5e-5
-    )
+    assert_trees_close(grads, tj.from_torch({name: p.grad for name, p in peer.named_parameters()}, config), atol=5e-5)
 
     with pytest.raises(tj.InputError, match=r"encoder\.layers\.2\..* is missing"):
         tj.from_torch(peer.state_dict(), tj.TransformerConfig(**{**vars(config), "num_encoder_layers": 3}))

@@ -31,11 +31,7 @@ BLOCKS = {
         lambda p, ids: formulas.embed(CONFIG, {"own": p}, "own", ids),
     ),
     "SelfAttention": (tj.SelfAttention(d_k=6, d_v=3), [X], single_head),
-    "MultiHeadAttention": (
-        tj.MultiHeadAttention(16, 4),
-        [X, MEMORY],
-        lambda *a: formulas.attention(CONFIG, *a)[0],
-    ),
+    "MultiHeadAttention": (tj.MultiHeadAttention(16, 4), [X, MEMORY], lambda *a: formulas.attention(CONFIG, *a)[0]),
     "FeedForward": (tj.FeedForward(16, 24), [X], lambda *a: formulas.feed_forward(CONFIG, *a)),
     "EncoderLayer": (tj.EncoderLayer(CONFIG), [X], lambda *a: formulas.layer(CONFIG, *a)),
     "DecoderLayer": (tj.DecoderLayer(CONFIG), [X, MEMORY], lambda *a: formulas.layer(CONFIG, *a)),
@@ -66,9 +62,7 @@ def test_each_block_follows_its_formula_under_jit_vmap_pmap_and_grad(name):
         jax.tree.map(lambda w, d, h=h: w + h * d.astype(float), variables, direction) for h in (1e-6, -1e-6)
     )
     slope = (np.sin(expected(ahead)).sum() - np.sin(expected(behind)).sum()) / 2e-6
-    assert sum(jax.tree.leaves(jax.tree.map(np.vdot, grads, direction))) == pytest.approx(
-        slope, rel=1e-3, abs=1e-3
-    )
+    assert sum(jax.tree.leaves(jax.tree.map(np.vdot, grads, direction))) == pytest.approx(slope, rel=1e-3, abs=1e-3)
 
 
 def test_attention_returns_weights_that_obey_a_mask_of_any_dtype():
@@ -100,9 +94,7 @@ def test_the_padding_vector_is_zero_and_gets_no_gradient():
     module, ids = tj.TokenEmbedding(19, 16, scale=False, padding_idx=2), np.array([2, 5])
     variables = random_variables(module, ids)
     assert_allclose(module.apply(variables, ids), [np.zeros(16), variables["params"]["embedding"][5]])
-    gradient = jax.grad(lambda variables: module.apply(variables, ids).sum())(variables)["params"][
-        "embedding"
-    ]
+    gradient = jax.grad(lambda variables: module.apply(variables, ids).sum())(variables)["params"]["embedding"]
     assert gradient[5].all() and not gradient[2].any()
 
 
@@ -114,8 +106,7 @@ def test_sinusoids_are_interleaved_and_exact_far_out(length, d_model):
 def test_dropout_drops_its_share_independently_and_keeps_the_mean():
     ones = np.ones((400, 256), np.float32)
     first, second = (
-        np.asarray(Dropout(0.3).apply({}, ones, train=True, rngs={"dropout": jax.random.key(k)}))
-        for k in (0, 1)
+        np.asarray(Dropout(0.3).apply({}, ones, train=True, rngs={"dropout": jax.random.key(k)})) for k in (0, 1)
     )
     assert (first == 0).mean() == pytest.approx(0.3, abs=0.01) and first.mean() == pytest.approx(1, abs=0.01)
     for other in (second, np.roll(first, 1, axis=0), np.roll(first, 1, axis=1)):
@@ -126,8 +117,6 @@ def test_the_rounded_product_has_the_plain_gradient():
     kernel = random_vectors(16, 8)
 
     def gradient(dtype):
-        return jax.jit(jax.grad(lambda x, k: (project(x, k, None, dtype) * X[..., :8]).sum(), (0, 1)))(
-            X, kernel
-        )
+        return jax.jit(jax.grad(lambda x, k: (project(x, k, None, dtype) * X[..., :8]).sum(), (0, 1)))(X, kernel)
 
     assert_trees_close(gradient(jnp.bfloat16), gradient(jnp.float32), atol=0.1)

@@ -19,9 +19,7 @@ apply = jax.jit(lambda x, is_real: MODULE.apply(VARIABLES, x, is_real, mutable="
 def test_no_token_is_dropped_however_uneven_the_load(picks, real):
     x, is_real = X[picks], np.arange(24) < real
     output, sown = apply(x, is_real)
-    np.testing.assert_allclose(
-        output[:real], formulas.feed_forward(CONFIG, VARIABLES["params"], x[:real]), atol=1e-5
-    )
+    np.testing.assert_allclose(output[:real], formulas.feed_forward(CONFIG, VARIABLES["params"], x[:real]), atol=1e-5)
     assert not output[real:].any()
 
     probabilities = formulas.softmax(formulas.linear(VARIABLES["params"]["router"], x[:real]))
@@ -31,14 +29,9 @@ def test_no_token_is_dropped_however_uneven_the_load(picks, real):
 
 def test_the_cost_follows_k_and_not_the_number_of_experts():
     def flops(experts, k):
-        module, x = (
-            tj.MixtureOfExperts(tj.FeedForward(256, 1024), experts, k),
-            np.zeros((2048, 256), np.float32),
-        )
+        module, x = (tj.MixtureOfExperts(tj.FeedForward(256, 1024), experts, k), np.zeros((2048, 256), np.float32))
         return (
-            jax.jit(module.apply)
-            .lower(jax.eval_shape(module.init, jax.random.key(0), x), x)
-            .cost_analysis()["flops"]
+            jax.jit(module.apply).lower(jax.eval_shape(module.init, jax.random.key(0), x), x).cost_analysis()["flops"]
         )
 
     one_expert = 2048 * 4 * 256 * 1024

@@ -29,6 +29,4 @@ def test_fused_attention_has_the_outputs_and_gradients_of_plain(backend, queries
 
     expected = output_and_gradients(plain)
     scale = max(abs(leaf).max() for leaf in jax.tree.leaves(expected))
-    assert_trees_close(
-        output_and_gradients(plain.clone(backend=backend)), expected, atol=tolerance * float(scale)
-    )
+    assert_trees_close(output_and_gradients(plain.clone(backend=backend)), expected, atol=tolerance * float(scale))

@@ -29,9 +29,7 @@ def test_padding_and_later_tokens_change_nothing(variant):
     model, variables = random_model(**VARIANTS[variant])
     src_mask, tgt_mask = real([9, 4, 1], 9), real([5, 8, 2], 8)
     apply = jax.jit(model.apply)
-    logits = apply(
-        variables, np.where(src_mask, SRC, -100), np.where(tgt_mask, TGT, 9999), src_mask, tgt_mask
-    )
+    logits = apply(variables, np.where(src_mask, SRC, -100), np.where(tgt_mask, TGT, 9999), src_mask, tgt_mask)
     for row in range(3):
         alone = formula(model, variables, SRC[row, src_mask[row]], TGT[row, tgt_mask[row]])
         assert_allclose(logits[row][tgt_mask[row]], alone, atol=5e-5)
@@ -47,9 +45,7 @@ def test_padding_and_later_tokens_change_nothing(variant):
 def test_packed_sentences_are_as_if_alone(variant):
     model, variables = random_model(**VARIANTS[variant])
     src_segments, tgt_segments = np.array([[1, 1, 1, 2, 2, 3, 3, 3, 0]]), np.array([[1, 1, 2, 2, 2, 2, 3, 0]])
-    logits = jax.jit(model.apply)(
-        variables, SRC[:1], TGT[:1], src_segments=src_segments, tgt_segments=tgt_segments
-    )
+    logits = jax.jit(model.apply)(variables, SRC[:1], TGT[:1], src_segments=src_segments, tgt_segments=tgt_segments)
     for segment in (1, 2, 3):
         alone = formula(model, variables, SRC[:1][src_segments == segment], TGT[:1][tgt_segments == segment])
         assert_allclose(logits[tgt_segments == segment], alone, atol=5e-5)
@@ -84,9 +80,7 @@ def test_rows_of_padding_leave_loss_and_gradient_alone(variant, dtype):
     @jax.jit
     @jax.value_and_grad
     def loss(variables, src, tgt, src_mask, tgt_mask):
-        return tj.cross_entropy(
-            model.clone(dtype=dtype).apply(variables, src, tgt, src_mask, tgt_mask), tgt, tgt_mask
-        )
+        return tj.cross_entropy(model.clone(dtype=dtype).apply(variables, src, tgt, src_mask, tgt_mask), tgt, tgt_mask)
 
     masks = real([9, 4, 0], 9), real([5, 8, 0], 8)
     value, grads = loss(variables, SRC, TGT, *masks)
@@ -96,9 +90,7 @@ def test_rows_of_padding_leave_loss_and_gradient_alone(variant, dtype):
     ]
     assert value == pytest.approx(np.concatenate(expected).mean(), rel=1e-5 if dtype == jnp.float32 else 0.03)
     # The empty row's source and ids could reach the gradient only through a leak.
-    assert_trees_close(
-        loss(variables, SRC, np.where(masks[1], TGT, 7), real([9, 4, 9], 9), masks[1])[1], grads
-    )
+    assert_trees_close(loss(variables, SRC, np.where(masks[1], TGT, 7), real([9, 4, 9], 9), masks[1])[1], grads)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
     value, grads = loss(variables, SRC, TGT, masks[0] & False, masks[1] & False)
     assert value == 0 and not any(leaf.any() for leaf in jax.tree.leaves(grads))
@@ -119,9 +111,7 @@ def test_dropout_follows_its_key_and_rematerialisation_changes_nothing():
     model, variables = random_model(attention_dropout=0.2, num_experts=2, num_decoder_layers=1)
 
     def loss(model, variables, seed):
-        return jnp.square(
-            model.apply(variables, SRC, TGT, train=True, rngs={"dropout": jax.random.key(seed)})
-        ).mean()
+        return jnp.square(model.apply(variables, SRC, TGT, train=True, rngs={"dropout": jax.random.key(seed)})).mean()
 
     run = jax.jit(jax.value_and_grad(loss, 1), static_argnums=0)
     assert_trees_close(run(model.clone(remat=True), variables, 0), run(model, variables, 0))

@@ -36,11 +36,7 @@ def test_overrides_are_converted_by_the_keys_type(tiny_config):
         "2024",
         "translate to German: ",
     )
-    assert (
-        config.model.pre_norm is True
-        and config.training.freeze == ["encoder"]
-        and config.training.clip_norm is None
-    )
+    assert config.model.pre_norm is True and config.training.freeze == ["encoder"] and config.training.clip_norm is None
     assert [files.weight for files in config.data.corpora] == [None, 2]
 
 

@@ -28,9 +28,7 @@ def test_only_weights_and_tokenizer_are_taken_over(fine_tune, trained_run, tmp_p
     [record] = records(tmp_path / "run")
     assert (record["step"], record["epoch"]) == (1, 0) and record["loss"] < losses(trained_run)[0]
     # A fresh Adam's first update moves each weight by exactly the rate.
-    assert abs(changes["encoder/layers_0/feed_forward/output/kernel"]).max() == pytest.approx(
-        0.01 / 5, rel=1e-3
-    )
+    assert abs(changes["encoder/layers_0/feed_forward/output/kernel"]).max() == pytest.approx(0.01 / 5, rel=1e-3)
     tokenizer = tj.load(tmp_path / "run")[2]
     assert tokenizer.files() == tj.load(trained_run)[2].files() and tokenizer.source_prefix == "The"
 

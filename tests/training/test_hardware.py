@@ -76,9 +76,7 @@ def test_the_flop_count_is_close_to_xlas():
         jax.eval_shape(lambda p: tj.TrainState.create(p, optax.sgd(1)), weight_shapes(model)),
         np.ones((64, 16), int),
     )
-    counted = (
-        tj.make_train_step(model, optax.sgd(1)).lower(state, tj.Batch(*[ids] * 5)).cost_analysis()["flops"]
-    )
+    counted = tj.make_train_step(model, optax.sgd(1)).lower(state, tj.Batch(*[ids] * 5)).cost_analysis()["flops"]
     assert hardware.training_flops(model.config, 1024, 1024) == pytest.approx(counted, rel=0.03)
     assert (hardware.peak_flops(Training(), H100), hardware.peak_flops(Training(), TPU)) == (989e12, 197e12)
 

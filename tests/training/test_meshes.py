@@ -29,9 +29,7 @@ def test_every_mesh_follows_one_device_and_each_device_holds_only_its_share(trai
     settings = ["training.max_steps=60", "training.average_decay=0.9", "training.learning_rate=0.003"]
     expected = losses(train_on("one", (1, 1, 1), *settings))
     for shape in MESHES:
-        np.testing.assert_allclose(
-            losses(train_on(str(shape), shape, *settings)), expected, atol=1e-3, rtol=0
-        )
+        np.testing.assert_allclose(losses(train_on(str(shape), shape, *settings)), expected, atol=1e-3, rtol=0)
         matrices = [leaf for leaf in jax.tree.leaves(states[-1]) if leaf.ndim == 2]
         assert len(matrices) == 4 * 19  # Weights, two moments and the average.
         for matrix in matrices:
@@ -76,9 +74,6 @@ def test_an_axis_that_does_not_divide_is_replicated(use_devices):
     )
     placed = tj.shardings(shapes, tj.make_mesh(fsdp=2, tensor=4))
     assert placed["src_embedding"]["tokens"]["embedding"].shard_shape((1001, 512)) == (1001, 256)
-    assert placed["decoder"]["layers_0"]["feed_forward"]["output"]["kernel"].shard_shape((2048, 512)) == (
-        512,
-        256,
-    )
+    assert placed["decoder"]["layers_0"]["feed_forward"]["output"]["kernel"].shard_shape((2048, 512)) == (512, 256)
     with pytest.raises(tj.InputError, match="2 x 2 x 1 = 4"):
         tj.make_mesh(data=2, fsdp=2)

@@ -38,18 +38,10 @@ def test_signals_and_a_kill_during_a_save_change_no_bit(tiny_config, tmp_path):
     assert losses(run) == losses(tmp_path / "whole") and not list(run.glob("checkpoints/*tmp*"))
 
 
-@pytest.mark.parametrize(
-    "writer", [(model_folder, "save"), (CheckpointWriter, "save")], ids=["model", "checkpoint"]
-)
-def test_a_full_disk_fails_the_run_and_keeps_earlier_saves(
-    tiny_config, tmp_path, command, monkeypatch, writer
-):
+@pytest.mark.parametrize("writer", [(model_folder, "save"), (CheckpointWriter, "save")], ids=["model", "checkpoint"])
+def test_a_full_disk_fails_the_run_and_keeps_earlier_saves(tiny_config, tmp_path, command, monkeypatch, writer):
     command("train", tiny_config).ok()
-    before, limits, save = (
-        saved_state(tmp_path / "run"),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-        getattr(*writer),
-    )
+    before, limits, save = (saved_state(tmp_path / "run"), resource.getrlimit(resource.RLIMIT_FSIZE), getattr(*writer))
 
     def save_with_no_room(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
@@ -72,13 +64,7 @@ def start_two(tiny_config):
     def launch(*settings):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
-            cluster = [
-                "--coordinator",
-                f"127.0.0.1:{free.getsockname()[1]}",
-                "--num-processes",
-                2,
-                "--process-id",
-            ]
+            cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", 2, "--process-id"]
         started.extend(start("train", tiny_config, *settings, *cluster, number) for number in (0, 1))
         return started[-2:]
 
@@ -87,9 +73,7 @@ def start_two(tiny_config):
         process.kill()
 
 
-def test_two_processes_stop_together_outlive_a_death_and_give_the_run_of_one(
-    start_two, tiny_config, tmp_path, command
-):
+def test_two_processes_stop_together_outlive_a_death_and_give_the_run_of_one(start_two, tiny_config, tmp_path, command):
     run, settings = tmp_path / "run", [*VALID, "validation.every_steps=1000000", "mesh.fsdp=2"]
     processes = start_two(*settings, ENDLESS)
     wait_until(lambda: len(records(run)) > 12, processes[0])
@@ -104,9 +88,7 @@ def test_two_processes_stop_together_outlive_a_death_and_give_the_run_of_one(
     assert survivor.status == 1 and "lost contact" in survivor.err.splitlines()[-1], survivor.err
     assert saved_steps(run / "checkpoints") == [stopped]
 
-    leader, follower = (
-        finish(process).ok() for process in start_two(*settings, f"training.max_steps={stopped + 3}")
-    )
+    leader, follower = (finish(process).ok() for process in start_two(*settings, f"training.max_steps={stopped + 3}"))
     assert "Validation BLEU" in leader.out and "BLEU" not in follower.out + follower.err
     command("train", tiny_config, *VALID, f"training.max_steps={stopped + 5}").ok()
     command("train", tiny_config, f"training.max_steps={stopped + 5}", f"output_dir={tmp_path / 'one'}").ok()
@@ -117,6 +99,6 @@ def test_two_processes_stop_together_outlive_a_death_and_give_the_run_of_one(
 
 def test_cluster_options_are_checked_before_anything_listens(tiny_config, command):
     command("train", tiny_config, "--process-id", 1).refused("go together")
-    command(
-        "train", tiny_config, "--coordinator", "127.0.0.1:1", "--num-processes", 2, "--process-id", 2
-    ).refused("0 to 1")
+    command("train", tiny_config, "--coordinator", "127.0.0.1:1", "--num-processes", 2, "--process-id", 2).refused(
+        "0 to 1"
+    )

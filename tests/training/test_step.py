@@ -12,9 +12,7 @@ from transformer_jax.training.muon import scale_by_muon
 from transformer_jax.training.optimizer import learning_rate, make_optimizer
 
 SEGMENTS = (np.arange(200) < np.array([[2], [200]])) * (1 + np.arange(200) // 25)
-BATCH = tj.Batch(
-    random_ids(2, 200), random_ids(2, 200, seed=1), random_ids(2, 200, seed=2), SEGMENTS, SEGMENTS
-)
+BATCH = tj.Batch(random_ids(2, 200), random_ids(2, 200, seed=1), random_ids(2, 200, seed=2), SEGMENTS, SEGMENTS)
 MODEL, VARIABLES = random_model(dropout=0.0, num_decoder_layers=1)
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(optax.linear_schedule(1.0, 0.0, 4)))
 STEP = tj.make_train_step(MODEL, OPTIMIZER, average_decay=0.15)
@@ -28,23 +26,17 @@ def test_the_loss_is_cross_entropy_with_a_smoothed_target():
     logits, labels, mask = random_vectors(2, 5, 19), random_ids(2, 5), np.arange(10).reshape(2, 5) % 3
     target = 0.8 * np.eye(19)[labels] + 0.2 / 19
     expected = -(target * np.log(formulas.softmax(logits))).sum(-1)[mask != 0].mean()
-    assert tj.cross_entropy(logits, np.where(mask, labels, -100), mask, label_smoothing=0.2) == pytest.approx(
-        expected
-    )
+    assert tj.cross_entropy(logits, np.where(mask, labels, -100), mask, label_smoothing=0.2) == pytest.approx(expected)
 
 
 def test_passes_of_2_and_200_tokens_give_the_clipped_update_of_the_joined_batch():
     def loss(params):
-        logits = MODEL.apply(
-            {"params": params}, BATCH.src, BATCH.tgt, src_segments=SEGMENTS, tgt_segments=SEGMENTS
-        )
+        logits = MODEL.apply({"params": params}, BATCH.src, BATCH.tgt, src_segments=SEGMENTS, tgt_segments=SEGMENTS)
         return tj.cross_entropy(logits, BATCH.labels, SEGMENTS, label_smoothing=0.1)
 
     value, grads = jax.jit(jax.value_and_grad(loss))(VARIABLES["params"])
     norm = np.sqrt(sum(np.square(leaf).sum() for leaf in jax.tree.leaves(jax.device_get(grads))))
-    expected = jax.tree.map(
-        lambda weight, grad: weight - 0.1 * np.asarray(grad) / norm, VARIABLES["params"], grads
-    )
+    expected = jax.tree.map(lambda weight, grad: weight - 0.1 * np.asarray(grad) / norm, VARIABLES["params"], grads)
     for batch in (BATCH, jax.tree.map(lambda array: array[:, None], BATCH)):
         state, metrics = STEP(new_state(), batch)
         assert_trees_close(state.params, expected, atol=1e-6)
@@ -58,9 +50,7 @@ def test_the_average_follows_the_weights():
     state, expected = new_state(), VARIABLES["params"]
     for decay in (0.1, 0.15, 0.15):
         state, _ = STEP(state, BATCH)
-        expected = jax.tree.map(
-            lambda old, new, d=decay: d * old + (1 - d) * np.array(new), expected, state.params
-        )
+        expected = jax.tree.map(lambda old, new, d=decay: d * old + (1 - d) * np.array(new), expected, state.params)
     assert_trees_close(state.variables["params"], expected, atol=1e-6)
 
 
@@ -81,9 +71,7 @@ def test_the_balancing_loss_reaches_the_router_but_not_the_logged_loss():
     for weight in (0.0, 1.0):
         step = tj.make_train_step(model, optax.sgd(1.0), balance_weight=weight)
         state, metrics = step(tj.TrainState.create(variables["params"], optax.sgd(1.0)), BATCH)
-        results.append(
-            (metrics["loss"], state.params["decoder"]["layers_0"]["feed_forward"]["router"]["kernel"])
-        )
+        results.append((metrics["loss"], state.params["decoder"]["layers_0"]["feed_forward"]["router"]["kernel"]))
     assert results[0][0] == pytest.approx(results[1][0]) and abs(results[0][1] - results[1][1]).max() > 1e-3
 
 
@@ -109,9 +97,7 @@ def test_each_optimiser_equals_optaxs(name):
     def rate(count):
         return 0.01 / (count + 1) ** 0.5
 
-    theirs = optax.adamw(
-        rate, **adam, weight_decay=decay, mask=lambda p: jax.tree.map(lambda w: w.ndim > 1, p)
-    )
+    theirs = optax.adamw(rate, **adam, weight_decay=decay, mask=lambda p: jax.tree.map(lambda w: w.ndim > 1, p))
     if name == "muon":
         labels = jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", tree(0))
         muon = optax.contrib.muon(rate, weight_decay=decay, consistent_rms=0.2)

@@ -21,9 +21,7 @@ def test_a_run_folder_has_what_the_manual_says(trained_run):
         and last["tokens_per_second"] > 0
         and last["loss"] < losses(trained_run)[0] / 2
     )
-    assert (
-        resolved["model"]["tgt_vocab_size"] == tj.Tokenizer.load(trained_run / "tokenizer.model").vocab_size
-    )
+    assert resolved["model"]["tgt_vocab_size"] == tj.Tokenizer.load(trained_run / "tokenizer.model").vocab_size
     assert b"valid_bleu" in next((trained_run / "tensorboard").iterdir()).read_bytes()
     assert records(trained_run, "valid_bleu")[-1]["valid_bleu"] > 30
 
@@ -38,14 +36,10 @@ def test_stopping_and_resuming_across_epochs_changes_no_bit(tiny_config, tmp_pat
     ]
     command("train", tiny_config, *settings, "training.max_steps=20", f"output_dir={tmp_path / 'whole'}").ok()
     command("train", tiny_config, *settings, "training.max_steps=7").ok()
-    assert (
-        "Resuming from step 7" in command("train", tiny_config, *settings, "training.max_steps=20").ok().err
-    )
+    assert "Resuming from step 7" in command("train", tiny_config, *settings, "training.max_steps=20").ok().err
     assert_trees_equal(saved_state(tmp_path / "run"), saved_state(tmp_path / "whole"))
     assert_trees_equal(tj.load(tmp_path / "run")[1], tj.load(tmp_path / "whole")[1])
-    assert (
-        losses(tmp_path / "run") == losses(tmp_path / "whole") and records(tmp_path / "run")[-1]["epoch"] >= 2
-    )
+    assert losses(tmp_path / "run") == losses(tmp_path / "whole") and records(tmp_path / "run")[-1]["epoch"] >= 2
 
 
 def test_another_run_is_refused_by_name_and_a_finished_one_says_so(tiny_config, tmp_path, pairs, command):
@@ -59,9 +53,7 @@ def test_another_run_is_refused_by_name_and_a_finished_one_says_so(tiny_config, 
         "training.batch_tokens=128",
         "training.optimizer=muon",
     ):
-        command("train", tiny_config, "training.max_steps=9", override).refused(
-            "cannot resume", override.split("=")[0]
-        )
+        command("train", tiny_config, "training.max_steps=9", override).refused("cannot resume", override.split("=")[0])
     with filelock.FileLock(tmp_path / "run/.lock"):
         command("train", tiny_config).refused("another trainer")
     write_pairs(tmp_path / "train", [*pairs[:100], pairs[200]])
@@ -77,11 +69,7 @@ def test_a_folder_with_a_strangers_files_is_left_alone(tiny_config, tmp_path, co
 
 def test_a_run_is_restored_from_its_checkpoints_alone(tiny_config, tmp_path, command):
     command(
-        "train",
-        tiny_config,
-        f"checkpoint.dir={tmp_path / 'store'}",
-        "checkpoint.every_steps=2",
-        "checkpoint.keep=2",
+        "train", tiny_config, f"checkpoint.dir={tmp_path / 'store'}", "checkpoint.every_steps=2", "checkpoint.keep=2"
     ).ok()
     assert sorted(path.name for path in (tmp_path / "store").iterdir()) == ["4", "6"]
     weights = tj.load(tmp_path / "run")[1]
@@ -108,9 +96,7 @@ def test_bad_pairs_are_dropped_from_training_but_not_from_validation(tiny_config
             model.config, jax.device_get(variables["params"]), tokenizer.encode(source), [2, *labels[:-1]]
         )
         expected += list(-np.log(formulas.softmax(logits))[range(len(labels)), labels])
-    assert records(tmp_path / "run", "valid_loss")[0]["valid_loss"] == pytest.approx(
-        np.mean(expected), rel=1e-5
-    )
+    assert records(tmp_path / "run", "valid_loss")[0]["valid_loss"] == pytest.approx(np.mean(expected), rel=1e-5)
 
 
 def test_patience_stops_the_run_and_the_model_is_the_best(tiny_config, tmp_path, command, monkeypatch):
@@ -124,15 +110,10 @@ def test_patience_stops_the_run_and_the_model_is_the_best(tiny_config, tmp_path,
     monkeypatch.setattr(validation.Validator, "__call__", scripted)
     settings = [*VALID, "validation.every_steps=2", "validation.patience=2", "checkpoint.every_steps=4"]
     command("train", tiny_config, *settings, "training.max_steps=6").ok()
-    assert (
-        "Validation BLEU 3.00" in command("train", tiny_config, *settings, "training.max_steps=50").ok().out
-    )
+    assert "Validation BLEU 3.00" in command("train", tiny_config, *settings, "training.max_steps=50").ok().out
     assert records(tmp_path / "run")[-1]["step"] == 8
     assert_trees_equal(tj.load(tmp_path / "run")[1], tj.load(tmp_path / "run", step=4)[1])
-    assert (
-        "raise validation.patience"
-        in command("train", tiny_config, *settings, "training.max_steps=50").ok().err
-    )
+    assert "raise validation.patience" in command("train", tiny_config, *settings, "training.max_steps=50").ok().err
 
 
 def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monkeypatch):
@@ -161,9 +142,7 @@ def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monk
     assert len(counts) == 6 and counts[0] > 0 and set(counts) == {counts[0]}
 
 
-def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(
-    tiny_config, tmp_path, command, monkeypatch
-):
+def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(tiny_config, tmp_path, command, monkeypatch):
     stream = feed.Feed.stream
 
     def poisoned(self, start):

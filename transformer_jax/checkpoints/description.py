@@ -42,9 +42,7 @@ class Bundle(NamedTuple):
 def describe(model: Model, tokenizer: BaseTokenizer | None, decoding: DecodingOptions) -> dict:
     family = next((name for name, kind in _FAMILIES.items() if type(model) is kind), None)
     if family is None:
-        raise InputError(
-            f"a model folder cannot hold a {type(model).__name__}; save its variables with save_state"
-        )
+        raise InputError(f"a model folder cannot hold a {type(model).__name__}; save its variables with save_state")
     check_tokenizer(model, tokenizer)
     attributes = [field.name for field in dataclasses.fields(model) if field.name not in _NOT_SAVED]
     return {
@@ -61,9 +59,7 @@ def rebuild(description: dict, read: Callable[[str], bytes], origin: str) -> Bun
     """The described model, still without variables. `read` gives a tokenizer file by name."""
     check_version(description, origin)
     try:
-        attributes = {
-            name: tuple(v) if isinstance(v, list) else v for name, v in description["front_end"].items()
-        }
+        attributes = {name: tuple(v) if isinstance(v, list) else v for name, v in description["front_end"].items()}
         model = _FAMILIES[description["family"]](TransformerConfig(**description["model"]), **attributes)
         tokenizer = description["tokenizer"] and _rebuild_tokenizer(description["tokenizer"], read)
         check_tokenizer(model, tokenizer)
@@ -88,9 +84,7 @@ def check_version(saved: object, origin: str) -> None:
 def check_tokenizer(model: Model, tokenizer: BaseTokenizer | None) -> None:
     rows = min(model.config.src_vocab_size, model.config.tgt_vocab_size)
     if tokenizer and tokenizer.vocab_size > rows:
-        raise InputError(
-            f"the tokenizer has {tokenizer.vocab_size} ids, but the model's vocabulary only {rows}"
-        )
+        raise InputError(f"the tokenizer has {tokenizer.vocab_size} ids, but the model's vocabulary only {rows}")
 
 
 @functools.lru_cache(maxsize=4)
@@ -105,16 +99,12 @@ def shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:
     }
 
 
-def check_tensors(
-    found: dict[str, tuple[int, ...]], expected: dict[str, tuple[int, ...]], origin: str
-) -> None:
+def check_tensors(found: dict[str, tuple[int, ...]], expected: dict[str, tuple[int, ...]], origin: str) -> None:
     for name, shape in expected.items():
         if name not in found:
             raise InputError(f"{origin}: tensor {name} is missing")
         if found[name] != shape:
-            raise InputError(
-                f"{origin}: tensor {name} has shape {list(found[name])}, but {list(shape)} is expected"
-            )
+            raise InputError(f"{origin}: tensor {name} has shape {list(found[name])}, but {list(shape)} is expected")
     if extra := sorted(found.keys() - expected.keys()):
         raise InputError(f"{origin}: tensor {extra[0]} is not expected")
 

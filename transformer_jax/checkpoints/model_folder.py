@@ -16,13 +16,7 @@ from transformer_jax.checkpoints.description import (
     shapes_by_path,
     weight_shapes,
 )
-from transformer_jax.checkpoints.tensor_files import (
-    read_bytes,
-    read_json,
-    read_tensors,
-    write_json,
-    write_tensors,
-)
+from transformer_jax.checkpoints.tensor_files import read_bytes, read_json, read_tensors, write_json, write_tensors
 from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError

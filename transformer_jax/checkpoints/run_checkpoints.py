@@ -58,9 +58,7 @@ def read_record(checkpoint: Checkpoint) -> dict:
 
 def bundle_of(record: dict, origin: str) -> Bundle:
     """The record's model and tokenizer, still without variables."""
-    return rebuild(
-        record["description"], lambda name: base64.b64decode(record["tokenizer_files"][name]), origin
-    )
+    return rebuild(record["description"], lambda name: base64.b64decode(record["tokenizer_files"][name]), origin)
 
 
 def read_model(path: PathLike, step: int | None = None) -> Bundle:
@@ -71,8 +69,7 @@ def read_model(path: PathLike, step: int | None = None) -> Bundle:
     chosen = "best" if step is None and record["progress"]["best_is_model"] else current
     parts = [part for part in (chosen, "frozen") if checkpoint.has(part)]
     like = {
-        part: jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), checkpoint.shapes(part))
-        for part in parts
+        part: jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), checkpoint.shapes(part)) for part in parts
     }
     trees = checkpoint.read_trees(like)
     weights = flatten_dict(combine(trees[chosen], trees.get("frozen")), sep="/")

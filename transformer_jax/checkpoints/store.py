@@ -68,8 +68,7 @@ class Checkpoint:
         with self._reading():
             saved = ocp.metadata(self.path, part).metadata
         return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(getattr(leaf, "shape", ()), getattr(leaf, "dtype", float)),
-            saved,
+            lambda leaf: jax.ShapeDtypeStruct(getattr(leaf, "shape", ()), getattr(leaf, "dtype", float)), saved
         )
 
     def read_trees(self, like: dict[str, Any]) -> dict[str, Any]:

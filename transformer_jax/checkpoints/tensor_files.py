@@ -29,9 +29,7 @@ def read_json(path: Path) -> dict:
     try:
         content = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
-        raise (
-            error if isinstance(error, InputError) else InputError(f"{path} is not valid JSON: {error}")
-        ) from None
+        raise (error if isinstance(error, InputError) else InputError(f"{path} is not valid JSON: {error}")) from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object")
     return content

@@ -23,8 +23,7 @@ for command in (convert.average, convert.import_, convert.export, train.download
 
 @app.callback(invoke_without_command=True)
 def _start(
-    context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print it and exit.")] = False,
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print it and exit.")] = False
 ) -> None:
     """Train and run encoder-decoder Transformers in JAX."""
     if version:

@@ -15,9 +15,7 @@ Out = Annotated[Path, Argument(help="The folder to write; it must be new or empt
 def average(
     run: Annotated[str, Argument(help="A run, or its checkpoints.")],
     out: Out,
-    last: Annotated[
-        int | None, Option(help="How many of the latest checkpoints. Unset, all that were kept.")
-    ] = None,
+    last: Annotated[int | None, Option(help="How many of the latest checkpoints. Unset, all that were kept.")] = None,
 ) -> None:
     """Make a model from the mean of a run's checkpoints."""
     from transformer_jax.checkpoints.model_folder import save
@@ -30,9 +28,7 @@ def average(
 
 
 def import_(
-    name: Annotated[str, Argument(help="A Hugging Face name or folder.")],
-    out: Out,
-    source_prefix: SourcePrefix = None,
+    name: Annotated[str, Argument(help="A Hugging Face name or folder.")], out: Out, source_prefix: SourcePrefix = None
 ) -> None:
     """Make a model folder from a Hugging Face model."""
     from transformer_jax.checkpoints.model_folder import save
@@ -59,6 +55,4 @@ def export(
     (export_ctranslate2 if format == "ctranslate2" else export_huggingface)(bundle, out)
     log.info("Wrote %s", out)
     if bundle.tokenizer and bundle.tokenizer.source_prefix:
-        log.warning(
-            "the format stores no source prefix; start each source with '%s '", bundle.tokenizer.source_prefix
-        )
+        log.warning("the format stores no source prefix; start each source with '%s '", bundle.tokenizer.source_prefix)

@@ -24,9 +24,9 @@ SourcePrefix = Annotated[str | None, Option(help="Text to put before every sourc
 class ModelOptions:
     """How to open the model."""
 
-    ensemble: Annotated[
-        list[str] | None, Option(help="Another model with the same vocabulary; may be repeated.")
-    ] = None
+    ensemble: Annotated[list[str] | None, Option(help="Another model with the same vocabulary; may be repeated.")] = (
+        None
+    )
     step: Step = None
     source_prefix: SourcePrefix = None
     mesh: Annotated[str | None, Option(help="Run on all devices, split as in data=2,tensor=4.")] = None
@@ -63,12 +63,8 @@ class SearchOptions:
     min_length: Annotated[int | None, Option(help="The fewest tokens before the end token.")] = None
     max_length: Annotated[int | None, Option(help="The most tokens in an output.")] = None
     max_source_tokens: Annotated[int | None, Option(help="A longer source is cut, with a warning.")] = None
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already used.")] = (
-        None
-    )
-    no_repeat_ngram: Annotated[int | None, Option(help="No sequence of this many tokens occurs twice.")] = (
-        None
-    )
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already used.")] = None
+    no_repeat_ngram: Annotated[int | None, Option(help="No sequence of this many tokens occurs twice.")] = None
     temperature: Annotated[float | None, Option(help="Sample, at this temperature.")] = None
     top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None
     top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None
@@ -81,9 +77,7 @@ class SearchOptions:
 
     def arguments(self) -> dict[str, Any]:
         """What `Translator.n_best` takes, less the prefixes, which belong to lines."""
-        given = {
-            name: value for name, value in vars(self).items() if value is not None and name != "prefixes"
-        }
+        given = {name: value for name, value in vars(self).items() if value is not None and name != "prefixes"}
         return given | ({"glossary": _read_glossary(self.glossary)} if self.glossary else {})
 
 
@@ -103,9 +97,7 @@ def with_option_groups(command: Callable) -> Callable:
         command(**values, **built)
 
     flat = [parameter for name, parameter in parameters.items() if name not in groups]
-    flat += [
-        parameter for group in groups.values() for parameter in inspect.signature(group).parameters.values()
-    ]
+    flat += [parameter for group in groups.values() for parameter in inspect.signature(group).parameters.values()]
     grouped.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
     grouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return grouped

@@ -13,17 +13,12 @@ from transformer_jax.progress import log
 def train(
     arguments: Annotated[
         list[str] | None,
-        Argument(
-            metavar="[CONFIG] [KEY=VALUE]...",
-            help="A YAML file, or a run or its checkpoints; then overrides.",
-        ),
+        Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A YAML file, or a run or its checkpoints; then overrides."),
     ] = None,
     distributed: Annotated[
         bool, Option("--distributed", help="Join the other processes of a Slurm job or a TPU pod.")
     ] = False,
-    coordinator: Annotated[
-        str | None, Option(help="HOST:PORT of process 0, to start processes by hand.")
-    ] = None,
+    coordinator: Annotated[str | None, Option(help="HOST:PORT of process 0, to start processes by hand.")] = None,
     num_processes: Annotated[int | None, Option(help="How many there are.")] = None,
     process_id: Annotated[int | None, Option(help="This one's number, from 0.")] = None,
 ) -> None:

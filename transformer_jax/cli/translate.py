@@ -12,14 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from transformer_jax.cli.options import (
-    ModelOptions,
-    ModelPath,
-    SearchOptions,
-    SourcePrefix,
-    Step,
-    with_option_groups,
-)
+from transformer_jax.cli.options import ModelOptions, ModelPath, SearchOptions, SourcePrefix, Step, with_option_groups
 from transformer_jax.data.corpus import read_aligned
 from transformer_jax.data.text import decode_lines, encode_lines, is_gzipped, read_lines
 from transformer_jax.errors import InputError
@@ -33,9 +26,7 @@ if TYPE_CHECKING:
 _CHUNK_LINES = 2048
 
 Source = Annotated[Path, Option(help="The source sentences, one a line.")]
-Output = Annotated[
-    Path | None, Option("--output", "-o", help="Unset, standard output. A name in .gz is gzipped.")
-]
+Output = Annotated[Path | None, Option("--output", "-o", help="Unset, standard output. A name in .gz is gzipped.")]
 
 
 @with_option_groups
@@ -43,23 +34,15 @@ def translate(
     model: ModelPath,
     loading: ModelOptions,
     search: SearchOptions,
-    input: Annotated[
-        Path | None, Option("--input", "-i", help="Unset, standard input. It may be gzipped.")
-    ] = None,
+    input: Annotated[Path | None, Option("--input", "-i", help="Unset, standard input. It may be gzipped.")] = None,
     output: Output = None,
-    n_best: Annotated[
-        int | None, Option(help="Write JSON Lines with this many hypotheses and their scores.")
-    ] = None,
+    n_best: Annotated[int | None, Option(help="Write JSON Lines with this many hypotheses and their scores.")] = None,
 ) -> None:
     """Write one line for each line read."""
     input = None if str(input) == "-" else input
     lines = read_lines(input) if input else decode_lines(sys.stdin.buffer, "standard input")
     # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
-    total = (
-        sum(1 for _ in read_lines(input))
-        if input and not (input.is_fifo() or input.is_char_device())
-        else None
-    )
+    total = sum(1 for _ in read_lines(input)) if input and not (input.is_fifo() or input.is_char_device()) else None
     if output and input and output.exists() and output.samefile(input):
         raise InputError(f"--output would replace the input, {input}")
     with _line_writer(output) as write:
@@ -68,10 +51,7 @@ def translate(
             if n_best is None:
                 write(found[0].text for found in chunk)
             else:
-                write(
-                    _json({"line": n, "hypotheses": [*map(_entry, found)]})
-                    for n, found in enumerate(chunk, first)
-                )
+                write(_json({"line": n, "hypotheses": [*map(_entry, found)]}) for n, found in enumerate(chunk, first))
 
 
 @with_option_groups
@@ -82,17 +62,13 @@ def evaluate(
     source: Source,
     reference: Annotated[Path, Option(help="Their translations, which are scored as they are.")],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="Keep the translations in this file.")
-    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Keep the translations in this file.")] = None,
     tokenize: Annotated[
         str | None, Option(help="BLEU's: 13a, intl, zh, char or none. Unset, zh for Chinese, else 13a.")
     ] = None,
     lowercase: Annotated[bool, Option("--lowercase", help="Ignore letter case.")] = False,
     confidence: Annotated[bool, Option("--confidence", help="Add 95% bootstrap intervals.")] = False,
-    compare: Annotated[
-        str | None, Option(help="A second model, to score and to test the difference against.")
-    ] = None,
+    compare: Annotated[str | None, Option(help="A second model, to score and to test the difference against.")] = None,
 ) -> None:
     """Translate a file and score it with sacreBLEU."""
     from transformer_jax.inference import evaluation
@@ -108,11 +84,7 @@ def evaluate(
     rival = compare and dataclasses.replace(loading, ensemble=None, step=None).load(compare)
 
     def best_of(translator: "Translator") -> list[str]:
-        return [
-            found[0].text
-            for _, chunk in _in_chunks(translator, sources, len(sources), search)
-            for found in chunk
-        ]
+        return [found[0].text for _, chunk in _in_chunks(translator, sources, len(sources), search) for found in chunk]
 
     with _line_writer(output) if output else contextlib.nullcontext(list) as write:
         write(outputs := best_of(translator))
@@ -150,9 +122,7 @@ def score(
 def attention(
     model: ModelPath,
     sentence: Annotated[str, Argument(help="The source.")],
-    output: Annotated[Path, Option("--output", "-o", help="A .png, .svg or .html file.")] = Path(
-        "attention.html"
-    ),
+    output: Annotated[Path, Option("--output", "-o", help="A .png, .svg or .html file.")] = Path("attention.html"),
     target: Annotated[str | None, Option(help="A translation to use in place of the model's own.")] = None,
     layer: Annotated[int | None, Option(help="From 1. Unset, the last.")] = None,
     head: Annotated[int | None, Option(help="From 1. Unset, the mean of all.")] = None,
@@ -183,19 +153,12 @@ def _in_chunks(
     """Each chunk's first line number and its translations. With no `total`, lines are answered as they come."""
     arguments, first = search.arguments(), 1
     translator.n_best([], n_best, **arguments)  # Refuses bad options before any input is waited for.
-    pairs = (
-        zip(lines, itertools.repeat(""))
-        if search.prefixes is None
-        else _with_prefixes(lines, search.prefixes)
-    )
+    pairs = zip(lines, itertools.repeat("")) if search.prefixes is None else _with_prefixes(lines, search.prefixes)
     with progress_bar("Translating", total, shown=shown) as update:
         for chunk in chunks_as_they_come(pairs, _CHUNK_LINES, patience=0.05 if total is None else None):
             sentences, prefixes = zip(*chunk, strict=True)
             prefixes = prefixes if search.prefixes else None  # type: ignore[assignment]
-            yield (
-                first,
-                translator.n_best(sentences, n_best, prefixes=prefixes, first_line=first, **arguments),
-            )
+            yield (first, translator.n_best(sentences, n_best, prefixes=prefixes, first_line=first, **arguments))
             first += len(chunk)
             update(first - 1)
 
@@ -215,9 +178,7 @@ def _line_writer(path: Path | None) -> Iterator[Callable[[Iterable[str]], Any]]:
         if path and str(path) != "-":
             try:
                 is_device = path.exists() and not path.is_file()
-                file = stack.enter_context(
-                    (path if is_device else stack.enter_context(staged(path))).open("wb")
-                )
+                file = stack.enter_context((path if is_device else stack.enter_context(staged(path))).open("wb"))
             except OSError as error:
                 raise InputError(f"cannot write {path}: {error.strerror}") from error
             if is_gzipped(path):

@@ -109,9 +109,7 @@ class BaseTokenizer(abc.ABC):
         return ids
 
 
-def pad(
-    rows: Sequence[Sequence[int]], pad_id: int, length: int | None = None
-) -> tuple[np.ndarray, np.ndarray]:
+def pad(rows: Sequence[Sequence[int]], pad_id: int, length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The rows as one array, as long as the longest unless `length` is given, and its mask of real ids."""
     lengths = np.array([len(row) for row in rows], int)
     is_real = np.arange(lengths.max(initial=0) if length is None else length) < lengths[:, None]

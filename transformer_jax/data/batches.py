@@ -55,9 +55,7 @@ class Batcher:
         self._corpora, self._start_id, self._seed = corpora, start_id, seed
         sizes = np.array([len(corpus) for corpus in corpora])
         self._firsts = np.cumsum(sizes) - sizes
-        self._draws = (
-            sizes if weights is None else np.ceil(sizes.sum() * np.array(weights) / sum(weights)).astype(int)
-        )
+        self._draws = sizes if weights is None else np.ceil(sizes.sum() * np.array(weights) / sum(weights)).astype(int)
         self._source_lengths = np.concatenate([corpus.source.lengths for corpus in corpora])
         self._target_lengths = np.concatenate([corpus.target.lengths for corpus in corpora])
         self.shape = choose_shape(self._source_lengths, self._target_lengths, batch_tokens)
@@ -74,9 +72,7 @@ class Batcher:
                 for batch in range(first_batch, len(batches)):
                     after = Position(epoch, window, batch + 1)
                     if batch + 1 == len(batches):
-                        after = (
-                            Position(epoch, window + 1) if window + 1 < len(windows) else Position(epoch + 1)
-                        )
+                        after = Position(epoch, window + 1) if window + 1 < len(windows) else Position(epoch + 1)
                     yield batches[batch], after
                 first_batch = 0
             epoch, first_window = epoch + 1, 0
@@ -109,16 +105,12 @@ class Batcher:
         for number, (corpus, draws) in enumerate(zip(self._corpora, self._draws, strict=True)):
             first_round, skipped = divmod(epoch * int(draws), len(corpus))
             rounds = range(first_round, first_round + math.ceil((skipped + draws) / len(corpus)))
-            series = np.concatenate(
-                [self._random(turn, 2, number).permutation(len(corpus)) for turn in rounds]
-            )
+            series = np.concatenate([self._random(turn, 2, number).permutation(len(corpus)) for turn in rounds])
             parts.append(self._firsts[number] + series[skipped : skipped + draws])
         return parts[0] if len(parts) == 1 else self._random(epoch, 0).permutation(np.concatenate(parts))
 
     def _pack(self, pairs: np.ndarray, random: np.random.RandomState) -> list[np.ndarray]:
-        places = random.permutation(
-            pack(self._source_lengths[pairs], self._target_lengths[pairs], self.shape)
-        )
+        places = random.permutation(pack(self._source_lengths[pairs], self._target_lengths[pairs], self.shape))
         rows = np.where(places >= 0, pairs[places], -1)
         # Spare rows are spread over all batches: a nearly empty last one would make a noisy update.
         batches = np.array_split(rows, math.ceil(len(rows) / self.shape.rows))

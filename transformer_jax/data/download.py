@@ -12,9 +12,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import staged
 from transformer_jax.progress import log
 
-MULTI30K_URL = (
-    "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1"
-)
+MULTI30K_URL = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1"
 MULTI30K_SHA256 = {
     "raw/test_2016_flickr.de.gz": "9204244e408ccb38d2a55cfcd344df15005fc42a07a6e55ca6c52b6ababb8cc8",
     "raw/test_2016_flickr.en.gz": "611d361c6334bc7246101d48097c13cf5c4413c5befc793cc629934359d532d9",
@@ -48,9 +46,7 @@ def download_multi30k(folder: Path, url: str = MULTI30K_URL) -> None:
     for name, sha256 in MULTI30K_SHA256.items():
         path = folder / Path(name).name
         if path.exists() and pooch.file_hash(str(path)) != sha256:
-            raise InputError(
-                f"{path} exists and is not Multi30k's file; move it away, or choose another folder"
-            )
+            raise InputError(f"{path} exists and is not Multi30k's file; move it away, or choose another folder")
         _fetch(f"{url}/{name}", path, sha256)
 
 
@@ -69,9 +65,7 @@ def _join(sources: list[tuple[str, str]], url: str, archives: Path, outputs: dic
         archive, counts = _fetch(f"{url}/{name}", archives / Path(name).name, None), []
         for language, output in outputs.items():
             with output.open("ab") as file:
-                counts.append(
-                    sum(1 for line in _member_lines(archive, member.format(language)) if file.write(line))
-                )
+                counts.append(sum(1 for line in _member_lines(archive, member.format(language)) if file.write(line)))
         if counts[0] != counts[1]:
             raise InputError(f"{archive}: the two sides of {member} have {counts[0]} and {counts[1]} lines")
 

@@ -66,16 +66,11 @@ class EncodedCorpus:
     def cut(self, max_length: int) -> "EncodedCorpus":
         """Every pair, with no side longer than `max_length`."""
         sides = (self.source, self.target)
-        return EncodedCorpus(
-            *(dataclasses.replace(s, lengths=np.minimum(s.lengths, max_length)) for s in sides)
-        )
+        return EncodedCorpus(*(dataclasses.replace(s, lengths=np.minimum(s.lengths, max_length)) for s in sides))
 
 
 def encode_cached(
-    corpus: Corpus,
-    tokenizer: BaseTokenizer,
-    cache_dir: Path,
-    on_progress: Callable[[int], None] = lambda done: None,
+    corpus: Corpus, tokenizer: BaseTokenizer, cache_dir: Path, on_progress: Callable[[int], None] = lambda done: None
 ) -> EncodedCorpus:
     """Tokenizes `corpus` unless the cache holds this text under this tokenizer, and maps it into memory."""
     key = f"{_CACHE_VERSION} {corpus.fingerprint} {tokenizer.fingerprint}"
@@ -92,9 +87,7 @@ def encode_cached(
         return np.asarray(np.memmap(folder / f"{side}.{part}", dtypes[part], mode="r"))
 
     sides = ("source", "target")
-    return EncodedCorpus(
-        *(Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides)
-    )
+    return EncodedCorpus(*(Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides))
 
 
 def _write(

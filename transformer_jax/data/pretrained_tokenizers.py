@@ -48,9 +48,7 @@ class JsonTokenizer(_Pretrained):
         self.vocab_size = self._tokenizer.get_vocab_size()
 
     def _encode(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
-        return [
-            encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=whole)
-        ]
+        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=whole)]
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True)
@@ -67,8 +65,7 @@ class MarianTokenizer(_Pretrained):
 
     def _read_files(self) -> None:
         self._source, self._target = (
-            sentencepiece.SentencePieceProcessor(model_proto=self._files[name])
-            for name in self.file_names[:2]
+            sentencepiece.SentencePieceProcessor(model_proto=self._files[name]) for name in self.file_names[:2]
         )
         self._ids: dict[str, int] = json.loads(self._files["vocab.json"])
         self._pieces = {token: piece for piece, token in self._ids.items()}

@@ -87,9 +87,7 @@ class DecodingOptions:
         else:
             options = dataclasses.replace(self, **changes)
         if options.samples and changes.get("beam_size", 1) > 1:
-            raise InputError(
-                "beam_size cannot be combined with sampling (temperature, top_k, top_p); use n_best"
-            )
+            raise InputError("beam_size cannot be combined with sampling (temperature, top_k, top_p); use n_best")
         return options
 
 

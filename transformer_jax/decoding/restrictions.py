@@ -10,11 +10,7 @@ LogProbs = Float[Array, "batch beams vocab"]
 
 
 def restrict(
-    log_probs: LogProbs,
-    state: SearchState,
-    goals: Goals,
-    options: DecodingOptions,
-    banned: Bool[Array, "vocab"],
+    log_probs: LogProbs, state: SearchState, goals: Goals, options: DecodingOptions, banned: Bool[Array, "vocab"]
 ) -> LogProbs:
     """Each next token's score, which is -inf if it is forbidden. A forced token is never forbidden."""
     vocab_size = log_probs.shape[-1]

@@ -20,9 +20,7 @@ def draw(
         scores, tokens = top_k(scores, min(options.top_k or vocab_size, vocab_size))
     cumulative = jnp.cumsum(probabilities := jax.nn.softmax(scores), axis=-1)
     if options.top_p:
-        cumulative = jnp.cumsum(
-            jnp.where(cumulative - probabilities < options.top_p, probabilities, 0), axis=-1
-        )
+        cumulative = jnp.cumsum(jnp.where(cumulative - probabilities < options.top_p, probabilities, 0), axis=-1)
 
     def uniform(key: Array, step: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), step)

@@ -57,24 +57,15 @@ def advance(
         cut_off &= _among_best(choice.scores, ending)
     capped = live._replace(scores=jnp.where(cut_off, live.scores, -jnp.inf), hit_cap=cut_off)
     penalty = _length_penalty(step, options)[:, None]
-    finished = _keep_best(
-        state.finished, *(new._replace(scores=new.scores / penalty) for new in (ended, capped))
-    )
+    finished = _keep_best(state.finished, *(new._replace(scores=new.scores / penalty) for new in (ended, capped)))
 
     done = at_cap | _settled(step, live, finished, goals, options)
     new_state = SearchState(step, choice.tokens, live, finished, choice.progress, done)
-    return jax.tree.map(
-        lambda old, new: where_sentences(state.done, old, new), state, new_state
-    ), choice.parents
+    return jax.tree.map(lambda old, new: where_sentences(state.done, old, new), state, new_state), choice.parents
 
 
 def _best(
-    going_on: LogProbs,
-    ending: Scores,
-    state: SearchState,
-    goals: Goals,
-    options: DecodingOptions,
-    eos_id: int,
+    going_on: LogProbs, ending: Scores, state: SearchState, goals: Goals, options: DecodingOptions, eos_id: int
 ) -> _Choice:
     batch, beams, vocab_size = going_on.shape
     if goals.terms.shape[1]:
@@ -89,12 +80,7 @@ def _best(
 
 
 def _sample(
-    going_on: LogProbs,
-    ending: Scores,
-    state: SearchState,
-    goals: Goals,
-    options: DecodingOptions,
-    eos_id: int,
+    going_on: LogProbs, ending: Scores, state: SearchState, goals: Goals, options: DecodingOptions, eos_id: int
 ) -> _Choice:
     totals = going_on.at[..., eos_id].set(ending)
     tokens = draw(totals, goals.keys, state.step, options)
@@ -108,9 +94,7 @@ def _among_best(scores: Scores, rivals: Scores) -> Bool[Array, "batch beams"]:
     return better.sum(axis=-1) < scores.shape[1]
 
 
-def _extend(
-    state: SearchState, log_probs: LogProbs, parents: Indices, tokens: Indices, scores: Scores
-) -> Hypotheses:
+def _extend(state: SearchState, log_probs: LogProbs, parents: Indices, tokens: Indices, scores: Scores) -> Hypotheses:
     old = jax.tree.map(lambda array: take_beams(array, parents), state.live)
     here = jnp.arange(old.tokens.shape[-1]) == state.step[:, None, None]
     token_scores = log_probs[jnp.arange(len(parents))[:, None], parents, tokens]

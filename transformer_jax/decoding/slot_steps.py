@@ -55,9 +55,7 @@ def encode(program: Program, variables: tuple, src: Array, segments: Array) -> M
         return model.init_cache(model.encode(src, src_segments=segments), 1).memory
 
     variables = sharding.gathered(variables, program.mesh)
-    memories = tuple(
-        model.apply(own, method=project) for model, own in zip(program.models, variables, strict=True)
-    )
+    memories = tuple(model.apply(own, method=project) for model, own in zip(program.models, variables, strict=True))
     return sharding.split_rows(memories, program.mesh)
 
 
@@ -88,11 +86,7 @@ def admit(program: Program, slots: Slots, memories: Memories, arrivals: Arrivals
     count, length = goals.prefix.shape
 
     def copy_source(index: Array, held: Memories) -> Memories:
-        slot, row, tokens = (
-            arrivals.slots[index],
-            arrivals.rows[index],
-            arrivals.starts[index] + jnp.arange(length),
-        )
+        slot, row, tokens = (arrivals.slots[index], arrivals.rows[index], arrivals.starts[index] + jnp.arange(length))
         return jax.tree.map(
             lambda old, new: old.at[slot].set(new[row].take(tokens, axis=1, mode="clip")), held, memories
         )
@@ -114,12 +108,7 @@ def admit(program: Program, slots: Slots, memories: Memories, arrivals: Arrivals
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def decode(
-    program: Program,
-    variables: tuple,
-    slots: Slots,
-    goals: Goals,
-    banned: Bool[Array, "vocab"],
-    until_busy: Array,
+    program: Program, variables: tuple, slots: Slots, goals: Goals, banned: Bool[Array, "vocab"], until_busy: Array
 ) -> Slots:
     """Takes steps until only `until_busy` slots are busy, or one has filled its cache."""
     variables = sharding.gathered(variables, program.mesh)
@@ -141,9 +130,7 @@ def decode(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def resize(
-    program: Program, slots: Slots, memories: Memories, kept: Int[Array, "slots"], goals: Goals
-) -> Slots:
+def resize(program: Program, slots: Slots, memories: Memories, kept: Int[Array, "slots"], goals: Goals) -> Slots:
     """Moves slots `kept` (-1 leaves one empty) into as many, and as long, slots as `goals` has."""
 
     def move(old: Array, new: Array) -> Array:
@@ -157,11 +144,7 @@ def resize(
 def mean_probability(logits: list[Array]) -> Array:
     """The log of an ensemble's mean probability."""
     log_probs = [jax.nn.log_softmax(own) for own in logits]
-    return (
-        log_probs[0]
-        if len(logits) == 1
-        else jax.nn.logsumexp(jnp.stack(log_probs), axis=0) - jnp.log(len(logits))
-    )
+    return log_probs[0] if len(logits) == 1 else jax.nn.logsumexp(jnp.stack(log_probs), axis=0) - jnp.log(len(logits))
 
 
 def _at(cache: DecodingCache, search: SearchState) -> DecodingCache:
@@ -176,6 +159,4 @@ def _fresh(program: Program, goals: Goals) -> SearchState:
 
 def _placed(program: Program, slots: Slots) -> Slots:
     # Every host reads the search's state, so it is replicated.
-    return Slots(
-        sharding.replicate(slots.search, program.mesh), sharding.split_rows(slots.caches, program.mesh)
-    )
+    return Slots(sharding.replicate(slots.search, program.mesh), sharding.split_rows(slots.caches, program.mesh))

@@ -79,29 +79,18 @@ class SlotDecoder:
             until_busy = np.int32(max(0, busy - 1 - len(held) // 32))
             goals = _goals(held, shape[1], terms_shape)
             slots = slot_steps.decode(self.program, self.variables, slots, goals, self.banned, until_busy)
-            steps, done, finished = jax.device_get(
-                (slots.search.step, slots.search.done, slots.search.finished)
-            )
+            steps, done, finished = jax.device_get((slots.search.step, slots.search.done, slots.search.finished))
             for slot, request in enumerate(held):
                 if request and done[slot]:
                     held[slot] = None
                     yield request, Hypotheses(*(array[slot].copy() for array in finished))
 
-            rooms = {
-                slot: self._room(request, int(steps[slot])) for slot, request in enumerate(held) if request
-            }
-            upcoming = [
-                self._room(request, 0)
-                for request in (*(e[0] for e in encoded), *itertools.islice(waiting, 1))
-            ]
+            rooms = {slot: self._room(request, int(steps[slot])) for slot, request in enumerate(held) if request}
+            upcoming = [self._room(request, 0) for request in (*(e[0] for e in encoded), *itertools.islice(waiting, 1))]
             if not rooms and not upcoming:
                 return
             wanted = self._shape(max([*rooms.values(), *upcoming]), len(rooms) + len(encoded) + len(waiting))
-            if (
-                wanted != shape
-                and not self.steady
-                and (wanted[0] >= shape[0] or wanted[1] > shape[1] or wanted[0] > 1)
-            ):
+            if wanted != shape and not self.steady and (wanted[0] >= shape[0] or wanted[1] > shape[1] or wanted[0] > 1):
                 shape = wanted
                 slots, held = self._resize(slots, held, rooms, shape, waiting, memories, terms_shape)
 
@@ -118,9 +107,7 @@ class SlotDecoder:
         """Sentences for which no slot is left start again later."""
         count, length = shape
         busy = sorted(rooms, key=lambda slot: -rooms[slot])
-        waiting.extendleft(
-            sorted((r for slot in busy[count:] if (r := held[slot])), key=lambda r: self._room(r, 0))
-        )
+        waiting.extendleft(sorted((r for slot in busy[count:] if (r := held[slot])), key=lambda r: self._room(r, 0)))
         kept = np.array((busy + [-1] * count)[:count], np.int32)
         held = [held[slot] if slot >= 0 else None for slot in kept]
         return slot_steps.resize(self.program, slots, memories, kept, _goals(held, length, terms_shape)), held
@@ -140,9 +127,7 @@ class SlotDecoder:
         elif sentences <= most // 4:
             count = most // 4
         # With few slots the weights, not the cache, set a step's cost, so one length can serve more inputs.
-        return count, max(
-            length, _FULL_LENGTH if count == 1 else _SHORTEST if count == most else 2 * _SHORTEST
-        )
+        return count, max(length, _FULL_LENGTH if count == 1 else _SHORTEST if count == most else 2 * _SHORTEST)
 
     def _encoder_tokens(self, requests: Sequence[Request]) -> int:
         total = sum(len(request.source) for request in requests)
@@ -152,9 +137,7 @@ class SlotDecoder:
             else max(_ENCODER_ROW, 4 * self.batch_size * self.program.options.width)
         )
 
-    def _encode(
-        self, waiting: collections.deque[Request], encoded: collections.deque, tokens: int
-    ) -> Memories:
+    def _encode(self, waiting: collections.deque[Request], encoded: collections.deque, tokens: int) -> Memories:
         """Packs the next sources into rows and encodes them; they move from `waiting` to `encoded`."""
         length = max(ladder(len(waiting[0].source)), min(tokens, _ENCODER_ROW))
         src, segments = np.zeros((2, max(1, tokens // length), length), np.int32)

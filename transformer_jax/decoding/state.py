@@ -53,9 +53,7 @@ class SearchState(NamedTuple):
     done: Bool[Array, "batch"]
 
 
-def initial_state(
-    start_tokens: Int[Array, "batch"], goals: Goals, beams: int, independent: bool
-) -> SearchState:
+def initial_state(start_tokens: Int[Array, "batch"], goals: Goals, beams: int, independent: bool) -> SearchState:
     """Beams start as one hypothesis, or they would all make the same choices; samples are `independent`."""
     batch, length = goals.prefix.shape
     empty = Hypotheses(

@@ -34,9 +34,7 @@ def choose_by_bank(
 
     met = progress == _lengths(terms)
     bank = (progress * met).sum(axis=-1) + (progress * ~met).max(axis=-1)
-    place_in_bank = ((bank[:, :, None] == bank[:, None]) & (totals[:, :, None] < totals[:, None])).sum(
-        axis=-1
-    )
+    place_in_bank = ((bank[:, :, None] == bank[:, None]) & (totals[:, :, None] < totals[:, None])).sum(axis=-1)
     chosen = jnp.lexsort((-bank, place_in_bank, jnp.isneginf(totals)))[:, :beams]
     totals, parents, tokens, progress = (take_beams(x, chosen) for x in (totals, parents, tokens, progress))
     return totals, parents, tokens, progress

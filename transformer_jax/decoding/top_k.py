@@ -7,9 +7,7 @@ from jaxtyping import Array, Float, Int
 _BLOCK = 64
 
 
-def top_k(
-    scores: Float[Array, "*batch n"], k: int
-) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
+def top_k(scores: Float[Array, "*batch n"], k: int) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
     """`lax.top_k` in two stages: the best `k` scores lie in the `k` blocks with the highest maxima."""
     *batch, size = scores.shape
     if size <= 2 * k * _BLOCK:
@@ -18,9 +16,7 @@ def top_k(
         scores = jnp.pad(scores, [(0, 0)] * len(batch) + [(0, -size % _BLOCK)], constant_values=-jnp.inf)
     blocks = scores.reshape(*batch, -1, _BLOCK)
     _, best_blocks = _partial_sort(blocks.max(axis=-1), k)
-    values, places = _partial_sort(
-        jnp.take_along_axis(blocks, best_blocks[..., None], axis=-2).reshape(*batch, -1), k
-    )
+    values, places = _partial_sort(jnp.take_along_axis(blocks, best_blocks[..., None], axis=-2).reshape(*batch, -1), k)
     return values, jnp.take_along_axis(best_blocks, places // _BLOCK, axis=-1) * _BLOCK + places % _BLOCK
 
 

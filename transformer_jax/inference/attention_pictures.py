@@ -24,33 +24,22 @@ def render(maps: list[AttentionMap], kind: str, layer: int | None = None, head: 
 
 
 def _page(maps: list[AttentionMap], layer: int | None, head: int | None) -> bytes:
-    in_thousandths = [
-        map._asdict() | {"weights": np.rint(map.weights * 1000).astype(int).tolist()} for map in maps
-    ]
+    in_thousandths = [map._asdict() | {"weights": np.rint(map.weights * 1000).astype(int).tolist()} for map in maps]
     # With no "<" in the data, no token can end the script element.
     data = json.dumps({"maps": in_thousandths, "layer": layer, "head": head}, separators=(",", ":")).replace(
         "<", "\\u003c"
     )
-    return (
-        Path(__file__)
-        .with_name("attention.html")
-        .read_text(encoding="utf-8")
-        .replace("__DATA__", data)
-        .encode()
-    )
+    return Path(__file__).with_name("attention.html").read_text(encoding="utf-8").replace("__DATA__", data).encode()
 
 
 def _figure(maps: list[AttentionMap], kind: str, layer: int | None, head: int | None) -> bytes:
     import matplotlib
     from matplotlib.figure import Figure
 
-    fonts, missing = _fonts_for(
-        {character for map in maps for label in map.queries + map.keys for character in label}
-    )
+    fonts, missing = _fonts_for({character for map in maps for label in map.queries + map.keys for character in label})
     if missing and kind == "png":
         warnings.warn(
-            f"no installed font has {' '.join(sorted(missing))}; install one, or draw SVG or HTML",
-            stacklevel=2,
+            f"no installed font has {' '.join(sorted(missing))}; install one, or draw SVG or HTML", stacklevel=2
         )
     style = {
         "text.parse_math": False,
@@ -63,9 +52,7 @@ def _figure(maps: list[AttentionMap], kind: str, layer: int | None, head: int | 
     size = (sum(widths) * _CELL_INCHES + 4, max(len(map.queries) for map in maps) * _CELL_INCHES + 1.5)
     with matplotlib.rc_context(style), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
         figure = Figure(size, layout="constrained")
-        for axes, map in zip(
-            figure.subplots(1, len(maps), width_ratios=widths, squeeze=False)[0], maps, strict=True
-        ):
+        for axes, map in zip(figure.subplots(1, len(maps), width_ratios=widths, squeeze=False)[0], maps, strict=True):
             number = layer or len(map.weights)
             weights = map.weights[number - 1, head - 1] if head else map.weights[number - 1].mean(axis=0)
             axes.imshow(weights, cmap="Blues", vmin=0, interpolation="none")
@@ -82,15 +69,8 @@ def _fonts_for(characters: set[str]) -> tuple[list[str], set[str]]:
     from matplotlib import font_manager
 
     families = []
-    for entry in sorted(
-        font_manager.fontManager.ttflist, key=lambda entry: (entry.name != "DejaVu Sans", entry.name)
-    ):
-        if (
-            characters
-            and entry.style == "normal"
-            and "Last Resort" not in entry.name
-            and entry.name not in families
-        ):
+    for entry in sorted(font_manager.fontManager.ttflist, key=lambda entry: (entry.name != "DejaVu Sans", entry.name)):
+        if characters and entry.style == "normal" and "Last Resort" not in entry.name and entry.name not in families:
             font = font_manager.get_font(entry.fname)
             if covered := {character for character in characters if font.get_char_index(ord(character))}:
                 families.append(entry.name)

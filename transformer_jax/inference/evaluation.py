@@ -60,24 +60,18 @@ def paired_p_values(
 ) -> dict[str, float]:
     """By approximate randomisation, how likely differences this large would be between equal systems."""
     metrics = _metrics(references, tokenize, lowercase)
-    if list(outputs) == list(
-        rival_outputs
-    ):  # sacreBLEU counts only larger differences, and would give almost 0.
+    if list(outputs) == list(rival_outputs):  # sacreBLEU counts only larger differences, and would give almost 0.
         return {f"{name}_p_value": 1.0 for name in metrics}
     _, results = PairedTest([("first", outputs), ("second", rival_outputs)], metrics, None, test_type="ar")()
     columns = [column for name, column in results.items() if name != "System"]
-    return {
-        f"{name}_p_value": float(column[1].p_value) for name, column in zip(metrics, columns, strict=True)
-    }
+    return {f"{name}_p_value": float(column[1].p_value) for name, column in zip(metrics, columns, strict=True)}
 
 
 def mean_chrf_against_all(texts: Sequence[str]) -> list[float]:
     """Each text's mean chrF with every one of them as the reference: its expected gain in MBR selection."""
     against = {reference: CHRF(references=[[reference]]) for reference in texts}
     scores = {
-        (text, other): metric.corpus_score([text], None).score
-        for text in against
-        for other, metric in against.items()
+        (text, other): metric.corpus_score([text], None).score for text in against for other, metric in against.items()
     }
     return [sum(scores[text, other] for other in texts) / len(texts) for text in texts]
 

@@ -24,9 +24,7 @@ def token_scores(
     max_len = min(model.config.max_len for model in program.models)
     for number, target in enumerate(targets, start=1):
         if len(target) > max_len:
-            raise InputError(
-                f"target {number} has {len(target)} tokens, more than the model's max_len ({max_len})"
-            )
+            raise InputError(f"target {number} has {len(target)} tokens, more than the model's max_len ({max_len})")
 
     def padded_length(index: int) -> int:
         return min(max_len, ladder(max(len(sources[index]), len(targets[index]))))
@@ -38,21 +36,15 @@ def token_scores(
             spare: list[list[int]] = [[]] * (rows - len(indices))
             src, src_mask = pad([sources[index] for index in indices] + spare, 0, length)
             labels, _ = pad([targets[index] for index in indices] + spare, 0, length)
-            for index, row in zip(
-                indices, np.asarray(_score(program, variables, src, src_mask, labels)), strict=False
-            ):
+            for index, row in zip(indices, np.asarray(_score(program, variables, src, src_mask, labels)), strict=False):
                 scores[index] = row[: len(targets[index])].tolist()
     return scores
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _score(
-    program: Program, variables: tuple, src: jax.Array, src_mask: jax.Array, labels: jax.Array
-) -> jax.Array:
+def _score(program: Program, variables: tuple, src: jax.Array, src_mask: jax.Array, labels: jax.Array) -> jax.Array:
     tgt = jnp.roll(labels, 1, axis=1).at[:, 0].set(program.start_id)
     variables = sharding.gathered(variables, program.mesh)
-    logits = [
-        model.apply(own, src, tgt, src_mask) for model, own in zip(program.models, variables, strict=True)
-    ]
+    logits = [model.apply(own, src, tgt, src_mask) for model, own in zip(program.models, variables, strict=True)]
     chosen = jnp.take_along_axis(mean_probability(logits), labels[..., None], axis=-1)[..., 0]
     return sharding.replicate(chosen, program.mesh)

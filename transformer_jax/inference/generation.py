@@ -38,16 +38,10 @@ def generate(
     ids, is_real = pad(rows, tokenizer.pad_id)
     if ids.shape[1] - 1 + max_length > model.config.max_len:
         raise InputError(
-            f"a prompt of {ids.shape[1]} tokens and max_length ({max_length}) pass the model's max_len ({model.config.max_len})"
+            f"a prompt of {ids.shape[1]} tokens and max_length ({max_length}) pass max_len ({model.config.max_len})"
         )
     banned = (*tokenizer.unused_ids, *range(tokenizer.vocab_size, model.config.tgt_vocab_size))
-    settings = {
-        "beam_size": 1,
-        **options,
-        "max_length": max_length,
-        "eos_id": tokenizer.eos_id,
-        "banned_ids": banned,
-    }
+    settings = {"beam_size": 1, **options, "max_length": max_length, "eos_id": tokenizer.eos_id, "banned_ids": banned}
     found = jax.device_get(_continue(model, tuple(settings.items()), variables, ids, is_real.sum(axis=1)))
     return [
         tokenizer.decode(tokens[:length])
@@ -56,9 +50,7 @@ def generate(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _continue(
-    model: Gpt2, settings: tuple, variables: dict, ids: jax.Array, lengths: jax.Array
-) -> Hypotheses:
+def _continue(model: Gpt2, settings: tuple, variables: dict, ids: jax.Array, lengths: jax.Array) -> Hypotheses:
     options, (batch, longest) = dict(settings), ids.shape
     step: Any = functools.partial(model.apply, variables, method="decode_step")
 

@@ -20,9 +20,7 @@ _WORDS = re.compile(r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+|\S")
 class Glossary:
     """Finds source terms as whole words, in any letter case. Where terms overlap, the longest wins."""
 
-    def __init__(
-        self, entries: Mapping[str, str], tokenizer: BaseTokenizer, options: DecodingOptions
-    ) -> None:
+    def __init__(self, entries: Mapping[str, str], tokenizer: BaseTokenizer, options: DecodingOptions) -> None:
         conflicts = {
             "sampling (temperature, top_k, top_p)": options.samples,
             "no_repeat_ngram": options.no_repeat_ngram,
@@ -30,9 +28,7 @@ class Glossary:
         }
         if conflict := next((name for name, present in conflicts.items() if present), None):
             raise InputError(f"a glossary cannot be combined with {conflict}")
-        self._targets = {
-            _words(source): tuple(tokenizer.encode_phrase(target)) for source, target in entries.items()
-        }
+        self._targets = {_words(source): tuple(tokenizer.encode_phrase(target)) for source, target in entries.items()}
         if not all(source and target for source, target in self._targets.items()):
             raise InputError("the glossary has an entry with an empty side")
         self._longest = max(map(len, self._targets))
@@ -72,10 +68,7 @@ def make_requests(
         prefix = [*tokenizer.forced_ids, *(tokenizer.encode_phrase(prefixes[index]) if prefixes else ())]
         terms = glossary.terms_for(sentence) if glossary else []
         required = len(prefix) + sum(map(len, terms))
-        cap = min(
-            options.max_length or max(len(source) * 3 // 2 + 50, required + 50, options.min_length + 1),
-            max_len,
-        )
+        cap = min(options.max_length or max(len(source) * 3 // 2 + 50, required + 50, options.min_length + 1), max_len)
         if required > cap:
             raise InputError(
                 f"line {first_line + index}: its prefix and glossary terms need {required} tokens, "

@@ -10,9 +10,7 @@ Item = TypeVar("Item")
 _END = object()
 
 
-def chunks_as_they_come(
-    items: Iterable[Item], size: int, patience: float | None = 0.05
-) -> Iterator[list[Item]]:
+def chunks_as_they_come(items: Iterable[Item], size: int, patience: float | None = 0.05) -> Iterator[list[Item]]:
     """Lists of at most `size` items. One is handed on early when nothing has come for `patience` seconds."""
     waiting: queue.Queue = queue.Queue(size)
 

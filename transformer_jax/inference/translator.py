@@ -62,24 +62,16 @@ class Translator:
     """
 
     def __init__(
-        self,
-        model: Transformer,
-        variables: dict,
-        tokenizer: BaseTokenizer,
-        options: DecodingOptions | None = None,
+        self, model: Transformer, variables: dict, tokenizer: BaseTokenizer, options: DecodingOptions | None = None
     ) -> None:
         if not isinstance(model, Transformer):
-            raise InputError(
-                f"a {type(model).__name__} model cannot translate; that takes an encoder and a decoder"
-            )
+            raise InputError(f"a {type(model).__name__} model cannot translate; that takes an encoder and a decoder")
         if tokenizer is None:
             raise InputError("the model has no tokenizer, so it cannot take text; save it with one")
         check_tokenizer(model, tokenizer)
         self.tokenizer, self.options = tokenizer, options or DecodingOptions()
         self._models = (model.clone(attention_backend="plain", remat=False),)
-        self._variables: tuple[dict, ...] = (
-            {"params": jax.tree.map(jax.numpy.asarray, variables["params"])},
-        )
+        self._variables: tuple[dict, ...] = ({"params": jax.tree.map(jax.numpy.asarray, variables["params"])},)
         self._steady = False
 
     @classmethod
@@ -92,9 +84,7 @@ class Translator:
         source_prefix: str | None = None,
     ) -> "Translator":
         """Opens what `transformer_jax.load` opens, with its decoding defaults. Several paths make an ensemble."""
-        return cls.ensemble(
-            [cls(*load_bundle(member, step, mesh, source_prefix)) for member in (path, *more)]
-        )  # type: ignore[arg-type]
+        return cls.ensemble([cls(*load_bundle(member, step, mesh, source_prefix)) for member in (path, *more)])  # type: ignore[arg-type]
 
     @classmethod
     def ensemble(cls, members: Sequence["Translator"]) -> "Translator":
@@ -146,9 +136,7 @@ class Translator:
         refuse_one_string(sentences)
         sentences, settings = list(sentences), self.options.changed(n_best=n_best, **options)
         terms = Glossary(glossary, self.tokenizer, settings) if glossary else None
-        requests = make_requests(
-            sentences, self.tokenizer, settings, self._max_len, prefixes, terms, first_line
-        )
+        requests = make_requests(sentences, self.tokenizer, settings, self._max_len, prefixes, terms, first_line)
         results = [[Translation("", [], 0.0, [])] for _ in sentences]
         for request, hypotheses in self._decoder(settings, batch_size).run(requests):
             found = self._translations(hypotheses, settings.candidates)
@@ -156,9 +144,7 @@ class Translator:
                 raise InputError(f"line {first_line + request.index} has no translation: the model gives NaN")
             results[request.index] = (_by_consensus(found) if settings.mbr else found)[: settings.n_best]
         if capped := [first_line + index for index, found in enumerate(results) if found[0].hit_cap]:
-            message = (
-                f"{len(capped)} of {len(results)} translations hit the length cap ({name_lines(capped)})"
-            )
+            message = f"{len(capped)} of {len(results)} translations hit the length cap ({name_lines(capped)})"
             warnings.warn(message, stacklevel=2)
         return results
 
@@ -167,15 +153,10 @@ class Translator:
         refuse_one_string(targets)  # type: ignore[arg-type]
         limit = min(self.options.max_source_tokens, self._max_len)
         source_ids = encode_sources(sources, self.tokenizer, limit)
-        target_ids = [
-            self.tokenizer.encode_target(t) if isinstance(t, str) else [*map(int, t)] for t in targets
-        ]
+        target_ids = [self.tokenizer.encode_target(t) if isinstance(t, str) else [*map(int, t)] for t in targets]
         texts = [self._text(ids) for ids in target_ids]
         scores = token_scores(self._program(DecodingOptions()), self._variables, source_ids, target_ids)
-        return [
-            Translation(text, ids, sum(own), own)
-            for text, ids, own in zip(texts, target_ids, scores, strict=True)
-        ]
+        return [Translation(text, ids, sum(own), own) for text, ids, own in zip(texts, target_ids, scores, strict=True)]
 
     def with_steady_shapes(self) -> "Translator":
         """Trades speed for shapes that depend on the sources alone, so new weights never recompile."""
@@ -205,9 +186,7 @@ class Translator:
 
     def _translations(self, hypotheses: Hypotheses, count: int) -> list[Translation]:
         translations = []
-        for tokens, scores, length, score, hit_cap in zip(
-            *(array[:count] for array in hypotheses), strict=True
-        ):
+        for tokens, scores, length, score, hit_cap in zip(*(array[:count] for array in hypotheses), strict=True):
             if np.isfinite(score):
                 ids = tokens[:length].tolist()
                 translations.append(

@@ -32,9 +32,7 @@ def export_ctranslate2(bundle: Bundle, path: Path) -> None:
     spec.register_source_vocabulary(vocabulary(tokenizer, config.src_vocab_size))
     spec.register_target_vocabulary(vocabulary(tokenizer, config.tgt_vocab_size))
     *opening, _ = tokenizer.with_source_prefix("").encode("")
-    spec.config.decoder_start_token, spec.config.eos_token = tokenizer.pieces(
-        [tokenizer.start_id, tokenizer.eos_id]
-    )
+    spec.config.decoder_start_token, spec.config.eos_token = tokenizer.pieces([tokenizer.start_id, tokenizer.eos_id])
     [spec.config.bos_token] = tokenizer.pieces(opening or [tokenizer.start_id])
     spec.config.add_source_bos, spec.config.add_source_eos = bool(opening), True
     spec.config.layer_norm_epsilon = config.norm_epsilon
@@ -70,35 +68,25 @@ def _empty_spec(config: TransformerConfig) -> Any:
     )
 
 
-def _fill_stack(
-    spec: Any, table: Any, stack: str, embedding: str, config: TransformerConfig, weights: Tensors
-) -> None:
+def _fill_stack(spec: Any, table: Any, stack: str, embedding: str, config: TransformerConfig, weights: Tensors) -> None:
     table.weight, spec.scale_embeddings = weights[f"{embedding}/tokens/embedding"], config.scale_embeddings
     if hasattr(spec, "position_encodings"):
         # CTranslate2's own sinusoids differ from the paper's, so it always gets a table.
-        spec.position_encodings.encodings = _position_table(
-            config, weights.get(f"{embedding}/positions/embedding")
-        )
+        spec.position_encodings.encodings = _position_table(config, weights.get(f"{embedding}/positions/embedding"))
     if config.embedding_norm:
         _fill_norm(spec.layernorm_embedding, weights, f"{embedding}/norm")
     if config.has_final_norm:
         _fill_norm(spec.layer_norm, weights, f"{stack}/final_norm")
     for index, layer in enumerate(spec.layer):
         path = f"{stack}/layers_{index}"
-        _fill_attention(
-            layer.self_attention, config, weights, f"{path}/self_attention", [("query", "key", "value")]
-        )
+        _fill_attention(layer.self_attention, config, weights, f"{path}/self_attention", [("query", "key", "value")])
         if config.positions == "relative":
             layer.self_attention.relative_attention_bias = weights[f"{stack}/relative_bias/embedding"]
             layer.self_attention.relative_attention_max_distance = np.int32(config.relative_max_distance)
         if stack == "decoder":
-            _fill_attention(
-                layer.attention, config, weights, f"{path}/cross_attention", [("query",), ("key", "value")]
-            )
+            _fill_attention(layer.attention, config, weights, f"{path}/cross_attention", [("query",), ("key", "value")])
         _fill_norm(layer.ffn.layer_norm, weights, f"{path}/feed_forward_norm")
-        _fill_linear(
-            layer.ffn.linear_0, weights, f"{path}/feed_forward/{'gate' if config.gated else 'hidden'}"
-        )
+        _fill_linear(layer.ffn.linear_0, weights, f"{path}/feed_forward/{'gate' if config.gated else 'hidden'}")
         if config.gated:
             _fill_linear(layer.ffn.linear_0_noact, weights, f"{path}/feed_forward/hidden")
         _fill_linear(layer.ffn.linear_1, weights, f"{path}/feed_forward/output")

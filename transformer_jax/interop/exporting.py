@@ -22,9 +22,7 @@ def plain_weights(bundle: Bundle) -> tuple[TransformerConfig, Tensors, BaseToken
     if not isinstance(bundle.model, Transformer) or bundle.tokenizer is None:
         raise InputError("only an encoder-decoder model with a tokenizer can be exported")
     config = bundle.model.config
-    weights = {
-        path: np.array(weight) for path, weight in flatten_dict(bundle.variables["params"], sep="/").items()
-    }
+    weights = {path: np.array(weight) for path, weight in flatten_dict(bundle.variables["params"], sep="/").items()}
     shared = weights.pop("shared_embedding/embedding", None)
     for side in ("src", "tgt"):
         table = weights.setdefault(f"{side}_embedding/tokens/embedding", shared)  # type: ignore[arg-type]
@@ -34,9 +32,7 @@ def plain_weights(bundle: Bundle) -> tuple[TransformerConfig, Tensors, BaseToken
     for path, weight in weights.items():
         if config.num_kv_heads and path.split("/")[-2] in ("key", "value"):
             heads = weight.reshape(*weight.shape[:-1], config.num_kv_heads, -1)
-            weights[path] = heads.repeat(config.num_heads // config.num_kv_heads, -2).reshape(
-                *weight.shape[:-1], -1
-            )
+            weights[path] = heads.repeat(config.num_heads // config.num_kv_heads, -2).reshape(*weight.shape[:-1], -1)
     return config, weights, bundle.tokenizer
 
 
@@ -53,6 +49,4 @@ def require(config: TransformerConfig, target: str, **allowed: Any) -> None:
 
 def vocabulary(tokenizer: BaseTokenizer, size: int) -> list[str]:
     """Every id's piece. A table may have more rows than its tokenizer has pieces."""
-    return tokenizer.pieces(range(tokenizer.vocab_size)) + [
-        f"<unused_{i}>" for i in range(tokenizer.vocab_size, size)
-    ]
+    return tokenizer.pieces(range(tokenizer.vocab_size)) + [f"<unused_{i}>" for i in range(tokenizer.vocab_size, size)]

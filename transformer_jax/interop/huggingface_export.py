@@ -13,12 +13,7 @@ from transformer_jax.data.tokenizer import FILE_NAME, Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.files import new_folder
 from transformer_jax.interop.exporting import plain_weights, require, vocabulary
-from transformer_jax.interop.huggingface_families import (
-    ACTIVATIONS,
-    BART_POSITION_OFFSET,
-    FAMILIES,
-    T5_BLOCKS,
-)
+from transformer_jax.interop.huggingface_families import ACTIVATIONS, BART_POSITION_OFFSET, FAMILIES, T5_BLOCKS
 from transformer_jax.interop.names import Tensors, flipped, torch_name
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import sines_first, sinusoidal_positions
@@ -36,12 +31,7 @@ def export_huggingface(bundle: Bundle, path: Path) -> None:
         "eos_token_id": tokenizer.eos_id,
         "decoder_start_token_id": tokenizer.start_id,
     }
-    settings |= {
-        "vocab_size": config.tgt_vocab_size,
-        "d_model": config.d_model,
-        "is_encoder_decoder": True,
-        **ids,
-    }
+    settings |= {"vocab_size": config.tgt_vocab_size, "d_model": config.d_model, "is_encoder_decoder": True, **ids}
     with new_folder(path) as folder:
         write_json(folder / "config.json", settings)
         write_json(folder / "generation_config.json", ids | _generation(bundle.decoding, config, tokenizer))
@@ -117,8 +107,7 @@ def _as_bart_like(config: TransformerConfig, weights: Tensors) -> tuple[dict, Te
     if tied:
         del weights[_SOURCE_TABLE], weights[_TARGET_TABLE], weights["output/kernel"]
     tensors = {
-        re.sub("^(?=shared|encoder|decoder)", "model.", name): t
-        for name, t in _renamed(weights, "bart").items()
+        re.sub("^(?=shared|encoder|decoder)", "model.", name): t for name, t in _renamed(weights, "bart").items()
     }
     settings = {
         "model_type": family.lower(),
@@ -148,9 +137,7 @@ def _with_sines_first(path: str, weight: np.ndarray, d_model: int) -> np.ndarray
 
 
 def _renamed(weights: Tensors, family: str) -> Tensors:
-    return {
-        torch_name(path, FAMILIES[family].renames): flipped(path, weight) for path, weight in weights.items()
-    }
+    return {torch_name(path, FAMILIES[family].renames): flipped(path, weight) for path, weight in weights.items()}
 
 
 def _activation(config: TransformerConfig) -> str:
@@ -190,9 +177,7 @@ def _write_tokenizer(folder: Path, tokenizer: BaseTokenizer, config: Transformer
         (folder / name).write_bytes(content)
     pad, end, start = tokenizer.pieces([tokenizer.pad_id, tokenizer.eos_id, tokenizer.start_id])
     settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast"
-        if isinstance(tokenizer, JsonTokenizer)
-        else "MarianTokenizer",
+        "tokenizer_class": "PreTrainedTokenizerFast" if isinstance(tokenizer, JsonTokenizer) else "MarianTokenizer",
         "pad_token": pad,
         "eos_token": end,
         **({} if start in (pad, end) else {"bos_token": start}),

@@ -56,9 +56,7 @@ def _t5(settings: dict, tensors: Tensors) -> tuple[Model, Tensors]:
         relative_buckets=settings.get("relative_attention_num_buckets", 32),
         relative_max_distance=settings.get("relative_attention_max_distance", 128),
         norm_epsilon=settings.get("layer_norm_epsilon", 1e-6),
-        activation=_activation(
-            "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
-        ),
+        activation=_activation("gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")),
         gated=projection.startswith("gated-"),
         tie_output=declared_tied and _is_copy(tensors, "lm_head.weight", "shared.weight"),
         scale_output=settings.get("scale_decoder_outputs", declared_tied),
@@ -98,9 +96,7 @@ def _bart_or_marian(settings: dict, tensors: Tensors) -> tuple[Model, Tensors]:
             raise InputError(f"decoder_{setting} differs from encoder_{setting}, which is not supported")
     if (settings.get("decoder_vocab_size") or settings["vocab_size"]) != settings["vocab_size"]:
         raise InputError("a decoder_vocab_size that differs from vocab_size is not supported")
-    tensors = _with_shared_table(
-        {name.removeprefix("model."): t for name, t in tensors.items()}, "shared.weight"
-    )
+    tensors = _with_shared_table({name.removeprefix("model."): t for name, t in tensors.items()}, "shared.weight")
     one_table = settings.get("share_encoder_decoder_embeddings", True) and all(
         _is_copy(tensors, f"{stack}.embed_tokens.weight", "shared.weight") for stack in ("encoder", "decoder")
     )
@@ -120,8 +116,7 @@ def _bart_or_marian(settings: dict, tensors: Tensors) -> tuple[Model, Tensors]:
         positions="learned" if is_bart else "sines_then_cosines",
         embedding_norm=is_bart,
         share_embeddings=one_table,
-        tie_output=settings.get("tie_word_embeddings", True)
-        and _is_copy(tensors, "lm_head.weight", target_table),
+        tie_output=settings.get("tie_word_embeddings", True) and _is_copy(tensors, "lm_head.weight", target_table),
         output_bias="final_logits_bias" in tensors,
     )
     for name, tensor in tensors.items():
@@ -155,9 +150,7 @@ _BART_RENAMES = (
 
 def _bert(settings: dict, tensors: Tensors) -> tuple[Model, Tensors]:
     def modern(name: str) -> str:
-        return (
-            name.removeprefix("bert.").replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-        )
+        return name.removeprefix("bert.").replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
     tensors = {modern(name): tensor for name, tensor in tensors.items()}
     config = _encoder_only(settings, **_one_vocabulary(settings), max_len=settings["max_position_embeddings"])
@@ -233,9 +226,7 @@ def _vit(settings: dict, tensors: Tensors) -> tuple[Model, Tensors]:
         elif name in ("embeddings.cls_token", "embeddings.position_embeddings"):
             tensors[name] = tensor.squeeze()
     names = settings.get("id2label", {})
-    labels = tuple(
-        names.get(str(index), f"LABEL_{index}") for index in range(len(tensors.get("classifier.bias", ())))
-    )
+    labels = tuple(names.get(str(index), f"LABEL_{index}") for index in range(len(tensors.get("classifier.bias", ()))))
     return Vit(
         config, image_size=size, patch_size=patch, channels=settings.get("num_channels", 3), labels=labels
     ), tensors
@@ -262,9 +253,7 @@ FAMILIES = {
         (*_TIED_COPIES, r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"),
     ),
     "bart": Family(_bart_or_marian, _BART_RENAMES, _TIED_COPIES, _POST_NORM),
-    "marian": Family(
-        _bart_or_marian, _BART_RENAMES, (*_TIED_COPIES, r".*\.embed_positions\.weight"), _POST_NORM
-    ),
+    "marian": Family(_bart_or_marian, _BART_RENAMES, (*_TIED_COPIES, r".*\.embed_positions\.weight"), _POST_NORM),
     "bert": Family(
         _bert,
         _BERT_RENAMES,

@@ -71,9 +71,7 @@ def _download(name: str, patterns: list[str]) -> Path:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]
-        raise InputError(
-            f"{name} is not a folder here, and the Hugging Face Hub did not give it: {reason}"
-        ) from error
+        raise InputError(f"{name} is not a folder here, and the Hugging Face Hub did not give it: {reason}") from error
 
 
 def _read_weights(folder: Path, name: str) -> Tensors:
@@ -85,9 +83,7 @@ def _read_weights(folder: Path, name: str) -> Tensors:
             "transformers: call from_pretrained on the model and its tokenizer, then save_pretrained on both"
         )
     shards = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
-    return {
-        key: tensor for shard in shards for key, tensor in read_tensors(folder / Path(shard).name).items()
-    }
+    return {key: tensor for shard in shards for key, tensor in read_tensors(folder / Path(shard).name).items()}
 
 
 def _without_nulls(settings: dict) -> dict:
@@ -106,9 +102,7 @@ def _special_ids(settings: dict) -> dict:
         "pad_id": pad,
         "start_id": settings.get("decoder_start_token_id", settings.get("bos_token_id", pad)),
         "eos_id": end,
-        "unused_ids": sorted(
-            {*settings.get("suppress_tokens", []), *(word[0] for word in bad_words)} - {end}
-        ),
+        "unused_ids": sorted({*settings.get("suppress_tokens", []), *(word[0] for word in bad_words)} - {end}),
         "forced_ids": [settings["forced_bos_token_id"]] if "forced_bos_token_id" in settings else [],
     }
 
@@ -143,10 +137,7 @@ def _decoding(settings: dict, model: Model, tokenizer: BaseTokenizer | None) -> 
     shortest = settings.get("min_new_tokens") or settings.get("min_length", 0) - 1
     sampling = {}
     if settings.get("do_sample"):
-        sampling = {
-            "temperature": settings.get("temperature", 1.0),
-            "top_k": settings.get("top_k", 50) or None,
-        }
+        sampling = {"temperature": settings.get("temperature", 1.0), "top_k": settings.get("top_k", 50) or None}
         sampling["top_p"] = settings.get("top_p")
     return DecodingOptions(
         beam_size=settings.get("num_beams", 1),

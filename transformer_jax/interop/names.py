@@ -25,24 +25,18 @@ def flipped(path: str, tensor: np.ndarray) -> np.ndarray:
     return tensor.T if path.endswith("/kernel") else tensor
 
 
-def pick_weights(
-    like: dict, tensors: Tensors, renames: Renames, skipped: Sequence[str], origin: str
-) -> Tensors:
+def pick_weights(like: dict, tensors: Tensors, renames: Renames, skipped: Sequence[str], origin: str) -> Tensors:
     """The weights of the tree `like`, by path. Every tensor must be one of them, or match a pattern in `skipped`."""
     shapes = shapes_by_path(like)
     names = {path: torch_name(path, renames) for path in shapes}
-    expected = {
-        names[path]: shape[::-1] if path.endswith("/kernel") else shape for path, shape in shapes.items()
-    }
+    expected = {names[path]: shape[::-1] if path.endswith("/kernel") else shape for path, shape in shapes.items()}
     kept = {
         name: tensor.shape
         for name, tensor in tensors.items()
         if name in expected or not any(re.fullmatch(pattern, name) for pattern in skipped)
     }
     check_tensors(kept, expected, origin)
-    return {
-        path: np.ascontiguousarray(flipped(path, tensors[name]), np.float32) for path, name in names.items()
-    }
+    return {path: np.ascontiguousarray(flipped(path, tensors[name]), np.float32) for path, name in names.items()}
 
 
 def split_fused(tensors: Tensors, pattern: str, replacement: str) -> Tensors:

@@ -33,8 +33,7 @@ def from_torch(state_dict: Mapping[str, Any], config: TransformerConfig) -> dict
     so `config` must. PyTorch's stacks end in a norm, which takes `final_norm=True`.
     """
     tensors = {
-        name: np.asarray(t.detach().cpu().float() if hasattr(t, "detach") else t)
-        for name, t in state_dict.items()
+        name: np.asarray(t.detach().cpu().float() if hasattr(t, "detach") else t) for name, t in state_dict.items()
     }
     tensors = split_fused(tensors, "in_proj_", "{}.")
     shapes = weight_shapes(Transformer(config))

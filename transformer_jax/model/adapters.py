@@ -23,9 +23,7 @@ def freeze(params: dict, patterns: Sequence[str]) -> tuple[dict, dict]:
     return unflatten_dict(trained, sep="/"), unflatten_dict({path: flat[path] for path in frozen}, sep="/")
 
 
-def add_lora(
-    params: dict, patterns: Sequence[str], rank: int, alpha: float, key: jax.Array
-) -> tuple[dict, dict]:
+def add_lora(params: dict, patterns: Sequence[str], rank: int, alpha: float, key: jax.Array) -> tuple[dict, dict]:
     """Factors to train for each matching kernel, whose product starts at zero, and all of `params`, frozen."""
     frozen, factors = flatten_dict(params, sep="/"), {}
     layers = [path.removesuffix("/kernel") for path in frozen if path.endswith("/kernel")]

@@ -52,11 +52,7 @@ class SelfAttention(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        x: Float[Array, "batch length d_model"],
-        mask: Mask | None = None,
-        *,
-        return_weights: bool = False,
+        self, x: Float[Array, "batch length d_model"], mask: Mask | None = None, *, return_weights: bool = False
     ) -> Array | tuple[Array, Array]:
         """Returns `[batch, length, d_v]`, and on request the weights `[batch, length, length]`."""
         queries = Linear(self.d_k, self.dtype, name="query")(x)
@@ -125,14 +121,10 @@ class MultiHeadAttention(nn.Module):
             return output, self._weights(self._split_heads(self.query(query)), key_values, mask, bias)
         return output
 
-    def project(
-        self, key: Array, value: Array | None = None, at: Int[Array, "batch"] | None = None
-    ) -> KeyValues:
+    def project(self, key: Array, value: Array | None = None, at: Int[Array, "batch"] | None = None) -> KeyValues:
         """The half of the work that does not depend on the queries, which a decoder caches."""
         value = key if value is None else value
-        return KeyValues(
-            self._split_heads(self.key(key), at), self._split_heads(self.value(value), turn=False)
-        )
+        return KeyValues(self._split_heads(self.key(key), at), self._split_heads(self.value(value), turn=False))
 
     def attend(
         self,
@@ -159,9 +151,7 @@ class MultiHeadAttention(nn.Module):
         return attention_weights(queries, self._for_each_head(to.keys), mask, bias, self.scale)
 
     def _for_each_head(self, grouped: Array) -> Array:
-        return (
-            jnp.repeat(grouped, self.num_heads // self.num_kv_heads, axis=1) if self.num_kv_heads else grouped
-        )
+        return jnp.repeat(grouped, self.num_heads // self.num_kv_heads, axis=1) if self.num_kv_heads else grouped
 
     def _split_heads(
         self, x: Float[Array, "batch length width"], at: Array | None = None, turn: bool = True

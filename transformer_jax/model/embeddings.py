@@ -114,9 +114,7 @@ class TransformerEmbedding(nn.Module):
     norm: nn.Module | None = None
 
     def setup(self) -> None:
-        self.tokens = self.shared or TokenEmbedding(
-            self.vocab_size, self.d_model, self.scale, self.padding_idx
-        )
+        self.tokens = self.shared or TokenEmbedding(self.vocab_size, self.d_model, self.scale, self.padding_idx)
         self.positions = PositionalEncoding(self.d_model, self.max_len, self.scheme)
         self.drop = Dropout(self.dropout)
 

@@ -45,9 +45,7 @@ class MixtureOfExperts(nn.Module):
         expert = self.expert.clone(parent=None, name=None)
 
         def init_experts(key: Array) -> dict:
-            return jax.vmap(expert.init, (0, None))(jax.random.split(key, self.num_experts), tokens[:1])[
-                "params"
-            ]
+            return jax.vmap(expert.init, (0, None))(jax.random.split(key, self.num_experts), tokens[:1])["params"]
 
         weights = self.param("experts", init_experts)
         rows, owners, block_size = _arrange_in_blocks(chosen, loads)

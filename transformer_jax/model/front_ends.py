@@ -75,12 +75,7 @@ class Gpt2(nn.Module):
     def setup(self) -> None:
         config = self.config
         self.embedding = TransformerEmbedding(
-            config.tgt_vocab_size,
-            config.d_model,
-            config.max_len,
-            config.dropout,
-            scale=False,
-            scheme=config.positions,
+            config.tgt_vocab_size, config.d_model, config.max_len, config.dropout, scale=False, scheme=config.positions
         )
         self.decoder = Decoder(config, self.dtype)
 
@@ -88,17 +83,13 @@ class Gpt2(nn.Module):
         self, ids: Ids, mask: IsReal | None = None, *, train: bool = False
     ) -> Float[Array, "batch length vocab"]:
         """The logits of the token that follows each token."""
-        return self._logits(
-            self.decoder(self.embedding(ids, train=train), None, segment_mask(None, mask), train=train)
-        )
+        return self._logits(self.decoder(self.embedding(ids, train=train), None, segment_mask(None, mask), train=train))
 
     def init_cache(self, batch: int, length: int) -> DecodingCache:
         """An empty cache for up to `length` calls of `decode_step`."""
         return self.decoder.init_cache(batch, length)
 
-    def decode_step(
-        self, tokens: Array, cache: DecodingCache
-    ) -> tuple[Float[Array, "batch vocab"], DecodingCache]:
+    def decode_step(self, tokens: Array, cache: DecodingCache) -> tuple[Float[Array, "batch vocab"], DecodingCache]:
         """Takes one more token in each row. Returns the next token's logits and the new cache."""
         x, cache = self.decoder.step(self.embedding(tokens[:, None], cache.position[:, None]), cache)
         return self._logits(x)[:, 0], cache
@@ -142,9 +133,7 @@ class Vit(nn.Module):
         """The hidden states of the class token and then of each patch."""
         size, patch, channels = self.image_size, self.patch_size, self.channels
         if images.shape[1:] != (size, size, channels):
-            raise InputError(
-                f"images must have shape [batch, {size}, {size}, {channels}], not {list(images.shape)}"
-            )
+            raise InputError(f"images must have shape [batch, {size}, {size}, {channels}], not {list(images.shape)}")
         batch, side = len(images), size // patch
         grid = images[:, : side * patch, : side * patch].reshape(batch, side, patch, side, patch, channels)
         x = self.patches(grid.swapaxes(2, 3).reshape(batch, side * side, -1))

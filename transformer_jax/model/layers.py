@@ -76,9 +76,7 @@ class _Layer(nn.Module):
     @nn.nowrap
     def _new_feed_forward(self) -> FeedForward | MixtureOfExperts:
         config = self.config
-        block = FeedForward(
-            config.d_model, config.d_ff, self.dtype, config.activation, config.gated, config.use_bias
-        )
+        block = FeedForward(config.d_model, config.d_ff, self.dtype, config.activation, config.gated, config.use_bias)
         if config.num_experts == 1:
             return block
         return MixtureOfExperts(block, config.num_experts, config.experts_per_token)
@@ -142,9 +140,7 @@ class DecoderLayer(_Layer):
             x = self._attend_to_memory(x, memory, cache.memory_mask)
         return self._feed_forward(x), past
 
-    def _attend_to_memory(
-        self, x: Vectors, memory: KeyValues, mask: Mask | None, train: bool = False
-    ) -> Vectors:
+    def _attend_to_memory(self, x: Vectors, memory: KeyValues, mask: Mask | None, train: bool = False) -> Vectors:
         def block(x: Vectors) -> Vectors:
             return self.cross_attention.attend(x, memory, mask, train=train)
 

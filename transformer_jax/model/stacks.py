@@ -82,12 +82,7 @@ class Decoder(_Stack):
         return self._run(x, memory, mask, memory_mask, train=train)
 
     def init_cache(
-        self,
-        batch: int,
-        length: int,
-        beams: int = 1,
-        memory: Memory | None = None,
-        memory_mask: Mask | None = None,
+        self, batch: int, length: int, beams: int = 1, memory: Memory | None = None, memory_mask: Mask | None = None
     ) -> DecodingCache:
         """An empty cache with room for `length` steps."""
         config = self.config
@@ -97,12 +92,8 @@ class Decoder(_Stack):
         return DecodingCache(
             position=jnp.zeros(batch, jnp.int32),
             history=jnp.zeros((batch, beams, length * beams), bool),
-            past=tuple(
-                KeyValues(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.layers
-            ),
-            memory=tuple(
-                None if memory is None else layer.cross_attention.project(memory) for layer in self.layers
-            ),
+            past=tuple(KeyValues(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.layers),
+            memory=tuple(None if memory is None else layer.cross_attention.project(memory) for layer in self.layers),
             memory_mask=memory_mask,
         )
 

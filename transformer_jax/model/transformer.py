@@ -83,12 +83,7 @@ class Transformer(nn.Module):
         )
 
     def encode(
-        self,
-        src: Ids,
-        src_mask: IsReal | None = None,
-        *,
-        src_segments: Segments | None = None,
-        train: bool = False,
+        self, src: Ids, src_mask: IsReal | None = None, *, src_segments: Segments | None = None, train: bool = False
     ) -> Memory:
         """The encoder's output, one vector for each source token."""
         segments = _segments("src", src.shape, src_mask, src_segments)
@@ -117,9 +112,7 @@ class Transformer(nn.Module):
         mask, memory_mask = segment_mask(tgt_segments, segments), segment_mask(tgt_segments, memory_segments)
         return self._logits(self.decoder(x, memory, mask, memory_mask, train=train))
 
-    def init_cache(
-        self, memory: Memory, length: int, src_mask: IsReal | None = None, beams: int = 1
-    ) -> DecodingCache:
+    def init_cache(self, memory: Memory, length: int, src_mask: IsReal | None = None, beams: int = 1) -> DecodingCache:
         """An empty cache for up to `length` calls of `decode_step`, with `beams` hypotheses in each row."""
         segments = _segments("src", memory.shape[:-1], src_mask, None)
         return self.decoder.init_cache(len(memory), length, beams, memory, segment_mask(None, segments))
@@ -150,9 +143,7 @@ class _OutputLayer(nn.Module):
         return project(x * shape[0] ** -0.5 if self.config.scale_output else x, kernel, bias, self.dtype)
 
 
-def _segments(
-    side: str, shape: tuple[int, ...], mask: IsReal | None, segments: Segments | None
-) -> Segments | None:
+def _segments(side: str, shape: tuple[int, ...], mask: IsReal | None, segments: Segments | None) -> Segments | None:
     """One side's padding and packing as segment ids, or None if it has neither."""
     if len(shape) != 2:
         raise InputError(f"{side} must have shape [batch, length], not {list(shape)}")
@@ -164,9 +155,7 @@ def _segments(
     return jnp.where(mask, 1 if segments is None else segments, 0)
 
 
-def _embed(
-    embedding: TransformerEmbedding, ids: Ids, segments: Segments | None, packed: bool, train: bool
-) -> Vectors:
+def _embed(embedding: TransformerEmbedding, ids: Ids, segments: Segments | None, packed: bool, train: bool) -> Vectors:
     if segments is None:
         return embedding(ids, train=train)
     # Whatever lies under the padding is never looked up: an id like -100 must not turn into NaN.

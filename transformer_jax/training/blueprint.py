@@ -48,9 +48,7 @@ def new_bundle(config: RunConfig, inputs: Inputs) -> Bundle:
         return _configured(config, Bundle(Transformer(sizes), {}, tokenizer))
     start = read_bundle(origin)
     if not isinstance(start.model, Transformer) or start.tokenizer is None:
-        raise InputError(
-            f"training.init_from needs an encoder-decoder model with a tokenizer, which {origin} is not"
-        )
+        raise InputError(f"training.init_from needs an encoder-decoder model with a tokenizer, which {origin} is not")
     bundle = _configured(config, start)
     found, expected = shapes_by_path(start.variables["params"]), shapes_by_path(weight_shapes(bundle.model))
     check_tensors(found, expected, f"the config's model.* does not fit training.init_from ({origin})")
@@ -72,9 +70,7 @@ def resumed_bundle(config: RunConfig, inputs: Inputs, record: dict) -> Bundle:
     for key in sorted(then.keys() | now.keys(), key=lambda key: key.startswith("the ")):
         if then.get(key) != now.get(key):
             change = (
-                f"{key} has changed"
-                if key.startswith("the ")
-                else f"{key} was {then.get(key)}, not {now.get(key)}"
+                f"{key} has changed" if key.startswith("the ") else f"{key} was {then.get(key)}, not {now.get(key)}"
             )
             raise InputError(
                 f"cannot resume {config.output_dir}: {change}; undo that, or choose a new output_dir "
@@ -105,25 +101,18 @@ def fingerprints(inputs: Inputs) -> dict:
 
 def _identity(settings: dict, corpora: dict) -> dict[str, Any]:
     flat = flatten_dict(settings, sep=".")
-    identity = {
-        key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS
-    }
+    identity = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS}
     train = settings["data"]["train"]
     return identity | {
         "the use of training.average_decay": settings["training"]["average_decay"] is None,
         "the corpus in data.train": corpora["train"],
         "the corpus in data.valid": corpora["valid"],
-        "the weights in data.train": [files["weight"] for files in train]
-        if len(corpora["train"]) > 1
-        else None,
+        "the weights in data.train": [files["weight"] for files in train] if len(corpora["train"]) > 1 else None,
     }
 
 
 def _configured(config: RunConfig, bundle: Bundle) -> Bundle:
-    model, decoding = (
-        Transformer(_model_config(config, bundle.model.config)),
-        _decoding(config, bundle.decoding),
-    )
+    model, decoding = (Transformer(_model_config(config, bundle.model.config)), _decoding(config, bundle.decoding))
     return bundle._replace(model=model, decoding=decoding).with_source_prefix(config.data.source_prefix)
 
 

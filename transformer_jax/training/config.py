@@ -16,19 +16,13 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
 
 def _section_for(dataclass: type) -> Any:
     """A section with a dataclass's fields, which remembers the ones that were given."""
-    fields: dict[str, Any] = {
-        field.name: (field.type, field.default) for field in dataclasses.fields(dataclass)
-    }
+    fields: dict[str, Any] = {field.name: (field.type, field.default) for field in dataclasses.fields(dataclass)}
     return pydantic.create_model(dataclass.__name__, __base__=Section, **fields)
 
 
@@ -69,9 +63,7 @@ class Data(Section):
     def _one_or_many(cls, value: Any) -> Any:
         # A plain union would report every mistake twice, once for each of its forms.
         many = Annotated[list[TrainingFiles], Field(min_length=1)]
-        return pydantic.TypeAdapter(
-            many if isinstance(value, list) else TrainingFiles | None
-        ).validate_python(value)
+        return pydantic.TypeAdapter(many if isinstance(value, list) else TrainingFiles | None).validate_python(value)
 
     @pydantic.field_serializer("train")
     def _as_given(self, value: Any) -> Any:

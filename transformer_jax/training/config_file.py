@@ -32,9 +32,7 @@ def read_config(path: str | None, overrides: Sequence[str] = ()) -> RunConfig:
         return RunConfig.model_validate(settings)
     except pydantic.ValidationError as error:
         # A misspelt key also makes the right one missing; the misspelling is the cause.
-        raise InputError(
-            _explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))
-        ) from error
+        raise InputError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from error
 
 
 def config_keys(section: type[pydantic.BaseModel] = RunConfig, prefix: str = "") -> dict[str, Any]:
@@ -65,9 +63,7 @@ class _Loader(yaml.SafeLoader):
         names = [key.value for key, _ in node.value]
         for place, (key, _) in enumerate(node.value):
             if key.value in names[:place]:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value} appears twice", problem_mark=key.start_mark
-                )
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 
 

@@ -37,9 +37,7 @@ class Feed:
         rows, _, length = self.batcher.shape
         if self.micro_batch_tokens is None:
             return 1
-        return math.ceil(
-            rows / (max(1, self.micro_batch_tokens // length) * sharding.batch_devices(self.mesh))
-        )
+        return math.ceil(rows / (max(1, self.micro_batch_tokens // length) * sharding.batch_devices(self.mesh)))
 
     @property
     def rows_in_a_pass(self) -> int:
@@ -48,9 +46,7 @@ class Feed:
 
     def abstract_batch(self) -> Batch:
         _, source, target = self.batcher.shape
-        shapes = [
-            (self.passes, self.rows_in_a_pass, length) for length in (source, target, target, source, target)
-        ]
+        shapes = [(self.passes, self.rows_in_a_pass, length) for length in (source, target, target, source, target)]
         placement = sharding.batch_sharding(self.mesh, row_axis=1)
         return Batch(*(jax.ShapeDtypeStruct(shape, np.int32, sharding=placement) for shape in shapes))  # type: ignore[arg-type]
 
@@ -66,9 +62,7 @@ class Feed:
             return built[rows.start][field]
 
         arrays = [
-            jax.make_array_from_callback(
-                like.shape, like.sharding, lambda index, field=field: shard(field, index)
-            )  # type: ignore[attr-defined, misc]
+            jax.make_array_from_callback(like.shape, like.sharding, lambda index, field=field: shard(field, index))  # type: ignore[attr-defined, misc]
             for field, like in enumerate(self.abstract_batch())
         ]
         return Batch(*arrays)  # type: ignore[arg-type]

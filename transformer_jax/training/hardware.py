@@ -16,9 +16,7 @@ from transformer_jax.model.fused_attention import Backend
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.training.config import Training
 
-MEMORY_HINT = (
-    "lower training.micro_batch_tokens or training.batch_tokens, set training.remat=true, or raise mesh.fsdp"
-)
+MEMORY_HINT = "lower training.micro_batch_tokens or training.batch_tokens, set training.remat=true, or raise mesh.fsdp"
 
 # The makers' dense bfloat16 TFLOP/s for one JAX device. The first name found in the device's kind counts.
 _PEAK_TFLOPS = {
@@ -37,9 +35,7 @@ def fit_to_device(model: Transformer, training: Training, device: Any) -> tuple[
     obstacle = obstacle or fused_mismatch(model.config, "cudnn")
     if obstacle and training.attention == "cudnn":
         raise InputError(f"training.attention=cudnn cannot be used: {obstacle}")
-    fitted = model.clone(
-        dtype=dtype, attention_backend="plain" if obstacle else "cudnn", remat=training.remat
-    )
+    fitted = model.clone(dtype=dtype, attention_backend="plain" if obstacle else "cudnn", remat=training.remat)
     return fitted, f"{precision}, " + (f"plain attention ({obstacle})" if obstacle else "cuDNN attention")
 
 
@@ -57,20 +53,14 @@ def cudnn_obstacle(config: TransformerConfig, dtype: Any, device: Any) -> str | 
 def fused_mismatch(config: TransformerConfig, backend: Backend) -> str | None:
     """Tries the kernel on a small ragged batch: what it supports depends on the driver and the card."""
     plain = MultiHeadAttention(
-        config.d_model,
-        config.num_heads,
-        dtype=jnp.bfloat16,
-        d_head=config.d_head,
-        num_kv_heads=config.num_kv_heads,
+        config.d_model, config.num_heads, dtype=jnp.bfloat16, d_head=config.d_head, num_kv_heads=config.num_kv_heads
     )
     x = np.random.RandomState(0).randn(2, 12, config.d_model).astype(np.float32)
     mask = np.arange(12) < np.array([12, 7])[:, None, None, None]
     variables = jax.jit(plain.init)(jax.random.key(0), x)
 
     def gradient(attention: MultiHeadAttention) -> np.ndarray:
-        return np.asarray(
-            jax.jit(jax.grad(lambda x: jnp.sin(attention.apply(variables, x, mask=mask)).sum()))(x)
-        )  # type: ignore[arg-type]
+        return np.asarray(jax.jit(jax.grad(lambda x: jnp.sin(attention.apply(variables, x, mask=mask)).sum()))(x))  # type: ignore[arg-type]
 
     try:
         fused, expected = gradient(dataclasses.replace(plain, backend=backend)), gradient(plain)
@@ -99,7 +89,8 @@ def check_memory(needed: int) -> None:
         available = min(limit for limit in limits if limit > 0) / jax.local_device_count()
     if available and needed > available:
         raise InputError(
-            f"a step needs {needed / 1e9:.1f} GB of memory on each device, which has {available / 1e9:.1f}; {MEMORY_HINT}"
+            f"a step needs {needed / 1e9:.1f} GB of memory on each device, which has {available / 1e9:.1f}; "
+            + MEMORY_HINT
         )
 
 

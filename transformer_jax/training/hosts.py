@@ -18,9 +18,7 @@ def join_cluster(coordinator: str | None, num_processes: int | None, process_id:
         try:
             return jax.distributed.initialize()
         except ValueError as error:
-            raise InputError(
-                "found no cluster; pass --coordinator, --num-processes and --process-id"
-            ) from error
+            raise InputError("found no cluster; pass --coordinator, --num-processes and --process-id") from error
     if coordinator is None or num_processes is None or process_id is None:
         raise InputError("--coordinator, --num-processes and --process-id go together")
     if not 0 <= process_id < num_processes:

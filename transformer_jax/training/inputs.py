@@ -34,9 +34,7 @@ class Inputs:
         if hosts.is_leader():
             write_synthetic(folder)
         hosts.wait_for_all("synthetic data")
-        train, valid = (
-            Corpus.open(folder / f"{part}.en", folder / f"{part}.de") for part in ("train", "valid")
-        )
+        train, valid = (Corpus.open(folder / f"{part}.en", folder / f"{part}.de") for part in ("train", "valid"))
         return cls([train], cls.open(config.data).valid or valid)
 
     def train_tokenizer(self, config: RunConfig) -> Tokenizer:
@@ -44,9 +42,7 @@ class Inputs:
         sentences = itertools.chain.from_iterable(itertools.chain.from_iterable(self.train))
         with progress_bar("Learning pieces", None):
             tokenizer = Tokenizer.train(sentences, **settings.model_dump(), seed=config.seed)
-        log.info(
-            "Tokenizer: %d pieces (at most %d were asked for)", tokenizer.vocab_size, settings.vocab_size
-        )
+        log.info("Tokenizer: %d pieces (at most %d were asked for)", tokenizer.vocab_size, settings.vocab_size)
         return tokenizer
 
     def batcher(self, config: RunConfig, tokenizer: BaseTokenizer, max_len: int) -> Batcher:

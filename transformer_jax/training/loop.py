@@ -40,9 +40,7 @@ class Outcome:
 
 
 def is_finished(config: RunConfig, progress: Progress) -> bool:
-    return progress.step >= config.training.max_steps or progress.stale >= (
-        config.validation.patience or math.inf
-    )
+    return progress.step >= config.training.max_steps or progress.stale >= (config.validation.patience or math.inf)
 
 
 @dataclasses.dataclass
@@ -102,20 +100,16 @@ class Loop:
         skipped = self.meter.add(metrics, delivery.source_tokens, delivery.target_tokens)
         self.progress.skipped += skipped
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
-        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or (
-            step == training.max_steps and self._skips_in_a_row > 1
-        ):
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or (step == training.max_steps and self._skips_in_a_row > 1):
             raise InputError(
-                f"the loss or the update was NaN or infinite in {self._skips_in_a_row} steps in a row, up to step {step}, "
-                "and those were skipped; lower training.learning_rate, raise training.warmup_steps, "
-                "set training.clip_norm, or try training.precision=float32"
+                f"the loss or the update was NaN or infinite in {self._skips_in_a_row} steps in a row, "
+                f"up to step {step}, and those were skipped; lower training.learning_rate, "
+                "raise training.warmup_steps, set training.clip_norm, or try training.precision=float32"
             )
         if skipped:
             log.warning("step %d: the loss or the update is not finite, so it is skipped", step)
         if step % training.log_every == 0 or step == training.max_steps:
-            rate = learning_rate(
-                training, self.bundle.model.config.d_model, max(1, step - self.progress.skipped)
-            )
+            rate = learning_rate(training, self.bundle.model.config.d_model, max(1, step - self.progress.skipped))
             record = self.meter.record() | {"learning_rate": float(rate), "epoch": delivery.after.epoch}
             self._note = f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s"
             log.info("step %d of %d: %s", step, training.max_steps, self._note)
@@ -137,11 +131,7 @@ class Loop:
         return report, math.isfinite(score) and (progress.best_score is None or score > progress.best_score)
 
     def _score(self, report: Report) -> float:
-        return (
-            report.record["valid_bleu"]
-            if self.config.validation.metric == "bleu"
-            else -report.record["valid_loss"]
-        )
+        return report.record["valid_bleu"] if self.config.validation.metric == "bleu" else -report.record["valid_loss"]
 
     def _validate_on_schedule(self) -> None:
         progress = self.progress
@@ -154,9 +144,7 @@ class Loop:
     def _finish(self) -> Outcome:
         progress, latest_wins = self.progress, False
         if progress.step < self.config.training.max_steps:
-            log.info(
-                "Stopping early: the best of the validations is still that of step %s", progress.best_step
-            )
+            log.info("Stopping early: the best of the validations is still that of step %s", progress.best_step)
         elif self.validator and progress.step % self.config.validation.every_steps:
             # This one leaves the best and the patience alone, so a run that goes on equals one that never stopped.
             report, latest_wins = self._validate(last=True)
@@ -178,12 +166,9 @@ class Loop:
         model_step = progress.best_step if progress.best_is_model else progress.step
         if model_step != self._model_step:
             folder = self.config.folder / MODEL
-            model_folder.save(
-                folder, bundle.model, self._model_variables(), bundle.tokenizer, bundle.decoding
-            )
+            model_folder.save(folder, bundle.model, self._model_variables(), bundle.tokenizer, bundle.decoding)
             self._model_step = model_step or 0
         saved = dataclasses.asdict(progress) | {"position": list(progress.position)}
         self.writer.save(
-            progress.step,
-            checkpoint_parts(self.state, self.best) | {RECORD: self.record | {"progress": saved}},
+            progress.step, checkpoint_parts(self.state, self.best) | {RECORD: self.record | {"progress": saved}}
         )

@@ -19,19 +19,14 @@ class MetricsLog:
         path = folder / METRICS
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         write_whole(
-            path,
-            b"".join(line for line in lines if line.endswith(b"}\n") and json.loads(line)["step"] <= step),
+            path, b"".join(line for line in lines if line.endswith(b"}\n") and json.loads(line)["step"] <= step)
         )
         self._file = path.open("a")
-        self._board = tensorboardX.SummaryWriter(
-            str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10
-        )
+        self._board = tensorboardX.SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
 
     def write(self, record: dict[str, Any]) -> None:
         # JSON has no NaN.
-        record = {
-            name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in record.items()
-        }
+        record = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in record.items()}
         print(json.dumps(record), file=self._file, flush=True)
         for name, value in record.items():
             if name not in ("step", "time") and isinstance(value, int | float):

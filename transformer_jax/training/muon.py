@@ -26,9 +26,7 @@ def scale_by_muon() -> optax.GradientTransformation:
         count, momentum = state.count + 1, optax.tree.update_moment(grads, state.ema, _MOMENTUM, 1)
 
         def look_ahead(mean: Array, grad: Array) -> Array:
-            return _MOMENTUM * mean / (1 - _MOMENTUM ** (count + 1)) + (1 - _MOMENTUM) * grad / (
-                1 - _MOMENTUM**count
-            )
+            return _MOMENTUM * mean / (1 - _MOMENTUM ** (count + 1)) + (1 - _MOMENTUM) * grad / (1 - _MOMENTUM**count)
 
         kernels, structure = jax.tree.flatten(jax.tree.map(look_ahead, momentum, grads))
         return structure.unflatten(_orthogonalize_by_shape(kernels)), optax.EmaState(count, momentum)
@@ -42,9 +40,7 @@ def _orthogonalize_by_shape(kernels: list[Array]) -> list[Array]:
         groups[kernel.shape].append(index)
     results = {}
     for indices in groups.values():
-        results.update(
-            zip(indices, _orthogonalize(jnp.stack([kernels[index] for index in indices])), strict=True)
-        )
+        results.update(zip(indices, _orthogonalize(jnp.stack([kernels[index] for index in indices])), strict=True))
     return [results[index] for index in range(len(kernels))]
 
 

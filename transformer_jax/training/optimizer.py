@@ -29,9 +29,7 @@ def make_optimizer(training: Training, d_model: int) -> optax.GradientTransforma
     return optax.chain(
         optax.clip_by_global_norm(training.clip_norm) if training.clip_norm else optax.identity(),
         direction,
-        optax.add_decayed_weights(
-            training.weight_decay, lambda params: jax.tree.map_with_path(_decays, params)
-        ),
+        optax.add_decayed_weights(training.weight_decay, lambda params: jax.tree.map_with_path(_decays, params)),
         optax.scale_by_learning_rate(lambda count: learning_rate(training, d_model, count + 1, jax.numpy)),
     )
 

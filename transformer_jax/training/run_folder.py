@@ -31,17 +31,13 @@ def claimed(config: RunConfig) -> Iterator[None]:
     if (folder / RUN_MARKER).exists():
         checkpoints_of(folder)  # It refuses a newer format.
     elif taken := [name for name in (_CONFIG, METRICS, MODEL, FILE_NAME) if (folder / name).exists()]:
-        raise InputError(
-            f"output_dir {folder} is not a run, and training would replace its {taken[0]}; choose another"
-        )
+        raise InputError(f"output_dir {folder} is not a run, and training would replace its {taken[0]}; choose another")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # The system releases the lock when its holder dies, so a killed run never blocks the next.
         lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout as error:
-        raise InputError(
-            f"another trainer is running in {folder}; stop it, or choose another output_dir"
-        ) from error
+        raise InputError(f"another trainer is running in {folder}; stop it, or choose another output_dir") from error
     except OSError as error:
         raise InputError(f"cannot write to output_dir {folder}: {error.strerror}") from error
     with lock:
@@ -54,8 +50,6 @@ def write_setup(config: RunConfig, settings: dict, bundle: Bundle) -> None:
         return
     marker = {"format_version": FORMAT_VERSION, "checkpoints": settings["checkpoint"]["dir"]}
     write_whole(config.folder / RUN_MARKER, json.dumps(marker).encode())
-    write_whole(
-        config.folder / _CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode()
-    )
+    write_whole(config.folder / _CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
     for name, content in (bundle.tokenizer.files() if bundle.tokenizer else {}).items():
         write_whole(config.folder / name, content)

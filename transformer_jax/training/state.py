@@ -75,9 +75,7 @@ class StateMaker:
             trained, frozen = add_lora(weights, lora.layers, lora.rank, lora.alpha, self._key(1))
         else:
             trained, frozen = freeze(weights, training.freeze)
-        return TrainState.create(
-            trained, self.optimizer, average=training.average_decay is not None, frozen=frozen
-        )
+        return TrainState.create(trained, self.optimizer, average=training.average_decay is not None, frozen=frozen)
 
     def _key(self, purpose: int) -> jax.Array:
         # Dropout folds the step into the same seed, so these count down from the other end.
@@ -93,6 +91,4 @@ def restore(checkpoint: Checkpoint, like: TrainState) -> tuple[TrainState, dict 
     """The state and the best weights so far, on the devices of `like`."""
     trees = checkpoint.read_trees(checkpoint_parts(like, like.params if checkpoint.has("best") else None))
     best = trees.pop("best", None)
-    return like.replace(
-        step=jax.device_put(jax.numpy.int32(checkpoint.step), like.step.sharding), **trees
-    ), best
+    return like.replace(step=jax.device_put(jax.numpy.int32(checkpoint.step), like.step.sharding), **trees), best

@@ -36,23 +36,12 @@ class TrainState(struct.PyTreeNode):
 
     @classmethod
     def create(
-        cls,
-        params: dict,
-        optimizer: optax.GradientTransformation,
-        *,
-        average: bool = False,
-        frozen: dict | None = None,
+        cls, params: dict, optimizer: optax.GradientTransformation, *, average: bool = False, frozen: dict | None = None
     ) -> "TrainState":
         """The state before the first update. It has copies, because the step uses its input's memory up."""
         copy = functools.partial(jax.tree.map, jnp.array)
         step = jnp.zeros((), jnp.int32)
-        return cls(
-            step,
-            copy(params),
-            optimizer.init(params),
-            copy(params) if average else None,
-            copy(frozen or None),
-        )
+        return cls(step, copy(params), optimizer.init(params), copy(params) if average else None, copy(frozen or None))
 
     @property
     def variables(self) -> dict:
@@ -86,9 +75,7 @@ def make_train_step(
         mesh: Keeps the state split over these devices, as `shardings` says.
     """
 
-    def share_of_loss(
-        params: dict, frozen: dict | None, batch: Batch, key: jax.Array, tokens: jax.Array
-    ) -> tuple:
+    def share_of_loss(params: dict, frozen: dict | None, batch: Batch, key: jax.Array, tokens: jax.Array) -> tuple:
         batch = sharding.split_rows(batch, mesh)
         logits, sown = model.apply(
             {"params": sharding.gathered(combine(params, frozen), mesh)},
@@ -117,9 +104,7 @@ def make_train_step(
         if len(passes.src) == 1:
             return one_pass(0)
         zeros = (jnp.zeros(()), optax.tree.zeros_like(state.params))
-        return jax.lax.fori_loop(
-            0, len(passes.src), lambda n, total: optax.tree.add(total, one_pass(n)), zeros
-        )
+        return jax.lax.fori_loop(0, len(passes.src), lambda n, total: optax.tree.add(total, one_pass(n)), zeros)
 
     @functools.partial(jax.jit, donate_argnums=0)
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:

@@ -69,28 +69,15 @@ def _already_finished(config: RunConfig, progress: Progress) -> Outcome:
 
 
 def _run(
-    config: RunConfig,
-    mesh: Mesh,
-    inputs: Inputs,
-    bundle: Bundle,
-    checkpoint: Checkpoint | None,
-    progress: Progress,
+    config: RunConfig, mesh: Mesh, inputs: Inputs, bundle: Bundle, checkpoint: Checkpoint | None, progress: Progress
 ) -> Outcome:
     assert bundle.tokenizer
     training, device, settings = config.training, jax.local_devices()[0], blueprint.resolved(config, bundle)
     corpora = blueprint.fingerprints(inputs)
-    shared = [
-        bundle.tokenizer.fingerprint,
-        corpora,
-        *(settings[name] for name in ("seed", "model", "training")),
-    ]
-    hosts.require_agreement(
-        hashlib.sha256(json.dumps(shared).encode()).hexdigest(), "config, text or tokenizer"
-    )
+    shared = [bundle.tokenizer.fingerprint, corpora, *(settings[name] for name in ("seed", "model", "training"))]
+    hosts.require_agreement(hashlib.sha256(json.dumps(shared).encode()).hexdigest(), "config, text or tokenizer")
     feed = Feed(
-        inputs.batcher(config, bundle.tokenizer, bundle.model.config.max_len),
-        mesh,
-        training.micro_batch_tokens,
+        inputs.batcher(config, bundle.tokenizer, bundle.model.config.max_len), mesh, training.micro_batch_tokens
     )
     model, how = hardware.fit_to_device(bundle.model, training, device)
     _announce(bundle, feed, how)
@@ -116,9 +103,7 @@ def _run(
         log.info("Resuming from step %d", checkpoint.step)
 
     pass_tokens = feed.rows_in_a_pass * feed.batcher.shape.target_length
-    validator = inputs.valid and Validator(
-        inputs.valid, bundle, mesh, pass_tokens, config.validation.tokenize
-    )
+    validator = inputs.valid and Validator(inputs.valid, bundle, mesh, pass_tokens, config.validation.tokenize)
     peak = hardware.peak_flops(training, device)
     run_folder.write_setup(config, settings, bundle)
     with contextlib.ExitStack() as stack:
@@ -139,13 +124,6 @@ def _announce(bundle: Bundle, feed: Feed, how: str) -> None:
     weights = sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(bundle.model)))
     axes = ", ".join(f"{axis} {size}" for axis, size in feed.mesh.shape.items())
     log.info(
-        "Model: %s weights on %d x %s (%s); %s",
-        f"{weights:,}",
-        feed.mesh.size,
-        jax.devices()[0].device_kind,
-        axes,
-        how,
+        "Model: %s weights on %d x %s (%s); %s", f"{weights:,}", feed.mesh.size, jax.devices()[0].device_kind, axes, how
     )
-    log.info(
-        "Batches: %d rows of %d source and %d target slots, in %d pass(es)", *feed.batcher.shape, feed.passes
-    )
+    log.info("Batches: %d rows of %d source and %d target slots, in %d pass(es)", *feed.batcher.shape, feed.passes)

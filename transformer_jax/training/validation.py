@@ -32,9 +32,7 @@ class Report:
 class Validator:
     """Works in float32 with the model's own decoding defaults, so its BLEU is that of `evaluate`."""
 
-    def __init__(
-        self, corpus: Corpus, bundle: Bundle, mesh: Mesh, pass_tokens: int, tokenize: str | None
-    ) -> None:
+    def __init__(self, corpus: Corpus, bundle: Bundle, mesh: Mesh, pass_tokens: int, tokenize: str | None) -> None:
         self._bundle, self._mesh, pairs = bundle, mesh, list(corpus)
         self._sources, self._references = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         self._tokenize = choose_bleu_tokenizer(self._references, tokenize)
@@ -42,9 +40,7 @@ class Validator:
         self._tokenizer = bundle.tokenizer
         limit = min(bundle.decoding.max_source_tokens, bundle.model.config.max_len)
         encoded = EncodedCorpus.from_text(pairs, self._tokenizer).cut(limit)
-        batcher = Batcher(
-            [encoded], max(pass_tokens, int(encoded.target.lengths.max())), self._tokenizer.start_id
-        )
+        batcher = Batcher([encoded], max(pass_tokens, int(encoded.target.lengths.max())), self._tokenizer.start_id)
         feed, self._batches = Feed(batcher, mesh), []
         for rows, after in batcher.plan():
             self._batches.append(feed.place(rows))
@@ -52,18 +48,12 @@ class Validator:
                 break
 
     def __call__(self, variables: dict, *, translate: bool) -> Report:
-        totals = jax.device_get(
-            [_loss(self._bundle.model, self._mesh, variables, batch) for batch in self._batches]
-        )
-        record = {
-            "valid_loss": sum(float(loss) for loss, _ in totals) / sum(int(tokens) for _, tokens in totals)
-        }
+        totals = jax.device_get([_loss(self._bundle.model, self._mesh, variables, batch) for batch in self._batches])
+        record = {"valid_loss": sum(float(loss) for loss, _ in totals) / sum(int(tokens) for _, tokens in totals)}
         if not translate:
             return Report(record, [])
         translator = Translator(self._bundle.model, variables, self._tokenizer, self._bundle.decoding)
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # A young model often hits the cap; it is counted below.
+        with warnings.catch_warnings(action="ignore"):  # A young model often hits the cap; it is counted below.
             translations = translator.with_steady_shapes().search(self._sources)
             outputs = [translation.text for translation in translations]
             scores = evaluate(outputs, self._references, tokenize=self._tokenize)
@@ -78,6 +68,4 @@ def _loss(model: Transformer, mesh: Mesh, variables: dict, passes: Batch) -> tup
     segments = {"src_segments": batch.src_segments, "tgt_segments": batch.tgt_segments}
     logits = model.apply(sharding.gathered(variables, mesh), batch.src, batch.tgt, **segments)
     is_real = batch.tgt_segments != 0
-    return sharding.replicate(
-        (jnp.where(is_real, token_losses(logits, batch.labels), 0).sum(), is_real.sum()), mesh
-    )  # type: ignore[arg-type]
+    return sharding.replicate((jnp.where(is_real, token_losses(logits, batch.labels), 0).sum(), is_real.sum()), mesh)  # type: ignore[arg-type]
