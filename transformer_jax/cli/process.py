@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 
 import platformdirs
 
@@ -17,6 +18,7 @@ def tune_process() -> None:
     )
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
 
 
 def keep_freed_memory() -> None:

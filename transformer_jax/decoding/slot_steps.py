@@ -65,7 +65,8 @@ def empty_slots(program: Program, memories: Memories, goals: Goals) -> Slots:
     beams = program.options.width
 
     def zeros(memory: tuple[KeyValues, ...], entries: int) -> tuple[KeyValues, ...]:
-        return jax.tree.map(lambda x: jnp.zeros((count, x.shape[1], entries, x.shape[3]), x.dtype), memory)
+        _, heads, _, width = memory[0].values.shape
+        return tuple(KeyValues.zeros(count, heads, entries, width, layer.values.dtype) for layer in memory)
 
     caches = tuple(
         DecodingCache(
@@ -87,9 +88,14 @@ def admit(program: Program, slots: Slots, memories: Memories, arrivals: Arrivals
 
     def copy_source(index: Array, held: Memories) -> Memories:
         slot, row, tokens = (arrivals.slots[index], arrivals.rows[index], arrivals.starts[index] + jnp.arange(length))
-        return jax.tree.map(
-            lambda old, new: old.at[slot].set(new[row].take(tokens, axis=1, mode="clip")), held, memories
-        )
+
+        def copy(old: KeyValues, new: KeyValues) -> KeyValues:
+            return KeyValues(
+                old.keys.at[slot].set(new.keys[row].take(tokens, axis=-1, mode="clip")),
+                old.values.at[slot].set(new.values[row].take(tokens, axis=-2, mode="clip")),
+            )
+
+        return jax.tree.map(copy, held, memories, is_leaf=lambda node: isinstance(node, KeyValues))
 
     held = jax.lax.fori_loop(0, arrivals.count, copy_source, tuple(cache.memory for cache in slots.caches))
     targets = jnp.where(jnp.arange(count) < arrivals.count, arrivals.slots, count)
@@ -143,7 +149,8 @@ def resize(program: Program, slots: Slots, memories: Memories, kept: Int[Array, 
 
 def mean_probability(logits: list[Array]) -> Array:
     """The log of an ensemble's mean probability."""
-    log_probs = [jax.nn.log_softmax(own) for own in logits]
+    # Without the barrier, XLA fuses the output layer's product with the softmax, which slows it on a CPU.
+    log_probs = [jax.nn.log_softmax(jax.lax.optimization_barrier(own)) for own in logits]
     return log_probs[0] if len(logits) == 1 else jax.nn.logsumexp(jnp.stack(log_probs), axis=0) - jnp.log(len(logits))
 
 

@@ -24,9 +24,9 @@ from transformer_jax.inference.requests import Glossary, encode_sources, make_re
 from transformer_jax.model.transformer import Transformer
 
 # How many hypotheses a step should have so that its products run near the device's full rate.
-_ROWS = {"cpu": 256}
+_ROWS = {"cpu": 128}
 _ACCELERATOR_ROWS = 2048
-_MOST_CPU_SENTENCES = 128
+_MOST_CPU_SENTENCES = 64
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,13 +19,13 @@ Weights = Float[Array, "batch heads queries keys"]
 
 def attention_weights(
     queries: Float[Array, "batch heads queries d_k"],
-    keys: Float[Array, "batch heads keys d_k"],
+    transposed_keys: Float[Array, "batch heads d_k keys"],
     mask: Mask | None = None,
     bias: Bias | None = None,
     scale: float | None = None,
 ) -> Weights:
     """`softmax(Q Kᵀ / sqrt(d_k))` in float32. A query that may see no key gets all zeros."""
-    scores = jnp.matmul(queries, keys.mT, preferred_element_type=jnp.float32)
+    scores = jnp.matmul(queries, transposed_keys, preferred_element_type=jnp.float32)
     scores *= queries.shape[-1] ** -0.5 if scale is None else scale
     if bias is not None:
         scores += bias
@@ -58,7 +58,7 @@ class SelfAttention(nn.Module):
         queries = Linear(self.d_k, self.dtype, name="query")(x)
         keys = Linear(self.d_k, self.dtype, name="key")(x)
         values = Linear(self.d_v, self.dtype, name="value")(x)
-        weights = attention_weights(queries[:, None], keys[:, None], mask)[:, 0]
+        weights = attention_weights(queries[:, None], keys[:, None].mT, mask)[:, 0]
         output = weights @ values
         return (output, weights) if return_weights else output
 
@@ -124,7 +124,7 @@ class MultiHeadAttention(nn.Module):
     def project(self, key: Array, value: Array | None = None, at: Int[Array, "batch"] | None = None) -> KeyValues:
         """The half of the work that does not depend on the queries, which a decoder caches."""
         value = key if value is None else value
-        return KeyValues(self._split_heads(self.key(key), at), self._split_heads(self.value(value), turn=False))
+        return KeyValues(self._split_heads(self.key(key), at).mT, self._split_heads(self.value(value), turn=False))
 
     def attend(
         self,

@@ -8,21 +8,26 @@ belong to each beam's history.
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.model.masks import Mask
 
 
 class KeyValues(struct.PyTreeNode):
-    """One attention's projected keys and values."""
+    """One attention's projected keys and values. Keys are kept as `Kᵀ`, which a CPU multiplies much faster."""
 
-    keys: Float[Array, "batch heads length d_head"]
+    keys: Float[Array, "batch heads d_head length"]
     values: Float[Array, "batch heads length d_head"]
 
     def write(self, new: "KeyValues", start: Int[Array, "batch"]) -> "KeyValues":
         """A copy with `new` stored from each row's `start` on."""
-        write_rows = jax.vmap(lambda old, row, at: jax.lax.dynamic_update_slice_in_dim(old, row, at, axis=1))
-        return jax.tree.map(lambda old, rows: write_rows(old, rows.astype(old.dtype), start), self, new)
+        write_rows = jax.vmap(jax.lax.dynamic_update_slice_in_dim, in_axes=(0, 0, 0, None))
+        return KeyValues(write_rows(self.keys, new.keys, start, -1), write_rows(self.values, new.values, start, -2))
+
+    @classmethod
+    def zeros(cls, batch: int, heads: int, length: int, d_head: int, dtype: DTypeLike) -> "KeyValues":
+        return cls(jnp.zeros((batch, heads, d_head, length), dtype), jnp.zeros((batch, heads, length, d_head), dtype))
 
 
 class DecodingCache(struct.PyTreeNode):

@@ -23,7 +23,7 @@ def fused_attention(
 ) -> Float[Array, "batch heads queries d_head"]:
     """What plain attention gives, from `jax.nn.dot_product_attention`, with inputs shaped as cuDNN needs."""
     batch, heads, length, _ = queries.shape
-    keys = to.keys.shape[2]
+    keys = to.values.shape[2]
     mask = checked_mask(mask, (batch, heads, length, keys))
     mask = jnp.ones((1, 1, 1, 1), bool) if mask is None else mask
     mask = _even(jnp.broadcast_to(mask, (batch, mask.shape[1], length, keys)), 2, 3)
@@ -31,7 +31,7 @@ def fused_attention(
     sees_a_key = mask.any(axis=-1, keepdims=True)
     if bias is not None:
         bias = _even(jnp.broadcast_to(bias, (batch, heads, length, keys)), 2, 3).astype(queries.dtype)
-    query, key, value = (_even(x, 2).swapaxes(1, 2) for x in (queries, to.keys, to.values))
+    query, key, value = (_even(x, 2).swapaxes(1, 2) for x in (queries, to.keys.mT, to.values))
     output = jax.nn.dot_product_attention(
         query, key, value, bias, mask | ~sees_a_key, scale=scale, implementation=backend
     )

@@ -92,7 +92,7 @@ class Decoder(_Stack):
         return DecodingCache(
             position=jnp.zeros(batch, jnp.int32),
             history=jnp.zeros((batch, beams, length * beams), bool),
-            past=tuple(KeyValues(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.layers),
+            past=tuple(KeyValues.zeros(*shape, self.dtype) for _ in self.layers),
             memory=tuple(None if memory is None else layer.cross_attention.project(memory) for layer in self.layers),
             memory_mask=memory_mask,
         )
