@@ -46,9 +46,9 @@ def prepare_and_load(folder):
     stream = Feed(batcher, make_mesh(), config.training.micro_batch_tokens).stream(Position())
     tokens, loading = timed(lambda: [delivery.target_tokens for delivery in itertools.islice(stream, 1000)])
     stream.close()
-    total_tokens = batcher.count_tokens(np.arange(inputs.train[0].size * 9 // 10))[1]
+    sample = np.arange(inputs.train[0].size // 2)
     return (
-        f"{total_tokens / (inputs.train[0].size * 9 // 10):.1f}",
+        f"{batcher.count_tokens(sample)[1] / len(sample):.1f}",
         *(f"{seconds:.0f}" for seconds in (reading, learning, encoding, reading + learning + encoding)),
         f"{peak_gigabytes():.2f}",
         f"{sum(tokens) / loading:,.0f}",

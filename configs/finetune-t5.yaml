@@ -13,7 +13,7 @@ model:
 training:
   init_from: google-t5/t5-small
   freeze: [shared_embedding]
-  max_steps: 500
+  max_steps: 320
   batch_tokens: 640
   optimizer: adam
   learning_rate: 1e-3
@@ -21,10 +21,10 @@ training:
   warmup_steps: 20
   clip_norm: 1.0
   label_smoothing: 0.0
-  log_every: 25
+  log_every: 20
 
 checkpoint:
-  every_steps: 250
+  every_steps: 160
   keep: 1
 
 decoding:

@@ -22,21 +22,21 @@ model:
   tie_output: true
 
 training:
-  max_steps: 1600
+  max_steps: 2000
   batch_tokens: 2304
   optimizer: muon
   learning_rate: 0.005
   schedule: linear
-  warmup_steps: 150
+  warmup_steps: 200
   weight_decay: 0.1
   clip_norm: 1.0
   log_every: 50
 
 validation:
-  every_steps: 800
+  every_steps: 1000
 
 checkpoint:
-  every_steps: 200
+  every_steps: 250
 
 decoding:
-  length_penalty: 1.0
+  length_penalty: 1.5

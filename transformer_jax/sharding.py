@@ -74,7 +74,7 @@ def mesh_of(tree: Any) -> Mesh | None:
     """The mesh that the arrays lie on, if they lie on more than one device."""
     sharding = getattr(jax.tree.leaves(tree)[0], "sharding", None)
     several = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh) and sharding.mesh.size > 1
-    return sharding.mesh if several else None  # type: ignore[union-attr, return-value]
+    return sharding.mesh if several else None  # type: ignore[union-attr]
 
 
 def constrained(tree: Tree, mesh: Mesh | None, rules: Rules = SHARDING_RULES) -> Tree:

@@ -11,7 +11,7 @@ from tests.commands import losses, records
 from tests.models import SIZES
 from transformer_jax.checkpoints.description import weight_shapes
 from transformer_jax.decoding import slot_steps
-from transformer_jax.decoding.slots import _goals
+from transformer_jax.decoding.slots import goals_of
 from transformer_jax.training import hardware
 from transformer_jax.training.config import Training
 from transformer_jax.training.config_file import read_config
@@ -34,7 +34,7 @@ def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_ca
     train = tj.make_train_step(model, optimizer).trace(state, tj.Batch(*[ids] * 5))
 
     program, variables = slot_steps.Program((model,), tj.DecodingOptions(), 2, 3, None), ({"params": params},)
-    goals = _goals([None] * 512, 64, (0, 8))
+    goals = goals_of([None] * 512, 64, (0, 8))
     slots = slot_steps.empty_slots.eval_shape(
         program, slot_steps.encode.eval_shape(program, variables, ids[0], ids[0]), goals
     )

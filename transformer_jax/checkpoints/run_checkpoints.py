@@ -29,7 +29,7 @@ def checkpoints_of(path: PathLike) -> str:
     """Where the checkpoints are, given a run folder or that place itself."""
     folder = epath.Path(os.fspath(path))
     if (folder / RUN_MARKER).exists():
-        marker = read_json(folder / RUN_MARKER)  # type: ignore[arg-type]
+        marker = read_json(folder / RUN_MARKER)
         check_version(marker, str(folder / RUN_MARKER))
         if marker.get("checkpoints"):
             return marker["checkpoints"]

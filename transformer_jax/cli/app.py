@@ -17,7 +17,7 @@ from transformer_jax.progress import console, log
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (train.train, translate.translate, translate.evaluate, translate.score, translate.attention):
     app.command()(command)
-for command in (convert.average, convert.import_, convert.export, train.download):  # type: ignore[assignment]
+for command in (convert.average, convert.import_, convert.export, train.download):
     app.command(command.__name__.rstrip("_"))(command)
 
 
@@ -46,7 +46,7 @@ def run(arguments: Sequence[str]) -> int:
     # Orbax's threads log a traceback for each failure that they also raise.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: log.warning("%s", message)  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: log.warning("%s", message)
         try:
             return app(list(arguments), prog_name="transformer-jax", standalone_mode=False) or 0
         except InputError as error:

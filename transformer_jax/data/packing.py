@@ -46,7 +46,7 @@ def pack(source_lengths: np.ndarray, target_lengths: np.ndarray, shape: BatchSha
     pools = np.arange(math.ceil(count / _POOL_SIZE))
     pool_size = math.ceil(count / len(pools))
     taken = np.iinfo(np.int32).max  # A length that fits no row.
-    lengths = np.full((2, len(pools) * pool_size), taken, np.int32)
+    lengths: np.ndarray = np.full((2, len(pools) * pool_size), taken, np.int32)
     lengths[:, :count] = source_lengths, target_lengths
     lengths = lengths.reshape(2, len(pools), pool_size)
     capacity = np.array([[shape.source_length], [shape.target_length]], np.int32)

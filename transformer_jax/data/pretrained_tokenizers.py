@@ -54,7 +54,7 @@ class JsonTokenizer(_Pretrained):
         return self._tokenizer.decode(ids, skip_special_tokens=True)
 
     def _piece(self, token: int) -> str:
-        return self._tokenizer.id_to_token(token)
+        return self._tokenizer.id_to_token(token) or f"<unused_{token}>"
 
 
 class MarianTokenizer(_Pretrained):

@@ -91,7 +91,7 @@ class DecodingOptions:
         return options
 
 
-_RANGES: dict[str, tuple[type, float, float]] = {
+_RANGES: dict[str, tuple[Any, float, float]] = {
     "n_best": (int, 1, MAX_BEAM_SIZE),
     "beam_size": (int, 1, MAX_BEAM_SIZE),
     "length_penalty": (float, -10, 10),

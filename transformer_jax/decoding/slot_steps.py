@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,9 +38,9 @@ class Slots(NamedTuple):
 
 
 class Arrivals(NamedTuple):
-    """The first `count` entries say which slot gets the source at which place of the packed rows."""
+    """The first `size` entries say which slot gets the source at which place of the packed rows."""
 
-    count: Int[Array, ""]
+    size: Int[Array, ""]
     slots: Int[Array, "slots"]
     rows: Int[Array, "slots"]
     starts: Int[Array, "slots"]
@@ -55,7 +55,9 @@ def encode(program: Program, variables: tuple, src: Array, segments: Array) -> M
         return model.init_cache(model.encode(src, src_segments=segments), 1).memory
 
     variables = sharding.gathered(variables, program.mesh)
-    memories = tuple(model.apply(own, method=project) for model, own in zip(program.models, variables, strict=True))
+    memories: Any = tuple(
+        model.apply(own, method=project) for model, own in zip(program.models, variables, strict=True)
+    )
     return sharding.split_rows(memories, program.mesh)
 
 
@@ -97,10 +99,10 @@ def admit(program: Program, slots: Slots, memories: Memories, arrivals: Arrivals
 
         return jax.tree.map(copy, held, memories, is_leaf=lambda node: isinstance(node, KeyValues))
 
-    held = jax.lax.fori_loop(0, arrivals.count, copy_source, tuple(cache.memory for cache in slots.caches))
-    targets = jnp.where(jnp.arange(count) < arrivals.count, arrivals.slots, count)
+    held = jax.lax.fori_loop(0, arrivals.size, copy_source, tuple(cache.memory for cache in slots.caches))
+    targets = jnp.where(jnp.arange(count) < arrivals.size, arrivals.slots, count)
     lengths = jnp.zeros(count, jnp.int32).at[targets].set(arrivals.lengths, mode="drop")
-    renew = functools.partial(where_sentences, lengths > 0)
+    renew: Any = functools.partial(where_sentences, lengths > 0)
     caches = tuple(
         cache.replace(
             history=renew(jnp.zeros_like(cache.history), cache.history),
@@ -124,7 +126,7 @@ def decode(
         return (busy.sum() > until_busy) & ~(busy & (slots.search.step >= goals.prefix.shape[1])).any()
 
     def take_step(slots: Slots) -> Slots:
-        outputs = [
+        outputs: list[Any] = [
             model.apply(own, slots.search.last_tokens, _at(cache, slots.search), method="decode_step")
             for model, own, cache in zip(program.models, variables, slots.caches, strict=True)
         ]

@@ -8,13 +8,13 @@ as long as their caps. Counts and lengths come from short ladders, so a few comp
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
 from transformer_jax.decoding import slot_steps
-from transformer_jax.decoding.slot_steps import Arrivals, Memories, Program, Slots
+from transformer_jax.decoding.slot_steps import Arrivals, Memories, Program
 from transformer_jax.decoding.state import FREE, Goals, Hypotheses
 
 _SHORTEST = 32
@@ -54,115 +54,107 @@ class SlotDecoder:
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Hypotheses]]:
         """Yields each request with its hypotheses, as NumPy arrays, in the order in which they finish."""
-        ordered = sorted(requests, key=lambda request: -self._room(request, 0))
-        tier: Callable[[Request], int] = lambda request: self.steady and ladder(self._room(request, 0))  # noqa: E731
-        for _, group in itertools.groupby(ordered, tier):
-            yield from self._run(collections.deque(group))
+        ordered = sorted(requests, key=self.room, reverse=True)
+        for _, group in itertools.groupby(ordered, lambda request: self.steady and ladder(self.room(request))):
+            yield from _Shift(self, list(group)).work()
 
-    def _run(self, waiting: collections.deque[Request]) -> Iterator[tuple[Request, Hypotheses]]:
-        terms_shape = _terms_shape(waiting)
-        encoder_tokens = self._encoder_tokens(waiting)
-        encoded: collections.deque[tuple[Request, int, int]] = collections.deque()
-        memories = self._encode(waiting, encoded, encoder_tokens)
-        shape = self._shape(self._room(encoded[0][0], 0), len(encoded) + len(waiting))
-        held: list[Request | None] = [None] * shape[0]
-        slots = slot_steps.empty_slots(self.program, memories, _goals(held, shape[1], terms_shape))
-        while True:
-            while None in held and (encoded or waiting):
-                if not encoded:
-                    memories = self._encode(waiting, encoded, encoder_tokens)
-                arrivals = _seat(encoded, held)
-                goals = _goals(held, shape[1], terms_shape)
-                slots = slot_steps.admit(self.program, slots, memories, arrivals, goals)
-
-            busy = len(held) - held.count(None)
-            until_busy = np.int32(max(0, busy - 1 - len(held) // 32))
-            goals = _goals(held, shape[1], terms_shape)
-            slots = slot_steps.decode(self.program, self.variables, slots, goals, self.banned, until_busy)
-            steps, done, finished = jax.device_get((slots.search.step, slots.search.done, slots.search.finished))
-            for slot, request in enumerate(held):
-                if request and done[slot]:
-                    held[slot] = None
-                    yield request, Hypotheses(*(array[slot].copy() for array in finished))
-
-            rooms = {slot: self._room(request, int(steps[slot])) for slot, request in enumerate(held) if request}
-            upcoming = [self._room(request, 0) for request in (*(e[0] for e in encoded), *itertools.islice(waiting, 1))]
-            if not rooms and not upcoming:
-                return
-            wanted = self._shape(max([*rooms.values(), *upcoming]), len(rooms) + len(encoded) + len(waiting))
-            if wanted != shape and not self.steady and (wanted[0] >= shape[0] or wanted[1] > shape[1] or wanted[0] > 1):
-                shape = wanted
-                slots, held = self._resize(slots, held, rooms, shape, waiting, memories, terms_shape)
-
-    def _resize(
-        self,
-        slots: Slots,
-        held: list[Request | None],
-        rooms: dict[int, int],
-        shape: tuple[int, int],
-        waiting: collections.deque[Request],
-        memories: Memories,
-        terms_shape: tuple[int, int],
-    ) -> tuple[Slots, list[Request | None]]:
-        """Sentences for which no slot is left start again later."""
-        count, length = shape
-        busy = sorted(rooms, key=lambda slot: -rooms[slot])
-        waiting.extendleft(sorted((r for slot in busy[count:] if (r := held[slot])), key=lambda r: self._room(r, 0)))
-        kept = np.array((busy + [-1] * count)[:count], np.int32)
-        held = [held[slot] if slot >= 0 else None for slot in kept]
-        return slot_steps.resize(self.program, slots, memories, kept, _goals(held, length, terms_shape)), held
-
-    def _room(self, request: Request, step: int) -> int:
+    def room(self, request: Request, step: int = 0) -> int:
         """How long a slot the request needs now."""
         if self.steady:
             return max(len(request.source), request.max_length)
         return max(len(request.source) * 9 // 8, len(request.prefix) + 1, step + 1)
 
-    def _shape(self, room: int, sentences: int) -> tuple[int, int]:
-        """How many slots, of what length."""
+    def shape(self, room: int, sentences: int, alone: bool) -> tuple[int, int]:
+        """How many slots, and how long. With few, the weights set a step's cost, so one length serves more."""
         length = ladder(room)
-        count = most = max(1, self.batch_size * _FULL_LENGTH // max(length, _FULL_LENGTH))
-        if sentences == 1:
-            count = 1
-        elif sentences <= most // 4:
-            count = most // 4
-        # With few slots the weights, not the cache, set a step's cost, so one length can serve more inputs.
-        return count, max(length, _FULL_LENGTH if count == 1 else _SHORTEST if count == most else 2 * _SHORTEST)
+        most = max(1, self.batch_size * _FULL_LENGTH // max(length, _FULL_LENGTH))
+        if alone:
+            return 1, max(length, _FULL_LENGTH)
+        return (most // 4, max(length, 2 * _SHORTEST)) if sentences <= most // 4 else (most, length)
 
-    def _encoder_tokens(self, requests: Sequence[Request]) -> int:
-        total = sum(len(request.source) for request in requests)
-        return (
-            ladder(total)
-            if total <= _ENCODER_ROW
-            else max(_ENCODER_ROW, 4 * self.batch_size * self.program.options.width)
-        )
 
-    def _encode(self, waiting: collections.deque[Request], encoded: collections.deque, tokens: int) -> Memories:
-        """Packs the next sources into rows and encodes them; they move from `waiting` to `encoded`."""
-        length = max(ladder(len(waiting[0].source)), min(tokens, _ENCODER_ROW))
-        src, segments = np.zeros((2, max(1, tokens // length), length), np.int32)
+class _Shift:
+    """One set of requests on its way: `waiting`, then `encoded`, then `held` in a slot."""
+
+    def __init__(self, decoder: SlotDecoder, requests: list[Request]) -> None:
+        self.decoder, self.program, self.alone = decoder, decoder.program, len(requests) == 1
+        self.waiting = collections.deque(requests)
+        self.encoded: collections.deque[tuple[Request, int, int]] = collections.deque()
+        self.terms_shape = _terms_shape(requests)
+        tokens = sum(len(request.source) for request in requests)
+        full_size = max(_ENCODER_ROW, 4 * decoder.batch_size * self.program.options.width)
+        self.encoder_tokens = ladder(tokens) if tokens <= _ENCODER_ROW else full_size
+        self.memories = self._encode()
+        count, self.length = decoder.shape(decoder.room(requests[0]), len(requests), self.alone)
+        self.held: list[Request | None] = [None] * count
+        self.slots = slot_steps.empty_slots(self.program, self.memories, self._goals())
+
+    def work(self) -> Iterator[tuple[Request, Hypotheses]]:
+        decoder = self.decoder
+        while True:
+            self._refill()
+            # Among many slots, a few may stand idle, so that the host is needed less often.
+            until_busy = np.int32(max(0, sum(map(bool, self.held)) - 1 - len(self.held) // 32))
+            arguments = (decoder.variables, self.slots, self._goals(), decoder.banned, until_busy)
+            self.slots = slot_steps.decode(self.program, *arguments)
+            search = self.slots.search
+            steps, done, finished = jax.device_get((search.step, search.done, search.finished))
+            for slot, request in enumerate(self.held):
+                if request and done[slot]:
+                    self.held[slot] = None
+                    yield request, Hypotheses(*(array[slot].copy() for array in finished))
+            if not (any(self.held) or self.encoded or self.waiting):
+                return
+            if not decoder.steady:
+                self._reshape(steps.tolist())
+
+    def _goals(self) -> Goals:
+        return goals_of(self.held, self.length, self.terms_shape)
+
+    def _refill(self) -> None:
+        while None in self.held and (self.encoded or self.waiting):
+            if not self.encoded:
+                self.memories = self._encode()
+            free = [slot for slot, request in enumerate(self.held) if request is None][: len(self.encoded)]
+            table = np.zeros((4, len(self.held)), np.int32)
+            for index, slot in enumerate(free):
+                request, row, start = self.encoded.popleft()
+                self.held[slot], table[:, index] = request, (slot, row, start, len(request.source))
+            arrivals = Arrivals(np.int32(len(free)), *table)  # type: ignore[arg-type]
+            self.slots = slot_steps.admit(self.program, self.slots, self.memories, arrivals, self._goals())
+
+    def _encode(self) -> Memories:
+        """Packs the next sources into rows and encodes them."""
+        length = max(ladder(len(self.waiting[0].source)), min(self.encoder_tokens, _ENCODER_ROW))
+        src, segments = np.zeros((2, max(1, self.encoder_tokens // length), length), np.int32)
         used = np.zeros(len(src), int)
-        while waiting and used.min() + len(waiting[0].source) <= length:
-            request, row = waiting.popleft(), int(used.argmin())
+        while self.waiting and used.min() + len(self.waiting[0].source) <= length:
+            request, row = self.waiting.popleft(), int(used.argmin())
             place = slice(used[row], used[row] + len(request.source))
-            encoded.append((request, row, place.start))
-            src[row, place], segments[row, place], used[row] = request.source, len(encoded), place.stop
-        return slot_steps.encode(self.program, self.variables, src, segments)
+            self.encoded.append((request, row, place.start))
+            src[row, place], segments[row, place], used[row] = request.source, len(self.encoded), place.stop
+        return slot_steps.encode(self.program, self.decoder.variables, src, segments)
+
+    def _reshape(self, steps: list[int]) -> None:
+        """Fits the slots to what is left. Sentences for which longer slots leave no place start again later."""
+        room = self.decoder.room
+        rooms = {slot: room(request, steps[slot]) for slot, request in enumerate(self.held) if request}
+        upcoming = [*(request for request, _, _ in self.encoded), *itertools.islice(self.waiting, 1)]
+        left = len(rooms) + len(self.encoded) + len(self.waiting)
+        count, length = self.decoder.shape(max([*rooms.values(), *map(room, upcoming)]), left, self.alone)
+        if (count, length) == (len(self.held), self.length):
+            return
+        busy = sorted(rooms, key=lambda slot: -rooms[slot])
+        evicted = [request for slot in busy[count:] if (request := self.held[slot])]
+        if evicted:
+            self.waiting = collections.deque(sorted([*evicted, *self.waiting], key=room, reverse=True))
+        kept = np.array((busy + [-1] * count)[:count], np.int32)
+        self.held, self.length = [self.held[slot] if slot >= 0 else None for slot in kept], length
+        self.slots = slot_steps.resize(self.program, self.slots, self.memories, kept, self._goals())
 
 
 def ladder(length: int) -> int:
     return max(_SHORTEST, 1 << (length - 1).bit_length())
-
-
-def _seat(encoded: collections.deque[tuple[Request, int, int]], held: list[Request | None]) -> Arrivals:
-    """Moves encoded requests into the free slots."""
-    table, count = np.zeros((4, len(held)), np.int32), 0
-    for slot in range(len(held)):
-        if encoded and held[slot] is None:
-            request, row, start = encoded.popleft()
-            held[slot], table[:, count] = request, (slot, row, start, len(request.source))
-            count += 1
-    return Arrivals(np.int32(count), *table)  # type: ignore[arg-type]
 
 
 def _terms_shape(requests: Sequence[Request]) -> tuple[int, int]:
@@ -171,7 +163,7 @@ def _terms_shape(requests: Sequence[Request]) -> tuple[int, int]:
     return -(-count // 4) * 4, -(-longest // 8) * 8
 
 
-def _goals(held: Sequence[Request | None], length: int, terms_shape: tuple[int, int]) -> Goals:
+def goals_of(held: Sequence[Request | None], length: int, terms_shape: tuple[int, int]) -> Goals:
     max_length, keys = np.ones(len(held), np.int32), np.zeros((len(held), 2), np.uint32)
     prefix, terms = (np.full((len(held), *shape), FREE, np.int32) for shape in ((length,), terms_shape))
     for slot, request in enumerate(held):

@@ -63,7 +63,7 @@ def paired_p_values(
     if list(outputs) == list(rival_outputs):  # sacreBLEU counts only larger differences, and would give almost 0.
         return {f"{name}_p_value": 1.0 for name in metrics}
     _, results = PairedTest([("first", outputs), ("second", rival_outputs)], metrics, None, test_type="ar")()
-    columns = [column for name, column in results.items() if name != "System"]
+    columns: list[Any] = [column for name, column in results.items() if name != "System"]
     return {f"{name}_p_value": float(column[1].p_value) for name, column in zip(metrics, columns, strict=True)}
 
 

@@ -70,7 +70,7 @@ class Translator:
             raise InputError("the model has no tokenizer, so it cannot take text; save it with one")
         check_tokenizer(model, tokenizer)
         self.tokenizer, self.options = tokenizer, options or DecodingOptions()
-        self._models = (model.clone(attention_backend="plain", remat=False),)
+        self._models: tuple[Transformer, ...] = (model.clone(attention_backend="plain", remat=False),)
         self._variables: tuple[dict, ...] = ({"params": jax.tree.map(jax.numpy.asarray, variables["params"])},)
         self._steady = False
 
@@ -97,7 +97,7 @@ class Translator:
                     f"an ensemble needs one vocabulary, but the tokenizers of models 1 and {number} differ"
                 )
         joined = cls(first._models[0], first._variables[0], first.tokenizer, first.options)
-        joined._models = sum((member._models for member in members), ())  # type: ignore[arg-type]
+        joined._models = sum((member._models for member in members), ())
         joined._variables = sum((member._variables for member in members), ())
         return joined
 

@@ -161,7 +161,7 @@ def _generation(options: DecodingOptions, config: TransformerConfig, tokenizer: 
             "temperature": options.temperature,
             "top_k": options.top_k or 0,
             "top_p": options.top_p,
-        }  # type: ignore[dict-item]
+        }
     elif options.beam_size > 1:
         settings |= {"length_penalty": options.length_penalty, "early_stopping": True}
     return {name: value for name, value in settings.items() if value is not None}

@@ -78,6 +78,7 @@ class PositionalEncoding(nn.Module):
         shape, length = (self.max_len, self.d_model), x.shape[-2]
         if positions is None and length > self.max_len:
             raise InputError(f"a sequence of {length} tokens is longer than max_len ({self.max_len})")
+        table: Array | np.ndarray
         match self.scheme:
             case "sinusoidal":
                 table = sinusoidal_positions(*shape)

@@ -1,5 +1,7 @@
 """A feed-forward block that is a sparse mixture of experts (Shazeer et al., 2017)."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -51,7 +53,7 @@ class MixtureOfExperts(nn.Module):
         rows, owners, block_size = _arrange_in_blocks(chosen, loads)
         blocks = jnp.zeros((len(owners) * block_size, x.shape[-1]), x.dtype)
         blocks = blocks.at[rows].set(jnp.repeat(tokens, self.top_k, axis=0), mode="drop")
-        outputs = jax.vmap(expert.apply)(
+        outputs: Any = jax.vmap(expert.apply)(
             {"params": jax.tree.map(lambda weight: jnp.asarray(weight)[owners], weights)},
             blocks.reshape(len(owners), block_size, -1),
         )

@@ -29,7 +29,7 @@ def checked_mask(mask: Mask | None, shape: tuple[int, ...]) -> Mask | None:
 
 def with_causality(mask: Mask | None, shape: tuple[int, ...]) -> Mask:
     """`mask`, less every key that comes after its query."""
-    causal = jnp.tri(*shape[-2:], dtype=bool)[None, None]
+    causal = jnp.tri(shape[-2], shape[-1], dtype=bool)[None, None]
     mask = checked_mask(mask, shape)
     return causal if mask is None else causal & mask
 

@@ -51,7 +51,7 @@ class Data(Section):
     """The validation set. Without one, the run's model is the last."""
     synthetic: bool = False
     """With no `train`, generate the demo's toy English and German."""
-    max_length: int = Field(256, ge=2)
+    max_length: int = Field(default=256, ge=2)
     """A training pair with more tokens on either side is dropped and counted."""
     source_prefix: str | None = None
     """Text to put before every source, such as T5's task. It is stored with the model."""
@@ -84,7 +84,7 @@ class Data(Section):
 
 
 class TokenizerSection(Section):
-    vocab_size: int = Field(8000, ge=MIN_VOCAB_SIZE, le=1_000_000)
+    vocab_size: int = Field(default=8000, ge=MIN_VOCAB_SIZE, le=1_000_000)
     """The most pieces, for both languages together. A small corpus may give fewer."""
     algorithm: Algorithm = "bpe"
     """SentencePiece's way to choose the pieces."""
@@ -97,7 +97,7 @@ class Lora(Section):
     """The rank of each kernel's update."""
     alpha: PositiveFloat = 16
     """The update is scaled by `alpha / rank`."""
-    layers: list[str] = Field(["*attention/query", "*attention/value"], min_length=1)
+    layers: list[str] = Field(default=["*attention/query", "*attention/value"], min_length=1)
     """Patterns for the paths of the linear layers to update."""
 
 
@@ -190,9 +190,9 @@ class MeshSection(Section):
 
 
 class RunConfig(Section):
-    output_dir: str = Field("runs/default", min_length=1)
+    output_dir: str = Field(default="runs/default", min_length=1)
     """The run folder."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the first weights, the order of the data and dropout."""
     model: ModelSection = ModelSection()  # type: ignore[valid-type]
     """The fields of `TransformerConfig`. The vocabulary sizes follow the tokenizer."""

@@ -60,9 +60,12 @@ class Loop:
     best: dict | None
     progress: Progress
 
+    def __post_init__(self) -> None:
+        self._skips_in_a_row, self._note, self._model_step = 0, "", -1
+        self._report: Report | None = None
+
     def run(self) -> Outcome:
         config, progress = self.config, self.progress
-        self._skips_in_a_row, self._note, self._model_step, self._report = 0, "", -1, None
         unread = None
         with (
             hosts.stop_requests() as stop_signal,

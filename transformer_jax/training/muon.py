@@ -29,7 +29,7 @@ def scale_by_muon() -> optax.GradientTransformation:
             return _MOMENTUM * mean / (1 - _MOMENTUM ** (count + 1)) + (1 - _MOMENTUM) * grad / (1 - _MOMENTUM**count)
 
         kernels, structure = jax.tree.flatten(jax.tree.map(look_ahead, momentum, grads))
-        return structure.unflatten(_orthogonalize_by_shape(kernels)), optax.EmaState(count, momentum)
+        return jax.tree.unflatten(structure, _orthogonalize_by_shape(kernels)), optax.EmaState(count, momentum)
 
     return optax.GradientTransformation(init, update)
 
@@ -38,7 +38,7 @@ def _orthogonalize_by_shape(kernels: list[Array]) -> list[Array]:
     groups = collections.defaultdict(list)
     for index, kernel in enumerate(kernels):
         groups[kernel.shape].append(index)
-    results = {}
+    results: dict[int, Array] = {}
     for indices in groups.values():
         results.update(zip(indices, _orthogonalize(jnp.stack([kernels[index] for index in indices])), strict=True))
     return [results[index] for index in range(len(kernels))]

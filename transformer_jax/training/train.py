@@ -103,7 +103,7 @@ def _run(
         log.info("Resuming from step %d", checkpoint.step)
 
     pass_tokens = feed.rows_in_a_pass * feed.batcher.shape.target_length
-    validator = inputs.valid and Validator(inputs.valid, bundle, mesh, pass_tokens, config.validation.tokenize)
+    validator = Validator(inputs.valid, bundle, mesh, pass_tokens, config.validation.tokenize) if inputs.valid else None
     peak = hardware.peak_flops(training, device)
     run_folder.write_setup(config, settings, bundle)
     with contextlib.ExitStack() as stack:
