@@ -13,13 +13,14 @@ PathLike = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yields a path beside `path` to build a file or folder at, and moves it into place once it is whole.
+    """Yields a path to build a file or folder at, and moves it into place once it is whole.
 
     A folder's files replace those of the same names in an existing folder, which keeps its others.
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".partial-{path.name}")
+    # An existing folder may be a mount point, into which nothing can be moved from beside it.
+    draft = path / ".partial" if path.is_dir() else path.with_name(f".partial-{path.name}")
     _remove(draft)
     try:
         yield draft

@@ -80,6 +80,13 @@ def test_a_config_that_cannot_be_read_is_refused(folder, change, message):
         tj.load(folder)
 
 
+def test_decoding_defaults_travel_with_the_loaded_triple(folder, tmp_path):
+    options = tj.DecodingOptions(beam_size=7, length_penalty=1.5)
+    tj.save(folder, *tj.load(folder), options)
+    tj.save(tmp_path / "copy", *tj.load(folder))
+    assert tj.Translator(*tj.load(folder)).options == tj.Translator.load(tmp_path / "copy").options == options
+
+
 def test_another_tokenizer_of_the_same_size_is_refused(folder, pairs):
     other = tj.Tokenizer.train((text[::-1] for pair in pairs for text in pair), tj.load(folder)[2].vocab_size)
     assert other.vocab_size == tj.load(folder)[2].vocab_size

@@ -48,6 +48,11 @@ def test_lora_is_merged_as_a_low_rank_change_and_resumes(fine_tune, tmp_path):
     assert_trees_close(tj.load(tmp_path / "run", step=6)[1], tj.load(tmp_path / "run")[1], atol=1e-6)
 
 
+def test_another_starting_model_does_not_resume(fine_tune, tiny_config, command):
+    fine_tune("training.max_steps=1", "model.dropout=0")
+    command("train", tiny_config, "model={}", "training.init_from=other").refused("training.init_from was")
+
+
 def test_settings_that_do_not_fit_the_model_are_refused(trained_run, tiny_config, command):
     start = ("train", tiny_config, f"training.init_from={trained_run}")
     command(*start).refused("training.init_from", "has shape")

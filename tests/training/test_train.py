@@ -61,6 +61,15 @@ def test_another_run_is_refused_by_name_and_a_finished_one_says_so(tiny_config, 
     assert_trees_equal((saved_state(tmp_path / "run"), (tmp_path / "run/config.yaml").read_text()), before)
 
 
+def test_a_model_whose_checkpoints_are_not_found_is_not_trained_over(tiny_config, tmp_path, command, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    command("train", tiny_config, "checkpoint.dir=~/store").ok()
+    command("train", tiny_config).refused("has a trained model", "checkpoint.dir")
+    with filelock.FileLock(tmp_path / ".store.lock"):
+        command("train", tmp_path / "store", f"output_dir={tmp_path / 'other'}").refused("another trainer", "store")
+    assert len(records(tmp_path / "run")) == 6
+
+
 def test_a_folder_with_a_strangers_files_is_left_alone(tiny_config, tmp_path, command):
     (tmp_path / "config.yaml").write_text("mine")
     command("train", tiny_config, f"output_dir={tmp_path}").refused("is not a run", "config.yaml")

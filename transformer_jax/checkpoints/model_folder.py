@@ -18,7 +18,7 @@ from transformer_jax.checkpoints.description import (
 )
 from transformer_jax.checkpoints.tensor_files import read_bytes, read_json, read_tensors, write_json, write_tensors
 from transformer_jax.data.base_tokenizer import BaseTokenizer
-from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, staged
 
@@ -34,10 +34,11 @@ def save(
 ) -> None:
     """Writes a model folder, or replaces the model in one. With several hosts, all must call it.
 
-    `decoding` holds the defaults that `Translator.load` and the commands will use.
+    `decoding` holds the defaults that `Translator.load` and the commands will use. Unset, they are those
+    that the tokenizer was loaded with.
     """
-    folder = Path(path)
-    description = describe(model, tokenizer, decoding or DecodingOptions())
+    folder = Path(path).expanduser()
+    description = describe(model, tokenizer, decoding or defaults_of(tokenizer))
     if "params" not in variables:
         raise InputError('variables must be what model.init returns: {"params": ...}')
     check_tensors(shapes_by_path(variables["params"]), shapes_by_path(weight_shapes(model)), "variables")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -104,6 +105,10 @@ class CheckpointWriter:
         with self._writing():
             self._checkpointer.save_checkpointables_async(step, parts, force=True)
 
+    def wait(self) -> None:
+        with self._writing():
+            self._checkpointer.wait()
+
     def close(self) -> None:
         with self._writing():
             self._checkpointer.close()
@@ -118,7 +123,7 @@ class CheckpointWriter:
 
 def _absolute(directory: PathLike) -> epath.Path:
     name = os.fspath(directory)
-    return epath.Path(name if "://" in name else os.path.abspath(name))  # noqa: PTH100
+    return epath.Path(name if "://" in name else Path(name).expanduser().absolute())
 
 
 def _is_key(leaf: Any) -> bool:

@@ -175,7 +175,7 @@ def _line_writer(path: Path | None) -> Iterator[Callable[[Iterable[str]], Any]]:
     """A file replaces the old one only once it is whole. Anything else gets each chunk at once."""
     with contextlib.ExitStack() as stack:
         file: Any = sys.stdout.buffer
-        if path and str(path) != "-":
+        if path and str(path) not in ("-", "/dev/stdout", "/dev/fd/1"):
             try:
                 is_device = path.exists() and not path.is_file()
                 file = stack.enter_context((path if is_device else stack.enter_context(staged(path))).open("wb"))

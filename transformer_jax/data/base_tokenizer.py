@@ -5,7 +5,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class BaseTokenizer(abc.ABC):
         unused_ids: Ids that a search must not choose.
         forced_ids: Ids that every output starts with.
         source_prefix: Text that goes before every source, such as T5's task.
+        decoding: The stored `DecodingOptions` of the model that `load` returned it with.
     """
 
     kind: ClassVar[str]
@@ -33,6 +34,7 @@ class BaseTokenizer(abc.ABC):
     unused_ids: tuple[int, ...] = ()
     forced_ids: tuple[int, ...] = ()
     source_prefix: str = ""
+    decoding: Any = None
 
     def encode(self, text: str) -> list[int]:
         """The ids that the encoder takes, with the source prefix and the special tokens."""

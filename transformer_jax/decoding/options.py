@@ -91,6 +91,11 @@ class DecodingOptions:
         return options
 
 
+def defaults_of(tokenizer: object) -> DecodingOptions:
+    """A loaded tokenizer carries its model's defaults, so that the triple from `load` loses nothing."""
+    return getattr(tokenizer, "decoding", None) or DecodingOptions()
+
+
 _RANGES: dict[str, tuple[Any, float, float]] = {
     "n_best": (int, 1, MAX_BEAM_SIZE),
     "beam_size": (int, 1, MAX_BEAM_SIZE),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from transformer_jax.data.base_tokenizer import BaseTokenizer, pad
 from transformer_jax.decoding.beam_search import beam_search
+from transformer_jax.decoding.options import defaults_of
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
 from transformer_jax.model.cache import DecodingCache
@@ -26,7 +27,8 @@ def generate(
 ) -> list[str]:
     """What a GPT-2 model writes after each prompt, in one batch: at most `max_length` new tokens.
 
-    `options` are fields of `DecodingOptions`; the default is greedy. Repetition controls see the new tokens only.
+    `options` are fields of `DecodingOptions`, and default to the model's own.
+    Repetition controls see the new tokens only.
     """
     if not isinstance(model, Gpt2):
         raise InputError(
@@ -41,7 +43,10 @@ def generate(
             f"a prompt of {ids.shape[1]} tokens and max_length ({max_length}) pass max_len ({model.config.max_len})"
         )
     banned = (*tokenizer.unused_ids, *range(tokenizer.vocab_size, model.config.tgt_vocab_size))
-    settings = {"beam_size": 1, **options, "max_length": max_length, "eos_id": tokenizer.eos_id, "banned_ids": banned}
+    chosen = defaults_of(tokenizer).changed(**options, max_length=max_length)
+    settings = vars(chosen) | {"eos_id": tokenizer.eos_id, "banned_ids": banned}
+    if chosen.samples:
+        settings["beam_size"] = 1
     found = jax.device_get(_continue(model, tuple(settings.items()), variables, ids, is_real.sum(axis=1)))
     return [
         tokenizer.decode(tokens[:length])

@@ -23,7 +23,10 @@ def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -
         step: A run's checkpoint to take, in place of its best model.
         mesh: Splits the weights over these devices, as `shardings` says.
     """
-    return load_bundle(path, step, mesh)[:3]
+    model, variables, tokenizer, decoding = load_bundle(path, step, mesh)
+    if tokenizer:
+        tokenizer.decoding = decoding
+    return model, variables, tokenizer
 
 
 def load_bundle(

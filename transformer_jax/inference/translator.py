@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from transformer_jax import sharding
 from transformer_jax.checkpoints.description import check_tokenizer
 from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
-from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.decoding.slot_steps import Program
 from transformer_jax.decoding.slots import SlotDecoder
 from transformer_jax.decoding.state import Hypotheses
@@ -69,7 +69,7 @@ class Translator:
         if tokenizer is None:
             raise InputError("the model has no tokenizer, so it cannot take text; save it with one")
         check_tokenizer(model, tokenizer)
-        self.tokenizer, self.options = tokenizer, options or DecodingOptions()
+        self.tokenizer, self.options = tokenizer, options or defaults_of(tokenizer)
         self._models: tuple[Transformer, ...] = (model.clone(attention_backend="plain", remat=False),)
         self._variables: tuple[dict, ...] = ({"params": jax.tree.map(jax.numpy.asarray, variables["params"])},)
         self._steady = False

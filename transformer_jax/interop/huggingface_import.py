@@ -1,6 +1,7 @@
 """Reading a Hugging Face model, by name or from a folder, without PyTorch."""
 
 import re
+import warnings
 from pathlib import Path
 
 from flax.traverse_util import unflatten_dict
@@ -135,6 +136,9 @@ def _decoding(settings: dict, model: Model, tokenizer: BaseTokenizer | None) -> 
         settings["max_length"] - 1 if settings.get("max_length", 20) != 20 else None
     )
     shortest = settings.get("min_new_tokens") or settings.get("min_length", 0) - 1
+    if settings.get("repetition_penalty", 1) != 1 and settings.get("num_beams", 1) == 1:
+        message = "repetition_penalty acts on log-probabilities here, so the text may differ from that of transformers"
+        warnings.warn(message, stacklevel=2)
     sampling = {}
     if settings.get("do_sample"):
         sampling = {"temperature": settings.get("temperature", 1.0), "top_k": settings.get("top_k", 50) or None}

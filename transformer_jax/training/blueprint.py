@@ -25,9 +25,11 @@ _FIXED_KEYS = (
     "data.source_prefix",
     "training.batch_tokens",
     "training.optimizer",
+    "training.init_from",
     "training.freeze",
     "training.lora",
     "validation.metric",
+    "validation.tokenize",
 )
 _FREE_KEYS = ("model.dropout", "model.attention_dropout")
 

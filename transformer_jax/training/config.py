@@ -169,6 +169,8 @@ class Validation(Section):
     """Stop after this many validations in a row without a new best."""
     tokenize: Literal["13a", "intl", "zh", "char", "none"] | None = None
     """sacreBLEU's tokenizer. Unset, `zh` for Chinese and `13a` otherwise."""
+    batch_size: PositiveInt = 32
+    """The most sentences being translated at once."""
 
 
 class Checkpointing(Section):

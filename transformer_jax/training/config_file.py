@@ -49,7 +49,7 @@ def config_keys(section: type[pydantic.BaseModel] = RunConfig, prefix: str = "")
 def _stored_settings(path: str) -> dict:
     directory = checkpoints_of(path)
     settings = read_record(Checkpoint(directory))["config"]
-    if directory != path.rstrip("/") and "://" not in path and not Path(directory).samefile(path):
+    if "://" not in path and ("://" in directory or not Path(directory).samefile(path)):
         settings["output_dir"] = path
     else:
         settings["checkpoint"]["dir"] = directory

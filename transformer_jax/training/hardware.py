@@ -2,6 +2,7 @@
 
 import dataclasses
 import resource
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from transformer_jax.model.transformer import Transformer
 from transformer_jax.training.config import Training
 
 MEMORY_HINT = "lower training.micro_batch_tokens or training.batch_tokens, set training.remat=true, or raise mesh.fsdp"
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 # The makers' dense bfloat16 TFLOP/s for one JAX device. The first name found in the device's kind counts.
 _PEAK_TFLOPS = {
@@ -86,6 +89,9 @@ def check_memory(needed: int) -> None:
     available = (device.memory_stats() or {}).get("bytes_limit")
     if device.platform == "cpu":
         limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
+        limits += [
+            int(text) for path in _CONTAINER_LIMITS if path.exists() and (text := path.read_text()).strip().isdigit()
+        ]
         available = min(limit for limit in limits if limit > 0) / jax.local_device_count()
     if available and needed > available:
         raise InputError(

@@ -46,6 +46,11 @@ def wait_for_all(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
+def leader_says(answer: bool) -> bool:
+    """Process 0's answer, in every process: the others may not see its files."""
+    return bool(multihost_utils.broadcast_one_to_all(answer)) if jax.process_count() > 1 else answer
+
+
 def require_agreement(fingerprint: str, what: str) -> None:
     if jax.process_count() > 1:
         everyone = multihost_utils.process_allgather(jax.numpy.array(list(bytes.fromhex(fingerprint))))

@@ -62,6 +62,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._skips_in_a_row, self._note, self._model_step = 0, "", -1
+        self._has_checkpoint = self.progress.step > 0
         self._report: Report | None = None
 
     def run(self) -> Outcome:
@@ -163,15 +164,21 @@ class Loop:
         return self.state.variables
 
     def _save(self, latest_wins: bool = False) -> None:
-        progress, bundle = self.progress, self.bundle
+        progress = self.progress
         progress.best_is_model = self.best is not None and not latest_wins
-        # The model folder goes first, so it is never older than the checkpoint that a run resumes from.
-        model_step = progress.best_step if progress.best_is_model else progress.step
-        if model_step != self._model_step:
-            folder = self.config.folder / MODEL
-            model_folder.save(folder, bundle.model, self._model_variables(), bundle.tokenizer, bundle.decoding)
-            self._model_step = model_step or 0
         saved = dataclasses.asdict(progress) | {"position": list(progress.position)}
-        self.writer.save(
-            progress.step, checkpoint_parts(self.state, self.best) | {RECORD: self.record | {"progress": saved}}
-        )
+        parts = checkpoint_parts(self.state, self.best) | {RECORD: self.record | {"progress": saved}}
+        # The model folder is never older than the latest checkpoint, and never exists without one.
+        if self._has_checkpoint:
+            self._save_model()
+        self.writer.save(progress.step, parts)
+        if not self._has_checkpoint:
+            self.writer.wait()
+            self._save_model()
+        self._has_checkpoint = True
+
+    def _save_model(self) -> None:
+        step = self.progress.best_step if self.progress.best_is_model else self.progress.step
+        if step != self._model_step:
+            model_folder.save(self.config.folder / MODEL, *self.bundle._replace(variables=self._model_variables()))
+            self._model_step = step or 0

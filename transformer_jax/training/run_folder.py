@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 import filelock
 import yaml
@@ -32,16 +33,32 @@ def claimed(config: RunConfig) -> Iterator[None]:
         checkpoints_of(folder)  # It refuses a newer format.
     elif taken := [name for name in (_CONFIG, METRICS, MODEL, FILE_NAME) if (folder / name).exists()]:
         raise InputError(f"output_dir {folder} is not a run, and training would replace its {taken[0]}; choose another")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # The system releases the lock when its holder dies, so a killed run never blocks the next.
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise InputError(f"another trainer is running in {folder}; stop it, or choose another output_dir") from error
-    except OSError as error:
-        raise InputError(f"cannot write to output_dir {folder}: {error.strerror}") from error
-    with lock:
+    with contextlib.ExitStack() as locks:
+        locks.enter_context(_lock(folder / ".lock", folder))
+        if "://" not in config.checkpoint_dir:
+            store = Path(config.checkpoint_dir).expanduser().resolve()
+            locks.enter_context(_lock(store.with_name(f".{store.name}.lock"), store))
         yield
+
+
+def _lock(path: Path, guarded: Path) -> contextlib.AbstractContextManager:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The system releases the lock when its holder dies, so a killed run never blocks the next.
+        return filelock.FileLock(path).acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise InputError(f"another trainer is running in {guarded}; stop it, or choose another folder") from error
+    except OSError as error:
+        raise InputError(f"cannot write to {guarded}: {error.strerror}") from error
+
+
+def refuse_to_replace_a_model(config: RunConfig) -> None:
+    """For a run that found no checkpoint. A model is written only after one, so they must have gone missing."""
+    if hosts.leader_says((config.folder / MODEL).exists()):
+        raise InputError(
+            f"{config.folder} has a trained model, but {config.checkpoint_dir} has no checkpoint to resume from; "
+            "set checkpoint.dir to where they are, or choose a new output_dir"
+        )
 
 
 def write_setup(config: RunConfig, settings: dict, bundle: Bundle) -> None:

@@ -26,6 +26,8 @@ from transformer_jax.training.state import Progress, StateMaker, restore
 from transformer_jax.training.step import make_train_step
 from transformer_jax.training.validation import Validator
 
+_VALIDATION_HINT = "if it was validating, lower validation.batch_size"
+
 
 def train(config: RunConfig) -> Outcome:
     blueprint.check_settings(config)
@@ -45,12 +47,13 @@ def train(config: RunConfig) -> Outcome:
             if is_finished(config, progress):
                 return _already_finished(config, progress)
         else:
+            run_folder.refuse_to_replace_a_model(config)
             bundle, progress = blueprint.new_bundle(config, inputs), Progress()
         try:
             return _run(config, mesh, inputs, bundle, checkpoint, progress)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" in str(error):
-                raise InputError(f"the device ran out of memory; {hardware.MEMORY_HINT}") from error
+                raise InputError(f"the device ran out of memory; {hardware.MEMORY_HINT}; {_VALIDATION_HINT}") from error
             if any(library in str(error) for library in ("Gloo", "NCCL")):
                 raise ConnectionError(
                     f"lost contact with another process; start all again to resume ({error})"
@@ -61,7 +64,7 @@ def train(config: RunConfig) -> Outcome:
 def _already_finished(config: RunConfig, progress: Progress) -> Outcome:
     key = "training.max_steps" if progress.step >= config.training.max_steps else "validation.patience"
     log.info("%s is already finished, at step %d; raise %s to go on", config.output_dir, progress.step, key)
-    if hosts.is_leader() and not (config.folder / run_folder.MODEL).exists():
+    if hosts.leader_says(not (config.folder / run_folder.MODEL).exists()):
         bundle = read_model(config.checkpoint_dir)
         run_folder.write_setup(config, blueprint.resolved(config, bundle), bundle)
         model_folder.save(config.folder / run_folder.MODEL, *bundle)
@@ -103,7 +106,7 @@ def _run(
         log.info("Resuming from step %d", checkpoint.step)
 
     pass_tokens = feed.rows_in_a_pass * feed.batcher.shape.target_length
-    validator = Validator(inputs.valid, bundle, mesh, pass_tokens, config.validation.tokenize) if inputs.valid else None
+    validator = Validator(inputs.valid, bundle, mesh, pass_tokens, config.validation) if inputs.valid else None
     peak = hardware.peak_flops(training, device)
     run_folder.write_setup(config, settings, bundle)
     with contextlib.ExitStack() as stack:

@@ -17,6 +17,7 @@ from transformer_jax.data.encoded import EncodedCorpus
 from transformer_jax.inference.evaluation import choose_bleu_tokenizer, evaluate
 from transformer_jax.inference.translator import Translator
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.training.config import Validation
 from transformer_jax.training.feed import Feed
 from transformer_jax.training.loss import token_losses
 
@@ -32,10 +33,11 @@ class Report:
 class Validator:
     """Works in float32 with the model's own decoding defaults, so its BLEU is that of `evaluate`."""
 
-    def __init__(self, corpus: Corpus, bundle: Bundle, mesh: Mesh, pass_tokens: int, tokenize: str | None) -> None:
+    def __init__(self, corpus: Corpus, bundle: Bundle, mesh: Mesh, pass_tokens: int, settings: Validation) -> None:
         self._bundle, self._mesh, pairs = bundle, mesh, list(corpus)
         self._sources, self._references = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        self._tokenize = choose_bleu_tokenizer(self._references, tokenize)
+        self._tokenize = choose_bleu_tokenizer(self._references, settings.tokenize)
+        self._batch_size = settings.batch_size
         assert bundle.tokenizer is not None
         self._tokenizer = bundle.tokenizer
         limit = min(bundle.decoding.max_source_tokens, bundle.model.config.max_len)
@@ -54,7 +56,7 @@ class Validator:
             return Report(record, [])
         translator = Translator(self._bundle.model, variables, self._tokenizer, self._bundle.decoding)
         with warnings.catch_warnings(action="ignore"):  # A young model often hits the cap; it is counted below.
-            translations = translator.with_steady_shapes().search(self._sources)
+            translations = translator.with_steady_shapes().search(self._sources, batch_size=self._batch_size)
             outputs = [translation.text for translation in translations]
             scores = evaluate(outputs, self._references, tokenize=self._tokenize)
         record |= {f"valid_{name}": value for name, value in scores.items()}
