@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -109,9 +109,14 @@ class CheckpointWriter:
         with self._writing():
             self._checkpointer.wait()
 
-    def close(self) -> None:
-        with self._writing():
-            self._checkpointer.close()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        # Closing waits for every process, and after a failure some may be gone.
+        if failure is None or jax.process_count() == 1:
+            with self._writing():
+                self._checkpointer.close()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

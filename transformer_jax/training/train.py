@@ -110,9 +110,7 @@ def _run(
     peak = hardware.peak_flops(training, device)
     run_folder.write_setup(config, settings, bundle)
     with contextlib.ExitStack() as stack:
-        writer = stack.enter_context(
-            contextlib.closing(CheckpointWriter(config.checkpoint_dir, config.checkpoint.keep))
-        )
+        writer = stack.enter_context(CheckpointWriter(config.checkpoint_dir, config.checkpoint.keep))
         metrics_log = None
         if hosts.is_leader():
             metrics_log = stack.enter_context(contextlib.closing(MetricsLog(config.folder, progress.step)))
