@@ -30,7 +30,7 @@ def write_corpus(folder, pairs):
 
 
 def prepare_and_load(folder):
-    from transformer_jax.cli.process import keep_freed_memory
+    from transformer_jax.allocator import keep_freed_memory
     from transformer_jax.data.batches import Position
     from transformer_jax.sharding import make_mesh
     from transformer_jax.training.config_file import read_config

@@ -23,7 +23,7 @@ def ours(arguments, sources, targets, tokenizer_file):
     import optax
 
     import transformer_jax as tj
-    from transformer_jax.cli.process import keep_freed_memory
+    from transformer_jax.allocator import keep_freed_memory
     from transformer_jax.training.config import Training
     from transformer_jax.training.hardware import fit_to_device
 

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from pathlib import Path
 
+from transformer_jax.allocator import release_freed_memory
 from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.data.batches import Batcher
 from transformer_jax.data.corpus import Corpus
@@ -42,6 +43,7 @@ class Inputs:
         sentences = itertools.chain.from_iterable(itertools.chain.from_iterable(self.train))
         with progress_bar("Learning pieces", None):
             tokenizer = Tokenizer.train(sentences, **settings.model_dump(), seed=config.seed)
+        release_freed_memory()
         log.info("Tokenizer: %d pieces (at most %d were asked for)", tokenizer.vocab_size, settings.vocab_size)
         return tokenizer
 
