@@ -138,7 +138,7 @@ def _is_key(leaf: Any) -> bool:
 def _target(leaf: Any) -> Any:
     """Without a sharding, Orbax would look for the devices that the array was saved from."""
     if isinstance(leaf, jax.ShapeDtypeStruct) and leaf.sharding is None:
-        return leaf.update(sharding=jax.sharding.SingleDeviceSharding(jax.local_devices()[0]))
+        return leaf.update(sharding=jax.device_put(0, jax.local_devices()[0]).sharding)
     return np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
 
 
