@@ -12,7 +12,7 @@ import transformer_jax as tj
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.sharding import batch_devices, batch_sharding
 from transformer_jax.training.config_file import read_config
-from transformer_jax.training.hardware import bytes_needed
+from transformer_jax.training.hardware import bytes_needed, compiler_options
 from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.state import StateMaker
 
@@ -27,7 +27,11 @@ def measure(name, axes, remat):
     state = StateMaker(config, Bundle(model, {}, None), optimizer, mesh).abstract()
     rows = math.ceil(config.training.batch_tokens // ROW_LENGTH / batch_devices(mesh)) * batch_devices(mesh)
     ids = jax.ShapeDtypeStruct((rows, ROW_LENGTH), np.int32, sharding=batch_sharding(mesh))
-    step = tj.make_train_step(model, optimizer, mesh=mesh).lower(state, tj.Batch(*[ids] * 5)).compile()
+    step = (
+        tj.make_train_step(model, optimizer, mesh=mesh)
+        .lower(state, tj.Batch(*[ids] * 5))
+        .compile(compiler_options(model))
+    )
     held = sum(4 * math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in jax.tree.leaves(state))
     layout = ", ".join(f"{axis} {size}" for axis, size in axes.items()) + ", remat" * remat
     return name, layout, f"{held / 1e9:.2f}", f"{bytes_needed(step) / 1e9:.1f}"

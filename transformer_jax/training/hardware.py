@@ -76,6 +76,12 @@ def fused_mismatch(config: TransformerConfig, backend: Backend) -> str | None:
     )
 
 
+def compiler_options(model: Transformer) -> dict[str, Any]:
+    """On a CPU, XLA's default order recomputes every layer early, so rematerialisation would save nothing."""
+    wanted = model.remat and jax.default_backend() == "cpu"
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if wanted else {}
+
+
 def bytes_needed(compiled: Any) -> int:
     """What a compiled function takes on each device, its arguments included."""
     sizes = compiled.memory_analysis()

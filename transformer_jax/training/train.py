@@ -98,7 +98,7 @@ def _run(
         mesh=mesh,
     )
     with progress_bar("Compiling", None):
-        step = step.lower(like, feed.abstract_batch()).compile()  # type: ignore[attr-defined]
+        step = step.lower(like, feed.abstract_batch()).compile(hardware.compiler_options(model))  # type: ignore[attr-defined]
         hardware.check_memory(hardware.bytes_needed(step))
         state, best = restore(checkpoint, like) if checkpoint else (maker.fresh(like), None)
     bundle.variables.clear()  # The first weights are on the devices now, and need no room on the host.
