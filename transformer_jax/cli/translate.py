@@ -43,9 +43,7 @@ def translate(
     lines = read_lines(input) if input else decode_lines(sys.stdin.buffer, "standard input")
     # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
     total = sum(1 for _ in read_lines(input)) if input and not (input.is_fifo() or input.is_char_device()) else None
-    if output and input and output.exists() and output.samefile(input):
-        raise InputError(f"--output would replace the input, {input}")
-    with _line_writer(output) as write:
+    with _line_writer(output, input, search.prefixes, search.glossary) as write:
         shown = bool(output) or not sys.stdout.isatty()
         for first, chunk in _in_chunks(loading.load(model), lines, total, search, n_best or 1, shown):
             if n_best is None:
@@ -74,8 +72,6 @@ def evaluate(
     from transformer_jax.inference import evaluation
 
     sources, references = read_aligned(source, reference)
-    if output and output.exists() and any(output.samefile(path) for path in (source, reference)):
-        raise InputError(f"--output would replace an input, {output}")
     scoring: dict[str, Any] = {
         "tokenize": evaluation.choose_bleu_tokenizer(references, tokenize),
         "lowercase": lowercase,
@@ -86,7 +82,8 @@ def evaluate(
     def best_of(translator: "Translator") -> list[str]:
         return [found[0].text for _, chunk in _in_chunks(translator, sources, len(sources), search) for found in chunk]
 
-    with _line_writer(output) if output else contextlib.nullcontext(list) as write:
+    inputs = (source, reference, search.prefixes, search.glossary)
+    with _line_writer(output, *inputs) if output else contextlib.nullcontext(list) as write:
         write(outputs := best_of(translator))
     report = evaluation.evaluate(outputs, references, confidence=confidence, **scoring)
     if rival:
@@ -112,9 +109,7 @@ def score(
 ) -> None:
     """Write the log-probability of each given pair and of its tokens, as JSON Lines."""
     sources, targets = read_aligned(source, target)
-    if output and output.exists() and any(output.samefile(path) for path in (source, target)):
-        raise InputError(f"--output would replace an input, {output}")
-    with _line_writer(output) as write:
+    with _line_writer(output, source, target) as write:
         scored = loading.load(model).score(sources, targets)
         write(_json({"line": number, **_entry(pair)}) for number, pair in enumerate(scored, start=1))
 
@@ -171,8 +166,10 @@ def _with_prefixes(lines: Iterable[str], path: Path) -> Iterator[tuple[str, str]
 
 
 @contextlib.contextmanager
-def _line_writer(path: Path | None) -> Iterator[Callable[[Iterable[str]], Any]]:
+def _line_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[[Iterable[str]], Any]]:
     """A file replaces the old one only once it is whole. Anything else gets each chunk at once."""
+    if path and path.is_file() and any(other and other.exists() and path.samefile(other) for other in inputs):
+        raise InputError(f"--output would replace an input, {path}")
     with contextlib.ExitStack() as stack:
         file: Any = sys.stdout.buffer
         if path and str(path) not in ("-", "/dev/stdout", "/dev/fd/1"):
