@@ -17,7 +17,13 @@ from measuring import in_own_process, own_process, peak_gigabytes, print_machine
 from transformer_jax.data.corpus import read_aligned
 
 # Ours runs at its default.
-BATCH_SIZES = {"ours": [None], "ctranslate2": [32, 64, 128], "ctranslate2_int8": [64], "transformers": [32, 64]}
+BATCH_SIZES = {
+    "ours": [None],
+    "ctranslate2": [32, 64, 128],
+    "ctranslate2_workers": [32, 64],
+    "ctranslate2_int8": [64],
+    "transformers": [32, 64],
+}
 _translate = None
 
 

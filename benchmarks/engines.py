@@ -25,13 +25,14 @@ def ours(model, folder, prefix):
     return lambda sentences, beams, batch: translator.translate(sentences, beam_size=beams, batch_size=batch)
 
 
-def ctranslate2(model, folder, prefix, compute_type="float32"):
+def ctranslate2(model, folder, prefix, compute_type="float32", workers=1):
     import ctranslate2
     import sentencepiece
 
     folder = Path(folder, "ctranslate2")
     pieces = sentencepiece.SentencePieceProcessor(str(next(folder.glob("*.model"))))
-    translator = ctranslate2.Translator(str(folder), compute_type=compute_type, intra_threads=os.cpu_count())
+    threads = {"inter_threads": workers, "intra_threads": os.cpu_count() // workers}
+    translator = ctranslate2.Translator(str(folder), compute_type=compute_type, **threads)
 
     def translate(sentences, beams, batch):
         sources = pieces.encode([f"{prefix} {sentence}".strip() for sentence in sentences], out_type=str)
@@ -41,6 +42,11 @@ def ctranslate2(model, folder, prefix, compute_type="float32"):
         return [pieces.decode(result.hypotheses[0]) for result in results]
 
     return translate
+
+
+def ctranslate2_workers(model, folder, prefix):
+    """A batch on each core, in place of all cores on one batch."""
+    return ctranslate2(model, folder, prefix, workers=os.cpu_count())
 
 
 def ctranslate2_int8(model, folder, prefix):

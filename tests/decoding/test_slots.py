@@ -20,11 +20,10 @@ def random_sources(lengths):
     return [random.randint(3, 19, length).tolist() for length in lengths]
 
 
-def slot_search(model, variables, requests, batch_size, steady=False, **options):
+def slot_search(model, variables, requests, batch_size, steady=False, lanes=1, **options):
     program = Program((model,), tj.DecodingOptions(**options), START, EOS, None)
-    found = {
-        r.index: h for r, h in SlotDecoder(program, (variables,), np.zeros(23, bool), batch_size, steady).run(requests)
-    }
+    decoder = SlotDecoder(program, (variables,), np.zeros(23, bool), batch_size, steady, lanes)
+    found = {request.index: hypotheses for request, hypotheses in decoder.run(requests)}
     return [found[index].tokens[0, : found[index].lengths[0]].tolist() for index in range(len(requests))]
 
 
@@ -48,7 +47,8 @@ def test_refilled_slots_give_what_the_plain_search_does(variant, beam_size):
     sources = random_sources([*range(1, 20), 7, 7])
     expected = plain_search(model, variables, sources, 20, beam_size=beam_size)
     requests = [Request(index, source, 20) for index, source in enumerate(sources)]
-    assert slot_search(model, variables, requests, 3, beam_size=beam_size) == expected
+    for lanes in (1, 2):
+        assert slot_search(model, variables, requests, 3, lanes=lanes, beam_size=beam_size) == expected
 
 
 @pytest.mark.parametrize("steady", [False, True])

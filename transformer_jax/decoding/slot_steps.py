@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int
 from transformer_jax import sharding
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.search import advance
-from transformer_jax.decoding.state import Goals, SearchState, initial_state, where_sentences
+from transformer_jax.decoding.state import Goals, Hypotheses, SearchState, initial_state, where_sentences
 from transformer_jax.model.cache import DecodingCache, KeyValues
 from transformer_jax.model.transformer import Transformer
 
@@ -137,22 +137,52 @@ def decode(
     return _placed(program, jax.lax.while_loop(goes_on, take_step, slots))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def resize(program: Program, slots: Slots, memories: Memories, kept: Int[Array, "slots"], goals: Goals) -> Slots:
-    """Moves slots `kept` (-1 leaves one empty) into as many, and as long, slots as `goals` has."""
+def resize(program: Program, slots: Slots, kept: Int[Array, "slots"], length: int) -> Slots:
+    """Moves slots `kept` (-1 leaves one empty) into new ones of `length`. All layers share two small programs."""
+    entries = length * program.options.width
+    bare = Slots(slots.search, tuple(cache.replace(past=(), memory=()) for cache in slots.caches))
+    search, caches = _resize_all_but_layers(program, bare, kept, length)
+    caches = tuple(
+        new.replace(
+            past=tuple(_resize_layer(program.mesh, layer, kept, entries) for layer in old.past),
+            memory=tuple(_resize_layer(program.mesh, layer, kept, length) for layer in old.memory),
+        )
+        for old, new in zip(slots.caches, caches, strict=True)
+    )
+    return Slots(search, caches)
 
-    def move(old: Array, new: Array) -> Array:
-        common = tuple(slice(min(sizes)) for sizes in zip(old.shape[1:], new.shape[1:], strict=True))
-        return new.at[:, *common].set(old[:, *common][kept])
 
-    moved = jax.tree.map(move, slots, empty_slots(program, memories, goals))
-    return _placed(program, moved._replace(search=moved.search._replace(done=moved.search.done | (kept < 0))))
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _resize_all_but_layers(program: Program, slots: Slots, kept: Array, length: int) -> Slots:
+    def hypotheses(old: Hypotheses) -> Hypotheses:
+        return old._replace(tokens=_fit(old.tokens, length), token_scores=_fit(old.token_scores, length))
+
+    search, caches = jax.tree.map(lambda array: array[kept], slots)
+    search = search._replace(
+        live=hypotheses(search.live), finished=hypotheses(search.finished), done=search.done | (kept < 0)
+    )
+    entries = length * program.options.width
+    caches = tuple(c.replace(history=_fit(c.history, entries), memory_mask=_fit(c.memory_mask, length)) for c in caches)
+    return _placed(program, Slots(search, caches))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _resize_layer(mesh: Mesh | None, layer: KeyValues, kept: Array, entries: int) -> KeyValues:
+    moved = KeyValues(_fit(layer.keys[kept], entries), _fit(layer.values[kept], entries, axis=-2))
+    return sharding.split_rows(moved, mesh)
+
+
+def _fit(array: Array, size: int, axis: int = -1) -> Array:
+    """Cuts an axis to `size`, or fills it up with zeros."""
+    padding = [(0, 0, 0)] * array.ndim
+    padding[axis] = (0, size - array.shape[axis], 0)
+    return jax.lax.pad(array, jnp.zeros((), array.dtype), padding)
 
 
 def mean_probability(logits: list[Array]) -> Array:
     """The log of an ensemble's mean probability."""
-    # Without the barrier, XLA fuses the output layer's product with the softmax, which slows it on a CPU.
-    log_probs = [jax.nn.log_softmax(jax.lax.optimization_barrier(own)) for own in logits]
+    # With `log_softmax`, XLA would fuse the output layer's product into it, and run three times slower on a CPU.
+    log_probs = [own - jax.nn.logsumexp(own, axis=-1, keepdims=True) for own in logits]
     return log_probs[0] if len(logits) == 1 else jax.nn.logsumexp(jnp.stack(log_probs), axis=0) - jnp.log(len(logits))
 
 

@@ -5,7 +5,9 @@ once. Sources are packed for the encoder. The cache is as long as the sentences 
 as long as their caps. Counts and lengths come from short ladders, so a few compilations serve all inputs.
 """
 
+import bisect
 import collections
+import concurrent.futures
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
@@ -35,15 +37,20 @@ class Request:
     terms: Sequence[Sequence[int]] = ()
 
 
+Result = tuple[Request, Hypotheses]
+
+
 @dataclasses.dataclass
 class SlotDecoder:
     """Runs the search of `program` with one set of `variables` for each of its models.
 
     Attributes:
         banned: True for each id that must not be chosen.
-        batch_size: The most sentences in progress at once.
+        batch_size: The most sentences in progress at once in a lane.
         steady: Size the cache for the caps. It is slower, but the shapes then depend on the sources
             alone, so new weights never cause a new compilation.
+        lanes: How many sets of slots work at the same time, each from its own thread. A CPU's cores share
+            one small product badly, so two lanes get more out of them than one of twice the size.
     """
 
     program: Program
@@ -51,12 +58,17 @@ class SlotDecoder:
     banned: np.ndarray
     batch_size: int
     steady: bool = False
+    lanes: int = 1
 
-    def run(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Hypotheses]]:
+    def run(self, requests: Sequence[Request]) -> Iterator[Result]:
         """Yields each request with its hypotheses, as NumPy arrays, in the order in which they finish."""
         ordered = sorted(requests, key=self.room, reverse=True)
-        for _, group in itertools.groupby(ordered, lambda request: self.steady and ladder(self.room(request))):
-            yield from _Shift(self, list(group)).work()
+        for _, members in itertools.groupby(ordered, lambda request: self.steady and ladder(self.room(request))):
+            group = list(members)
+            if self.lanes == 1 or len(group) <= self.batch_size:
+                yield from _Shift(self, group).work()
+            else:
+                yield from _side_by_side([_Shift(self, group[lane :: self.lanes]).work() for lane in range(self.lanes)])
 
     def room(self, request: Request, step: int = 0) -> int:
         """How long a slot the request needs now."""
@@ -67,10 +79,12 @@ class SlotDecoder:
     def shape(self, room: int, sentences: int, alone: bool) -> tuple[int, int]:
         """How many slots, and how long. With few, the weights set a step's cost, so one length serves more."""
         length = ladder(room)
+        if _SHORTEST < length <= _FULL_LENGTH and room <= length * 3 // 4:
+            length = length * 3 // 4  # Most sentences are this short, so rungs in between pay for their compiling.
         most = max(1, self.batch_size * _FULL_LENGTH // max(length, _FULL_LENGTH))
         if alone:
             return 1, max(length, _FULL_LENGTH)
-        return (most // 4, max(length, 2 * _SHORTEST)) if sentences <= most // 4 else (most, length)
+        return (most // 4, max(ladder(room), 2 * _SHORTEST)) if sentences <= most // 4 else (most, length)
 
 
 class _Shift:
@@ -78,7 +92,7 @@ class _Shift:
 
     def __init__(self, decoder: SlotDecoder, requests: list[Request]) -> None:
         self.decoder, self.program, self.alone = decoder, decoder.program, len(requests) == 1
-        self.waiting = collections.deque(requests)
+        self.waiting = list(requests)
         self.encoded: collections.deque[tuple[Request, int, int]] = collections.deque()
         self.terms_shape = _terms_shape(requests)
         tokens = sum(len(request.source) for request in requests)
@@ -89,7 +103,7 @@ class _Shift:
         self.held: list[Request | None] = [None] * count
         self.slots = slot_steps.empty_slots(self.program, self.memories, self._goals())
 
-    def work(self) -> Iterator[tuple[Request, Hypotheses]]:
+    def work(self) -> Iterator[Result]:
         decoder = self.decoder
         while True:
             self._refill()
@@ -124,33 +138,53 @@ class _Shift:
             self.slots = slot_steps.admit(self.program, self.slots, self.memories, arrivals, self._goals())
 
     def _encode(self) -> Memories:
-        """Packs the next sources into rows and encodes them."""
+        """Packs the next sources into rows and encodes them. Shorter ones jump the queue to fill the gaps."""
         length = max(ladder(len(self.waiting[0].source)), min(self.encoder_tokens, _ENCODER_ROW))
         src, segments = np.zeros((2, max(1, self.encoder_tokens // length), length), np.int32)
-        used = np.zeros(len(src), int)
-        while self.waiting and used.min() + len(self.waiting[0].source) <= length:
-            request, row = self.waiting.popleft(), int(used.argmin())
-            place = slice(used[row], used[row] + len(request.source))
-            self.encoded.append((request, row, place.start))
-            src[row, place], segments[row, place], used[row] = request.source, len(self.encoded), place.stop
+        for row in range(len(src)):
+            used = 0
+            while request := self._take_waiting(length - used):
+                place = slice(used, used + len(request.source))
+                self.encoded.append((request, row, used))
+                src[row, place], segments[row, place], used = request.source, len(self.encoded), place.stop
         return slot_steps.encode(self.program, self.decoder.variables, src, segments)
+
+    def _take_waiting(self, most_tokens: int) -> Request | None:
+        """The next request, or a later one if its source has more than `most_tokens`."""
+        index = 0
+        if self.waiting and len(self.waiting[0].source) > most_tokens:
+            index = bisect.bisect_left(self.waiting, -most_tokens, key=lambda request: -self.decoder.room(request))
+        return self.waiting.pop(index) if index < len(self.waiting) else None
 
     def _reshape(self, steps: list[int]) -> None:
         """Fits the slots to what is left. Sentences for which longer slots leave no place start again later."""
         room = self.decoder.room
         rooms = {slot: room(request, steps[slot]) for slot, request in enumerate(self.held) if request}
-        upcoming = [*(request for request, _, _ in self.encoded), *itertools.islice(self.waiting, 1)]
+        upcoming = [*(request for request, _, _ in self.encoded), *self.waiting[:1]]
         left = len(rooms) + len(self.encoded) + len(self.waiting)
-        count, length = self.decoder.shape(max([*rooms.values(), *map(room, upcoming)]), left, self.alone)
+        needed = max([*rooms.values(), *map(room, upcoming)])
+        # Slots shrink only with room to spare, or the next long output would make them grow again.
+        count, length = self.decoder.shape(max(needed, min(needed * 9 // 8, self.length)), left, self.alone)
         if (count, length) == (len(self.held), self.length):
             return
         busy = sorted(rooms, key=lambda slot: -rooms[slot])
         evicted = [request for slot in busy[count:] if (request := self.held[slot])]
-        if evicted:
-            self.waiting = collections.deque(sorted([*evicted, *self.waiting], key=room, reverse=True))
+        self.waiting = sorted([*evicted, *self.waiting], key=room, reverse=True)
         kept = np.array((busy + [-1] * count)[:count], np.int32)
         self.held, self.length = [self.held[slot] if slot >= 0 else None for slot in kept], length
-        self.slots = slot_steps.resize(self.program, self.slots, self.memories, kept, self._goals())
+        self.slots = slot_steps.resize(self.program, self.slots, kept, length)
+
+
+def _side_by_side(lanes: list[Iterator[Result]]) -> Iterator[Result]:
+    """The results of all lanes as they come. A lane stops at its next result if the caller does."""
+    with concurrent.futures.ThreadPoolExecutor(len(lanes)) as threads:
+        running = {threads.submit(next, lane, None): lane for lane in lanes}
+        while running:
+            first = next(concurrent.futures.as_completed(running))
+            lane, result = running.pop(first), first.result()
+            if result:
+                running[threads.submit(next, lane, None)] = lane
+                yield result
 
 
 def ladder(length: int) -> int:

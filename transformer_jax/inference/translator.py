@@ -24,9 +24,10 @@ from transformer_jax.inference.requests import Glossary, encode_sources, make_re
 from transformer_jax.model.transformer import Transformer
 
 # How many hypotheses a step should have so that its products run near the device's full rate.
-_ROWS = {"cpu": 128}
 _ACCELERATOR_ROWS = 2048
+_CPU_ROWS = 128
 _MOST_CPU_SENTENCES = 64
+_CPU_LANES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Translator:
         options: The defaults that each call's keyword arguments change.
     """
 
+    _steady = False
+
     def __init__(
         self, model: Transformer, variables: dict, tokenizer: BaseTokenizer, options: DecodingOptions | None = None
     ) -> None:
@@ -72,7 +75,6 @@ class Translator:
         self.tokenizer, self.options = tokenizer, options or defaults_of(tokenizer)
         self._models: tuple[Transformer, ...] = (model.clone(attention_backend="plain", remat=False),)
         self._variables: tuple[dict, ...] = ({"params": jax.tree.map(jax.numpy.asarray, variables["params"])},)
-        self._steady = False
 
     @classmethod
     def load(
@@ -158,11 +160,6 @@ class Translator:
         scores = token_scores(self._program(DecodingOptions()), self._variables, source_ids, target_ids)
         return [Translation(text, ids, sum(own), own) for text, ids, own in zip(texts, target_ids, scores, strict=True)]
 
-    def with_steady_shapes(self) -> "Translator":
-        """Trades speed for shapes that depend on the sources alone, so new weights never recompile."""
-        self._steady = True
-        return self
-
     @property
     def _max_len(self) -> int:
         return min(model.config.max_len for model in self._models)
@@ -174,15 +171,16 @@ class Translator:
         return Program(self._models, static, self.tokenizer.start_id, self.tokenizer.eos_id, mesh)
 
     def _decoder(self, options: DecodingOptions, batch_size: int | None) -> SlotDecoder:
-        if batch_size is None:
-            batch_size = max(1, _ROWS.get(jax.default_backend(), _ACCELERATOR_ROWS) // options.width)
-            if jax.default_backend() == "cpu":
-                batch_size = min(batch_size, _MOST_CPU_SENTENCES)
-        if batch_size < 1:
+        if batch_size is not None and batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}")
+        program, on_cpu = self._program(options), jax.default_backend() == "cpu"
+        slots = min(_CPU_ROWS // options.width, _MOST_CPU_SENTENCES) if on_cpu else _ACCELERATOR_ROWS // options.width
+        # The devices of a mesh must get their programs in one order, which threads do not keep.
+        lanes = _CPU_LANES if on_cpu and not program.mesh and slots and (batch_size or 2 * slots) > slots else 1
+        slots = batch_size // lanes if batch_size else max(1, slots)
         ids = np.arange(self._models[0].config.tgt_vocab_size)
         banned = (ids >= self.tokenizer.vocab_size) | np.isin(ids, self.tokenizer.unused_ids)
-        return SlotDecoder(self._program(options), self._variables, banned, batch_size, self._steady)
+        return SlotDecoder(program, self._variables, banned, slots, self._steady, lanes)
 
     def _translations(self, hypotheses: Hypotheses, count: int) -> list[Translation]:
         translations = []
@@ -197,6 +195,12 @@ class Translator:
     def _text(self, ids: list[int]) -> str:
         # A byte piece can spell a line break, which would shift every later line of an output file.
         return " ".join(self.tokenizer.decode(ids).splitlines())
+
+
+class SteadyTranslator(Translator):
+    """Trades speed for shapes that depend on the sources alone, so new weights never recompile."""
+
+    _steady = True
 
 
 def _by_consensus(candidates: list[Translation]) -> list[Translation]:

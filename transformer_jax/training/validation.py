@@ -15,7 +15,7 @@ from transformer_jax.data.batches import Batch, Batcher
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.encoded import EncodedCorpus
 from transformer_jax.inference.evaluation import choose_bleu_tokenizer, evaluate
-from transformer_jax.inference.translator import Translator
+from transformer_jax.inference.translator import SteadyTranslator
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.training.config import Validation
 from transformer_jax.training.feed import Feed
@@ -54,9 +54,9 @@ class Validator:
         record = {"valid_loss": sum(float(loss) for loss, _ in totals) / sum(int(tokens) for _, tokens in totals)}
         if not translate:
             return Report(record, [])
-        translator = Translator(self._bundle.model, variables, self._tokenizer, self._bundle.decoding)
+        translator = SteadyTranslator(self._bundle.model, variables, self._tokenizer, self._bundle.decoding)
         with warnings.catch_warnings(action="ignore"):  # A young model often hits the cap; it is counted below.
-            translations = translator.with_steady_shapes().search(self._sources, batch_size=self._batch_size)
+            translations = translator.search(self._sources, batch_size=self._batch_size)
             outputs = [translation.text for translation in translations]
             scores = evaluate(outputs, self._references, tokenize=self._tokenize)
         record |= {f"valid_{name}": value for name, value in scores.items()}
