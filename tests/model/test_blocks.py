@@ -8,6 +8,7 @@ import transformer_jax as tj
 from tests import formulas
 from tests.commands import assert_trees_close
 from tests.models import SIZES, random_ids, random_variables, random_vectors
+from transformer_jax.model.attention import attention_weights
 from transformer_jax.model.dropout import Dropout
 from transformer_jax.model.linear import project
 
@@ -111,6 +112,20 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean():
     assert (first == 0).mean() == pytest.approx(0.3, abs=0.01) and first.mean() == pytest.approx(1, abs=0.01)
     for other in (second, np.roll(first, 1, axis=0), np.roll(first, 1, axis=1)):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.02
+
+
+@pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev, jax.hessian])
+def test_the_hand_written_derivatives_are_autodiffs(differentiate):
+    mask = np.tri(3, k=-1, dtype=bool)[None, None]  # The first query sees nothing.
+
+    def ours(x, kernel):
+        return attention_weights(project(x, kernel, None, jnp.float32), x.mT, mask)
+
+    def plain(x, kernel):
+        return jax.nn.softmax(jnp.where(mask, x @ kernel @ x.mT / 2, -1e9)) * mask
+
+    inputs = random_vectors(1, 1, 3, 4), random_vectors(4, 4)
+    assert_trees_close(*(jax.jit(differentiate(f, (0, 1)))(*inputs) for f in (ours, plain)))
 
 
 def test_the_rounded_product_has_the_plain_gradient():

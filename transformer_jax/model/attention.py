@@ -31,10 +31,19 @@ def attention_weights(
         scores += bias
     mask = checked_mask(mask, scores.shape)
     if mask is None:
-        return jax.nn.softmax(scores)
+        return _softmax(scores, jnp.ones(()))
     # A finite floor, because a row of -inf would give NaN.
-    weights = jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(jnp.float32).min))
-    return weights * mask.any(axis=-1, keepdims=True)
+    return _softmax(scores + jnp.where(mask, 0.0, -1e30), mask.any(axis=-1, keepdims=True))
+
+
+@jax.custom_jvp
+def _softmax(scores: Weights, total: Array) -> Weights:
+    """Rows that sum to `total`, 1 or 0. The derivative below needs only the result, where autodiff's keeps more."""
+    exponentials = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
+    return exponentials * (total / exponentials.sum(axis=-1, keepdims=True))
+
+
+_softmax.defjvps(lambda change, weights, *_: weights * (change - (weights * change).sum(axis=-1, keepdims=True)), None)
 
 
 class SelfAttention(nn.Module):

@@ -31,10 +31,23 @@ def project(
 ) -> Float[Array, "*batch d_out"]:
     # XLA's CPU back end is much faster on the gradient of a 2-D product than on that of a batched one.
     rows = x.reshape(-1, x.shape[-1])
-    product = rows @ kernel if jnp.dtype(dtype) == jnp.float32 else _rounded_product(rows, kernel, dtype)
+    product = _product(rows, kernel) if jnp.dtype(dtype) == jnp.float32 else _rounded_product(rows, kernel, dtype)
     if bias is not None:
         product += bias
     return product.reshape(*x.shape[:-1], kernel.shape[-1])
+
+
+def _transposed(a: Array) -> Array:
+    """`a.T`, for a kernel's gradient. A CPU's fast products need it laid out in memory; an accelerator's do not."""
+    return jax.lax.platform_dependent(a.T, cpu=jax.lax.optimization_barrier, default=lambda same: same)
+
+
+@jax.custom_jvp
+def _product(a: Array, b: Array) -> Array:
+    return a @ b
+
+
+_product.defjvps(lambda change, _, a, b: change @ b, lambda change, _, a, b: _transposed(a).T @ change)
 
 
 def _multiply(a: Array, b: Array) -> Array:
@@ -59,7 +72,7 @@ def _forward(a: Array, b: Array, dtype: DTypeLike) -> tuple[Array, tuple[Array, 
 def _backward(dtype: DTypeLike, factors: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     a, b = factors
     cotangent = cotangent.astype(dtype)
-    return _multiply(cotangent, b.T), _multiply(a.T, cotangent)
+    return _multiply(cotangent, b.T), _multiply(_transposed(a), cotangent)
 
 
 _rounded_product.defvjp(_forward, _backward)

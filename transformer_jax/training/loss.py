@@ -10,10 +10,11 @@ def token_losses(
 ) -> Float[Array, "*batch"]:
     """Each token's cross-entropy with a target that spreads `label_smoothing` evenly over the vocabulary."""
     logits = logits.astype(jnp.float32)
-    # The log-softmax is `logits - logsumexp`, so neither it nor a one-hot target has to be built.
-    chosen = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
-    expected = (1 - label_smoothing) * chosen + label_smoothing * logits.mean(axis=-1)
-    return jax.nn.logsumexp(logits, axis=-1) - expected
+    # The log-softmax is `logits - logsumexp`. Picking the label's logit by index would make the gradient
+    # a scatter into zeros as large as the logits; this sum fuses with the others.
+    is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
+    target = jnp.where(is_label, 1 - label_smoothing, 0) + label_smoothing / logits.shape[-1]
+    return jax.nn.logsumexp(logits, axis=-1) - (target * logits).sum(axis=-1)
 
 
 def cross_entropy(
