@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
@@ -137,7 +138,7 @@ def decode(
     return _placed(program, jax.lax.while_loop(goes_on, take_step, slots))
 
 
-def resize(program: Program, slots: Slots, kept: Int[Array, "slots"], length: int) -> Slots:
+def resize(program: Program, slots: Slots, kept: Int[np.ndarray, "slots"], length: int) -> Slots:
     """Moves slots `kept` (-1 leaves one empty) into new ones of `length`. All layers share two small programs."""
     entries = length * program.options.width
     bare = Slots(slots.search, tuple(cache.replace(past=(), memory=()) for cache in slots.caches))

@@ -76,15 +76,16 @@ class SlotDecoder:
             return max(len(request.source), request.max_length)
         return max(len(request.source) * 9 // 8, len(request.prefix) + 1, step + 1)
 
-    def shape(self, room: int, sentences: int, alone: bool) -> tuple[int, int]:
+    def shape(self, room: int, sentences: int, alone: bool, length_now: int | None = None) -> tuple[int, int]:
         """How many slots, and how long. With few, the weights set a step's cost, so one length serves more."""
         length = ladder(room)
-        if _SHORTEST < length <= _FULL_LENGTH and room <= length * 3 // 4:
-            length = length * 3 // 4  # Most sentences are this short, so rungs in between pay for their compiling.
         most = max(1, self.batch_size * _FULL_LENGTH // max(length, _FULL_LENGTH))
         if alone:
             return 1, max(length, _FULL_LENGTH)
-        return (most // 4, max(ladder(room), 2 * _SHORTEST)) if sentences <= most // 4 else (most, length)
+        if sentences <= most // 4:
+            return most // 4, max(length, 2 * _SHORTEST)
+        # The shortest slots are a little faster, which repays their compiling only over many sentences.
+        return most, length if sentences > 4 * most or length == length_now else max(length, 2 * _SHORTEST)
 
 
 class _Shift:
@@ -163,8 +164,9 @@ class _Shift:
         upcoming = [*(request for request, _, _ in self.encoded), *self.waiting[:1]]
         left = len(rooms) + len(self.encoded) + len(self.waiting)
         needed = max([*rooms.values(), *map(room, upcoming)])
-        # Slots shrink only with room to spare, or the next long output would make them grow again.
-        count, length = self.decoder.shape(max(needed, min(needed * 9 // 8, self.length)), left, self.alone)
+        # Slots get shorter only with room to spare, or the next long output would make them grow again.
+        wanted = max(needed, min(needed * 9 // 8, self.length))
+        count, length = self.decoder.shape(wanted, left, self.alone, self.length)
         if (count, length) == (len(self.held), self.length):
             return
         busy = sorted(rooms, key=lambda slot: -rooms[slot])
