@@ -1,4 +1,7 @@
+import bz2
 import gzip
+import io
+import lzma
 
 import pytest
 from hypothesis import given
@@ -32,15 +35,16 @@ def test_a_file_from_windows_is_the_same_corpus(tmp_path):
 
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\n\r\ufeff"))))
 def test_lines_come_back_as_written(lines):
-    assert list(decode_lines(encode_lines(lines).splitlines(keepends=True), "lines")) == lines
+    assert list(decode_lines(io.BytesIO(encode_lines(lines)), "lines")) == lines
 
 
-def test_gzip_is_read_and_a_cut_off_one_is_refused(tmp_path):
-    path = tmp_path / "a.en.gz"
-    path.write_bytes(gzip.compress("süß\n".encode() * 100))
+@pytest.mark.parametrize(("suffix", "library"), [("gz", gzip), ("BZ2", bz2), ("xz", lzma)])
+def test_a_compressed_file_is_read_and_a_cut_off_one_is_refused(tmp_path, suffix, library):
+    path = tmp_path / f"a.en.{suffix}"
+    path.write_bytes(library.compress("süß\n".encode() * 100))
     assert list(read_lines(path)) == ["süß"] * 100
     path.write_bytes(path.read_bytes()[:-10])
-    with pytest.raises(tj.InputError, match=r"a\.en\.gz"):
+    with pytest.raises(tj.InputError, match=path.name):
         list(read_lines(path))
 
 
@@ -51,6 +55,7 @@ def test_gzip_is_read_and_a_cut_off_one_is_refused(tmp_path):
         (b"a\nb\n", "a\ngrün\n".encode("latin-1"), r"a\.de, line 2: not valid UTF-8"),
         (b"a\n", "a\n".encode("utf-16"), r"a\.de, line 1: not valid UTF-8"),
         (b"", b"", "empty"),
+        pytest.param(b"a\nb\n", b"a\n" + b"b\r" * 600_000, r"a\.de, line 2: longer than 1,000,000", id="long"),
     ],
 )
 def test_a_faulty_corpus_is_refused_by_name(tmp_path, source, target, message):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gzip
 import itertools
 import json
 import sys
@@ -14,7 +13,7 @@ from typer import Argument, Option
 
 from transformer_jax.cli.options import ModelOptions, ModelPath, SearchOptions, SourcePrefix, Step, with_option_groups
 from transformer_jax.data.corpus import read_aligned
-from transformer_jax.data.text import decode_lines, encode_lines, is_gzipped, read_lines
+from transformer_jax.data.text import decode_lines, encode_lines, read_lines, through_compression
 from transformer_jax.errors import InputError
 from transformer_jax.files import staged, write_whole
 from transformer_jax.inference.stream import chunks_as_they_come
@@ -26,7 +25,9 @@ if TYPE_CHECKING:
 _CHUNK_LINES = 2048
 
 Source = Annotated[Path, Option(help="The source sentences, one a line.")]
-Output = Annotated[Path | None, Option("--output", "-o", help="Unset, standard output. A name in .gz is gzipped.")]
+Output = Annotated[
+    Path | None, Option("--output", "-o", help="Unset, standard output. It may end in .gz, .bz2 or .xz.")
+]
 
 
 @with_option_groups
@@ -34,7 +35,7 @@ def translate(
     model: ModelPath,
     loading: ModelOptions,
     search: SearchOptions,
-    input: Annotated[Path | None, Option("--input", "-i", help="Unset, standard input. It may be gzipped.")] = None,
+    input: Annotated[Path | None, Option("--input", "-i", help="Unset, standard input. It may be compressed.")] = None,
     output: Output = None,
     n_best: Annotated[int | None, Option(help="Write JSON Lines with this many hypotheses and their scores.")] = None,
 ) -> None:
@@ -178,8 +179,7 @@ def _line_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[[
                 file = stack.enter_context((path if is_device else stack.enter_context(staged(path))).open("wb"))
             except OSError as error:
                 raise InputError(f"cannot write {path}: {error.strerror}") from error
-            if is_gzipped(path):
-                file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0))
+            file = stack.enter_context(through_compression(file, path, "wb"))
         yield lambda lines: (file.write(encode_lines(lines)), file.flush())
 
 
