@@ -20,7 +20,8 @@ def steps(data, run, on_gpu):
         return (gpu if on_gpu else cpu).split()
 
     validation = [data / "val.en.gz", data / "val.de.gz"]
-    small_run = "training.max_steps=30 model.num_encoder_layers=1 data.valid=null decoding.max_length=20"
+    small_run = "training.max_steps=30 model.num_encoder_layers=1 data.valid=null data.split.valid=0"
+    small_run += " decoding.max_length=20"
     return {
         "Tests": [
             "-m",
@@ -47,8 +48,8 @@ def steps(data, run, on_gpu):
         "Base beside PyTorch": [
             *("benchmarks/training_speed.py", data, "--size", "base", "--peers", "eager"),
             *sized(
-                "--precision bfloat16 --vocab-size 37000 --batch-tokens 25000 --steps 16",
-                "--batch-tokens 128 --steps 2",
+                "--precision bfloat16 --vocab-size 37000 --batch-tokens 25000 --steps 16 --rounds 3",
+                "--batch-tokens 128 --steps 2 --rounds 1",
             ),
         ],
     }

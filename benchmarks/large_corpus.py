@@ -32,6 +32,7 @@ def write_corpus(folder, pairs):
 def prepare_and_load(folder):
     from transformer_jax.allocator import keep_freed_memory
     from transformer_jax.data.batches import Position
+    from transformer_jax.model.config import TransformerConfig
     from transformer_jax.sharding import make_mesh
     from transformer_jax.training.config_file import read_config
     from transformer_jax.training.feed import Feed
@@ -39,20 +40,22 @@ def prepare_and_load(folder):
 
     keep_freed_memory()
     base = Path(__file__).parents[1] / "configs/base.yaml"
-    config = read_config(str(base), [f"data.dir={folder}", "data.valid=null", f"output_dir={folder}/run"])
+    no_validation = ["data.valid=null", "data.split.valid=0"]
+    config = read_config(str(base), [f"data.dir={folder}", *no_validation, f"output_dir={folder}/run"])
     inputs, reading = timed(Inputs.open, config.data)
     tokenizer, learning = timed(inputs.train_tokenizer, config)
-    batcher, encoding = timed(inputs.batcher, config, tokenizer, config.model.max_len)
+    batcher, encoding = timed(inputs.batcher, config, tokenizer, TransformerConfig())
     stream = Feed(batcher, make_mesh(), config.training.micro_batch_tokens).stream(Position())
-    tokens, loading = timed(lambda: [delivery.target_tokens for delivery in itertools.islice(stream, 1000)])
+    counts, loading = timed(lambda: [(d.target_tokens, d.batch.tgt.size) for d in itertools.islice(stream, 1000)])
+    tokens, slots = np.sum(counts, axis=0)
     stream.close()
     sample = np.arange(inputs.train[0].size // 2)
     return (
         f"{batcher.count_tokens(sample)[1] / len(sample):.1f}",
         *(f"{seconds:.0f}" for seconds in (reading, learning, encoding, reading + learning + encoding)),
         f"{peak_gigabytes():.2f}",
-        f"{sum(tokens) / loading:,.0f}",
-        f"{np.mean(tokens) / batcher.shape.rows / batcher.shape.target_length:.1%}",
+        f"{tokens / loading:,.0f}",
+        f"{tokens / slots:.1%}",
     )
 
 

@@ -9,11 +9,15 @@ import re
 import resource
 import time
 from pathlib import Path
+from unittest import mock
 
 
-def own_process():
+def own_process(environment=None):
     """An executor with one fresh process, so that libraries share neither threads nor a memory count."""
-    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    process = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with mock.patch.dict(os.environ, environment or {}):
+        process.submit(int).result()  # It starts with its first task.
+    return process
 
 
 def in_own_process(function, *arguments):

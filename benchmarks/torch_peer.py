@@ -3,10 +3,9 @@
 import random
 
 import torch
-from measuring import timed
 from torch import nn
 
-from transformer_jax.data.tokenizer import Tokenizer
+START_ID = 2
 
 
 class Peer(nn.Module):
@@ -21,7 +20,7 @@ class Peer(nn.Module):
         for attention in self.modules():
             if isinstance(attention, nn.MultiheadAttention):
                 attention.dropout = 0.0
-        angles = torch.arange(512)[:, None] / 10000 ** (torch.arange(0, d_model, 2) / d_model)
+        angles = torch.arange(2048)[:, None] / 10000 ** (torch.arange(0, d_model, 2) / d_model)
         self.register_buffer("positions", torch.stack([angles.sin(), angles.cos()], -1).flatten(1))
 
     def forward(self, src, tgt, labels):
@@ -37,43 +36,39 @@ class Peer(nn.Module):
         return nn.functional.cross_entropy(logits, labels.flatten(), ignore_index=0, label_smoothing=0.1)
 
 
-def sorted_batches(tokenizer, sources, targets, batch_tokens):
-    pairs = sorted(
-        zip(tokenizer.encode_all(sources), tokenizer.encode_all(targets), strict=True),
-        key=lambda p: (len(p[1]), len(p[0])),
-    )
+def sorted_batches(sources, targets, batch_tokens):
+    pairs = sorted(zip(sources, targets, strict=True), key=lambda pair: (len(pair[1]), len(pair[0])))
     batches = [[]]
     for src, labels in pairs:
         if (len(batches[-1]) + 1) * len(labels) > batch_tokens:
             batches.append([])
-        batches[-1].append((src, [tokenizer.start_id, *labels[:-1]], labels))
+        batches[-1].append((src, [START_ID, *labels[:-1]], labels))
     random.Random(0).shuffle(batches)
     return batches
 
 
-def measure(sizes, arguments, sources, targets, tokenizer_file, compiled):
-    device, tokenizer = "cuda" if torch.cuda.is_available() else "cpu", Tokenizer.load(tokenizer_file)
+def trainer(sizes, settings, sources, targets, compiled):
+    """A function that trains on the same batches at each call, their tokens on each side, and a GPU's peak bytes."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     batches = [
         [
             nn.utils.rnn.pad_sequence([*map(torch.tensor, side)], batch_first=True).to(device)
             for side in zip(*batch, strict=True)
         ]
-        for batch in sorted_batches(tokenizer, sources, targets, arguments.batch_tokens)[: arguments.steps]
+        for batch in sorted_batches(sources, targets, settings.batch_tokens)[: settings.steps]
     ]
-    model = Peer(tokenizer.vocab_size, **sizes).to(device)
+    model = Peer(settings.vocab_size, **sizes).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
     forward = torch.compile(model, dynamic=True) if compiled else model
 
-    def train(batches):
+    def train():
         for batch in batches:
-            with torch.autocast(device, torch.bfloat16, enabled=arguments.precision == "bfloat16"):
+            with torch.autocast(device, torch.bfloat16, enabled=settings.precision == "bfloat16"):
                 loss = forward(*batch)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        return loss.item()
+        loss.item()
 
-    # Compiled code warms up on every shape, so that no recompilation is timed.
-    _, warming = timed(train, batches if compiled else batches[:2])
-    _, seconds = timed(train, batches)
-    return sum(int((labels != 0).sum()) for *_, labels in batches) / seconds, warming
+    counts = [sum(int((batch[side] != 0).sum()) for batch in batches) for side in (0, 2)]
+    return train, counts, lambda: device == "cuda" and torch.cuda.max_memory_allocated()

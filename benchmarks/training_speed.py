@@ -1,91 +1,158 @@
 """Real target tokens a second on Multi30k, for this package and `torch.nn.Transformer`, on one device.
 
-Both get the same sizes, tokenizer, tied tables, batch tokens, Adam, dropout, label smoothing and precision.
+Both get the same sizes, token ids, tied tables, batch tokens, Adam, dropout, label smoothing and precision.
+They take turns, so that a change in the machine's speed hits all alike. With --lengths, the pairs are
+synthetic ones of each length, which shows how time and memory grow.
 """
 
 import argparse
+import contextlib
 import itertools
-import os
-import tempfile
+import statistics
 from pathlib import Path
 
-from measuring import in_own_process, peak_gigabytes, print_machine, print_table, timed
+import numpy as np
+from measuring import own_process, peak_gigabytes, print_machine, print_table, timed
 
 SIZES = {
     "tiny": {"d_model": 128, "num_heads": 4, "num_encoder_layers": 4, "num_decoder_layers": 4, "d_ff": 256},
     "base": {"d_model": 512, "num_heads": 8, "num_encoder_layers": 6, "num_decoder_layers": 6, "d_ff": 2048},
 }
 TUNED_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "8000000000", "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
+ENVIRONMENTS = {
+    "ours": {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+    "eager": {},
+    "allocator": TUNED_ALLOCATOR,
+    "compiled": TUNED_ALLOCATOR,
+}
+_train = _device_peak = None
 
 
-def ours(arguments, sources, targets, tokenizer_file):
+def model_config(settings):
+    import transformer_jax as tj
+
+    tables = {"src_vocab_size": settings.vocab_size, "tgt_vocab_size": settings.vocab_size}
+    return tj.TransformerConfig(**SIZES[settings.size], **tables, share_embeddings=True, tie_output=True)
+
+
+def our_trainer(settings, sources, targets):
+    """What `torch_peer.trainer` returns, from the parts of the `train` command."""
     import jax
-    import optax
 
     import transformer_jax as tj
     from transformer_jax.allocator import keep_freed_memory
-    from transformer_jax.training.config import Training
-    from transformer_jax.training.hardware import fit_to_device
+    from transformer_jax.checkpoints.description import Bundle
+    from transformer_jax.data.batches import Batcher
+    from transformer_jax.data.encoded import EncodedCorpus, Sentences
+    from transformer_jax.training.compiling import compile_step
+    from transformer_jax.training.config import RunConfig
+    from transformer_jax.training.feed import Feed
+    from transformer_jax.training.hardware import fit_to_device, shortest_row
+    from transformer_jax.training.optimizer import make_optimizer
+    from transformer_jax.training.state import StateMaker
 
-    keep_freed_memory()  # As the train command does.
-    tokenizer = tj.Tokenizer.load(tokenizer_file)
-    tables = {"src_vocab_size": tokenizer.vocab_size, "tgt_vocab_size": tokenizer.vocab_size}
-    config = tj.TransformerConfig(**SIZES[arguments.size], **tables, share_embeddings=True, tie_output=True)
-    model, _ = fit_to_device(tj.Transformer(config), Training(precision=arguments.precision), jax.devices()[0])
-    batches = list(
-        itertools.islice(
-            tj.make_batches(sources, targets, tokenizer, batch_tokens=arguments.batch_tokens), arguments.steps
-        )
+    keep_freed_memory()
+    run, config = (
+        RunConfig(data={"synthetic": True}, training={"precision": settings.precision}),
+        model_config(settings),
     )
-    optimizer = optax.adam(1e-4, 0.9, 0.98, 1e-9)
-    state = tj.TrainState.create(jax.jit(model.init)(jax.random.key(0), *batches[0][:2])["params"], optimizer)
-    step = tj.make_train_step(model, optimizer)
+    device, mesh, optimizer = jax.devices()[0], tj.make_mesh(), make_optimizer(run.training, config.d_model)
+    model, _ = fit_to_device(tj.Transformer(config), run.training, device)
+    corpus = EncodedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
+    feed = Feed(Batcher([corpus], settings.batch_tokens, 2, shortest_row=shortest_row(config)), mesh)
+    plans = list(itertools.islice(feed.batcher.plan(), settings.steps))
+    batches, maker = (
+        [*map(feed.place, plans)],
+        StateMaker(run, Bundle(tj.Transformer(config), {}, None), optimizer, mesh),
+    )
+    step = compile_step(tj.make_train_step(model, optimizer, mesh=mesh), model, like := maker.abstract(), feed)
+    state = maker.fresh(like)
 
-    def train(state, batches):
+    def train():
+        nonlocal state
         for batch in batches:
             state, _ = step(state, batch)
-        return jax.block_until_ready(state)
+        jax.block_until_ready(state)
 
-    state, warming = timed(train, state, batches[:2])
-    _, seconds = timed(train, state, batches)
-    return sum((batch.tgt_segments > 0).sum() for batch in batches) / seconds, warming, peak_gigabytes()
-
-
-def pytorch(arguments, sources, targets, tokenizer_file, compiled):
-    from torch_peer import measure
-
-    return *measure(SIZES[arguments.size], arguments, sources, targets, tokenizer_file, compiled), peak_gigabytes()
+    counts = np.sum([feed.batcher.count_tokens(plan.pairs) for plan in plans], axis=0)
+    return train, counts, lambda: (device.memory_stats() or {}).get("peak_bytes_in_use")
 
 
-def main():
+def prepare(name, settings, *pairs):
+    """Builds the model and trains on every batch once, so that nothing compiles later."""
+    global _train, _device_peak
+    if name == "ours":
+        _train, counts, _device_peak = our_trainer(settings, *pairs)
+    else:
+        from torch_peer import trainer
+
+        _train, counts, _device_peak = trainer(SIZES[settings.size], settings, *pairs, name == "compiled")
+    _train()
+    return counts
+
+
+def one_round():
+    return timed(_train)[1]
+
+
+def peak():
+    return _device_peak() / 1e9 if _device_peak() else peak_gigabytes()
+
+
+def measure(settings, pairs, rate):
+    from transformer_jax.training.hardware import training_flops
+
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(own_process(ENVIRONMENTS[name])) for name in ("ours", *settings.peers)}
+        starts = {
+            name: timed(process.submit(prepare, name, settings, *pairs).result) for name, process in processes.items()
+        }
+        rounds = [{name: p.submit(one_round).result() for name, p in processes.items()} for _ in range(settings.rounds)]
+        for name, ((source_tokens, target_tokens), starting) in starts.items():
+            times = [times[name] for times in rounds]
+            seconds, speeds = statistics.mean(times), [target_tokens / time for time in times]
+            yield (
+                name if name == "ours" else f"PyTorch, {name}",
+                f"{target_tokens / seconds:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})",
+                f"{training_flops(model_config(settings), source_tokens, target_tokens) / seconds / rate / 1e9:.0%}",
+                f"{max(0, starting - seconds):.0f}",
+                f"{processes[name].submit(peak).result():.1f}",
+            )
+
+
+def multi30k(settings):
     from transformer_jax.data.corpus import read_aligned
     from transformer_jax.data.tokenizer import Tokenizer
 
+    sides = read_aligned(settings.data / "train.en.gz", settings.data / "train.de.gz")
+    tokenizer = Tokenizer.train(itertools.chain(*sides), settings.vocab_size)
+    return [tokenizer.encode_all(side) for side in sides]
+
+
+def synthetic(settings, length):
+    shape = (2, settings.steps * (settings.batch_tokens // length), length)
+    return np.random.RandomState(0).randint(4, settings.vocab_size, shape).tolist()
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of `download multi30k`")
+    parser.add_argument("data", type=Path, nargs="?", default="data/multi30k", help="from `download multi30k`")
     parser.add_argument("--size", choices=SIZES, default="tiny")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--vocab-size", type=int, default=4000)
     parser.add_argument("--batch-tokens", type=int, default=2304)
-    parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument(
-        "--peers", nargs="*", choices=["eager", "allocator", "compiled"], default=["eager", "allocator"]
-    )
-    arguments = parser.parse_args()
-    print_machine("torch")
-    sources, targets = read_aligned(arguments.data / "train.en.gz", arguments.data / "train.de.gz")
-    with tempfile.TemporaryDirectory() as folder:
-        Tokenizer.train(sources + targets, arguments.vocab_size).save(tokenizer_file := Path(folder, "pieces.model"))
-        results = {"ours": in_own_process(ours, arguments, sources, targets, tokenizer_file)}
-        for peer in sorted(arguments.peers, key=lambda peer: peer != "eager"):
-            os.environ |= {} if peer == "eager" else TUNED_ALLOCATOR
-            results[f"PyTorch, {peer}"] = in_own_process(
-                pytorch, arguments, sources, targets, tokenizer_file, peer == "compiled"
-            )
-    rows = [
-        (name, f"{speed:,.0f}", f"{warming:.1f}", f"{peak:.2f}") for name, (speed, warming, peak) in results.items()
-    ]
-    print_table(["", "Target tokens a second", "Warm-up with compiling, s", "Peak host GB"], rows)
+    parser.add_argument("--steps", type=int, default=24, help="in each round")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--peers", nargs="*", choices=[*ENVIRONMENTS][1:], default=[*ENVIRONMENTS][1:])
+    parser.add_argument("--lengths", nargs="+", type=int, help="of synthetic sentences, up to 2,048")
+    settings = parser.parse_args()
+    rate = print_machine(*["torch"][: len(settings.peers)])
+    header = ["", "Target tokens a second", "Share of the product rate", "Start and compiling, s", "Peak GB"]
+    if settings.lengths:
+        rows = [(n, *row) for n in settings.lengths for row in measure(settings, synthetic(settings, n), rate)]
+        print_table(["Length", *header], rows)
+    else:
+        print_table(header, list(measure(settings, multi30k(settings), rate)))
 
 
 if __name__ == "__main__":

@@ -21,8 +21,8 @@ def numbered_corpus(lengths, first=10):
 
 
 def first_epoch(batcher):
-    for rows, after in batcher.plan():
-        yield batcher.build(rows)
+    for rows, shape, after in batcher.plan():
+        yield batcher.build(rows, shape)
         if after.epoch:
             return
 
@@ -42,13 +42,25 @@ def test_an_epoch_has_every_pair_once_and_whole_in_batches_of_one_shape(lengths,
     assert len({(batch.src.shape, batch.tgt.shape) for batch in epoch}) == 1 and epoch[0].tgt.size <= batch_tokens
 
 
+@given(st.lists(st.tuples(st.integers(1, 90), st.integers(1, 90)), max_size=9), st.integers(90, 200), st.integers(0, 9))
+def test_long_pairs_get_full_batches_of_their_own_shape_and_none_is_lost(long, batch_tokens, seed):
+    lengths = [(3, 80), *long, *np.random.RandomState(seed).randint(4, 12, (900, 2)).tolist()]
+    batcher = Batcher([numbered_corpus(lengths)], batch_tokens, 2, seed, shortest_row=8)
+    epoch = list(first_epoch(batcher))
+    expected = [([10 + i] * s, [2] + [10 + i] * (t - 1), [10 + i] * t) for i, (s, t) in enumerate(lengths)]
+    assert sorted(pair for batch in epoch for pair in unpack(batch)) == expected
+    assert len({batch.tgt.shape for batch in epoch}) == 2 and max(batch.tgt.size for batch in epoch) <= batch_tokens
+    assert all(batch.tgt_segments[:, 0].all() for batch in epoch if batch.tgt.shape[1] >= 80)
+
+
+@pytest.mark.parametrize("shortest_row", [None, 16])
 @pytest.mark.parametrize(("mean", "spread"), [(16, 0.35), (28, 0.6)])
-def test_sentences_of_natural_lengths_fill_nine_tenths_of_the_slots(mean, spread):
+def test_sentences_of_natural_lengths_fill_nine_tenths_of_the_slots(mean, spread, shortest_row):
     random = np.random.RandomState(0)
     sources = random.lognormal(np.log(mean), spread, 8000)
     lengths = np.stack([sources, sources * random.lognormal(0.05, 0.15, 8000)], axis=1).clip(2, 200).astype(int)
-    epoch = list(first_epoch(Batcher([numbered_corpus(lengths)], 2304, start_id=2)))
-    assert np.mean([batch.tgt_segments > 0 for batch in epoch]) > 0.9
+    epoch = list(first_epoch(Batcher([numbered_corpus(lengths)], 2304, start_id=2, shortest_row=shortest_row)))
+    assert np.mean([np.mean(batch.tgt_segments > 0) for batch in epoch]) > 0.9
 
 
 def test_the_plan_is_seeded_reshuffled_and_resumable_from_any_position(monkeypatch):
@@ -59,18 +71,18 @@ def test_the_plan_is_seeded_reshuffled_and_resumable_from_any_position(monkeypat
         return list(itertools.islice(Batcher([numbered_corpus([(5, 6)] * 70)], 50, 2, seed).plan(start), 30))
 
     whole = plan(0)
-    assert {after.window for _, after in whole} == {0, 1, 2} and whole[-1][1].epoch >= 2
-    for index, (_, after) in enumerate(whole[:-1]):
+    assert {after.window for *_, after in whole} == {0, 1, 2} and whole[-1].after.epoch >= 2
+    for index, (*_, after) in enumerate(whole[:-1]):
         assert_trees_equal(plan(0, after)[: 29 - index], whole[index + 1 :])
-    second_epoch = next(index for index, (_, after) in enumerate(whole) if after.epoch) + 1
+    second_epoch = next(index for index, (*_, after) in enumerate(whole) if after.epoch) + 1
     assert whole[0][0].tolist() not in (plan(1)[0][0].tolist(), whole[second_epoch][0].tolist())
 
 
 def test_weights_are_shares_of_the_pairs_and_no_pair_is_starved():
     corpora = [numbered_corpus([(3, 4)] * 90, first=100), numbered_corpus([(4, 3)] * 10, first=500)]
     batcher = Batcher(corpora, 64, 2, weights=[1, 3])
-    plan = itertools.takewhile(lambda planned: planned[1] <= (4, 0, 0), batcher.plan())
-    drawn = np.array([src[0] for rows, _ in plan for src, _, _ in unpack(batcher.build(rows))])
+    plan = itertools.takewhile(lambda planned: planned.after <= (4, 0, 0), batcher.plan())
+    drawn = np.array([src[0] for rows, shape, _ in plan for src, _, _ in unpack(batcher.build(rows, shape))])
     assert (drawn >= 500).mean() == 0.75 and len(set(drawn)) == 100
 
 

@@ -64,6 +64,8 @@ def test_a_config_saved_on_windows_is_the_same(tiny_config):
         ("mesh.tensor=3", ["mesh.tensor", "number of devices, 1"]),
         ("data.train.target=valid.de", ["train.en has 101 lines", "valid.de has 13"]),
         ("data.train.source=absent.en", ["absent.en", "No such file"]),
+        ("data.train.path=a.csv", ["data.train", "path", "source and target"]),
+        ("data.train={path: a.csv, columns: [0, 1]}", ["data.train", "count from 1"]),
         ("output_dir=gs://bucket/run", ["checkpoint.dir"]),
     ],
 )

@@ -12,7 +12,7 @@ from tests.models import SIZES
 from transformer_jax.checkpoints.description import weight_shapes
 from transformer_jax.decoding import slot_steps
 from transformer_jax.decoding.slots import goals_of
-from transformer_jax.training import hardware
+from transformer_jax.training import compiling, hardware
 from transformer_jax.training.config import Training
 from transformer_jax.training.config_file import read_config
 from transformer_jax.training.optimizer import make_optimizer
@@ -60,6 +60,27 @@ def test_precision_and_attention_follow_the_device(device, options, how, monkeyp
     monkeypatch.setattr(hardware, "fused_mismatch", lambda *_: None)
     model, said = hardware.fit_to_device(tj.Transformer(tj.TransformerConfig(**options)), Training(), device)
     assert how in said and (model.attention_backend == "cudnn") == ("cuDNN attention" in said)
+
+
+@pytest.mark.parametrize(
+    ("flags", "d_model", "precision"),
+    [("avx2 avx512_bf16", 512, "bfloat16"), ("avx2 avx512_bf16", 128, "float32"), ("avx2 avx512f", 512, "float32")],
+)
+def test_a_cpu_takes_bfloat16_only_with_its_instructions_and_a_wide_model(
+    flags, d_model, precision, tmp_path, monkeypatch
+):
+    (tmp_path / "cpuinfo").write_text(f"flags\t: {flags}\n")
+    monkeypatch.setattr(hardware, "_CPU_INFO", tmp_path / "cpuinfo")
+    model, cpu = (
+        tj.Transformer(tj.TransformerConfig(d_model=d_model)),
+        types.SimpleNamespace(platform="cpu", device_kind="cpu"),
+    )
+    assert hardware.fit_to_device(model, Training(), cpu)[0].dtype == getattr(jnp, precision)
+
+
+def test_a_compiler_option_that_xla_lacks_is_left_out():
+    assert not compiling._is_accepted("xla_cpu_no_such_option", "1")
+    assert "xla_cpu_scheduler_type" in compiling.compiler_options(tj.Transformer(tj.TransformerConfig(), remat=True))
 
 
 def test_a_kernel_that_fails_its_trial_is_not_used():

@@ -1,3 +1,4 @@
+import gzip
 import shutil
 
 import filelock
@@ -10,7 +11,7 @@ import transformer_jax as tj
 from tests import formulas
 from tests.commands import VALID, assert_trees_equal, losses, records, saved_state, write_pairs
 from tests.models import VARIANTS
-from transformer_jax.training import feed, hardware, loop, validation
+from transformer_jax.training import compiling, feed, loop, validation
 
 
 def test_a_run_folder_has_what_the_manual_says(trained_run):
@@ -168,11 +169,38 @@ def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(tiny_confi
 
 
 def test_a_batch_that_cannot_fit_fails_before_the_first_step(tiny_config, tmp_path, command, monkeypatch):
-    monkeypatch.setattr(hardware.resource, "getrlimit", lambda _: (10**8, 10**8))
+    monkeypatch.setattr(compiling.resource, "getrlimit", lambda _: (10**8, 10**8))
     command("train", tiny_config, "training.batch_tokens=100000").refused(
         "memory", "training.micro_batch_tokens", "training.remat"
     )
     assert not records(tmp_path / "run")
+
+
+def test_a_corpus_with_a_few_long_pairs_trains_in_two_shapes_and_resumes_to_the_bit(
+    tiny_config, tmp_path, pairs, command
+):
+    write_pairs(
+        tmp_path / "train", [*pairs, *[(" ".join([pair[0]] * 4), " ".join([pair[1]] * 4)) for pair in pairs[:3]]]
+    )
+    settings = ["training.batch_tokens=64", "training.max_steps=70", "data.split.valid=0"]
+    assert (
+        "Batches with long pairs"
+        in command("train", tiny_config, *settings, f"output_dir={tmp_path / 'whole'}").ok().err
+    )
+    command("train", tiny_config, *settings, "training.max_steps=7").ok()
+    command("train", tiny_config, *settings).ok()
+    assert_trees_equal(saved_state(tmp_path / "run"), saved_state(tmp_path / "whole"))
+    assert records(tmp_path / "run")[-1]["epoch"] >= 1
+
+
+@pytest.mark.parametrize("steps", [3, 9])
+def test_a_profiler_trace_is_recorded_even_if_the_run_ends_first(tiny_config, tmp_path, command, steps):
+    assert (
+        "trace is in"
+        in command("train", tiny_config, "training.profile_step=2", f"training.max_steps={steps}").ok().err
+    )
+    (trace,) = (tmp_path / "run/profile").rglob("perfetto_trace.json.gz")
+    assert b"jit_step" in gzip.decompress(trace.read_bytes())
 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "paper"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
 from transformer_jax.data.encoded import EncodedCorpus, Sentences
-from transformer_jax.data.packing import choose_shape, pack
+from transformer_jax.data.packing import BatchShape, choose_shape, choose_short_shape, pack
 from transformer_jax.errors import InputError
 
 # An epoch is packed one window at a time, so that starting or resuming never waits for all of it.
@@ -37,11 +37,22 @@ class Position(NamedTuple):
     batch: int = 0
 
 
+class Plan(NamedTuple):
+    """One batch: `[rows, pairs]` pair numbers, -1 where there is none, and the position after it."""
+
+    pairs: np.ndarray
+    shape: BatchShape
+    after: Position
+
+
 class Batcher:
     """Decides which pairs go in which row of which batch, and builds rows on request.
 
     The plan is cheap and the same on every host; each host builds only its own rows. Without
     `weights`, an epoch has every pair once. With them, it has as many pairs, shared out by weight.
+
+    `shapes[0]` holds any pair. With `shortest_row`, there may be a second shape with shorter rows, where
+    attention costs less. Most batches then take that one.
     """
 
     def __init__(
@@ -51,6 +62,7 @@ class Batcher:
         start_id: int,
         seed: int = 0,
         weights: Sequence[float] | None = None,
+        shortest_row: int | None = None,
     ) -> None:
         self._corpora, self._start_id, self._seed = corpora, start_id, seed
         sizes = np.array([len(corpus) for corpus in corpora])
@@ -58,28 +70,29 @@ class Batcher:
         self._draws = sizes if weights is None else np.ceil(sizes.sum() * np.array(weights) / sum(weights)).astype(int)
         self._source_lengths = np.concatenate([corpus.source.lengths for corpus in corpora])
         self._target_lengths = np.concatenate([corpus.target.lengths for corpus in corpora])
-        self.shape = choose_shape(self._source_lengths, self._target_lengths, batch_tokens)
+        full = choose_shape(self._source_lengths, self._target_lengths, batch_tokens)
+        short = shortest_row and choose_short_shape(self._source_lengths, self._target_lengths, full, shortest_row)
+        self.shapes = (full, short) if short else (full,)
         window = max(_WINDOW_PAIRS, _WINDOW_BATCHES * batch_tokens / self._target_lengths.mean())
         self._windows = max(1, int(self._draws.sum() / window))
 
-    def plan(self, start: Position | None = None) -> Iterator[tuple[np.ndarray, Position]]:
-        """For ever: a batch's `[rows, pairs]` pair numbers (-1 for none), and the position after it."""
+    def plan(self, start: Position | None = None) -> Iterator[Plan]:
+        """Batches for ever."""
         epoch, first_window, first_batch = start or Position()
         while True:
             windows = np.array_split(self._order(epoch), self._windows)
             for window in range(first_window, len(windows)):
-                batches = self._pack(windows[window], self._random(epoch, 1, window))
+                batches = self._batches(windows[window], self._random(epoch, 1, window))
                 for batch in range(first_batch, len(batches)):
                     after = Position(epoch, window, batch + 1)
                     if batch + 1 == len(batches):
                         after = Position(epoch, window + 1) if window + 1 < len(windows) else Position(epoch + 1)
-                    yield batches[batch], after
+                    yield Plan(*batches[batch], after)
                 first_batch = 0
             epoch, first_window = epoch + 1, 0
 
-    def build(self, pairs: np.ndarray) -> Batch:
+    def build(self, pairs: np.ndarray, shape: BatchShape) -> Batch:
         """The arrays for some rows of a plan."""
-        shape = self.shape
         src, src_segments = self._fill(
             pairs, [c.source for c in self._corpora], self._source_lengths, shape.source_length
         )
@@ -109,12 +122,31 @@ class Batcher:
             parts.append(self._firsts[number] + series[skipped : skipped + draws])
         return parts[0] if len(parts) == 1 else self._random(epoch, 0).permutation(np.concatenate(parts))
 
-    def _pack(self, pairs: np.ndarray, random: np.random.RandomState) -> list[np.ndarray]:
-        places = random.permutation(pack(self._source_lengths[pairs], self._target_lengths[pairs], self.shape))
-        rows = np.where(places >= 0, pairs[places], -1)
-        # Spare rows are spread over all batches: a nearly empty last one would make a noisy update.
-        batches = np.array_split(rows, math.ceil(len(rows) / self.shape.rows))
-        return [top_up(batch, self.shape.rows) for batch in batches]
+    def _batches(self, pairs: np.ndarray, random: np.random.RandomState) -> list[tuple[np.ndarray, BatchShape]]:
+        full, usual = self.shapes[0], self.shapes[-1]
+        is_long = (self._source_lengths[pairs] > usual.source_length) | (
+            self._target_lengths[pairs] > usual.target_length
+        )
+        long_rows = self._rows_for_long_pairs(pairs, is_long) if is_long.any() else np.zeros((0, 1), int)
+        others = np.delete(pairs, long_rows[long_rows >= 0])
+        batches = _deal(np.where(long_rows >= 0, pairs[long_rows], -1), full, random)
+        if len(others):
+            rows = self._pack(others, usual)
+            batches += _deal(np.where(rows >= 0, others[rows], -1), usual, random)
+        return [batches[index] for index in random.permutation(len(batches))] if is_long.any() else batches
+
+    def _rows_for_long_pairs(self, pairs: np.ndarray, is_long: np.ndarray) -> np.ndarray:
+        """Whole batches of rows, as places in `pairs`. Other pairs fill them up, so no update has few tokens."""
+        full = self.shapes[0]
+        pairs_a_batch = full.rows * full.target_length / self._target_lengths.mean()
+        offered = np.argsort(~is_long, kind="stable")[: int(3 * is_long.sum() + 2 * pairs_a_batch)]
+        rows = self._pack(pairs[offered], full)
+        rows = np.where(rows >= 0, offered[rows], -1)
+        needed = (is_long[rows] & (rows >= 0)).any(axis=1)
+        return rows[np.argsort(~needed, kind="stable")[: math.ceil(needed.sum() / full.rows) * full.rows]]
+
+    def _pack(self, pairs: np.ndarray, shape: BatchShape) -> np.ndarray:
+        return pack(self._source_lengths[pairs], self._target_lengths[pairs], shape)
 
     def _fill(
         self, pairs: np.ndarray, sides: list[Sentences], all_lengths: np.ndarray, width: int
@@ -131,6 +163,12 @@ class Batcher:
             ids[slots] = side.ids[np.repeat(side.starts[rows[row, place] - first], counts) + within]
             segments[slots] = np.repeat(place + 1, counts)
         return ids.reshape(*pairs.shape[:-1], width), segments.reshape(*pairs.shape[:-1], width)
+
+
+def _deal(rows: np.ndarray, shape: BatchShape, random: np.random.RandomState) -> list[tuple[np.ndarray, BatchShape]]:
+    """Spare rows are spread over all batches: a nearly empty last one would make a noisy update."""
+    batches = np.array_split(random.permutation(rows), math.ceil(len(rows) / shape.rows)) if len(rows) else []
+    return [(top_up(batch, shape.rows), shape) for batch in batches]
 
 
 def top_up(pairs: np.ndarray, rows: int) -> np.ndarray:
@@ -157,10 +195,8 @@ def make_batches(
     sources, targets = list(sources), list(targets)
     if len(sources) != len(targets):
         raise InputError(f"there are {len(sources)} sources but {len(targets)} targets")
-    corpus, _, _ = EncodedCorpus.from_text(zip(sources, targets, strict=True), tokenizer).trainable(
-        max_length, tokenizer
-    )
+    corpus, _ = EncodedCorpus.from_text(zip(sources, targets, strict=True), tokenizer).trainable(max_length, tokenizer)
     if not len(corpus):
         raise InputError(f"no pair has text on both sides and at most max_length ({max_length}) tokens")
     batcher = Batcher([corpus], batch_tokens, tokenizer.start_id, seed)
-    return (batcher.build(pairs) for pairs, _ in batcher.plan())
+    return (batcher.build(pairs, shape) for pairs, shape, _ in batcher.plan())

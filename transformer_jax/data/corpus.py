@@ -1,12 +1,17 @@
-"""A parallel corpus: two files whose lines translate each other."""
+"""A parallel corpus: sentence pairs that can be read again and again."""
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+import numpy as np
 
 from transformer_jax.data.text import read_lines
 from transformer_jax.errors import InputError
+
+Pair = tuple[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,42 +19,55 @@ class Corpus:
     """Iterating reads the pairs anew, so a corpus of any size takes no memory.
 
     Attributes:
+        name: What messages call it.
         size: How many pairs there are.
-        fingerprint: A hash of the text, which ignores the files' names, compression and line endings.
+        fingerprint: A hash of the text, which ignores the files' names, format, compression and line endings.
     """
 
-    source: Path
-    target: Path
+    name: str
+    read: Callable[[], Iterable[Pair]]
     size: int
     fingerprint: str
 
     @classmethod
-    def open(cls, source: Path, target: Path) -> "Corpus":
-        """Reads both files once, so that a fault in either shows before any slow work starts."""
-        (size, source_hash), (target_size, target_hash) = _count_and_hash(source), _count_and_hash(target)
-        _check_aligned(source, size, target, target_size)
-        return cls(source, target, size, hashlib.sha256(source_hash + target_hash).hexdigest())
+    def of(cls, name: str, read: Callable[[], Iterable[Pair]]) -> "Corpus":
+        """Reads everything once, so that a fault shows before any slow work starts."""
+        size, digest = 0, hashlib.sha256()
+        for source, target in read():
+            size += 1
+            digest.update(f"{source}\n{target}\n".encode())
+        if size == 0:
+            raise InputError(f"{name} is empty")
+        return cls(name, read, size, digest.hexdigest())
 
-    def __iter__(self) -> Iterator[tuple[str, str]]:
-        return zip(read_lines(self.source), read_lines(self.target), strict=True)
+    @classmethod
+    def open(cls, source: Path, target: Path) -> "Corpus":
+        """Two files whose lines translate each other."""
+        return cls.of(str(source), lambda: _aligned(source, target))
+
+    def __iter__(self) -> Iterator[Pair]:
+        return iter(self.read())
+
+    def select(self, kept: np.ndarray) -> "Corpus":
+        """The pairs at which `kept` is true."""
+        if kept.all():
+            return self
+        fingerprint = hashlib.sha256(self.fingerprint.encode() + kept.tobytes()).hexdigest()
+        return Corpus(self.name, lambda: itertools.compress(self, kept), int(kept.sum()), fingerprint)
 
 
 def read_aligned(source: Path, target: Path) -> tuple[list[str], list[str]]:
     """Both sides of a corpus that fits in memory. Each file is read once, so it may be a pipe."""
-    sources, targets = list(read_lines(source)), list(read_lines(target))
-    _check_aligned(source, len(sources), target, len(targets))
-    return sources, targets
+    pairs = list(_aligned(source, target))
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
-def _count_and_hash(path: Path) -> tuple[int, bytes]:
-    count, digest = 0, hashlib.sha256()
-    for line in read_lines(path):
-        count += 1
-        digest.update(line.encode() + b"\n")
-    return count, digest.digest()
-
-
-def _check_aligned(source: Path, source_size: int, target: Path, target_size: int) -> None:
+def _aligned(source: Path, target: Path) -> Iterator[Pair]:
+    source_size = target_size = 0
+    for left, right in itertools.zip_longest(read_lines(source), read_lines(target)):
+        source_size, target_size = source_size + (left is not None), target_size + (right is not None)
+        if source_size == target_size:
+            yield left, right
     if source_size != target_size:
         raise InputError(
             f"{source} has {source_size} lines but {target} has {target_size}; "

@@ -54,14 +54,23 @@ class EncodedCorpus:
     def __len__(self) -> int:
         return len(self.source.lengths)
 
-    def trainable(self, max_length: int, tokenizer: BaseTokenizer) -> tuple["EncodedCorpus", int, int]:
-        """The pairs fit to train on, how many had an empty side, and how many a side past `max_length`."""
-        empty = self.source.lengths <= len(tokenizer.encode(""))
-        empty |= self.target.lengths <= len(tokenizer.encode_target(""))
-        too_long = ~empty & (np.maximum(self.source.lengths, self.target.lengths) > max_length)
-        kept = ~(empty | too_long)
-        corpus = EncodedCorpus(self.source.select(kept), self.target.select(kept))
-        return corpus, int(empty.sum()), int(too_long.sum())
+    def trainable(
+        self, max_length: int, tokenizer: BaseTokenizer, max_ratio: float | None = None
+    ) -> tuple["EncodedCorpus", dict[str, int]]:
+        """The pairs fit to train on, and for each reason to drop a pair, how many it was the first reason of."""
+        source = self.source.lengths - len(tokenizer.encode(""))
+        target = self.target.lengths - len(tokenizer.encode_target(""))
+        faults = {
+            "with an empty side": np.minimum(source, target) <= 0,
+            f"of more than {max_length} tokens": np.maximum(self.source.lengths, self.target.lengths) > max_length,
+        }
+        if max_ratio:
+            uneven = np.maximum(source, target) > max_ratio * np.minimum(source, target)
+            faults[f"with a length ratio above {max_ratio:g}"] = uneven
+        kept, dropped = np.ones(len(self), bool), {}
+        for reason, faulty in faults.items():
+            dropped[reason], kept = int((kept & faulty).sum()), kept & ~faulty
+        return EncodedCorpus(self.source.select(kept), self.target.select(kept)), dropped
 
     def cut(self, max_length: int) -> "EncodedCorpus":
         """Every pair, with no side longer than `max_length`."""

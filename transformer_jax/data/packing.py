@@ -1,4 +1,4 @@
-"""Packing sentence pairs into rows of fixed length, so that one compiled step wastes little on padding."""
+"""Packing sentence pairs into rows of fixed length, so that a compiled step wastes little on padding."""
 
 import math
 from typing import NamedTuple
@@ -9,6 +9,10 @@ from transformer_jax.errors import InputError
 
 # Longer rows pack tighter, but attention's cost grows with their square.
 _PAIRS_A_ROW = 3.5
+_PAIRS_A_SHORT_ROW = 2.3
+_SHARE_IN_SHORT_ROWS = 0.98
+# A second shape is a second compilation, which a corpus of few batches would not repay.
+_BATCHES_FOR_TWO_SHAPES = 32
 _LENGTH_MULTIPLE = 4
 # How many pairs compete for a place in a row. The packer's work for each pair grows with it.
 _POOL_SIZE = 1024
@@ -30,9 +34,25 @@ def choose_shape(source_lengths: np.ndarray, target_lengths: np.ndarray, batch_t
         )
     ratio = source_lengths.mean() / target_lengths.mean()
     wanted = max(longest_target, longest_source / ratio, _PAIRS_A_ROW * target_lengths.mean())
-    rows = max(1, batch_tokens // _round_up(wanted))
-    target_length = max(longest_target, batch_tokens // rows // _LENGTH_MULTIPLE * _LENGTH_MULTIPLE)
-    return BatchShape(rows, _round_up(max(longest_source, target_length * ratio)), target_length)
+    rows, source_length, target_length = _shape_near(wanted, ratio, batch_tokens)
+    return BatchShape(rows, max(source_length, _round_up(longest_source)), max(target_length, longest_target))
+
+
+def choose_short_shape(
+    source_lengths: np.ndarray, target_lengths: np.ndarray, full: BatchShape, shortest_row: int
+) -> BatchShape | None:
+    """Rows for all but the longest pairs, if they are much shorter than those of `full`."""
+    slots, ratio = full.rows * full.target_length, source_lengths.mean() / target_lengths.mean()
+    usual = max(np.quantile(lengths, _SHARE_IN_SHORT_ROWS) for lengths in (source_lengths / ratio, target_lengths))
+    short = _shape_near(max(usual, _PAIRS_A_SHORT_ROW * target_lengths.mean(), shortest_row), ratio, slots)
+    pays = short.target_length <= 0.8 * full.target_length and target_lengths.sum() >= _BATCHES_FOR_TWO_SHAPES * slots
+    return short if pays else None
+
+
+def _shape_near(target_length: float, ratio: float, batch_tokens: int) -> BatchShape:
+    rows = max(1, batch_tokens // _round_up(target_length))
+    target_length = batch_tokens // rows // _LENGTH_MULTIPLE * _LENGTH_MULTIPLE
+    return BatchShape(rows, _round_up(target_length * ratio), target_length)
 
 
 def pack(source_lengths: np.ndarray, target_lengths: np.ndarray, shape: BatchShape) -> np.ndarray:

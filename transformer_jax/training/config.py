@@ -11,6 +11,7 @@ from transformer_jax.data.tokenizer import MIN_VOCAB_SIZE, Algorithm
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.model.config import TransformerConfig
 
+Column = pydantic.StrictInt | str
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -31,15 +32,57 @@ DecodingSection = _section_for(DecodingOptions)
 
 
 class Files(Section):
-    source: str
-    """A UTF-8 file with one sentence a line; gzipped if its name ends in `.gz`."""
-    target: str
+    source: str | None = None
+    """A UTF-8 file with one sentence a line. Any file may end in `.gz`, `.bz2` or `.xz`."""
+    target: str | None = None
     """The translations, line by line."""
+    path: str | None = None
+    """In place of those two, one file of pairs: `.csv`, `.jsonl`, or with any other ending, TSV."""
+    columns: tuple[Column, Column] | None = None
+    """The source's and the target's, by name or by number from 1. Unset, `source` and `target`, or the only two."""
+    separator: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
+    """The character between cells. Unset, a tab; in a `.csv`, the one of `,` `;` `|` and tab that fits."""
+    header: bool | None = None
+    """Whether the first full row names the columns. It is needed only where that is unclear."""
+    quoted: bool | None = None
+    """Whether `"` encloses cells, as spreadsheets write them. Unset, only in a `.csv`."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_a_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @pydantic.field_validator("separator", mode="before")
+    @classmethod
+    def _spelled_tab(cls, value: Any) -> Any:
+        return "\t" if value in ("tab", "\\t") else value
+
+    @pydantic.model_validator(mode="after")
+    def _one_form(self) -> Self:
+        table = [
+            name for name in ("path", "columns", "separator", "header", "quoted") if getattr(self, name) is not None
+        ]
+        if table and (self.source or self.target):
+            raise ValueError(f"{table[0]} belongs to one file of pairs, and cannot be combined with source and target")
+        if not (self.path or (self.source and self.target)):
+            raise ValueError("set source and target, or path")
+        if self.columns and any(isinstance(column, int) and column < 1 for column in self.columns):
+            raise ValueError("columns count from 1")
+        if self.columns and self.columns[0] == self.columns[1]:
+            raise ValueError("columns must be two different ones")
+        return self
 
 
 class TrainingFiles(Files):
     weight: PositiveFloat | None = None
     """This corpus's share of the pairs drawn, against the others' (1 if unset). With no weights, size decides."""
+
+
+class Split(Section):
+    valid: NonNegativeInt | None = None
+    """With no `data.valid`, pairs to hold out as one. Unset, a twentieth, up to 1,000, or none below 200 pairs."""
+    test: NonNegativeInt = 0
+    """Pairs to hold out from both training and validation."""
 
 
 class Data(Section):
@@ -48,7 +91,13 @@ class Data(Section):
     train: TrainingFiles | list[TrainingFiles] | None = None
     """One corpus, or a list of them."""
     valid: Files | None = None
-    """The validation set. Without one, the run's model is the last."""
+    """The validation set. Without one, `split` takes it from `train`."""
+    split: Split = Split()
+    """Holds source sentences out, with all their translations. They are written to the run's `split` folder."""
+    drop_duplicates: bool = False
+    """Keep only the first of a training corpus's equal pairs."""
+    max_length_ratio: float | None = Field(default=None, gt=1)
+    """Drop a training pair if one side has more than this many times the other's tokens."""
     synthetic: bool = False
     """With no `train`, generate the demo's toy English and German."""
     max_length: int = Field(default=256, ge=2)
@@ -72,7 +121,9 @@ class Data(Section):
     @pydantic.model_validator(mode="after")
     def _has_text(self) -> Self:
         if self.train is None and not self.synthetic:
-            raise ValueError("set data.train.source and data.train.target")
+            raise ValueError("set data.train.source and data.train.target, or data.train.path")
+        if self.valid and self.split.valid:
+            raise ValueError("split.valid cannot be combined with data.valid")
         return self
 
     @property
@@ -133,7 +184,7 @@ class Training(Section):
     average_decay: Share | None = None
     """Keep a moving average of the weights with this decay, and validate and save that."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The dtype of the factors in matrix products; `auto` is bfloat16 on accelerators that have it."""
+    """The dtype of the factors in matrix products; `auto` is bfloat16 where the device is faster with it."""
     attention: Literal["auto", "plain", "cudnn"] = "auto"
     """`auto` takes cuDNN's fused attention where its conditions hold."""
     remat: bool = False
@@ -146,6 +197,8 @@ class Training(Section):
     """Train low-rank updates alone. The saved model has them merged in."""
     log_every: PositiveInt = 100
     """Updates between records in `metrics.jsonl`."""
+    profile_step: PositiveInt | None = None
+    """Record a profiler trace of five updates from this one on, in the run's `profile` folder."""
     peak_tflops: PositiveFloat | None = None
     """One device's peak, against which `flops_share` is logged. Common accelerators' are known."""
 
@@ -169,7 +222,7 @@ class Validation(Section):
     """Stop after this many validations in a row without a new best."""
     tokenize: Literal["13a", "intl", "zh", "char", "none"] | None = None
     """sacreBLEU's tokenizer. Unset, `zh` for Chinese and `13a` otherwise."""
-    batch_size: PositiveInt = 32
+    batch_size: PositiveInt = 64
     """The most sentences being translated at once."""
 
 

@@ -86,6 +86,8 @@ def _apply(settings: Any, override: str) -> None:
     *parents, last = key.split(".")
     try:
         for name in parents:
+            if name in ("train", "valid") and isinstance(settings, dict) and isinstance(settings.get(name), str):
+                settings[name] = {"path": settings[name]}
             if isinstance(settings, dict) and settings.get(name) is None:
                 settings[name] = {}
             settings = settings[int(name) if isinstance(settings, list) else name]
@@ -103,7 +105,8 @@ def _explain(error: Any) -> str:
             close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.5)
             return f"unknown config key {key}" + (f"; did you mean {close[0]}?" if close else "")
         case "missing":
-            return f"the config needs {'data.train.source and data.train.target' if key == 'data' else key}"
+            needed = "data.train.source and data.train.target, or data.train.path" if key == "data" else key
+            return f"the config needs {needed}"
         case "value_error":
             return f"{key}: {error['ctx']['error']}"
         case "model_type":

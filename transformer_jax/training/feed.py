@@ -12,7 +12,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax import sharding
-from transformer_jax.data.batches import Batch, Batcher, Position, top_up
+from transformer_jax.data.batches import Batch, Batcher, Plan, Position, top_up
+from transformer_jax.data.packing import BatchShape
 
 _PREFETCH = 16
 
@@ -32,48 +33,47 @@ class Feed:
     mesh: Mesh
     micro_batch_tokens: int | None = None
 
-    @property
-    def passes(self) -> int:
-        rows, _, length = self.batcher.shape
+    def passes(self, shape: BatchShape) -> int:
+        rows, _, length = shape
         if self.micro_batch_tokens is None:
             return 1
         return math.ceil(rows / (max(1, self.micro_batch_tokens // length) * sharding.batch_devices(self.mesh)))
 
-    @property
-    def rows_in_a_pass(self) -> int:
+    def rows_in_a_pass(self, shape: BatchShape) -> int:
         devices = sharding.batch_devices(self.mesh)
-        return math.ceil(self.batcher.shape.rows / self.passes / devices) * devices
+        return math.ceil(shape.rows / self.passes(shape) / devices) * devices
 
-    def abstract_batch(self) -> Batch:
-        _, source, target = self.batcher.shape
-        shapes = [(self.passes, self.rows_in_a_pass, length) for length in (source, target, target, source, target)]
+    def abstract_batch(self, shape: BatchShape) -> Batch:
+        (_, source, target), rows = shape, (self.passes(shape), self.rows_in_a_pass(shape))
+        sizes = [(*rows, length) for length in (source, target, target, source, target)]
         placement = sharding.batch_sharding(self.mesh, row_axis=1)
-        return Batch(*(jax.ShapeDtypeStruct(shape, np.int32, sharding=placement) for shape in shapes))  # type: ignore[arg-type]
+        return Batch(*(jax.ShapeDtypeStruct(size, np.int32, sharding=placement) for size in sizes))  # type: ignore[arg-type]
 
-    def place(self, pairs: np.ndarray) -> Batch:
+    def place(self, plan: Plan) -> Batch:
         """Builds the rows of this host's devices, and no others."""
-        passes = np.stack([top_up(part, self.rows_in_a_pass) for part in np.array_split(pairs, self.passes)])
+        parts = np.array_split(plan.pairs, self.passes(plan.shape))
+        passes = np.stack([top_up(part, self.rows_in_a_pass(plan.shape)) for part in parts])
         built: dict[int | None, Batch] = {}
 
         def shard(field: int, index: tuple) -> np.ndarray:
             rows = index[1]
             if rows.start not in built:
-                built[rows.start] = self.batcher.build(passes[:, rows])
+                built[rows.start] = self.batcher.build(passes[:, rows], plan.shape)
             return built[rows.start][field]
 
         arrays = [
             jax.make_array_from_callback(like.shape, like.sharding, lambda index, field=field: shard(field, index))  # type: ignore[attr-defined, misc]
-            for field, like in enumerate(self.abstract_batch())
+            for field, like in enumerate(self.abstract_batch(plan.shape))
         ]
         return Batch(*arrays)  # type: ignore[arg-type]
 
     def stream(self, start: Position) -> Generator[Delivery, None, None]:
         """Batches for ever, made in another thread."""
-        plan = self.batcher.plan(start)
+        plans = self.batcher.plan(start)
 
         def deliver() -> Delivery:
-            pairs, after = next(plan)
-            return Delivery(self.place(pairs), after, *self.batcher.count_tokens(pairs))
+            plan = next(plans)
+            return Delivery(self.place(plan), plan.after, *self.batcher.count_tokens(plan.pairs))
 
         worker = concurrent.futures.ThreadPoolExecutor(1)
         try:

@@ -1,14 +1,12 @@
-"""Fitting a run to its devices: precision, attention back end, memory and peak arithmetic."""
+"""Fitting a run to its devices: precision, attention back end and peak arithmetic."""
 
 import dataclasses
-import resource
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 from transformer_jax.errors import InputError
 from transformer_jax.model.attention import MultiHeadAttention
@@ -17,9 +15,9 @@ from transformer_jax.model.fused_attention import Backend
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.training.config import Training
 
-MEMORY_HINT = "lower training.micro_batch_tokens or training.batch_tokens, set training.remat=true, or raise mesh.fsdp"
-
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_CPU_INFO = Path("/proc/cpuinfo")
+# In a narrower model, rounding costs a CPU about as much as its faster products save.
+_NARROWEST_FOR_CPU_BFLOAT16 = 256
 
 # The makers' dense bfloat16 TFLOP/s for one JAX device. The first name found in the device's kind counts.
 _PEAK_TFLOPS = {
@@ -32,7 +30,7 @@ def fit_to_device(model: Transformer, training: Training, device: Any) -> tuple[
     """The model as it will run, and a line that says how."""
     precision = training.precision
     if precision == "auto":
-        precision = "bfloat16" if device.platform == "tpu" or _is_ampere_or_later(device) else "float32"
+        precision = "bfloat16" if _bfloat16_is_faster(model.config, device) else "float32"
     dtype = jnp.bfloat16 if precision == "bfloat16" else jnp.float32
     obstacle = "as asked" if training.attention == "plain" else cudnn_obstacle(model.config, dtype, device)
     obstacle = obstacle or fused_mismatch(model.config, "cudnn")
@@ -76,36 +74,6 @@ def fused_mismatch(config: TransformerConfig, backend: Backend) -> str | None:
     )
 
 
-def compiler_options(model: Transformer) -> dict[str, Any]:
-    """On a CPU, XLA's default order recomputes every layer early, so rematerialisation would save nothing."""
-    wanted = model.remat and jax.default_backend() == "cpu"
-    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if wanted else {}
-
-
-def bytes_needed(compiled: Any) -> int:
-    """What a compiled function takes on each device, its arguments included."""
-    sizes = compiled.memory_analysis()
-    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return sizes.argument_size_in_bytes + outputs + sizes.temp_size_in_bytes
-
-
-def check_memory(needed: int) -> None:
-    """Refuses a step that cannot fit. On a CPU, the system would kill the process without a word."""
-    device = jax.local_devices()[0]
-    available = (device.memory_stats() or {}).get("bytes_limit")
-    if device.platform == "cpu":
-        limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
-        limits += [
-            int(text) for path in _CONTAINER_LIMITS if path.exists() and (text := path.read_text()).strip().isdigit()
-        ]
-        available = min(limit for limit in limits if limit > 0) / jax.local_device_count()
-    if available and needed > available:
-        raise InputError(
-            f"a step needs {needed / 1e9:.1f} GB of memory on each device, which has {available / 1e9:.1f}; "
-            + MEMORY_HINT
-        )
-
-
 def peak_flops(training: Training, device: Any) -> float | None:
     known = next((peak for name, peak in _PEAK_TFLOPS.items() if name in device.device_kind), None)
     peak = training.peak_tflops or known
@@ -122,6 +90,19 @@ def training_flops(config: TransformerConfig, source_tokens: int, target_tokens:
     source = config.num_encoder_layers * layer + config.num_decoder_layers * key_and_value
     target = config.num_decoder_layers * (layer + query_and_output) + d_model * config.tgt_vocab_size
     return 6.0 * (source * source_tokens + target * target_tokens)
+
+
+def shortest_row(config: TransformerConfig) -> int:
+    """In a row this short, attention is a small part of a layer's work, and shorter ones would only pack worse."""
+    return max(1, config.d_model // 8)
+
+
+def _bfloat16_is_faster(config: TransformerConfig, device: Any) -> bool:
+    """By the hardware and not by a timing, which could change its answer when a run resumes."""
+    if device.platform != "cpu":
+        return device.platform == "tpu" or _is_ampere_or_later(device)
+    has_instructions = _CPU_INFO.exists() and "avx512_bf16" in _CPU_INFO.read_text()
+    return has_instructions and config.d_model >= _NARROWEST_FOR_CPU_BFLOAT16
 
 
 def _is_ampere_or_later(device: Any) -> bool:

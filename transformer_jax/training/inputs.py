@@ -9,25 +9,51 @@ from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.data.batches import Batcher
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.encoded import encode_cached
+from transformer_jax.data.selection import split_by_source, without_duplicates
 from transformer_jax.data.synthetic import write_synthetic
+from transformer_jax.data.tables import Table
+from transformer_jax.data.text import encode_lines
 from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.files import write_whole
+from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.training import hosts
 from transformer_jax.training.config import Data, Files, RunConfig
+from transformer_jax.training.hardware import shortest_row
+
+_FEWEST_TO_SPLIT = 200
+_MOST_TO_VALIDATE = 1000
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     train: list[Corpus]
     valid: Corpus | None
+    held_out: dict[str, Corpus] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def open(cls, data: Data) -> "Inputs":
-        def corpus(files: Files) -> Corpus:
-            return Corpus.open(data.path(files.source), data.path(files.target))
+        keys = [f"data.train.{n}" if isinstance(data.train, list) else "data.train" for n in range(len(data.corpora))]
+        train = [_open(data, files, key) for files, key in zip(data.corpora, keys, strict=True)]
+        valid = _open(data, data.valid, "data.valid") if data.valid else None
+        if data.drop_duplicates:
+            train = [_without_duplicates(corpus) for corpus in train]
+        total, valid_pairs = sum(corpus.size for corpus in train), data.split.valid
+        if valid_pairs is None:
+            valid_pairs = 0 if valid or total < _FEWEST_TO_SPLIT else min(total // 20, _MOST_TO_VALIDATE)
+        train, parts = split_by_source(train, [data.split.test, valid_pairs])
+        if emptied := [corpus.name for corpus in train if not corpus.size]:
+            raise InputError(f"data.split leaves {emptied[0]} no pair to train on; lower data.split.valid or .test")
+        held_out = {name: part for name, part in zip(("test", "valid"), parts, strict=True) if part}
+        for name, part in held_out.items():
+            log.info("Held out %d pairs as split/%s.source and split/%s.target", part.size, name, name)
+        return cls(train, valid or held_out.get("valid"), held_out)
 
-        return cls([corpus(files) for files in data.corpora], corpus(data.valid) if data.valid else None)
+    def write_held_out(self, run: Path) -> None:
+        for name, corpus in self.held_out.items():
+            for side, lines in zip(("source", "target"), zip(*corpus, strict=True), strict=True):
+                write_whole(run / "split" / f"{name}.{side}", encode_lines(lines))
 
     @classmethod
     def synthetic(cls, config: RunConfig) -> "Inputs":
@@ -47,22 +73,36 @@ class Inputs:
         log.info("Tokenizer: %d pieces (at most %d were asked for)", tokenizer.vocab_size, settings.vocab_size)
         return tokenizer
 
-    def batcher(self, config: RunConfig, tokenizer: BaseTokenizer, max_len: int) -> Batcher:
+    def batcher(self, config: RunConfig, tokenizer: BaseTokenizer, model: TransformerConfig) -> Batcher:
         data, corpora = config.data, []
-        max_length = min(data.max_length, max_len, config.training.batch_tokens)
+        max_length = min(data.max_length, model.max_len, config.training.batch_tokens)
         cache_dir = Path(data.cache_dir).expanduser() if data.cache_dir else config.folder / "cache"
         for corpus in self.train:
-            with progress_bar(f"Tokenizing {corpus.source.name}", corpus.size) as update:
+            with progress_bar(f"Tokenizing {Path(corpus.name).name}", corpus.size) as update:
                 encoded = encode_cached(corpus, tokenizer, cache_dir, update)
-            kept, empty, too_long = encoded.trainable(max_length, tokenizer)
-            counts = f"{empty} with an empty side and {too_long} of more than {max_length} tokens"
+            kept, dropped = encoded.trainable(max_length, tokenizer, data.max_length_ratio)
+            counts = " and ".join(f"{count} {reason}" for reason, count in dropped.items())
             if not len(kept):
                 raise InputError(
-                    f"{corpus.source} has no pair to train on: {counts}; "
+                    f"{corpus.name} has no pair to train on: {counts}; "
                     "the limit is the least of data.max_length, model.max_len and training.batch_tokens"
                 )
-            log.info("%s: kept %d pairs; dropped %s", corpus.source, len(kept), counts)
+            log.info("%s: kept %d pairs; dropped %s", corpus.name, len(kept), counts)
             corpora.append(kept)
         weighted = any(files.weight for files in data.corpora)
         weights = [files.weight or 1.0 for files in data.corpora] if weighted else None
-        return Batcher(corpora, config.training.batch_tokens, tokenizer.start_id, config.seed, weights)
+        batch_tokens = config.training.batch_tokens
+        return Batcher(corpora, batch_tokens, tokenizer.start_id, config.seed, weights, shortest_row(model))
+
+
+def _open(data: Data, files: Files, key: str) -> Corpus:
+    if files.source and files.target:
+        return Corpus.open(data.path(files.source), data.path(files.target))
+    table = Table(data.path(files.path or ""), files.columns, files.separator, files.header, files.quoted, key)
+    return Corpus.of(str(table.path), lambda: table)
+
+
+def _without_duplicates(corpus: Corpus) -> Corpus:
+    unique = without_duplicates(corpus)
+    log.info("%s: dropped %d duplicates", corpus.name, corpus.size - unique.size)
+    return unique

@@ -22,6 +22,7 @@ from transformer_jax.training.feed import Delivery, Feed
 from transformer_jax.training.meter import Meter
 from transformer_jax.training.metrics import MetricsLog
 from transformer_jax.training.optimizer import learning_rate
+from transformer_jax.training.profiling import profiler
 from transformer_jax.training.run_folder import MODEL
 from transformer_jax.training.state import Progress, checkpoint_parts
 from transformer_jax.training.step import TrainState
@@ -72,8 +73,10 @@ class Loop:
             hosts.stop_requests() as stop_signal,
             progress_bar("Training", config.training.max_steps, progress.step) as show,
             contextlib.closing(self.feed.stream(progress.position)) as deliveries,
+            profiler(config.folder / "profile", config.training.profile_step) as before_update,
         ):
             while True:
+                before_update(progress.step + 1, self.state)
                 delivery = next(deliveries)
                 self.state, metrics = self.step(self.state, delivery.batch)
                 progress.step, progress.position = progress.step + 1, delivery.after

@@ -14,7 +14,7 @@ from transformer_jax.checkpoints.run_checkpoints import new_record, read_model, 
 from transformer_jax.checkpoints.store import Checkpoint, CheckpointWriter, saved_steps
 from transformer_jax.errors import InputError
 from transformer_jax.progress import log, progress_bar
-from transformer_jax.training import blueprint, hardware, hosts, run_folder
+from transformer_jax.training import blueprint, compiling, hardware, hosts, run_folder
 from transformer_jax.training.config import RunConfig
 from transformer_jax.training.feed import Feed
 from transformer_jax.training.inputs import Inputs
@@ -36,7 +36,7 @@ def train(config: RunConfig) -> Outcome:
     with run_folder.claimed(config):
         inputs = inputs or Inputs.synthetic(config)
         if config.validation.patience and not inputs.valid:
-            raise InputError("validation.patience needs data.valid")
+            raise InputError("validation.patience needs data.valid or data.split.valid")
         checkpoint = Checkpoint(config.checkpoint_dir) if saved_steps(config.checkpoint_dir) else None
         if checkpoint:
             record = read_record(checkpoint)
@@ -53,7 +53,9 @@ def train(config: RunConfig) -> Outcome:
             return _run(config, mesh, inputs, bundle, checkpoint, progress)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" in str(error):
-                raise InputError(f"the device ran out of memory; {hardware.MEMORY_HINT}; {_VALIDATION_HINT}") from error
+                raise InputError(
+                    f"the device ran out of memory; {compiling.MEMORY_HINT}; {_VALIDATION_HINT}"
+                ) from error
             if any(library in str(error) for library in ("Gloo", "NCCL")):
                 raise ConnectionError(
                     f"lost contact with another process; start all again to resume ({error})"
@@ -79,9 +81,7 @@ def _run(
     corpora = blueprint.fingerprints(inputs)
     shared = [bundle.tokenizer.fingerprint, corpora, *(settings[name] for name in ("seed", "model", "training"))]
     hosts.require_agreement(hashlib.sha256(json.dumps(shared).encode()).hexdigest(), "config, text or tokenizer")
-    feed = Feed(
-        inputs.batcher(config, bundle.tokenizer, bundle.model.config.max_len), mesh, training.micro_batch_tokens
-    )
+    feed = Feed(inputs.batcher(config, bundle.tokenizer, bundle.model.config), mesh, training.micro_batch_tokens)
     model, how = hardware.fit_to_device(bundle.model, training, device)
     _announce(bundle, feed, how)
 
@@ -98,14 +98,14 @@ def _run(
         mesh=mesh,
     )
     with progress_bar("Compiling", None):
-        step = step.lower(like, feed.abstract_batch()).compile(hardware.compiler_options(model))  # type: ignore[attr-defined]
-        hardware.check_memory(hardware.bytes_needed(step))
+        step = compiling.compile_step(step, model, like, feed)
         state, best = restore(checkpoint, like) if checkpoint else (maker.fresh(like), None)
     bundle.variables.clear()  # The first weights are on the devices now, and need no room on the host.
     if checkpoint:
         log.info("Resuming from step %d", checkpoint.step)
 
-    pass_tokens = feed.rows_in_a_pass * feed.batcher.shape.target_length
+    full = feed.batcher.shapes[0]
+    pass_tokens = feed.rows_in_a_pass(full) * full.target_length
     validator = Validator(inputs.valid, bundle, mesh, pass_tokens, config.validation) if inputs.valid else None
     peak = hardware.peak_flops(training, device)
     run_folder.write_setup(config, settings, bundle)
@@ -113,6 +113,7 @@ def _run(
         writer = stack.enter_context(CheckpointWriter(config.checkpoint_dir, config.checkpoint.keep))
         metrics_log = None
         if hosts.is_leader():
+            inputs.write_held_out(config.folder)
             metrics_log = stack.enter_context(contextlib.closing(MetricsLog(config.folder, progress.step)))
         record = new_record(bundle, config=settings, corpora=corpora)
         meter = Meter(model.config, peak and peak * mesh.size)
@@ -127,4 +128,5 @@ def _announce(bundle: Bundle, feed: Feed, how: str) -> None:
     log.info(
         "Model: %s weights on %d x %s (%s); %s", f"{weights:,}", feed.mesh.size, jax.devices()[0].device_kind, axes, how
     )
-    log.info("Batches: %d rows of %d source and %d target slots, in %d pass(es)", *feed.batcher.shape, feed.passes)
+    for name, shape in zip(("Batches", "Batches with long pairs"), reversed(feed.batcher.shapes), strict=False):
+        log.info("%s: %d rows of %d source and %d target slots, in %d pass(es)", name, *shape, feed.passes(shape))

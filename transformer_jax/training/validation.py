@@ -44,9 +44,9 @@ class Validator:
         encoded = EncodedCorpus.from_text(pairs, self._tokenizer).cut(limit)
         batcher = Batcher([encoded], max(pass_tokens, int(encoded.target.lengths.max())), self._tokenizer.start_id)
         feed, self._batches = Feed(batcher, mesh), []
-        for rows, after in batcher.plan():
-            self._batches.append(feed.place(rows))
-            if after.epoch:
+        for plan in batcher.plan():
+            self._batches.append(feed.place(plan))
+            if plan.after.epoch:
                 break
 
     def __call__(self, variables: dict, *, translate: bool) -> Report:

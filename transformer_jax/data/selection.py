@@ -1,0 +1,43 @@
+"""Choosing pairs by their text: dropping duplicates, and holding source sentences out."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.tokenizer import normalize
+
+
+def without_duplicates(corpus: Corpus) -> Corpus:
+    """The first of each set of pairs that the tokenizer could not tell apart."""
+    _, firsts = np.unique(
+        _hashes(f"{normalize(source)}\n{normalize(target)}" for source, target in corpus), return_index=True
+    )
+    return corpus.select(np.isin(np.arange(corpus.size), firsts))
+
+
+def split_by_source(corpora: Sequence[Corpus], sizes: Sequence[int]) -> tuple[list[Corpus], list[Corpus | None]]:
+    """What is left of each corpus, and for each size a held-out part of about that many pairs.
+
+    All pairs with one source, in any letter case, go to one part. The sources with the lowest hashes are
+    held out, so the parts depend neither on a seed nor on the order of the pairs.
+    """
+    if not (corpora and any(sizes)):
+        return list(corpora), [None] * len(sizes)
+    hashes = [_hashes(normalize(source).casefold() for source, _ in corpus) for corpus in corpora]
+    ordered = np.sort(np.concatenate(hashes))
+    # A source belongs to the part in which its first pair falls.
+    parts = [np.searchsorted(np.cumsum(sizes), np.searchsorted(ordered, own), side="right") for own in hashes]
+
+    def held_out(number: int) -> Corpus | None:
+        pairs = [pair for corpus, own in zip(corpora, parts, strict=True) for pair in corpus.select(own == number)]
+        return Corpus.of("the held-out pairs", lambda: pairs) if pairs else None
+
+    rest = [corpus.select(own == len(sizes)) for corpus, own in zip(corpora, parts, strict=True)]
+    return rest, [held_out(number) if size else None for number, size in enumerate(sizes)]
+
+
+def _hashes(texts: Iterable[str]) -> np.ndarray:
+    digests = (hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts)
+    return np.fromiter(map(int.from_bytes, digests), np.uint64)
