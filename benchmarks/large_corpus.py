@@ -36,7 +36,7 @@ def prepare_and_load(folder):
     from transformer_jax.sharding import make_mesh
     from transformer_jax.training.config_file import read_config
     from transformer_jax.training.feed import Feed
-    from transformer_jax.training.inputs import Inputs
+    from transformer_jax.training.inputs import Inputs, make_batcher
 
     keep_freed_memory()
     base = Path(__file__).parents[1] / "configs/base.yaml"
@@ -44,14 +44,14 @@ def prepare_and_load(folder):
     config = read_config(str(base), [f"data.dir={folder}", *no_validation, f"output_dir={folder}/run"])
     inputs, reading = timed(Inputs.open, config.data)
     tokenizer, learning = timed(inputs.train_tokenizer, config)
-    batcher, encoding = timed(inputs.batcher, config, tokenizer, TransformerConfig())
+    corpora, encoding = timed(inputs.encode, config, tokenizer, TransformerConfig())
+    batcher = make_batcher(config, corpora, tokenizer, TransformerConfig())
     stream = Feed(batcher, make_mesh(), config.training.micro_batch_tokens).stream(Position())
     counts, loading = timed(lambda: [(d.target_tokens, d.batch.tgt.size) for d in itertools.islice(stream, 1000)])
     tokens, slots = np.sum(counts, axis=0)
     stream.close()
-    sample = np.arange(inputs.train[0].size // 2)
     return (
-        f"{batcher.count_tokens(sample)[1] / len(sample):.1f}",
+        f"{corpora[0].kept.target.lengths.mean():.1f}",
         *(f"{seconds:.0f}" for seconds in (reading, learning, encoding, reading + learning + encoding)),
         f"{peak_gigabytes():.2f}",
         f"{tokens / loading:,.0f}",

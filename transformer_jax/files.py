@@ -1,4 +1,4 @@
-"""Writing so that a crash or a full disk leaves either the old contents or the new, never a part."""
+"""Whole files. A crash or a full disk while writing leaves either the old contents or the new, never a part."""
 
 import contextlib
 import os
@@ -9,6 +9,17 @@ from pathlib import Path
 from transformer_jax.errors import InputError
 
 PathLike = str | os.PathLike[str]
+
+
+def read_bytes(path: Path, limit: int | None = None) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(-1 if limit is None else limit + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if limit is not None and len(content) > limit:
+        raise InputError(f"{path} is larger than {limit:,} bytes, the limit for such a file")
+    return content
 
 
 @contextlib.contextmanager

@@ -30,9 +30,7 @@ def test_a_model_comes_back_from_a_relative_path_with_spaces(variant, tmp_path, 
 
 
 def test_a_moved_read_only_run_loads_without_its_data_and_is_not_written_to(trained_run, tmp_path, monkeypatch):
-    moved = Path(
-        shutil.copytree(trained_run, tmp_path / "moved run", ignore=shutil.ignore_patterns("synthetic", "cache"))
-    )
+    moved = Path(shutil.copytree(trained_run, tmp_path / "moved run", ignore=shutil.ignore_patterns("split", "cache")))
     monkeypatch.chdir(tmp_path)
     for path in (moved, *moved.rglob("*")):
         path.chmod(0o555)

@@ -89,7 +89,7 @@ def test_an_endless_stream_is_read_only_a_little_ahead():
 
 
 def test_validation_evaluate_and_the_sacrebleu_command_agree(trained_run, tmp_path, command):
-    source, reference = trained_run / "synthetic/valid.en", trained_run / "synthetic/valid.de"
+    source, reference = trained_run / "split/valid.source", trained_run / "split/valid.target"
     report = json.loads(
         command("evaluate", trained_run, "--source", source, "--reference", reference, "--json").ok().out
     )

@@ -1,8 +1,15 @@
+import functools
+import operator
 from pathlib import Path
 
 import pytest
+import yaml
+from flax.traverse_util import unflatten_dict
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from transformer_jax.training.config_file import read_config
+import transformer_jax as tj
+from transformer_jax.training.config_file import config_keys, read_config, validated
 
 
 @pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
@@ -88,3 +95,48 @@ def test_a_mistake_is_refused_before_anything_is_written(tiny_config, tmp_path, 
 def test_a_faulty_file_is_refused(tmp_path, command, text, words):
     (tmp_path / "a.yaml").write_bytes(text)
     command("train", tmp_path / "a.yaml").refused(*words)
+
+
+KEYS = sorted(config_keys())
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.dates(),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS) | st.integers(), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+SOUND = {
+    "seed": st.integers(0, 2**32 - 1),
+    "training.learning_rate": st.floats(1e-9, 10),
+    "training.remat": st.booleans(),
+    "data.source_prefix": st.text("ab: #'\"é-1", min_size=1),
+    "model.d_ff": st.integers(1, 9999),
+    "decoding.length_penalty": st.floats(-5, 5),
+}
+
+
+@settings(max_examples=300)
+@given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=2), st.sampled_from(KEYS), st.text("[]{}:,&*!1a-' ."))
+def test_any_config_is_taken_or_refused_in_one_line(tmp_path_factory, values, key, text):
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    nested = {"data": {"train": "a.csv"}}
+    for name, value in values.items():
+        first, *rest = name.split(".")
+        nested[first] = functools.reduce(lambda inner, part: {part: inner}, reversed(rest), value)
+    path.write_text(yaml.safe_dump(nested, sort_keys=False))
+    for overrides in ([], [f"{key}={text}"]):
+        try:
+            config = read_config(str(path), overrides)
+        except tj.InputError as error:
+            assert "\n" not in str(error) and len(str(error)) < 300
+        else:
+            assert validated(config.model_dump(mode="json")).model_dump() == config.model_dump()
+
+
+@given(st.fixed_dictionaries({}, optional=SOUND))
+def test_a_file_and_overrides_give_the_same_config(tmp_path_factory, values):
+    path, values = tmp_path_factory.getbasetemp() / "sound.yaml", {"data.train": "a.csv", **values}
+    path.write_text(yaml.safe_dump(unflatten_dict(values, sep=".")))
+    config = read_config(str(path))
+    assert config == read_config(None, [f"{key}={value}" for key, value in values.items()])
+    assert all(operator.attrgetter(key)(config) == values[key] for key in values.keys() & SOUND.keys())

@@ -23,6 +23,7 @@ Model = Transformer | Bert | Gpt2 | Vit
 
 _FAMILIES: dict[str, Callable[..., Model]] = {"transformer": Transformer, "bert": Bert, "gpt2": Gpt2, "vit": Vit}
 _TOKENIZERS = {kind.kind: kind for kind in (Tokenizer, JsonTokenizer, MarianTokenizer)}
+_FEWEST_TENSORS_IN_A_LAYER = 4
 _NOT_SAVED = ("config", "dtype", "attention_backend", "remat", "parent", "name")
 
 
@@ -89,7 +90,21 @@ def check_tokenizer(model: Model, tokenizer: BaseTokenizer | None) -> None:
 
 @functools.lru_cache(maxsize=4)
 def weight_shapes(model: Model) -> dict:
+    if model.config.has_sinusoids and not isinstance(model, Vit):  # Even tracing would compute the whole table.
+        model = model.clone(config=dataclasses.replace(model.config, max_len=1))
     return jax.eval_shape(lambda: model.init(jax.random.key(0), *example_inputs(model)))["params"]
+
+
+def count_weights(model: Model) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(model)))
+
+
+def check_depth(model: Model, tensors: int, origin: str) -> None:
+    """Refuses at once what `check_tensors` would refuse only after tracing every layer that a config claims."""
+    encoder, decoder = model.config.num_encoder_layers, model.config.num_decoder_layers
+    layers = {Transformer: encoder + decoder, Gpt2: decoder}.get(type(model), encoder)
+    if layers * _FEWEST_TENSORS_IN_A_LAYER > tensors:
+        raise InputError(f"{origin} has {tensors} tensors, too few for the config's {layers} layers")
 
 
 def shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:

@@ -10,19 +10,21 @@ from transformer_jax import sharding
 from transformer_jax.checkpoints.description import (
     Bundle,
     Model,
+    check_depth,
     check_tensors,
     describe,
     rebuild,
     shapes_by_path,
     weight_shapes,
 )
-from transformer_jax.checkpoints.tensor_files import read_bytes, read_json, read_tensors, write_json, write_tensors
+from transformer_jax.checkpoints.tensor_files import checksum, read_json, read_tensors, write_json, write_tensors
 from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.errors import InputError
-from transformer_jax.files import PathLike, staged
+from transformer_jax.files import PathLike, read_bytes, staged
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CHECKSUM = "sha256"  # In the header of the weights' own file, so that the two are replaced together.
 
 
 def save(
@@ -50,7 +52,8 @@ def save(
     if jax.process_index() == 0:
         with staged(folder) as draft:
             draft.mkdir()
-            write_tensors(draft / WEIGHTS, flatten_dict(weights, sep="/"))
+            tensors = flatten_dict(weights, sep="/")
+            write_tensors(draft / WEIGHTS, tensors, {CHECKSUM: checksum(tensors)})
             for name, content in (tokenizer.files() if tokenizer else {}).items():
                 (draft / name).write_bytes(content)
             write_json(draft / CONFIG, description)
@@ -70,6 +73,7 @@ def read_model_folder(folder: Path) -> Bundle:
 
 def with_weights(bundle: Bundle, tensors: dict[str, np.ndarray], origin: str) -> Bundle:
     """Adds `tensors`, named by their paths, if they are exactly the model's."""
+    check_depth(bundle.model, len(tensors), origin)
     check_tensors(shapes_by_path(tensors), shapes_by_path(weight_shapes(bundle.model)), origin)
     weights = {name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()}
     return bundle._replace(variables={"params": unflatten_dict(weights, sep="/")})

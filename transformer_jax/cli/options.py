@@ -14,6 +14,7 @@ from transformer_jax.errors import InputError
 
 if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translator
+    from transformer_jax.training.config import RunConfig
 
 ModelPath = Annotated[str, Argument(help="A run, a model folder, or a Hugging Face name or folder.")]
 Step = Annotated[int | None, Option(help="A run's checkpoint to take, in place of its best model.")]
@@ -79,6 +80,15 @@ class SearchOptions:
         """What `Translator.n_best` takes, less the prefixes, which belong to lines."""
         given = {name: value for name, value in vars(self).items() if value is not None and name != "prefixes"}
         return given | ({"glossary": _read_glossary(self.glossary)} if self.glossary else {})
+
+
+def config_from(arguments: list[str]) -> "RunConfig":
+    """From `[CONFIG] [KEY=VALUE]...`."""
+    from transformer_jax.training.config_file import read_config
+
+    if arguments and ("=" not in arguments[0] or Path(arguments[0]).exists()):
+        return read_config(arguments[0], arguments[1:])
+    return read_config(None, arguments)
 
 
 def with_option_groups(command: Callable) -> Callable:

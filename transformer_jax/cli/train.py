@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from transformer_jax.cli.options import config_from
 from transformer_jax.progress import log
 
 
@@ -22,19 +23,16 @@ def train(
     num_processes: Annotated[int | None, Option(help="How many there are.")] = None,
     process_id: Annotated[int | None, Option(help="This one's number, from 0.")] = None,
 ) -> None:
-    """Train a model; run it again to resume. With no config, train the built-in demo."""
+    """Train a model; run it again to resume. With no config and no data.train, train the built-in demo."""
     from transformer_jax.training import hosts
 
     if distributed or (coordinator, num_processes, process_id) != (None, None, None):
         hosts.join_cluster(coordinator, num_processes, process_id)
         log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
 
-    from transformer_jax.training.config_file import read_config
     from transformer_jax.training.train import train as run_training
 
-    overrides = list(arguments or ())
-    has_config = overrides and ("=" not in overrides[0] or Path(overrides[0]).exists())
-    config = read_config(overrides.pop(0) if has_config else None, overrides)
+    config = config_from(arguments or [])
     outcome = run_training(config)
     if outcome.signal:
         log.info("Saved step %d. The same command resumes from there.", outcome.step)

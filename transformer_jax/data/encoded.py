@@ -6,6 +6,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 import numpy as np
@@ -54,10 +55,7 @@ class EncodedCorpus:
     def __len__(self) -> int:
         return len(self.source.lengths)
 
-    def trainable(
-        self, max_length: int, tokenizer: BaseTokenizer, max_ratio: float | None = None
-    ) -> tuple["EncodedCorpus", dict[str, int]]:
-        """The pairs fit to train on, and for each reason to drop a pair, how many it was the first reason of."""
+    def trainable(self, max_length: int, tokenizer: BaseTokenizer, max_ratio: float | None = None) -> "Trainable":
         source = self.source.lengths - len(tokenizer.encode(""))
         target = self.target.lengths - len(tokenizer.encode_target(""))
         faults = {
@@ -70,12 +68,23 @@ class EncodedCorpus:
         kept, dropped = np.ones(len(self), bool), {}
         for reason, faulty in faults.items():
             dropped[reason], kept = int((kept & faulty).sum()), kept & ~faulty
-        return EncodedCorpus(self.source.select(kept), self.target.select(kept)), dropped
+        return Trainable(EncodedCorpus(self.source.select(kept), self.target.select(kept)), dropped)
 
     def cut(self, max_length: int) -> "EncodedCorpus":
         """Every pair, with no side longer than `max_length`."""
         sides = (self.source, self.target)
         return EncodedCorpus(*(dataclasses.replace(s, lengths=np.minimum(s.lengths, max_length)) for s in sides))
+
+
+class Trainable(NamedTuple):
+    """The pairs fit to train on, and for each reason to drop a pair, how many it was the first reason of."""
+
+    kept: EncodedCorpus
+    dropped: dict[str, int]
+
+    def __str__(self) -> str:
+        reasons = " and ".join(f"{count} {reason}" for reason, count in self.dropped.items())
+        return f"kept {len(self.kept)} pairs; dropped {reasons}"
 
 
 def encode_cached(

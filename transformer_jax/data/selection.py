@@ -1,11 +1,13 @@
-"""Choosing pairs by their text: dropping duplicates, and holding source sentences out."""
+"""Choosing pairs: dropping duplicates, holding source sentences out, and sampling."""
 
 import hashlib
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.corpus import Corpus, Pair
 from transformer_jax.data.tokenizer import normalize
 
 
@@ -36,6 +38,12 @@ def split_by_source(corpora: Sequence[Corpus], sizes: Sequence[int]) -> tuple[li
 
     rest = [corpus.select(own == len(sizes)) for corpus, own in zip(corpora, parts, strict=True)]
     return rest, [held_out(number) if size else None for number, size in enumerate(sizes)]
+
+
+def even_sample(corpora: Sequence[Corpus], size: int = 30_000) -> list[Pair]:
+    """Up to `size` pairs, at even distances."""
+    step = math.ceil(sum(corpus.size for corpus in corpora) / size)
+    return list(itertools.islice(itertools.chain(*corpora), 0, None, step))
 
 
 def _hashes(texts: Iterable[str]) -> np.ndarray:

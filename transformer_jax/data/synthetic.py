@@ -1,10 +1,6 @@
 """The demo's synthetic task: a toy grammar of English and German, with case endings and word order to learn."""
 
 import random
-from pathlib import Path
-
-from transformer_jax.data.text import encode_lines
-from transformer_jax.files import write_whole
 
 _NOUNS = [
     ("dog", "Hund", 0), ("man", "Mann", 0), ("bird", "Vogel", 0), ("teacher", "Lehrer", 0),
@@ -37,14 +33,6 @@ def synthetic_pairs(count: int, seed: int = 0) -> list[tuple[str, str]]:
     while len(pairs) < count:
         pairs[_sentence(generator)] = None
     return list(pairs)
-
-
-def write_synthetic(folder: Path, train_size: int = 8000, valid_size: int = 100) -> None:
-    """Writes `train.en`, `train.de`, `valid.en` and `valid.de`."""
-    pairs = synthetic_pairs(train_size + valid_size)
-    for name, part in (("train", pairs[:train_size]), ("valid", pairs[train_size:])):
-        for language, lines in zip(("en", "de"), zip(*part, strict=True), strict=True):
-            write_whole(folder / f"{name}.{language}", encode_lines(lines))
 
 
 def _sentence(generator: random.Random) -> tuple[str, str]:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from flax.traverse_util import unflatten_dict
 
-from transformer_jax.checkpoints.description import Bundle, Model, check_tokenizer, weight_shapes
-from transformer_jax.checkpoints.tensor_files import read_bytes, read_json, read_tensors
+from transformer_jax.checkpoints.description import Bundle, Model, check_depth, check_tokenizer, weight_shapes
+from transformer_jax.checkpoints.tensor_files import read_json, read_tensors
 from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.data.pretrained_tokenizers import JsonTokenizer, MarianTokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
+from transformer_jax.files import read_bytes
 from transformer_jax.interop.huggingface_families import FAMILIES, Family
 from transformer_jax.interop.names import Tensors, pick_weights
 
@@ -46,6 +47,7 @@ def import_model(name: str) -> Bundle:
         raise InputError(f"{name}: config.json has no {error}") from error
     except (InputError, TypeError) as error:
         raise InputError(f"{name}: {error}") from error
+    check_depth(model, len(tensors), name)
     weights = pick_weights(weight_shapes(model), tensors, family.renames, family.skipped, name)
     return Bundle(model, {"params": unflatten_dict(weights, sep="/")}, tokenizer, decoding)
 

@@ -1,6 +1,7 @@
 """What a model is. How it runs (dtype, attention back end, rematerialisation) is set on the module."""
 
 import dataclasses
+import numbers
 from typing import Literal, get_args
 
 from transformer_jax.errors import InputError
@@ -8,6 +9,14 @@ from transformer_jax.errors import InputError
 Positions = Literal["sinusoidal", "sines_then_cosines", "learned", "relative", "rotary"]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Norm = Literal["layer", "rms"]
+
+# Far above any published model. They keep a damaged or hostile `config.json` from exhausting time or memory.
+MAX_SIZES = {
+    "src_vocab_size": 2**22, "tgt_vocab_size": 2**22, "d_model": 2**16, "d_ff": 2**20, "num_heads": 1024,
+    "num_kv_heads": 1024, "d_head": 2**16, "num_encoder_layers": 1024, "num_decoder_layers": 1024, "max_len": 2**20,
+    "relative_buckets": 2**16, "relative_max_distance": 2**20, "num_experts": 4096, "experts_per_token": 4096,
+}  # fmt: skip
+MAX_SINUSOIDS = 2**27
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,9 +95,20 @@ class TransformerConfig:
     experts_per_token: int = 2
 
     def __post_init__(self) -> None:
-        sizes = [field.name for field in dataclasses.fields(self) if field.type is int]
-        for name in (*sizes, "d_head", "num_kv_heads", "norm_epsilon", "rotary_base"):
-            if getattr(self, name) is not None and not getattr(self, name) > 0:
+        self._check_each_field()
+        self._check_combinations()
+
+    def _check_each_field(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            if name in MAX_SIZES and not (isinstance(value, numbers.Integral) and 1 <= int(value) <= MAX_SIZES[name]):
+                raise InputError(f"{name} must be a positive whole number up to {MAX_SIZES[name]:,}, not {value!r}")
+            if field.type in (bool, bool | None) and value not in (True, False):
+                raise InputError(f"{name} must be true or false, not {value!r}")
+        for name in ("norm_epsilon", "rotary_base"):
+            if not getattr(self, name) > 0:
                 raise InputError(f"{name} must be positive, not {getattr(self, name)}")
         for name in ("dropout", "attention_dropout"):
             if not 0 <= getattr(self, name) < 1:
@@ -96,7 +116,11 @@ class TransformerConfig:
         for name, choices in (("positions", Positions), ("activation", Activation), ("norm", Norm)):
             if getattr(self, name) not in get_args(choices):
                 raise InputError(f"{name} must be one of {get_args(choices)}, not {getattr(self, name)!r}")
+
+    def _check_combinations(self) -> None:
         check_heads(self.d_model, self.num_heads, self.d_head, self.num_kv_heads)
+        if self.has_sinusoids and self.max_len * self.d_model > MAX_SINUSOIDS:
+            raise InputError(f"max_len times d_model must be at most {MAX_SINUSOIDS:,} with {self.positions} positions")
         if self.positions == "rotary" and self.head_width % 2:
             raise InputError(f"rotary positions need heads of even width, not {self.head_width}")
         if not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
@@ -111,6 +135,10 @@ class TransformerConfig:
         smaller_vocab_size = min(self.src_vocab_size, self.tgt_vocab_size)
         if self.padding_idx is not None and not 0 <= self.padding_idx < smaller_vocab_size:
             raise InputError(f"padding_idx ({self.padding_idx}) must be an id below {smaller_vocab_size}")
+
+    @property
+    def has_sinusoids(self) -> bool:
+        return self.positions in ("sinusoidal", "sines_then_cosines")
 
     @property
     def has_final_norm(self) -> bool:

@@ -7,14 +7,17 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 
 from transformer_jax.checkpoints.description import Bundle, check_tensors, shapes_by_path, weight_shapes
-from transformer_jax.checkpoints.run_checkpoints import bundle_of
+from transformer_jax.checkpoints.run_checkpoints import bundle_of, read_record
+from transformer_jax.checkpoints.store import Checkpoint, saved_steps
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.inference.loading import read_bundle
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.training import recipe, run_folder
 from transformer_jax.training.config import RunConfig
 from transformer_jax.training.inputs import Inputs
+from transformer_jax.training.state import Progress
 
 # Changing one of these would make the saved state, data position or best score mean something else.
 _FIXED_KEYS = (
@@ -37,17 +40,36 @@ _FIXED_KEYS = (
 _FREE_KEYS = ("model.dropout", "model.attention_dropout")
 
 
-def check_settings(config: RunConfig) -> None:
-    """Finds what mistakes it can before any slow work."""
-    if not config.training.init_from:
-        _model_config(config, TransformerConfig())
-    _decoding(config, DecodingOptions())
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """Where a run starts from. `config` has all its defaults; `checkpoint` is None for a new run."""
+
+    config: RunConfig
+    bundle: Bundle
+    checkpoint: Checkpoint | None
+    progress: Progress
+
+    @classmethod
+    def draw(cls, config: RunConfig, inputs: Inputs) -> "Blueprint":
+        """Goes on from the last checkpoint if there is one, and otherwise learns a tokenizer. It writes nothing."""
+        if config.validation.patience and not inputs.valid:
+            raise InputError("validation.patience needs data.valid or data.split.valid")
+        if saved_steps(config.checkpoint_dir):
+            checkpoint = Checkpoint(config.checkpoint_dir)
+            record = read_record(checkpoint)
+            config = recipe.as_stored(config, record["config"])
+            progress = Progress.from_json(record["progress"])
+            return cls(config, _resumed_bundle(config, inputs, record), checkpoint, progress)
+        run_folder.refuse_to_replace_a_model(config)
+        config = recipe.for_corpora(config, inputs.train)
+        return cls(config, _new_bundle(config, inputs), None, Progress())
 
 
-def new_bundle(config: RunConfig, inputs: Inputs) -> Bundle:
+def _new_bundle(config: RunConfig, inputs: Inputs) -> Bundle:
     """The model to train. It has variables only if they come from `training.init_from`."""
     origin = config.training.init_from
     if not origin:
+        _configured(config, Bundle(Transformer(TransformerConfig()), {}, None))  # Finds mistakes before slow work.
         tokenizer = inputs.train_tokenizer(config)
         sizes = TransformerConfig(src_vocab_size=tokenizer.vocab_size, tgt_vocab_size=tokenizer.vocab_size)
         return _configured(config, Bundle(Transformer(sizes), {}, tokenizer))
@@ -60,7 +82,7 @@ def new_bundle(config: RunConfig, inputs: Inputs) -> Bundle:
     return bundle
 
 
-def resumed_bundle(config: RunConfig, inputs: Inputs, record: dict) -> Bundle:
+def _resumed_bundle(config: RunConfig, inputs: Inputs, record: dict) -> Bundle:
     """The checkpoint's model, if the config and the text still describe that run."""
     bundle = bundle_of(record, config.checkpoint_dir)
     if not config.training.init_from:

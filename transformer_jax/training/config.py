@@ -204,7 +204,7 @@ class Training(Section):
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.weight_decay and self.optimizer == "adam":
+        if self.weight_decay and self.optimizer == "adam" and "optimizer" in self.model_fields_set:
             raise ValueError("weight_decay needs optimizer adamw or muon")
         if self.lora and self.freeze:
             raise ValueError("freeze cannot be combined with lora, which freezes every weight")

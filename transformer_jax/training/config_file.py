@@ -1,33 +1,38 @@
 """From a YAML file and `key=value` overrides to a validated config."""
 
 import difflib
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
-import yaml
 
 from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, read_record
 from transformer_jax.checkpoints.store import Checkpoint
-from transformer_jax.checkpoints.tensor_files import read_bytes
 from transformer_jax.errors import InputError
+from transformer_jax.files import read_bytes
 from transformer_jax.training.config import RunConfig
+from transformer_jax.training.strict_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
 
 DEMO = Path(__file__).with_name("demo.yaml")
 
 
 def read_config(path: str | None, overrides: Sequence[str] = ()) -> RunConfig:
-    """`path` is a YAML file, a run or its checkpoints (for the config stored there), or None for the demo."""
-    if path is not None and ("://" in path or Path(path).is_dir()):
-        settings = _stored_settings(path)
+    """`path` is a YAML file, or a run or its checkpoints (for the config stored there).
+
+    With none, the overrides are the whole config if they name a corpus, and otherwise change the demo.
+    """
+    if path is None:
+        settings = {} if any(text.startswith(("data.train", "data=")) for text in overrides) else _file_settings(DEMO)
     else:
-        file = DEMO if path is None else Path(path)
-        settings = _parse(read_bytes(file), str(file))
-        if not isinstance(settings, dict):
-            raise InputError(f"{file} must hold keys and values, such as 'output_dir: runs/first'")
+        settings = _stored_settings(path) if "://" in path or Path(path).is_dir() else _file_settings(Path(path))
     for override in overrides:
         _apply(settings, override)
+    return validated(settings)
+
+
+def validated(settings: dict) -> RunConfig:
     try:
         return RunConfig.model_validate(settings)
     except pydantic.ValidationError as error:
@@ -46,6 +51,15 @@ def config_keys(section: type[pydantic.BaseModel] = RunConfig, prefix: str = "")
     return keys
 
 
+def _file_settings(file: Path) -> dict:
+    if {".csv", ".tsv", ".jsonl"} & set(map(str.lower, file.suffixes)):
+        raise InputError(f"{file} is not a config; to train on its pairs, write data.train={file}")
+    settings = parse_yaml(read_bytes(file, MAX_BYTES), str(file))
+    if not isinstance(settings, dict):
+        raise InputError(f"{file} must hold keys and values, such as 'output_dir: runs/first'")
+    return settings
+
+
 def _stored_settings(path: str) -> dict:
     directory = checkpoints_of(path)
     settings = read_record(Checkpoint(directory))["config"]
@@ -56,34 +70,15 @@ def _stored_settings(path: str) -> dict:
     return settings
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML would keep the last of two equal keys, and silently lose a whole section."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        names = [key.value for key, _ in node.value]
-        for place, (key, _) in enumerate(node.value):
-            if key.value in names[:place]:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def _parse(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{origin}, line {line}: {error.problem}") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{origin} is not valid YAML in UTF-8: {str(error).splitlines()[0]}") from error
-
-
 def _apply(settings: Any, override: str) -> None:
     key, equals, text = override.partition("=")
     if not (equals and key):
         raise InputError(f"{override!r} is not an override; write key=value, as in training.max_steps=100")
     # Scalars stay text for pydantic to convert: YAML would take "task: " for a mapping and "no" for false.
-    value = _parse(text, key) if text.startswith(("[", "{")) or text == "null" else text
+    value = parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text
     *parents, last = key.split(".")
+    if len(parents) >= MAX_DEPTH:
+        raise InputError(f"the key {reprlib.repr(key)} is nested more than {MAX_DEPTH} deep")
     try:
         for name in parents:
             if name in ("train", "valid") and isinstance(settings, dict) and isinstance(settings.get(name), str):
@@ -99,7 +94,7 @@ def _apply(settings: Any, override: str) -> None:
 
 
 def _explain(error: Any) -> str:
-    key = ".".join(map(str, error["loc"]))
+    key, given = ".".join(map(str, error["loc"])), reprlib.repr(error["input"])
     match error["type"]:
         case "extra_forbidden":
             close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.5)
@@ -110,5 +105,5 @@ def _explain(error: Any) -> str:
         case "value_error":
             return f"{key}: {error['ctx']['error']}"
         case "model_type":
-            return f"{key} must hold keys and values, not {error['input']!r}"
-    return f"{key}: {error['msg'][0].lower()}{error['msg'][1:]}, not {error['input']!r}"
+            return f"{key} must hold keys and values, not {given}"
+    return f"{key}: {error['msg'][0].lower()}{error['msg'][1:]}, not {given}"

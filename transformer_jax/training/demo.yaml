@@ -3,6 +3,7 @@ output_dir: runs/demo
 
 data:
   synthetic: true
+  split: {valid: 100}
 
 tokenizer:
   vocab_size: 500

@@ -43,6 +43,11 @@ class Feed:
         devices = sharding.batch_devices(self.mesh)
         return math.ceil(shape.rows / self.passes(shape) / devices) * devices
 
+    @property
+    def slots_in_a_pass(self) -> int:
+        full = self.batcher.shapes[0]
+        return self.rows_in_a_pass(full) * full.target_length
+
     def abstract_batch(self, shape: BatchShape) -> Batch:
         (_, source, target), rows = shape, (self.passes(shape), self.rows_in_a_pass(shape))
         sizes = [(*rows, length) for length in (source, target, target, source, target)]

@@ -41,11 +41,6 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def wait_for_all(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
-
-
 def leader_says(answer: bool) -> bool:
     """Process 0's answer, in every process: the others may not see its files."""
     return bool(multihost_utils.broadcast_one_to_all(answer)) if jax.process_count() > 1 else answer

@@ -8,9 +8,9 @@ from transformer_jax.allocator import release_freed_memory
 from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.data.batches import Batcher
 from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.encoded import encode_cached
+from transformer_jax.data.encoded import Trainable, encode_cached
 from transformer_jax.data.selection import split_by_source, without_duplicates
-from transformer_jax.data.synthetic import write_synthetic
+from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.data.tables import Table
 from transformer_jax.data.text import encode_lines
 from transformer_jax.data.tokenizer import Tokenizer
@@ -18,25 +18,32 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log, progress_bar
-from transformer_jax.training import hosts
 from transformer_jax.training.config import Data, Files, RunConfig
 from transformer_jax.training.hardware import shortest_row
 
+_SYNTHETIC_PAIRS = 8100
 _FEWEST_TO_SPLIT = 200
 _MOST_TO_VALIDATE = 1000
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
+    """`duplicates` counts those that were dropped; `held_out` has the parts that were split off `train`."""
+
     train: list[Corpus]
     valid: Corpus | None
-    held_out: dict[str, Corpus] = dataclasses.field(default_factory=dict)
+    held_out: dict[str, Corpus]
+    duplicates: int
 
     @classmethod
     def open(cls, data: Data) -> "Inputs":
         keys = [f"data.train.{n}" if isinstance(data.train, list) else "data.train" for n in range(len(data.corpora))]
         train = [_open(data, files, key) for files, key in zip(data.corpora, keys, strict=True)]
+        if not train:
+            pairs = synthetic_pairs(_SYNTHETIC_PAIRS)
+            train = [Corpus.of("the synthetic pairs", lambda: pairs)]
         valid = _open(data, data.valid, "data.valid") if data.valid else None
+        read = sum(corpus.size for corpus in train)
         if data.drop_duplicates:
             train = [_without_duplicates(corpus) for corpus in train]
         total, valid_pairs = sum(corpus.size for corpus in train), data.split.valid
@@ -48,21 +55,12 @@ class Inputs:
         held_out = {name: part for name, part in zip(("test", "valid"), parts, strict=True) if part}
         for name, part in held_out.items():
             log.info("Held out %d pairs as split/%s.source and split/%s.target", part.size, name, name)
-        return cls(train, valid or held_out.get("valid"), held_out)
+        return cls(train, valid or held_out.get("valid"), held_out, read - total)
 
     def write_held_out(self, run: Path) -> None:
         for name, corpus in self.held_out.items():
             for side, lines in zip(("source", "target"), zip(*corpus, strict=True), strict=True):
                 write_whole(run / "split" / f"{name}.{side}", encode_lines(lines))
-
-    @classmethod
-    def synthetic(cls, config: RunConfig) -> "Inputs":
-        folder = config.folder / "synthetic"
-        if hosts.is_leader():
-            write_synthetic(folder)
-        hosts.wait_for_all("synthetic data")
-        train, valid = (Corpus.open(folder / f"{part}.en", folder / f"{part}.de") for part in ("train", "valid"))
-        return cls([train], cls.open(config.data).valid or valid)
 
     def train_tokenizer(self, config: RunConfig) -> Tokenizer:
         settings = config.tokenizer
@@ -73,26 +71,31 @@ class Inputs:
         log.info("Tokenizer: %d pieces (at most %d were asked for)", tokenizer.vocab_size, settings.vocab_size)
         return tokenizer
 
-    def batcher(self, config: RunConfig, tokenizer: BaseTokenizer, model: TransformerConfig) -> Batcher:
+    def encode(self, config: RunConfig, tokenizer: BaseTokenizer, model: TransformerConfig) -> list[Trainable]:
         data, corpora = config.data, []
         max_length = min(data.max_length, model.max_len, config.training.batch_tokens)
         cache_dir = Path(data.cache_dir).expanduser() if data.cache_dir else config.folder / "cache"
         for corpus in self.train:
             with progress_bar(f"Tokenizing {Path(corpus.name).name}", corpus.size) as update:
                 encoded = encode_cached(corpus, tokenizer, cache_dir, update)
-            kept, dropped = encoded.trainable(max_length, tokenizer, data.max_length_ratio)
-            counts = " and ".join(f"{count} {reason}" for reason, count in dropped.items())
-            if not len(kept):
+            trainable = encoded.trainable(max_length, tokenizer, data.max_length_ratio)
+            if not len(trainable.kept):
                 raise InputError(
-                    f"{corpus.name} has no pair to train on: {counts}; "
+                    f"{corpus.name} has no pair to train on: {trainable}; "
                     "the limit is the least of data.max_length, model.max_len and training.batch_tokens"
                 )
-            log.info("%s: kept %d pairs; dropped %s", corpus.name, len(kept), counts)
-            corpora.append(kept)
-        weighted = any(files.weight for files in data.corpora)
-        weights = [files.weight or 1.0 for files in data.corpora] if weighted else None
-        batch_tokens = config.training.batch_tokens
-        return Batcher(corpora, batch_tokens, tokenizer.start_id, config.seed, weights, shortest_row(model))
+            log.info("%s: %s", corpus.name, trainable)
+            corpora.append(trainable)
+        return corpora
+
+
+def make_batcher(
+    config: RunConfig, corpora: list[Trainable], tokenizer: BaseTokenizer, model: TransformerConfig
+) -> Batcher:
+    weighted = any(files.weight for files in config.data.corpora)
+    weights = [files.weight or 1.0 for files in config.data.corpora] if weighted else None
+    kept, batch_tokens = [corpus.kept for corpus in corpora], config.training.batch_tokens
+    return Batcher(kept, batch_tokens, tokenizer.start_id, config.seed, weights, shortest_row(model))
 
 
 def _open(data: Data, files: Files, key: str) -> Corpus:

@@ -4,28 +4,27 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from transformer_jax.checkpoints import model_folder
-from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.run_checkpoints import RECORD
 from transformer_jax.checkpoints.store import CheckpointWriter
 from transformer_jax.errors import InputError
 from transformer_jax.model.adapters import combine
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.training import hosts
+from transformer_jax.training.assembly import Assembly
+from transformer_jax.training.blueprint import Blueprint
 from transformer_jax.training.config import RunConfig
-from transformer_jax.training.feed import Delivery, Feed
+from transformer_jax.training.feed import Delivery
 from transformer_jax.training.meter import Meter
 from transformer_jax.training.metrics import MetricsLog
 from transformer_jax.training.optimizer import learning_rate
 from transformer_jax.training.profiling import profiler
 from transformer_jax.training.run_folder import MODEL
 from transformer_jax.training.state import Progress, checkpoint_parts
-from transformer_jax.training.step import TrainState
 from transformer_jax.training.validation import Report, Validator
 
 _MOST_SKIPS_IN_A_ROW = 10
@@ -44,24 +43,22 @@ def is_finished(config: RunConfig, progress: Progress) -> bool:
     return progress.step >= config.training.max_steps or progress.stale >= (config.validation.patience or math.inf)
 
 
-@dataclasses.dataclass
 class Loop:
     """`record` is the part of each checkpoint's record that never changes."""
 
-    config: RunConfig
-    bundle: Bundle
-    record: dict
-    step: Callable
-    feed: Feed
-    validator: Validator | None
-    meter: Meter
-    metrics_log: MetricsLog | None
-    writer: CheckpointWriter
-    state: TrainState
-    best: dict | None
-    progress: Progress
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        parts: Assembly,
+        record: dict,
+        validator: Validator | None,
+        meter: Meter,
+        metrics_log: MetricsLog | None,
+        writer: CheckpointWriter,
+    ) -> None:
+        self.config, self.bundle, self.progress = blueprint.config, blueprint.bundle, blueprint.progress
+        self.parts, self.record, self.validator = parts, record, validator
+        self.meter, self.metrics_log, self.writer = meter, metrics_log, writer
         self._skips_in_a_row, self._note, self._model_step = 0, "", -1
         self._has_checkpoint = self.progress.step > 0
         self._report: Report | None = None
@@ -72,13 +69,13 @@ class Loop:
         with (
             hosts.stop_requests() as stop_signal,
             progress_bar("Training", config.training.max_steps, progress.step) as show,
-            contextlib.closing(self.feed.stream(progress.position)) as deliveries,
+            contextlib.closing(self.parts.feed.stream(progress.position)) as deliveries,
             profiler(config.folder / "profile", config.training.profile_step) as before_update,
         ):
             while True:
-                before_update(progress.step + 1, self.state)
+                before_update(progress.step + 1, self.parts.state)
                 delivery = next(deliveries)
-                self.state, metrics = self.step(self.state, delivery.batch)
+                self.parts.state, metrics = self.parts.step(self.parts.state, delivery.batch)
                 progress.step, progress.position = progress.step + 1, delivery.after
                 # The last step's metrics are read only now, so the devices always have work queued.
                 if unread:
@@ -130,7 +127,7 @@ class Loop:
         """The latest weights' report, and whether they beat the best."""
         assert self.validator
         by_bleu, progress = self.config.validation.metric == "bleu", self.progress
-        report = self.validator(self.state.variables, translate=by_bleu or last)
+        report = self.validator(self.parts.state.variables, translate=by_bleu or last)
         self._log(progress.step, report.record)
         bleu = f", BLEU {report.record['valid_bleu']:.2f}" if "valid_bleu" in report.record else ""
         log.info("step %d: validation loss %.3f%s", progress.step, report.record["valid_loss"], bleu)
@@ -146,7 +143,7 @@ class Loop:
         progress.stale = 0 if improved else progress.stale + 1
         if improved:
             progress.best_score, progress.best_step, self._report = self._score(report), progress.step, report
-            self.best = jax.tree.map(jax.numpy.copy, self.state.average or self.state.params)
+            self.parts.best = jax.tree.map(jax.numpy.copy, self.parts.state.average or self.parts.state.params)
 
     def _finish(self) -> Outcome:
         progress, latest_wins = self.progress, False
@@ -162,15 +159,15 @@ class Loop:
         return Outcome(progress.step, self._report)
 
     def _model_variables(self) -> dict:
-        if self.best and self.progress.best_is_model:
-            return {"params": combine(self.best, self.state.frozen)}
-        return self.state.variables
+        if self.parts.best and self.progress.best_is_model:
+            return {"params": combine(self.parts.best, self.parts.state.frozen)}
+        return self.parts.state.variables
 
     def _save(self, latest_wins: bool = False) -> None:
         progress = self.progress
-        progress.best_is_model = self.best is not None and not latest_wins
+        progress.best_is_model = self.parts.best is not None and not latest_wins
         saved = dataclasses.asdict(progress) | {"position": list(progress.position)}
-        parts = checkpoint_parts(self.state, self.best) | {RECORD: self.record | {"progress": saved}}
+        parts = checkpoint_parts(self.parts.state, self.parts.best) | {RECORD: self.record | {"progress": saved}}
         # The model folder is never older than the latest checkpoint, and never exists without one.
         if self._has_checkpoint:
             self._save_model()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,18 +28,30 @@ def claimed(config: RunConfig) -> Iterator[None]:
     if not hosts.is_leader():
         yield
         return
+    require_usable(folder)
+    with contextlib.ExitStack() as locks:
+        is_new = not folder.exists()
+        locks.enter_context(_lock(folder / ".lock", folder))
+        if is_new:
+            locks.callback(_remove_if_unused, folder)
+        if "://" not in config.checkpoint_dir:
+            store = Path(config.checkpoint_dir).expanduser().resolve()
+            locks.enter_context(_lock(store.with_name(f".{store.name}.lock"), store))
+        yield
+
+
+def require_usable(folder: Path) -> None:
     if folder.is_file():
         raise InputError(f"output_dir {folder} is a file")
     if (folder / RUN_MARKER).exists():
         checkpoints_of(folder)  # It refuses a newer format.
     elif taken := [name for name in (_CONFIG, METRICS, MODEL, FILE_NAME) if (folder / name).exists()]:
         raise InputError(f"output_dir {folder} is not a run, and training would replace its {taken[0]}; choose another")
-    with contextlib.ExitStack() as locks:
-        locks.enter_context(_lock(folder / ".lock", folder))
-        if "://" not in config.checkpoint_dir:
-            store = Path(config.checkpoint_dir).expanduser().resolve()
-            locks.enter_context(_lock(store.with_name(f".{store.name}.lock"), store))
-        yield
+
+
+def _remove_if_unused(folder: Path) -> None:
+    if folder.is_dir() and all(path.name.endswith(".lock") for path in folder.iterdir()):
+        shutil.rmtree(folder)
 
 
 def _lock(path: Path, guarded: Path) -> contextlib.AbstractContextManager:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from transformer_jax import sharding
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.data.batches import Batch, Batcher
-from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.corpus import Pair
 from transformer_jax.data.encoded import EncodedCorpus
 from transformer_jax.inference.evaluation import choose_bleu_tokenizer, evaluate
 from transformer_jax.inference.translator import SteadyTranslator
@@ -33,8 +33,8 @@ class Report:
 class Validator:
     """Works in float32 with the model's own decoding defaults, so its BLEU is that of `evaluate`."""
 
-    def __init__(self, corpus: Corpus, bundle: Bundle, mesh: Mesh, pass_tokens: int, settings: Validation) -> None:
-        self._bundle, self._mesh, pairs = bundle, mesh, list(corpus)
+    def __init__(self, pairs: list[Pair], bundle: Bundle, training_feed: Feed, settings: Validation) -> None:
+        self._bundle, self._mesh = bundle, training_feed.mesh
         self._sources, self._references = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         self._tokenize = choose_bleu_tokenizer(self._references, settings.tokenize)
         self._batch_size = settings.batch_size
@@ -42,8 +42,9 @@ class Validator:
         self._tokenizer = bundle.tokenizer
         limit = min(bundle.decoding.max_source_tokens, bundle.model.config.max_len)
         encoded = EncodedCorpus.from_text(pairs, self._tokenizer).cut(limit)
-        batcher = Batcher([encoded], max(pass_tokens, int(encoded.target.lengths.max())), self._tokenizer.start_id)
-        feed, self._batches = Feed(batcher, mesh), []
+        batch_tokens = max(training_feed.slots_in_a_pass, int(encoded.target.lengths.max()))
+        batcher = Batcher([encoded], batch_tokens, self._tokenizer.start_id)
+        feed, self._batches = Feed(batcher, self._mesh), []
         for plan in batcher.plan():
             self._batches.append(feed.place(plan))
             if plan.after.epoch:

@@ -1,0 +1,45 @@
+"""`check`."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from transformer_jax.cli.options import config_from
+from transformer_jax.errors import InputError
+from transformer_jax.findings import Finding
+from transformer_jax.progress import log
+
+
+def check(
+    arguments: Annotated[
+        list[str],
+        Argument(metavar="[CONFIG] [KEY=VALUE]... | MODEL", help="What `train` takes, or what `translate` takes."),
+    ],
+) -> None:
+    """Report on a config's data, memory and time before a long run, or verify a model."""
+    first = Path(arguments[0]).expanduser()
+    names_a_config = first.is_file() or first.suffix in (".yaml", ".yml") or "=" in arguments[0]
+    if len(arguments) == 1 and (first.is_dir() or not names_a_config):
+        from transformer_jax.inference.verification import verify
+
+        if problems := _show(verify(arguments[0]), "FAILED"):
+            raise InputError(f"{arguments[0]}: {problems[0]}")
+    else:
+        from transformer_jax.training.preflight import preflight
+
+        log.setLevel(logging.WARNING)  # The report says all that the messages of `train` would.
+        problems = _show(preflight(config_from(arguments)), "warning")
+    print(f"{len(problems)} warning(s)" if problems else "No problem found")
+
+
+def _show(findings: Iterable[Finding], label: str) -> list[str]:
+    problems = []
+    for topic, text, problem in findings:
+        print(f"{topic}: {text}", flush=True)
+        if problem:
+            print(f"  {label}: {problem}")
+            problems.append(problem)
+    return problems
