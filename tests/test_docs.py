@@ -1,18 +1,86 @@
+"""The manual's snippets run. Commands that would take long, or need a network, are only parsed."""
+
+import csv
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
-PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
+from docs import make_reference
+from transformer_jax.cli.options import config_from
+from transformer_jax.training import recipe
+from transformer_jax.training.config_file import validated
+
+ROOT = Path(__file__).parents[1]
+TUTORIAL = ROOT / "docs/first-translator.md"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=str)
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+def commands(page):
+    """Each one's arguments, and what is piped to it."""
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        piped = re.match(r'echo "(.*?)" \|', line)
+        for text in re.findall(r"(?:^|[ /])transformer-jax ([^&#]*)", line):
+            arguments = shlex.split(text.rstrip().removesuffix('"') if text.count('"') % 2 else text)
+            yield arguments, piped[1].encode() if piped else b""
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@each(PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
 
 
-def test_the_readmes_snippet_gives_the_shape_that_it_states():
-    [snippet], names = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.S), {}
-    exec(snippet, names)
-    assert names["logits"].shape == (2, 15, 8000)
+@each([page for page in PAGES if blocks(page, "python") and page != TUTORIAL])
+def test_python_snippets_run(page, trained_run, tmp_path, monkeypatch):
+    shutil.copytree(trained_run, tmp_path / "runs/demo")
+    monkeypatch.chdir(tmp_path)
+    snippets, names = blocks(page, "python"), {}
+    for snippet in snippets:
+        exec(snippet, names)
+    for name, shape in re.findall(r"^(\w+) = .*# \[([\d, ]+)\]$", "".join(snippets), re.M):
+        assert names[name].shape == tuple(map(int, shape.split(",")))
+
+
+@each([page for page in PAGES if any(commands(page)) or blocks(page, "yaml")])
+def test_commands_and_configs_are_valid(page):
+    for (name, *arguments), _ in commands(page):
+        given = make_reference.commands()[name].make_context(name, arguments).params.get("arguments")
+        if given and (name == "train" or given[0].endswith(".yaml") or "=" in given[0]):
+            assert config_from(list(given)).output_dir
+    for text in blocks(page, "yaml"):
+        assert validated(yaml.safe_load(text)).data.corpora
+
+
+@pytest.mark.parity
+def test_the_tutorial_leads_from_a_csv_to_ctranslate2(tmp_path, pairs, command, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(recipe, "_SIZES", [recipe._SIZES[0]._replace(d_model=32, encoder_layers=1, decoder_layers=1)])
+    with Path("pairs.csv").open("w", encoding="utf-8", newline="") as file:
+        file.write(blocks(TUTORIAL, "text")[0])
+        csv.writer(file).writerows(pairs)
+    printed = {arguments[0]: command(*arguments, stdin=piped).ok().out for arguments, piped in commands(TUTORIAL)}
+    assert printed["check"].endswith("No problem found\n") and printed["evaluate"].startswith("BLEU ")
+    exec(*blocks(TUTORIAL, "python"), {})
+    assert "Hund" in capfd.readouterr().out and "Hund" in printed["translate"]
+
+
+def test_the_reference_is_that_of_the_code():
+    assert make_reference.PAGE.read_text(encoding="utf-8") == make_reference.render(), "run docs/make_reference.py"

@@ -135,3 +135,14 @@ def test_the_rounded_product_has_the_plain_gradient():
         return jax.jit(jax.grad(lambda x, k: (project(x, k, None, dtype) * X[..., :8]).sum(), (0, 1)))(X, kernel)
 
     assert_trees_close(gradient(jnp.bfloat16), gradient(jnp.float32), atol=0.1)
+
+
+def test_token_dropout_leaves_some_tokens_only_their_position_and_the_rest_unchanged():
+    module, ids = tj.TransformerEmbedding(19, 16, dropout=0.0, token_dropout=0.25), random_ids(200, 10)
+    variables = random_variables(module, ids)
+    whole = formulas.sinusoids(10, 16) + 4 * variables["params"]["tokens"]["embedding"][ids]
+    noisy = np.asarray(module.apply(variables, ids, train=True, rngs={"dropout": jax.random.key(0)}))
+    dropped = (abs(noisy - formulas.sinusoids(10, 16)) < 1e-6).all(axis=-1)
+    assert dropped.mean() == pytest.approx(0.25, abs=0.03)
+    assert_allclose(noisy[~dropped], whole[~dropped], atol=1e-5)
+    assert_allclose(module.apply(variables, ids), whole, atol=1e-5)

@@ -9,7 +9,7 @@ from tests import formulas
 from tests.models import random_variables, random_vectors
 
 X = random_vectors(24, 16)
-MODULE = tj.MixtureOfExperts(tj.FeedForward(16, 24), num_experts=4, top_k=2)
+MODULE = tj.MixtureOfExperts(tj.FeedForward(16, 24), num_experts=4, experts_per_token=2)
 VARIABLES = random_variables(MODULE, X)
 CONFIG = tj.TransformerConfig(num_experts=4, experts_per_token=2)
 apply = jax.jit(lambda x, is_real: MODULE.apply(VARIABLES, x, is_real, mutable="losses"))

@@ -42,7 +42,7 @@ def import_(
 def export(
     model: ModelPath,
     out: Out,
-    format: Annotated[Literal["ctranslate2", "huggingface"], Option(help="The library that will load it.")],
+    format: Annotated[Literal["ctranslate2", "huggingface"], Option(help="`ctranslate2`, or `huggingface` for transformers.")],
     step: Step = None,
 ) -> None:
     """Write a folder that CTranslate2 or transformers loads."""

@@ -45,7 +45,7 @@ def train(
 
 
 def download(
-    corpus: Annotated[Literal["multi30k", "wmt14"], Argument(help="English-German, in either case.")],
+    corpus: Annotated[Literal["multi30k", "wmt14"], Argument(help="`multi30k` or `wmt14`; both are English-German.")],
     folder: Annotated[Path | None, Argument(help="Unset, data/CORPUS.")] = None,
     mirror: Annotated[str | None, Option(help="A URL to fetch the same paths from.")] = None,
 ) -> None:

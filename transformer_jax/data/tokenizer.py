@@ -35,6 +35,10 @@ class Tokenizer(BaseTokenizer):
 
     A character without a piece is spelled in bytes, so nothing is ever unknown. Get one from `train`,
     `load` or `transformer_jax.load`.
+
+    Attributes:
+        vocab_size: How many ids there are.
+        pad_id, start_id, eos_id: What fills rows up, the decoder's first input, and what ends every sentence.
     """
 
     kind = "sentencepiece"

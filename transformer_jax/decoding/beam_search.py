@@ -28,6 +28,9 @@ def beam_search(
 ) -> Hypotheses:
     """The `n_best` outputs for each row, best first. It can be called under `jit`.
 
+    The result has `tokens` and `token_scores` as `[batch, n_best, max_length]`, and `lengths`, `scores` and
+    `hit_cap` as `[batch, n_best]`. A place that holds no output has the score -inf.
+
     Args:
         step: Takes each row's last token and the cache; returns the next token's logits and the new cache.
         cache: Any tree whose arrays have the batch axis first. Its rows are repeated and reordered for beams.

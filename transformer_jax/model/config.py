@@ -33,6 +33,7 @@ class TransformerConfig:
         d_ff: Inner width of the feed-forward blocks.
         dropout: Rate on the input layer and on each sub-layer's output.
         attention_dropout: Rate on the attention weights.
+        token_dropout: The share of input tokens, on both sides, of which training sees only the position.
         max_len: The longest sequence that has positions.
         positions: Added to the embeddings: "sinusoidal", "sines_then_cosines" (the same, not interleaved) or
             "learned". Inside self-attention: "relative" (a learned bias for each stack) or "rotary".
@@ -69,6 +70,7 @@ class TransformerConfig:
     d_ff: int = 2048
     dropout: float = 0.1
     attention_dropout: float = 0.0
+    token_dropout: float = 0.0
     max_len: int = 5000
     positions: Positions = "sinusoidal"
     scale_embeddings: bool = True
@@ -110,7 +112,7 @@ class TransformerConfig:
         for name in ("norm_epsilon", "rotary_base"):
             if not getattr(self, name) > 0:
                 raise InputError(f"{name} must be positive, not {getattr(self, name)}")
-        for name in ("dropout", "attention_dropout"):
+        for name in ("dropout", "attention_dropout", "token_dropout"):
             if not 0 <= getattr(self, name) < 1:
                 raise InputError(f"{name} must be at least 0 and below 1, not {getattr(self, name)}")
         for name, choices in (("positions", Positions), ("activation", Activation), ("norm", Norm)):

@@ -102,6 +102,7 @@ class TransformerEmbedding(nn.Module):
         dropout: Rate on the sum.
         shared: A token embedding that belongs to another module, to use in place of an own one.
         norm: Applied to the sum, before dropout.
+        token_dropout: The share of tokens whose embedding is zeroed in training.
     """
 
     vocab_size: int
@@ -113,11 +114,13 @@ class TransformerEmbedding(nn.Module):
     scheme: Positions = "sinusoidal"
     shared: TokenEmbedding | None = None
     norm: nn.Module | None = None
+    token_dropout: float = 0.0
 
     def setup(self) -> None:
         self.tokens = self.shared or TokenEmbedding(self.vocab_size, self.d_model, self.scale, self.padding_idx)
         self.positions = PositionalEncoding(self.d_model, self.max_len, self.scheme)
         self.drop = Dropout(self.dropout)
+        self.drop_tokens = Dropout(self.token_dropout)
 
     def __call__(
         self,
@@ -126,5 +129,8 @@ class TransformerEmbedding(nn.Module):
         *,
         train: bool = False,
     ) -> Float[Array, "batch length d_model"]:
-        x = self.positions(self.tokens(ids), positions)
+        x = self.tokens(ids)
+        if train and self.token_dropout:  # The kept tokens are not scaled up, so they look as they will at inference.
+            x *= self.drop_tokens(jnp.ones((*ids.shape, 1)), train=True) != 0
+        x = self.positions(x, positions)
         return self.drop(self.norm(x) if self.norm else x, train=train)

@@ -12,7 +12,7 @@ from transformer_jax.model.linear import Linear
 
 
 class MixtureOfExperts(nn.Module):
-    """The sum of each token's `top_k` likeliest experts, each weighted by the router's probability for it.
+    """The sum of each token's `experts_per_token` likeliest experts, each weighted by the router's probability for it.
 
     No expert has a capacity, so no token is dropped and none changes another's output. Applied with
     `mutable="losses"`, any module that contains it also returns the load-balancing loss of Fedus et
@@ -21,12 +21,12 @@ class MixtureOfExperts(nn.Module):
     Attributes:
         expert: The block that each expert is a copy of. Its weights gain a first axis of `num_experts`.
         num_experts: How many experts there are.
-        top_k: How many of them a token goes to.
+        experts_per_token: How many of them a token goes to.
     """
 
     expert: FeedForward
     num_experts: int
-    top_k: int = 2
+    experts_per_token: int = 2
 
     @nn.compact
     def __call__(
@@ -36,12 +36,12 @@ class MixtureOfExperts(nn.Module):
         tokens = x.reshape(-1, x.shape[-1])
         is_real = jnp.broadcast_to(True if is_real is None else is_real, x.shape[:-1]).reshape(-1, 1)
         probabilities = nn.softmax(Linear(self.num_experts, use_bias=False, name="router")(tokens)) * is_real
-        gates, chosen = jax.lax.top_k(probabilities, self.top_k)
+        gates, chosen = jax.lax.top_k(probabilities, self.experts_per_token)
         chosen = jnp.where(is_real, chosen, self.num_experts).ravel()
         loads = jnp.bincount(chosen, length=self.num_experts)
         if not self.is_initializing():
             count = jnp.maximum(is_real.sum(), 1)
-            balance = (loads / (count * self.top_k)) @ (probabilities.sum(axis=0) / count)
+            balance = (loads / (count * self.experts_per_token)) @ (probabilities.sum(axis=0) / count)
             self.sow("losses", "balance", self.num_experts * balance)
 
         expert = self.expert.clone(parent=None, name=None)
@@ -52,7 +52,7 @@ class MixtureOfExperts(nn.Module):
         weights = self.param("experts", init_experts)
         rows, owners, block_size = _arrange_in_blocks(chosen, loads)
         blocks = jnp.zeros((len(owners) * block_size, x.shape[-1]), x.dtype)
-        blocks = blocks.at[rows].set(jnp.repeat(tokens, self.top_k, axis=0), mode="drop")
+        blocks = blocks.at[rows].set(jnp.repeat(tokens, self.experts_per_token, axis=0), mode="drop")
         outputs: Any = jax.vmap(expert.apply)(
             {"params": jax.tree.map(lambda weight: jnp.asarray(weight)[owners], weights)},
             blocks.reshape(len(owners), block_size, -1),
@@ -67,7 +67,7 @@ def _arrange_in_blocks(
     """Gives each choice a row in a block that belongs to its expert; padding's row lies past the end.
 
     Returns the rows, each block's expert and the size of a block. Whatever the loads, there are at most
-    1.5 rows for each choice, so the work follows `top_k`. `lax.ragged_dot` would need no spare rows,
+    1.5 rows for each choice, so the work follows `experts_per_token`. `lax.ragged_dot` would need no spare rows,
     but on a CPU it runs every expert on every token.
     """
     choices, experts = len(chosen), len(loads)

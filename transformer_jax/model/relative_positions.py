@@ -16,10 +16,11 @@ def rotate(
 ) -> Float[Array, "batch heads length d_head"]:
     """Rotary positions (Su et al., 2021): turns columns `i` and `i + d/2` by `position / base^(2i/d)`."""
     length, half = heads.shape[2], heads.shape[3] // 2
-    positions = jnp.arange(length)[:, None] if at is None else at[:, None, None, None]
-    angles = positions * (base ** (-np.arange(half) / half)).astype(np.float32)
-    first, second, cos, sin = heads[..., :half], heads[..., half:], jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    speeds = base ** (-np.arange(half) / half)
+    speeds = np.concatenate([-speeds, speeds]).astype(np.float32)
+    # Known positions go through NumPy, or XLA would take the sines anew for every row and head.
+    xp, positions = (np, np.arange(length, dtype=np.float32)[:, None]) if at is None else (jnp, at[:, None, None, None])
+    return heads * xp.cos(positions * speeds) + jnp.roll(heads, half, axis=-1) * xp.sin(positions * speeds)
 
 
 class RelativeBias(nn.Module):

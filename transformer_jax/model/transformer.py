@@ -58,6 +58,7 @@ class Transformer(nn.Module):
                 scheme=config.positions,
                 shared=self.shared_embedding,
                 norm=new_norm(config) if config.embedding_norm else None,
+                token_dropout=config.token_dropout,
             )
             for vocab_size in (config.src_vocab_size, config.tgt_vocab_size)
         )

@@ -37,7 +37,7 @@ _FIXED_KEYS = (
     "validation.metric",
     "validation.tokenize",
 )
-_FREE_KEYS = ("model.dropout", "model.attention_dropout")
+_FREE_KEYS = ("model.dropout", "model.attention_dropout", "model.token_dropout")
 
 
 @dataclasses.dataclass(frozen=True)
