@@ -15,20 +15,26 @@ model:
   num_heads: 4
   num_encoder_layers: 4
   num_decoder_layers: 2
-  d_ff: 256
-  dropout: 0.1
+  d_ff: 192
+  dropout: 0.05
+  token_dropout: 0.1
   pre_norm: true
+  norm: rms
+  positions: rotary
+  activation: silu
+  gated: true
+  use_bias: false
   share_embeddings: true
   tie_output: true
 
 training:
-  max_steps: 2000
+  max_steps: 1900
   batch_tokens: 2304
   optimizer: muon
-  learning_rate: 0.005
+  learning_rate: 0.01
   schedule: linear
   warmup_steps: 200
-  weight_decay: 0.1
+  weight_decay: 0.3
   clip_norm: 1.0
   log_every: 50
 

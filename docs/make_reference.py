@@ -20,7 +20,20 @@ This page is the stable interface: a program, command line or config that uses o
 later release. Submodules of the package are internal. `python docs/make_reference.py` writes the page from the code.
 
 [Commands](#commands), [config keys](#config-keys) and [the API](#api)."""
-INTERNAL = {"setup", "description", "fingerprint", "changed", "encode_phrase", "samples", "project", "attend", "step", "candidates", "width", "table"}
+INTERNAL = {
+    "setup",
+    "description",
+    "fingerprint",
+    "changed",
+    "encode_phrase",
+    "samples",
+    "project",
+    "attend",
+    "step",
+    "candidates",
+    "width",
+    "table",
+}
 
 
 def callables():
@@ -61,7 +74,11 @@ def commands():
 
 def flag(parameter):
     is_option = parameter.param_type_name == "option"
-    return ", ".join([*parameter.opts, *parameter.secondary_opts]) if is_option else parameter.metavar or parameter.name.upper()
+    return (
+        ", ".join([*parameter.opts, *parameter.secondary_opts])
+        if is_option
+        else parameter.metavar or parameter.name.upper()
+    )
 
 
 def table(header, rows):
@@ -89,13 +106,18 @@ def command_sections():
 def key_sections():
     yield "## Config keys"
     yield (
-        "A default marked † [follows the corpus](training.md#defaults), and is the value shown where that chooses none. "
-        "The keys under `model` are the fields of [`TransformerConfig`](#transformerconfig), and those under `decoding` "
-        "the fields of [`DecodingOptions`](#decodingoptions). `data.valid` takes the keys of `data.train`, less `weight`."
+        "A default marked † [follows the corpus](training.md#defaults), and is the value shown where that chooses "
+        "none. The keys under `model` are the fields of [`TransformerConfig`](#transformerconfig), and those under "
+        "`decoding` the fields of [`DecodingOptions`](#decodingoptions). `data.valid` takes the keys of `data.train`, "
+        "less `weight`."
     )
     rows = []
     for key, field in config_keys().items():
-        if field.description and not key.startswith("data.valid.") and not isinstance(field.default, pydantic.BaseModel):
+        if (
+            field.description
+            and not key.startswith("data.valid.")
+            and not isinstance(field.default, pydantic.BaseModel)
+        ):
             default = "" if field.default is None else f"`{json.dumps(field.default)}`"
             choices = getattr(field.annotation, "__args__", ())
             choices = [f"`{choice}`" for choice in choices if isinstance(choice, str)]
@@ -113,7 +135,7 @@ def api_sections():
         written = parameters(value)
         yield f"`{name}`" if written is None else f"`{name}({', '.join(written)})`"
         if value is tj.SHARDING_RULES:
-            yield "Pairs of a pattern and mesh axes. The first pattern found in a path splits the array's last dimensions."
+            yield "Patterns with mesh axes. The first pattern found in a path splits the array's last dimensions."
         elif value.__doc__:
             yield as_markdown(inspect.cleandoc(value.__doc__))
 

@@ -18,7 +18,9 @@ from transformer_jax.checkpoints.description import FORMAT_VERSION
 from transformer_jax.training.config_file import config_keys
 
 HERE = Path(__file__).parent
-FORMATS = pytest.mark.parametrize("fixture", [HERE / f"format-{n + 1}" for n in range(FORMAT_VERSION)], ids=lambda p: p.name)
+FORMATS = pytest.mark.parametrize(
+    "fixture", [HERE / f"format-{n + 1}" for n in range(FORMAT_VERSION)], ids=lambda p: p.name
+)
 
 
 def interface():
@@ -31,7 +33,9 @@ def interface():
                 yield f"api {name} {'*' if by_keyword else place} {parameter}"
             by_keyword = by_keyword or parameter.startswith("*")
     for name, command in make_reference.commands().items():
-        yield f"command {name} " + " ".join(make_reference.flag(p) for p in command.params if p.param_type_name != "option")
+        yield f"command {name} " + " ".join(
+            make_reference.flag(p) for p in command.params if p.param_type_name != "option"
+        )
         for option in (p for p in command.params if p.param_type_name == "option"):
             yield from (f"command {name} {flag}" for flag in (*option.opts, *option.secondary_opts))
     yield from (f"key {key}" for key in config_keys())

@@ -24,11 +24,11 @@ def test_vocabulary_size_and_schedule_grow_with_the_corpus():
 
 
 def test_given_keys_win_and_the_others_fit_them():
-    config = completed(500_000, "model.d_model=90", "training.weight_decay=0.3", "training.max_steps=7")
+    config = completed(500_000, "model.d_model=100", "training.weight_decay=0.3", "training.max_steps=7")
     assert (config.model.d_model, config.model.num_heads, config.model.d_ff, config.model.pre_norm) == (
-        90,
+        100,
         2,
-        180,
+        150,
         True,
     )
     training = config.training

@@ -42,7 +42,9 @@ def import_(
 def export(
     model: ModelPath,
     out: Out,
-    format: Annotated[Literal["ctranslate2", "huggingface"], Option(help="`ctranslate2`, or `huggingface` for transformers.")],
+    format: Annotated[
+        Literal["ctranslate2", "huggingface"], Option(help="`ctranslate2`, or `huggingface` for transformers.")
+    ],
     step: Step = None,
 ) -> None:
     """Write a folder that CTranslate2 or transformers loads."""

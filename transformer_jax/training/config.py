@@ -162,7 +162,7 @@ class Training(Section):
     optimizer: Literal["adam", "adamw", "muon"] = "adam"
     """Muon takes the layers' kernels, and leaves the other weights to AdamW."""
     learning_rate: PositiveFloat | None = None
-    """The rate at the end of the warm-up. Unset, the paper's: `(d_model * warmup_steps)^-0.5`."""
+    """The rate at the end of the warm-up. With null, the paper's: `(d_model * warmup_steps)^-0.5`."""
     schedule: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"
     """After the warm-up the rate falls as in the paper, or in a line to zero after `max_steps`."""
     warmup_steps: NonNegativeInt = 4000

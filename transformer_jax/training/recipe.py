@@ -13,17 +13,27 @@ from transformer_jax.training.config import RunConfig
 from transformer_jax.training.config_file import validated
 
 _OWN_MODEL = {"model.d_model", "model.num_encoder_layers", "model.num_decoder_layers"}
-_LAYOUT = {"model.pre_norm": True, "model.share_embeddings": True, "model.tie_output": True}
-_MUON = {"training.optimizer": "muon", "training.weight_decay": 0.1, "training.clip_norm": 1.0}
+_LAYOUT = {
+    "model.pre_norm": True,
+    "model.norm": "rms",
+    "model.positions": "rotary",
+    "model.activation": "silu",
+    "model.gated": True,
+    "model.use_bias": False,
+    "model.share_embeddings": True,
+    "model.tie_output": True,
+}
 KEYS = (
-    "tokenizer.vocab_size", *sorted(_OWN_MODEL), "model.num_heads", "model.d_ff", "model.dropout", *_LAYOUT, *_MUON,
-    "training.learning_rate", "training.batch_tokens", "training.micro_batch_tokens", "training.max_steps",
+    "tokenizer.vocab_size", *sorted(_OWN_MODEL), "model.num_heads", "model.d_ff",
+    "model.token_dropout", *_LAYOUT, "training.optimizer", "training.learning_rate", "training.weight_decay",
+    "training.clip_norm", "training.batch_tokens", "training.micro_batch_tokens", "training.max_steps",
     "training.warmup_steps", "training.schedule", "decoding.length_penalty",
 )  # fmt: skip
 
 _BYTES_A_TOKEN = 4
 _EPOCHS, _FINE_TUNING_EPOCHS = 20, 3
 _ADAM_RATE = 5e-4
+_RATE_TIMES_DECAY_TIMES_STEPS = 12
 
 
 class _Size(NamedTuple):
@@ -31,15 +41,17 @@ class _Size(NamedTuple):
     d_model: int
     encoder_layers: int
     decoder_layers: int
-    dropout: float
+    widening: float
+    token_dropout: float
     batch_tokens: int
     muon_rate: float
+    length_penalty: float
 
 
 _SIZES = (
-    _Size(3e6, 128, 4, 2, 0.2, 2304, 0.005),
-    _Size(3e7, 256, 6, 3, 0.1, 8192, 0.003),
-    _Size(math.inf, 512, 6, 6, 0.1, 25_000, 0.002),
+    _Size(3e6, 128, 4, 2, 1.5, 0.1, 2304, 0.01, 1.5),
+    _Size(3e7, 256, 6, 3, 2.75, 0.05, 8192, 0.004, 1.0),
+    _Size(math.inf, 512, 6, 6, 2.75, 0.0, 25_000, 0.002, 0.6),
 )
 
 
@@ -47,27 +59,17 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus]) -> RunConfig:
     """`config` for a new run, with a value for each of `KEYS` that it needs and leaves unset."""
     given, (tokens, characters) = _given(config), _measure(corpora)
     size, fine_tunes = next(size for size in _SIZES if tokens <= size.most_tokens), bool(config.training.init_from)
-    seen = tokens * (_FINE_TUNING_EPOCHS if fine_tunes else _EPOCHS)
+    chooses_model = not fine_tunes and not given.keys() >= _OWN_MODEL
     batch_tokens = given.get("training.batch_tokens", _rounded(tokens / 50, 256, 512, size.batch_tokens))
-    steps = _rounded(seen / batch_tokens, 100, 300, 100_000)
-    # The warm-up ignores a given `max_steps`, so that raising that extends the same run.
-    defaults = {"training.batch_tokens": batch_tokens, "training.warmup_steps": min(steps // 10, 4000)}
-    if batch_tokens > 8192 and "training.batch_tokens" not in given:
-        defaults["training.micro_batch_tokens"] = 6400
-    if "training.max_steps" not in given:
-        defaults |= {"training.max_steps": steps, "training.schedule": "linear"}
+    # The warm-up and the decay ignore a given `max_steps`, so that raising that extends the same run.
+    steps = _rounded(tokens * (_FINE_TUNING_EPOCHS if fine_tunes else _EPOCHS) / batch_tokens, 100, 300, 100_000)
+
+    defaults = _schedule(given, batch_tokens, steps) | _optimizer(given, size, steps, chooses_model)
     if not fine_tunes:
         defaults["tokenizer.vocab_size"] = _rounded(5.5 * tokens**0.5 + characters, 500, 500, 32_000)
-
-    optimizer: dict[str, Any] = {"training.optimizer": "adam"}
-    if "training.warmup_steps" not in given:  # After a short warm-up, the paper's formula gives too high a rate.
-        optimizer["training.learning_rate"] = _ADAM_RATE
-    if not fine_tunes and not given.keys() >= _OWN_MODEL:
+    if chooses_model:
         defaults |= _model(size, given.get("model.d_model", size.d_model))
-        optimizer |= {} if "training.optimizer" in given else _MUON
-    if (optimizer | given)["training.optimizer"] == "muon":
-        optimizer["training.learning_rate"] = size.muon_rate
-    return _completed(config, defaults | optimizer)
+    return _completed(config, defaults)
 
 
 def as_stored(config: RunConfig, stored: dict) -> RunConfig:
@@ -75,15 +77,35 @@ def as_stored(config: RunConfig, stored: dict) -> RunConfig:
     return _completed(config, {key: value for key, value in flatten_dict(stored, sep=".").items() if key in KEYS})
 
 
+def _schedule(given: dict, batch_tokens: int, steps: int) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"training.batch_tokens": batch_tokens, "training.warmup_steps": min(steps // 10, 4000)}
+    if batch_tokens > 8192 and "training.batch_tokens" not in given:
+        defaults["training.micro_batch_tokens"] = 6400
+    if "training.max_steps" not in given:
+        defaults |= {"training.max_steps": steps, "training.schedule": "linear"}
+    return defaults
+
+
+def _optimizer(given: dict, size: _Size, steps: int, chooses_model: bool) -> dict[str, Any]:
+    name = given.get("training.optimizer", "muon" if chooses_model else "adam")
+    defaults: dict[str, Any] = {"training.optimizer": name}
+    if chooses_model and name == "muon":
+        decay = round(min(_RATE_TIMES_DECAY_TIMES_STEPS / (size.muon_rate * steps), 0.5), 2)
+        defaults |= {"training.learning_rate": size.muon_rate, "training.weight_decay": decay, "training.clip_norm": 1}
+    elif "training.warmup_steps" not in given:  # After a short warm-up, the paper's formula gives too high a rate.
+        defaults["training.learning_rate"] = _ADAM_RATE
+    return defaults
+
+
 def _model(size: _Size, d_model: int) -> dict[str, Any]:
     return _LAYOUT | {
         "model.d_model": d_model,
-        "model.num_heads": math.gcd(d_model, 4 if d_model < 512 else 8),
-        "model.d_ff": d_model * (2 if size is _SIZES[0] else 4),
+        "model.num_heads": math.gcd(d_model // 2, 4 if d_model < 512 else 8),  # Rotary heads have an even width.
+        "model.d_ff": round(d_model * size.widening),
         "model.num_encoder_layers": size.encoder_layers,
         "model.num_decoder_layers": size.decoder_layers,
-        "model.dropout": size.dropout,
-        "decoding.length_penalty": 1.5 if size is _SIZES[0] else 0.6,
+        "model.token_dropout": size.token_dropout,
+        "decoding.length_penalty": size.length_penalty,
     }
 
 

@@ -54,7 +54,7 @@ def _run(blueprint: Blueprint, inputs: Inputs, mesh: Mesh) -> Outcome:
     if blueprint.checkpoint:
         log.info("Resuming from step %d", progress.step)
 
-    validator = inputs.valid and Validator(list(inputs.valid), bundle, parts.feed, config.validation)
+    validator = Validator(list(inputs.valid), bundle, parts.feed, config.validation) if inputs.valid else None
     peak = peak_flops(config.training, jax.local_devices()[0])
     run_folder.write_setup(config, settings, bundle)
     with contextlib.ExitStack() as stack:
