@@ -100,7 +100,7 @@ def peak():
 
 
 def measure(settings, pairs, rate):
-    from transformer_jax.training.hardware import training_flops
+    from transformer_jax.training.flops import training_flops
 
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(own_process(ENVIRONMENTS[name])) for name in ("ours", *settings.peers)}

@@ -4,6 +4,7 @@ import csv
 import re
 import shlex
 import shutil
+import string
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,11 @@ def blocks(page, language):
 
 def commands(page):
     """Each one's arguments, and what is piped to it."""
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+    script = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    variables = {}
+    for line in script.splitlines():
+        variables |= dict(re.findall(r'(?:^|; )(\w+)="(.*?)"', line))
+        line = string.Template(line).safe_substitute(variables)
         piped = re.match(r'echo "(.*?)" \|', line)
         for text in re.findall(r"(?:^|[ /])transformer-jax ([^&#]*)", line):
             arguments = shlex.split(text.rstrip().removesuffix('"') if text.count('"') % 2 else text)

@@ -6,14 +6,14 @@ import sys
 import pytest
 
 from tests.commands import finish, records, start, write_pairs
-from transformer_jax.cli import translate as translate_command
+from transformer_jax.cli import lines as cli_lines
 from transformer_jax.inference.stream import chunks_as_they_come
 
 DOG, MAN = "The dog sees a cat.", "A man has heard the goat."
 
 
 def test_one_line_comes_out_for_each_line_in(trained_run, translator, command, monkeypatch):
-    monkeypatch.setattr(translate_command, "_CHUNK_LINES", 3)
+    monkeypatch.setattr(cli_lines, "_CHUNK_LINES", 3)
     text = f"\ufeff{DOG}\r\n\n  \n{'dog ' * 3000}\nThe man\u2028sees\ra cat.\n{MAN}"
     result = command("translate", trained_run, stdin=text.encode()).ok()
     dog, blank, spaces, long, odd, man, end = result.out.split("\n")
@@ -47,7 +47,7 @@ def test_a_glossary_and_prefixes_come_from_files(trained_run, tmp_path, command)
 
 
 def test_a_failed_run_leaves_the_output_as_it_was(trained_run, tmp_path, command, monkeypatch):
-    monkeypatch.setattr(translate_command, "_CHUNK_LINES", 1)
+    monkeypatch.setattr(cli_lines, "_CHUNK_LINES", 1)
     (output := tmp_path / "out.de").write_text("kept")
     command("translate", trained_run, "-o", output, stdin=b"A dog.\ngr\xfcn\n").refused(
         "standard input, line 2", "UTF-8"

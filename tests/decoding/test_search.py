@@ -198,3 +198,9 @@ def test_top_k_in_two_stages_equals_a_sort(size):
 def test_bad_options_are_refused_by_name(options, message):
     with pytest.raises(tj.InputError, match=message):
         tj.DecodingOptions().changed(**options)
+
+
+def test_a_stored_search_setting_gives_way_to_what_is_asked():
+    stored = tj.DecodingOptions(beam_size=2, exact_stopping=True)
+    assert stored.changed(temperature=0.5).samples
+    assert stored.changed(n_best=3) == tj.DecodingOptions(beam_size=3, n_best=3, exact_stopping=True)

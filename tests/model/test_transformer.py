@@ -10,7 +10,7 @@ import transformer_jax as tj
 from tests import formulas
 from tests.commands import assert_trees_close
 from tests.models import VARIANTS, random_ids, random_model
-from transformer_jax.checkpoints.description import shapes_by_path, weight_shapes
+from transformer_jax.checkpoints.shapes import shapes_by_path, weight_shapes
 
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
 SRC, TGT = random_ids(3, 9), random_ids(3, 8, seed=1)

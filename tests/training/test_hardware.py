@@ -9,10 +9,10 @@ import pytest
 import transformer_jax as tj
 from tests.commands import losses, records
 from tests.models import SIZES
-from transformer_jax.checkpoints.description import weight_shapes
+from transformer_jax.checkpoints.shapes import weight_shapes
 from transformer_jax.decoding import slot_steps
 from transformer_jax.decoding.slots import goals_of
-from transformer_jax.training import compiling, hardware
+from transformer_jax.training import compiling, flops, hardware
 from transformer_jax.training.config import Training
 from transformer_jax.training.config_file import read_config
 from transformer_jax.training.optimizer import make_optimizer
@@ -98,8 +98,8 @@ def test_the_flop_count_is_close_to_xlas():
         np.ones((64, 16), int),
     )
     counted = tj.make_train_step(model, optax.sgd(1)).lower(state, tj.Batch(*[ids] * 5)).cost_analysis()["flops"]
-    assert hardware.training_flops(model.config, 1024, 1024) == pytest.approx(counted, rel=0.03)
-    assert (hardware.peak_flops(Training(), H100), hardware.peak_flops(Training(), TPU)) == (989e12, 197e12)
+    assert flops.training_flops(model.config, 1024, 1024) == pytest.approx(counted, rel=0.03)
+    assert (flops.peak_flops(Training(), H100), flops.peak_flops(Training(), TPU)) == (989e12, 197e12)
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import pytest
 
 import transformer_jax as tj
 from tests.commands import VALID, assert_trees_close, losses, records
-from transformer_jax.checkpoints.description import weight_shapes
+from transformer_jax.checkpoints.shapes import weight_shapes
 from transformer_jax.training import loop
 
 MESHES = [(4, 1, 1), (1, 4, 1), (1, 1, 4), (2, 2, 2), (1, 4, 2)]

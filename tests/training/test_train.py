@@ -11,7 +11,7 @@ import transformer_jax as tj
 from tests import formulas
 from tests.commands import VALID, assert_trees_equal, losses, records, saved_state, write_pairs
 from tests.models import VARIANTS
-from transformer_jax.training import compiling, feed, loop, validation
+from transformer_jax.training import feed, loop, memory, validation
 
 
 def test_a_run_folder_has_what_the_manual_says(trained_run):
@@ -169,7 +169,7 @@ def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(tiny_confi
 
 
 def test_a_batch_that_cannot_fit_fails_before_the_first_step(tiny_config, tmp_path, command, monkeypatch):
-    monkeypatch.setattr(compiling.resource, "getrlimit", lambda _: (10**8, 10**8))
+    monkeypatch.setattr(memory.resource, "getrlimit", lambda _: (10**8, 10**8))
     command("train", tiny_config, "training.batch_tokens=100000").refused(
         "memory", "training.micro_batch_tokens", "training.remat"
     )

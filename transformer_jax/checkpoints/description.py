@@ -1,12 +1,9 @@
 """A model's parts, and the JSON that describes all of them but the weights."""
 
 import dataclasses
-import functools
 import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import jax
 
 from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.data.pretrained_tokenizers import JsonTokenizer, MarianTokenizer
@@ -14,7 +11,7 @@ from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.front_ends import Bert, Gpt2, Vit, example_inputs
+from transformer_jax.model.front_ends import Bert, Gpt2, Vit
 from transformer_jax.model.transformer import Transformer
 
 FORMAT_VERSION = 1
@@ -23,7 +20,6 @@ Model = Transformer | Bert | Gpt2 | Vit
 
 _FAMILIES: dict[str, Callable[..., Model]] = {"transformer": Transformer, "bert": Bert, "gpt2": Gpt2, "vit": Vit}
 _TOKENIZERS = {kind.kind: kind for kind in (Tokenizer, JsonTokenizer, MarianTokenizer)}
-_FEWEST_TENSORS_IN_A_LAYER = 4
 _NOT_SAVED = ("config", "dtype", "attention_backend", "remat", "parent", "name")
 
 
@@ -86,42 +82,6 @@ def check_tokenizer(model: Model, tokenizer: BaseTokenizer | None) -> None:
     rows = min(model.config.src_vocab_size, model.config.tgt_vocab_size)
     if tokenizer and tokenizer.vocab_size > rows:
         raise InputError(f"the tokenizer has {tokenizer.vocab_size} ids, but the model's vocabulary only {rows}")
-
-
-@functools.lru_cache(maxsize=4)
-def weight_shapes(model: Model) -> dict:
-    if model.config.has_sinusoids and not isinstance(model, Vit):  # Even tracing would compute the whole table.
-        model = model.clone(config=dataclasses.replace(model.config, max_len=1))
-    return jax.eval_shape(lambda: model.init(jax.random.key(0), *example_inputs(model)))["params"]
-
-
-def count_weights(model: Model) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(model)))
-
-
-def check_depth(model: Model, tensors: int, origin: str) -> None:
-    """Refuses at once what `check_tensors` would refuse only after tracing every layer that a config claims."""
-    encoder, decoder = model.config.num_encoder_layers, model.config.num_decoder_layers
-    layers = {Transformer: encoder + decoder, Gpt2: decoder}.get(type(model), encoder)
-    if layers * _FEWEST_TENSORS_IN_A_LAYER > tensors:
-        raise InputError(f"{origin} has {tensors} tensors, too few for the config's {layers} layers")
-
-
-def shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): tuple(getattr(leaf, "shape", ()))
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
-
-
-def check_tensors(found: dict[str, tuple[int, ...]], expected: dict[str, tuple[int, ...]], origin: str) -> None:
-    for name, shape in expected.items():
-        if name not in found:
-            raise InputError(f"{origin}: tensor {name} is missing")
-        if found[name] != shape:
-            raise InputError(f"{origin}: tensor {name} has shape {list(found[name])}, but {list(shape)} is expected")
-    if extra := sorted(found.keys() - expected.keys()):
-        raise InputError(f"{origin}: tensor {extra[0]} is not expected")
 
 
 def _rebuild_tokenizer(description: dict, read: Callable[[str], bytes]) -> BaseTokenizer:

@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
-from transformer_jax.checkpoints.description import check_tensors, shapes_by_path
+from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 

@@ -1,8 +1,7 @@
-"""`train` and `download`."""
+"""`train`."""
 
 import logging
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -42,17 +41,3 @@ def train(
             print(f"source:      {source}\ntranslation: {output}\nreference:   {reference}\n")
         print("Validation BLEU {valid_bleu:.2f} ({valid_bleu_signature})".format(**outcome.report.record))
     log.info("The model is in %s", config.folder / "model")
-
-
-def download(
-    corpus: Annotated[Literal["multi30k", "wmt14"], Argument(help="`multi30k` or `wmt14`; both are English-German.")],
-    folder: Annotated[Path | None, Argument(help="Unset, data/CORPUS.")] = None,
-    mirror: Annotated[str | None, Option(help="A URL to fetch the same paths from.")] = None,
-) -> None:
-    """Fetch a public corpus."""
-    from transformer_jax.data.download import download_multi30k, download_wmt14
-
-    folder = folder or Path("data", corpus)
-    fetch = download_multi30k if corpus == "multi30k" else download_wmt14
-    fetch(folder, *([mirror.rstrip("/")] if mirror else []))
-    print(folder)

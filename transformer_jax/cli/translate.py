@@ -2,27 +2,22 @@
 
 import contextlib
 import dataclasses
-import itertools
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from transformer_jax.cli.lines import in_chunks, line_writer
 from transformer_jax.cli.options import ModelOptions, ModelPath, SearchOptions, SourcePrefix, Step, with_option_groups
 from transformer_jax.data.corpus import read_aligned
-from transformer_jax.data.text import decode_lines, encode_lines, read_lines, through_compression
+from transformer_jax.data.text import decode_lines, read_lines
 from transformer_jax.errors import InputError
-from transformer_jax.files import staged, write_whole
-from transformer_jax.inference.stream import chunks_as_they_come
-from transformer_jax.progress import progress_bar
+from transformer_jax.files import write_whole
 
 if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translation, Translator
-
-_CHUNK_LINES = 2048
 
 Source = Annotated[Path, Option(help="The source sentences, one a line.")]
 Output = Annotated[
@@ -44,9 +39,9 @@ def translate(
     lines = read_lines(input) if input else decode_lines(sys.stdin.buffer, "standard input")
     # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
     total = sum(1 for _ in read_lines(input)) if input and not (input.is_fifo() or input.is_char_device()) else None
-    with _line_writer(output, input, search.prefixes, search.glossary) as write:
+    with line_writer(output, input, search.prefixes, search.glossary) as write:
         shown = bool(output) or not sys.stdout.isatty()
-        for first, chunk in _in_chunks(loading.load(model), lines, total, search, n_best or 1, shown):
+        for first, chunk in in_chunks(loading.load(model), lines, total, search, n_best or 1, shown):
             if n_best is None:
                 write(found[0].text for found in chunk)
             else:
@@ -81,10 +76,10 @@ def evaluate(
     rival = compare and dataclasses.replace(loading, ensemble=None, step=None).load(compare)
 
     def best_of(translator: "Translator") -> list[str]:
-        return [found[0].text for _, chunk in _in_chunks(translator, sources, len(sources), search) for found in chunk]
+        return [found[0].text for _, chunk in in_chunks(translator, sources, len(sources), search) for found in chunk]
 
     inputs = (source, reference, search.prefixes, search.glossary)
-    with _line_writer(output, *inputs) if output else contextlib.nullcontext(list) as write:
+    with line_writer(output, *inputs) if output else contextlib.nullcontext(list) as write:
         write(outputs := best_of(translator))
     report = evaluation.evaluate(outputs, references, confidence=confidence, **scoring)
     if rival:
@@ -110,7 +105,7 @@ def score(
 ) -> None:
     """Write the log-probability of each given pair and of its tokens, as JSON Lines."""
     sources, targets = read_aligned(source, target)
-    with _line_writer(output, source, target) as write:
+    with line_writer(output, source, target) as write:
         scored = loading.load(model).score(sources, targets)
         write(_json({"line": number, **_entry(pair)}) for number, pair in enumerate(scored, start=1))
 
@@ -136,51 +131,6 @@ def attention(
     bundle = load_bundle(model, step, source_prefix=source_prefix)
     write_whole(output, render(attention_maps(bundle, sentence, target), kind, layer, head))
     print(output)
-
-
-def _in_chunks(
-    translator: "Translator",
-    lines: Iterable[str],
-    total: int | None,
-    search: SearchOptions,
-    n_best: int = 1,
-    shown: bool = True,
-) -> Iterator[tuple[int, list[list["Translation"]]]]:
-    """Each chunk's first line number and its translations. With no `total`, lines are answered as they come."""
-    arguments, first = search.arguments(), 1
-    translator.n_best([], n_best, **arguments)  # Refuses bad options before any input is waited for.
-    pairs = zip(lines, itertools.repeat("")) if search.prefixes is None else _with_prefixes(lines, search.prefixes)
-    with progress_bar("Translating", total, shown=shown) as update:
-        for chunk in chunks_as_they_come(pairs, _CHUNK_LINES, patience=0.05 if total is None else None):
-            sentences, prefixes = zip(*chunk, strict=True)
-            prefixes = prefixes if search.prefixes else None  # type: ignore[assignment]
-            yield (first, translator.n_best(sentences, n_best, prefixes=prefixes, first_line=first, **arguments))
-            first += len(chunk)
-            update(first - 1)
-
-
-def _with_prefixes(lines: Iterable[str], path: Path) -> Iterator[tuple[str, str]]:
-    for line, prefix in itertools.zip_longest(lines, read_lines(path)):
-        if line is None or prefix is None:
-            raise InputError(f"{path} must have one line for each line of the input")
-        yield line, prefix
-
-
-@contextlib.contextmanager
-def _line_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[[Iterable[str]], Any]]:
-    """A file replaces the old one only once it is whole. Anything else gets each chunk at once."""
-    if path and path.is_file() and any(other and other.exists() and path.samefile(other) for other in inputs):
-        raise InputError(f"--output would replace an input, {path}")
-    with contextlib.ExitStack() as stack:
-        file: Any = sys.stdout.buffer
-        if path and str(path) not in ("-", "/dev/stdout", "/dev/fd/1"):
-            try:
-                is_device = path.exists() and not path.is_file()
-                file = stack.enter_context((path if is_device else stack.enter_context(staged(path))).open("wb"))
-            except OSError as error:
-                raise InputError(f"cannot write {path}: {error.strerror}") from error
-            file = stack.enter_context(through_compression(file, path, "wb"))
-        yield lambda lines: (file.write(encode_lines(lines)), file.flush())
 
 
 def _entry(translation: "Translation") -> dict:

@@ -129,10 +129,9 @@ class Batcher:
         )
         long_rows = self._rows_for_long_pairs(pairs, is_long) if is_long.any() else np.zeros((0, 1), int)
         others = np.delete(pairs, long_rows[long_rows >= 0])
-        batches = _deal(np.where(long_rows >= 0, pairs[long_rows], -1), full, random)
+        batches = _deal(_look_up(pairs, long_rows), full, random)
         if len(others):
-            rows = self._pack(others, usual)
-            batches += _deal(np.where(rows >= 0, others[rows], -1), usual, random)
+            batches += _deal(_look_up(others, self._pack(others, usual)), usual, random)
         return [batches[index] for index in random.permutation(len(batches))] if is_long.any() else batches
 
     def _rows_for_long_pairs(self, pairs: np.ndarray, is_long: np.ndarray) -> np.ndarray:
@@ -140,8 +139,7 @@ class Batcher:
         full = self.shapes[0]
         pairs_a_batch = full.rows * full.target_length / self._target_lengths.mean()
         offered = np.argsort(~is_long, kind="stable")[: int(3 * is_long.sum() + 2 * pairs_a_batch)]
-        rows = self._pack(pairs[offered], full)
-        rows = np.where(rows >= 0, offered[rows], -1)
+        rows = _look_up(offered, self._pack(pairs[offered], full))
         needed = (is_long[rows] & (rows >= 0)).any(axis=1)
         return rows[np.argsort(~needed, kind="stable")[: math.ceil(needed.sum() / full.rows) * full.rows]]
 
@@ -163,6 +161,11 @@ class Batcher:
             ids[slots] = side.ids[np.repeat(side.starts[rows[row, place] - first], counts) + within]
             segments[slots] = np.repeat(place + 1, counts)
         return ids.reshape(*pairs.shape[:-1], width), segments.reshape(*pairs.shape[:-1], width)
+
+
+def _look_up(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`values[places]`, in which -1 stays an empty place."""
+    return np.where(places >= 0, values[places], -1)
 
 
 def _deal(rows: np.ndarray, shape: BatchShape, random: np.random.RandomState) -> list[tuple[np.ndarray, BatchShape]]:

@@ -7,6 +7,7 @@ from typing import Any
 from transformer_jax.errors import InputError
 
 MAX_BEAM_SIZE = 1024
+_SAMPLING = ("temperature", "top_k", "top_p")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,7 @@ class DecodingOptions:
 
     @property
     def samples(self) -> bool:
-        return any(value is not None for value in (self.temperature, self.top_k, self.top_p))
+        return any(getattr(self, name) is not None for name in _SAMPLING)
 
     @property
     def candidates(self) -> int:
@@ -82,10 +83,12 @@ class DecodingOptions:
         if unknown := [name for name in changes if name not in known]:
             raise InputError(f"unknown decoding option {unknown[0]}; the options are {', '.join(known)}")
         changes = {name: value for name, value in changes.items() if value is not None}
-        if "beam_size" not in changes and isinstance(changes.get("n_best"), int):
-            options = dataclasses.replace(self, **changes, beam_size=max(self.beam_size, changes["n_best"]))
-        else:
-            options = dataclasses.replace(self, **changes)
+        implied: dict[str, Any] = {}
+        if isinstance(changes.get("n_best"), int):
+            implied["beam_size"] = max(self.beam_size, changes["n_best"])
+        if changes.keys() & _SAMPLING:
+            implied["exact_stopping"] = False
+        options = dataclasses.replace(self, **implied | changes)
         if options.samples and changes.get("beam_size", 1) > 1:
             raise InputError("beam_size cannot be combined with sampling (temperature, top_k, top_p); use n_best")
         return options

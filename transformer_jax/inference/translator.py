@@ -173,11 +173,8 @@ class Translator:
     def _decoder(self, options: DecodingOptions, batch_size: int | None) -> SlotDecoder:
         if batch_size is not None and batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}")
-        program, on_cpu = self._program(options), jax.default_backend() == "cpu"
-        slots = min(_CPU_ROWS // options.width, _MOST_CPU_SENTENCES) if on_cpu else _ACCELERATOR_ROWS // options.width
-        # The devices of a mesh must get their programs in one order, which threads do not keep.
-        lanes = _CPU_LANES if on_cpu and not program.mesh and slots and (batch_size or 2 * slots) > slots else 1
-        slots = batch_size // lanes if batch_size else max(1, slots)
+        program = self._program(options)
+        slots, lanes = _slots_and_lanes(program, batch_size)
         ids = np.arange(self._models[0].config.tgt_vocab_size)
         banned = (ids >= self.tokenizer.vocab_size) | np.isin(ids, self.tokenizer.unused_ids)
         return SlotDecoder(program, self._variables, banned, slots, self._steady, lanes)
@@ -201,6 +198,17 @@ class SteadyTranslator(Translator):
     """Trades speed for shapes that depend on the sources alone, so new weights never recompile."""
 
     _steady = True
+
+
+def _slots_and_lanes(program: Program, batch_size: int | None) -> tuple[int, int]:
+    """How many sentences a lane works on at once, and how many lanes there are."""
+    if jax.default_backend() != "cpu":
+        return batch_size or max(1, _ACCELERATOR_ROWS // program.options.width), 1
+    slots = min(_CPU_ROWS // program.options.width, _MOST_CPU_SENTENCES)
+    # The devices of a mesh must get their programs in one order, which threads do not keep.
+    if program.mesh or not slots or (batch_size and batch_size <= slots):
+        return batch_size or max(1, slots), 1
+    return batch_size // _CPU_LANES if batch_size else slots, _CPU_LANES
 
 
 def _by_consensus(candidates: list[Translation]) -> list[Translation]:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from transformer_jax.checkpoints.description import Bundle, count_weights
+from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.model_folder import CHECKSUM, WEIGHTS
+from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.checkpoints.tensor_files import checksum, read_metadata
 from transformer_jax.findings import Finding
 from transformer_jax.inference.loading import read_bundle

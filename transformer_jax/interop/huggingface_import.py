@@ -6,7 +6,8 @@ from pathlib import Path
 
 from flax.traverse_util import unflatten_dict
 
-from transformer_jax.checkpoints.description import Bundle, Model, check_depth, check_tokenizer, weight_shapes
+from transformer_jax.checkpoints.description import Bundle, Model, check_tokenizer
+from transformer_jax.checkpoints.shapes import check_depth, weight_shapes
 from transformer_jax.checkpoints.tensor_files import read_json, read_tensors
 from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.data.pretrained_tokenizers import JsonTokenizer, MarianTokenizer

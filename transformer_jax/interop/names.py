@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from transformer_jax.checkpoints.description import check_tensors, shapes_by_path
+from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path
 
 Tensors = dict[str, np.ndarray]
 Renames = Sequence[tuple[str, str]]

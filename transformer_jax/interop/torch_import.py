@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from transformer_jax.checkpoints.description import weight_shapes
+from transformer_jax.checkpoints.shapes import weight_shapes
 from transformer_jax.interop.names import pick_weights, split_fused
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer

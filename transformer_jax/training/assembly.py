@@ -5,7 +5,7 @@ import dataclasses
 import jax
 from jax.sharding import Mesh
 
-from transformer_jax.checkpoints.description import count_weights
+from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.data.encoded import Trainable
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.training.blueprint import Blueprint

@@ -1,13 +1,12 @@
-"""Which model a run trains, and whether a checkpoint is of the same run."""
+"""Which model a run trains: a new one, a pretrained one, or a checkpoint's."""
 
 import dataclasses
 import os
 from typing import Any
 
-from flax.traverse_util import flatten_dict
-
-from transformer_jax.checkpoints.description import Bundle, check_tensors, shapes_by_path, weight_shapes
+from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.run_checkpoints import bundle_of, read_record
+from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.store import Checkpoint, saved_steps
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
@@ -16,28 +15,9 @@ from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.training import recipe, run_folder
 from transformer_jax.training.config import RunConfig
+from transformer_jax.training.identity import require_same_run
 from transformer_jax.training.inputs import Inputs
 from transformer_jax.training.state import Progress
-
-# Changing one of these would make the saved state, data position or best score mean something else.
-_FIXED_KEYS = (
-    "seed",
-    "model.",
-    "tokenizer.",
-    "data.max_length",
-    "data.max_length_ratio",
-    "data.drop_duplicates",
-    "data.split.",
-    "data.source_prefix",
-    "training.batch_tokens",
-    "training.optimizer",
-    "training.init_from",
-    "training.freeze",
-    "training.lora",
-    "validation.metric",
-    "validation.tokenize",
-)
-_FREE_KEYS = ("model.dropout", "model.attention_dropout", "model.token_dropout")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,19 +70,7 @@ def _resumed_bundle(config: RunConfig, inputs: Inputs, record: dict) -> Bundle:
         sizes = {name: getattr(bundle.model.config, name) for name in ("src_vocab_size", "tgt_vocab_size")}
         bundle = Bundle(Transformer(TransformerConfig(**sizes)), {}, bundle.tokenizer)
     bundle = _configured(config, bundle)
-    then, now = (
-        _identity(record["config"], record["corpora"]),
-        _identity(resolved(config, bundle), fingerprints(inputs)),
-    )
-    for key in sorted(then.keys() | now.keys(), key=lambda key: key.startswith("the ")):
-        if then.get(key) != now.get(key):
-            change = (
-                f"{key} has changed" if key.startswith("the ") else f"{key} was {then.get(key)}, not {now.get(key)}"
-            )
-            raise InputError(
-                f"cannot resume {config.output_dir}: {change}; undo that, or choose a new output_dir "
-                "(training.init_from can take the weights along)"
-            )
+    require_same_run(record, resolved(config, bundle), inputs.fingerprints)
     return bundle
 
 
@@ -117,25 +85,6 @@ def resolved(config: RunConfig, bundle: Bundle) -> dict:
         if section["dir"] and "://" not in section["dir"]:
             section["dir"] = os.path.abspath(os.path.expanduser(section["dir"]))  # noqa: PTH100, PTH111
     return settings
-
-
-def fingerprints(inputs: Inputs) -> dict:
-    return {
-        "train": [corpus.fingerprint for corpus in inputs.train],
-        "valid": inputs.valid and inputs.valid.fingerprint,
-    }
-
-
-def _identity(settings: dict, corpora: dict) -> dict[str, Any]:
-    flat = flatten_dict(settings, sep=".")
-    identity = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS}
-    train = settings["data"]["train"]
-    return identity | {
-        "the use of training.average_decay": settings["training"]["average_decay"] is None,
-        "the corpus in data.train": corpora["train"],
-        "the corpus in data.valid": corpora["valid"],
-        "the weights in data.train": [files["weight"] for files in train] if len(corpora["train"]) > 1 else None,
-    }
 
 
 def _configured(config: RunConfig, bundle: Bundle) -> Bundle:

@@ -57,6 +57,10 @@ class Inputs:
             log.info("Held out %d pairs as split/%s.source and split/%s.target", part.size, name, name)
         return cls(train, valid or held_out.get("valid"), held_out, read - total)
 
+    @property
+    def fingerprints(self) -> dict:
+        return {"train": [corpus.fingerprint for corpus in self.train], "valid": self.valid and self.valid.fingerprint}
+
     def write_held_out(self, run: Path) -> None:
         for name, corpus in self.held_out.items():
             for side, lines in zip(("source", "target"), zip(*corpus, strict=True), strict=True):

@@ -19,10 +19,10 @@ from transformer_jax.findings import Finding
 from transformer_jax.training import forecast, run_folder
 from transformer_jax.training.assembly import Assembly, assemble
 from transformer_jax.training.blueprint import Blueprint
-from transformer_jax.training.compiling import bytes_available, explained_failures
 from transformer_jax.training.config import RunConfig
 from transformer_jax.training.inputs import Inputs
 from transformer_jax.training.loop import is_finished
+from transformer_jax.training.memory import bytes_available, explained_failures
 
 _SIDES = ("source", "target")
 _BATCHES_TO_COUNT = 200

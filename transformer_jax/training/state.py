@@ -8,7 +8,8 @@ import optax
 from jax.sharding import Mesh
 
 from transformer_jax import sharding
-from transformer_jax.checkpoints.description import Bundle, weight_shapes
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.checkpoints.shapes import weight_shapes
 from transformer_jax.checkpoints.store import Checkpoint
 from transformer_jax.data.batches import Position
 from transformer_jax.model.adapters import add_lora, freeze

@@ -14,12 +14,12 @@ from transformer_jax.checkpoints.store import CheckpointWriter
 from transformer_jax.progress import log
 from transformer_jax.training import hosts, run_folder
 from transformer_jax.training.assembly import assemble
-from transformer_jax.training.blueprint import Blueprint, fingerprints, resolved
-from transformer_jax.training.compiling import explained_failures
+from transformer_jax.training.blueprint import Blueprint, resolved
 from transformer_jax.training.config import RunConfig
-from transformer_jax.training.hardware import peak_flops
+from transformer_jax.training.flops import peak_flops
 from transformer_jax.training.inputs import Inputs
 from transformer_jax.training.loop import Loop, Outcome, is_finished
+from transformer_jax.training.memory import explained_failures
 from transformer_jax.training.meter import Meter
 from transformer_jax.training.metrics import MetricsLog
 from transformer_jax.training.validation import Validator
@@ -47,7 +47,7 @@ def _already_finished(config: RunConfig, step: int) -> Outcome:
 def _run(blueprint: Blueprint, inputs: Inputs, mesh: Mesh) -> Outcome:
     config, bundle, progress = blueprint.config, blueprint.bundle, blueprint.progress
     assert bundle.tokenizer
-    settings, corpora = resolved(config, bundle), fingerprints(inputs)
+    settings, corpora = resolved(config, bundle), inputs.fingerprints
     shared = [bundle.tokenizer.fingerprint, corpora, *(settings[name] for name in ("seed", "model", "training"))]
     hosts.require_agreement(hashlib.sha256(json.dumps(shared).encode()).hexdigest(), "config, text or tokenizer")
     parts = assemble(blueprint, inputs.encode(config, bundle.tokenizer, bundle.model.config), mesh)

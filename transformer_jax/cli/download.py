@@ -1,0 +1,20 @@
+"""`download`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+
+def download(
+    corpus: Annotated[Literal["multi30k", "wmt14"], Argument(help="`multi30k` or `wmt14`; both are English-German.")],
+    folder: Annotated[Path | None, Argument(help="Unset, data/CORPUS.")] = None,
+    mirror: Annotated[str | None, Option(help="A URL to fetch the same paths from.")] = None,
+) -> None:
+    """Fetch a public corpus."""
+    from transformer_jax.data.download import download_multi30k, download_wmt14
+
+    folder = folder or Path("data", corpus)
+    fetch = download_multi30k if corpus == "multi30k" else download_wmt14
+    fetch(folder, *([mirror.rstrip("/")] if mirror else []))
+    print(folder)

@@ -1,0 +1,59 @@
+"""What a compiled step takes on a device, and what to tell the user when it does not fit."""
+
+import contextlib
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from transformer_jax.errors import InputError
+
+_MEMORY_HINT = "lower training.micro_batch_tokens or training.batch_tokens, set training.remat=true, or raise mesh.fsdp"
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def bytes_needed(compiled: Any) -> int:
+    """What a compiled function takes on each device, its arguments included."""
+    sizes = compiled.memory_analysis()
+    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + outputs + sizes.temp_size_in_bytes
+
+
+def bytes_available() -> float | None:
+    """On each device."""
+    device = jax.local_devices()[0]
+    if device.platform != "cpu":
+        return (device.memory_stats() or {}).get("bytes_limit")
+    limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
+    texts = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    limits += [int(text) for text in texts if text.isdigit()]
+    return min(limit for limit in limits if limit > 0) / jax.local_device_count()
+
+
+def check_memory(needed: int) -> None:
+    """Refuses a step that cannot fit. On a CPU, the system would kill the process without a word."""
+    available = bytes_available()
+    if available and needed > available:
+        raise InputError(
+            f"a step needs {needed / 1e9:.1f} GB of memory on each device, which has {available / 1e9:.1f}; "
+            + _MEMORY_HINT
+        )
+
+
+@contextlib.contextmanager
+def explained_failures() -> Iterator[None]:
+    """Turns the runtime's errors for want of memory, or of another process, into messages that name the mend."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise InputError(
+                f"the device ran out of memory; {_MEMORY_HINT}; if it was validating, lower validation.batch_size"
+            ) from error
+        if any(library in str(error) for library in ("Gloo", "NCCL")):
+            raise ConnectionError(f"lost contact with another process; start all again to resume ({error})") from error
+        raise
