@@ -46,6 +46,4 @@ checkpoint:
   every_steps: 500
 
 decoding:
-  beam_size: 8
-  length_penalty: 1.2
-  exact_stopping: true
+  length_penalty: 2.5
