@@ -25,7 +25,7 @@ def train_on(tiny_config, tmp_path, command, use_devices):
 
 def test_every_mesh_follows_one_device_and_each_device_holds_only_its_share(train_on, monkeypatch):
     states, finish = [], loop.Loop._finish
-    monkeypatch.setattr(loop.Loop, "_finish", lambda self: states.append(self.state) or finish(self))
+    monkeypatch.setattr(loop.Loop, "_finish", lambda self: states.append(self.parts.state) or finish(self))
     settings = ["training.max_steps=60", "training.average_decay=0.9", "training.learning_rate=0.003"]
     expected = losses(train_on("one", (1, 1, 1), *settings))
     for shape in MESHES:
