@@ -83,6 +83,7 @@ def test_an_ambiguous_file_names_the_key_that_settles_it(tmp_path, name, text, s
     ("name", "text", "columns", "message"),
     [
         ("a.csv", "source,target\nA.,B.\nYes, sir.,Ja.\n", None, "line 3: 3 cell"),
+        ("a.csv", "source,target\rA.,B.\r", None, "a CR alone"),
         ("a.tsv", "A.\tB.\nC.\tD.\nE.\n", None, "line 3: 1 cell"),
         ("a.csv", 'A.,B.\n"C.,D.\nE.,F.\n', None, "line 2: unexpected end"),
         ("a.tsv", "A.\tB.\tC.\n", None, r"3 columns.*data\.train\.columns"),

@@ -100,6 +100,8 @@ class Table:
                 start = reader.line_num + 1
         except csv.Error as error:
             problem = str(error).split(" - ")[0]
+            if problem.startswith("new-line"):
+                raise self._fault(start, "a CR alone does not end a line; save the file with LF or CRLF") from error
             raise self._fault(start, f"{problem}; if its quotes are text, set {self.key}.quoted=false") from error
 
     def _find_separator(self) -> str:
@@ -160,7 +162,7 @@ class Table:
                 fields = dict(_flattened(json.loads(text)))
                 json.dumps(fields, ensure_ascii=False).encode()  # An escape can spell half a character.
             except (ValueError, RecursionError) as error:
-                raise self._fault(line, f"not one whole JSON value ({error})") from error
+                raise self._fault(line, f"not one whole JSON value, as each line must be ({error})") from error
             columns = self.columns or _usual_columns([name.split(".")[-1] for name in fields])
             if not columns:
                 raise self._fault(line, f"choose two of the fields {list(fields)} with {self.key}.columns")
