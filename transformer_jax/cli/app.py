@@ -24,7 +24,7 @@ for command in (
 
 @app.callback(invoke_without_command=True)
 def _start(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print it and exit.")] = False
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
     """Train and run encoder-decoder Transformers in JAX."""
     if version:
@@ -54,7 +54,7 @@ def run(arguments: Sequence[str]) -> int:
             log.error("%s", error)
             return 2
         except typer.TyperException as error:
-            log.error("%s", error.format_message())
+            log.error("%s (see --help)", " ".join(error.format_message().split()))
             return 2
         except OSError as error:
             log.error("%s", error)

@@ -19,7 +19,7 @@ def check(
         Argument(metavar="[CONFIG] [KEY=VALUE]... | MODEL", help="What `train` takes, or what `translate` takes."),
     ],
 ) -> None:
-    """Report on a config's data, memory and time before a long run, or verify a model."""
+    """Report on a config before a long run, or verify a model."""
     first = Path(arguments[0]).expanduser()
     names_a_config = first.is_file() or first.suffix in (".yaml", ".yml") or "=" in arguments[0]
     if len(arguments) == 1 and (first.is_dir() or not names_a_config):

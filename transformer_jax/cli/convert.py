@@ -56,5 +56,8 @@ def export(
     bundle = read_bundle(model, step)
     (export_ctranslate2 if format == "ctranslate2" else export_huggingface)(bundle, out)
     log.info("Wrote %s", out)
+    if format == "ctranslate2":
+        search = f"beam_size={bundle.decoding.beam_size}, length_penalty={bundle.decoding.length_penalty}"
+        log.info("The format stores no search settings; pass %s to translate_batch", search)
     if bundle.tokenizer and bundle.tokenizer.source_prefix:
         log.warning("the format stores no source prefix; start each source with '%s '", bundle.tokenizer.source_prefix)

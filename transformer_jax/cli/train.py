@@ -22,7 +22,11 @@ def train(
     num_processes: Annotated[int | None, Option(help="How many there are.")] = None,
     process_id: Annotated[int | None, Option(help="This one's number, from 0.")] = None,
 ) -> None:
-    """Train a model; run it again to resume. With no config and no data.train, train the built-in demo."""
+    """Train a model; run it again to resume.
+
+    For your own pairs: `train data.train=pairs.csv output_dir=runs/mine`. The manual's reference lists every key.
+    With no config and no data.train, it trains the built-in demo.
+    """
     from transformer_jax.training import hosts
 
     if distributed or (coordinator, num_processes, process_id) != (None, None, None):

@@ -34,7 +34,7 @@ def translate(
     output: Output = None,
     n_best: Annotated[int | None, Option(help="Write JSON Lines with this many hypotheses and their scores.")] = None,
 ) -> None:
-    """Write one line for each line read."""
+    """Translate standard input or a file, line by line."""
     input = None if str(input) == "-" else input
     lines = read_lines(input) if input else decode_lines(sys.stdin.buffer, "standard input")
     # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
@@ -103,7 +103,7 @@ def score(
     target: Annotated[Path, Option(help="The translations to score, line by line.")],
     output: Output = None,
 ) -> None:
-    """Write the log-probability of each given pair and of its tokens, as JSON Lines."""
+    """Write each pair's log-probability, and its tokens', as JSON Lines."""
     sources, targets = read_aligned(source, target)
     with line_writer(output, source, target) as write:
         scored = loading.load(model).score(sources, targets)

@@ -40,7 +40,8 @@ def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
             # Files joined with `cat` have a byte order mark at the start of any line.
             line = raw.decode().lstrip("\ufeff")
         except UnicodeDecodeError as error:
-            raise InputError(f"{name}, line {number}: not valid UTF-8; save the file as UTF-8") from error
+            mend = 'save the file as UTF-8, and a spreadsheet as "CSV UTF-8"'
+            raise InputError(f"{name}, line {number}: not valid UTF-8; {mend}") from error
         if line:
             yield line.removesuffix("\n").removesuffix("\r")
 

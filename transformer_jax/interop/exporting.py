@@ -39,12 +39,15 @@ def plain_weights(bundle: Bundle) -> tuple[TransformerConfig, Tensors, BaseToken
 def require(config: TransformerConfig, target: str, **allowed: Any) -> None:
     """Refuses a model unless each named option has the allowed value, or one of a tuple of them."""
     actual = {**vars(config), "final_norm": config.has_final_norm, "d_head": config.head_width}
-    for option, values in allowed.items():
-        values = values if isinstance(values, tuple) else (values,)
-        if actual[option] not in values:
-            raise InputError(
-                f"{target} cannot express model.{option}={actual[option]}; it needs {' or '.join(map(str, values))}"
-            )
+    choices = {option: values if isinstance(values, tuple) else (values,) for option, values in allowed.items()}
+    if faults := [
+        f"model.{option}={actual[option]} (it needs {' or '.join(map(str, values))})"
+        for option, values in choices.items()
+        if actual[option] not in values
+    ]:
+        raise InputError(
+            f"{target} cannot express {', '.join(faults)}; try the other format, or train with those values"
+        )
 
 
 def vocabulary(tokenizer: BaseTokenizer, size: int) -> list[str]:

@@ -50,6 +50,7 @@ def assemble(blueprint: Blueprint, corpora: list[Trainable], mesh: Mesh) -> Asse
         balance_weight=training.balance_weight,
         mesh=mesh,
     )
+    log.info("Compiling the step")
     with progress_bar("Compiling", None):
         compiled = compile_step(step, model, like, feed)
         state, best = restore(blueprint.checkpoint, like) if blueprint.checkpoint else (maker.fresh(like), None)

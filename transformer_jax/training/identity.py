@@ -30,8 +30,8 @@ _FREE_KEYS = ("model.dropout", "model.attention_dropout", "model.token_dropout")
 def require_same_run(record: dict, settings: dict, corpora: dict) -> None:
     """`settings` is the resolved config, and `corpora` has the text's fingerprints."""
     then, now = _identity(record["config"], record["corpora"]), _identity(settings, corpora)
-    # A changed key is named first, because it may be why the text differs.
-    for key in sorted(then.keys() | now.keys(), key=lambda key: key.startswith("the ")):
+    # Causes come before effects: keys, then the training text, then the validation set that may be split off it.
+    for key in sorted(then.keys() | now.keys(), key=lambda key: (key.startswith("the "), key)):
         if then.get(key) != now.get(key):
             change = "has changed" if key.startswith("the ") else f"was {then.get(key)}, not {now.get(key)}"
             raise InputError(

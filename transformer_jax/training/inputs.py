@@ -53,8 +53,6 @@ class Inputs:
         if emptied := [corpus.name for corpus in train if not corpus.size]:
             raise InputError(f"data.split leaves {emptied[0]} no pair to train on; lower data.split.valid or .test")
         held_out = {name: part for name, part in zip(("test", "valid"), parts, strict=True) if part}
-        for name, part in held_out.items():
-            log.info("Held out %d pairs as split/%s.source and split/%s.target", part.size, name, name)
         return cls(train, valid or held_out.get("valid"), held_out, read - total)
 
     @property
@@ -65,6 +63,7 @@ class Inputs:
         for name, corpus in self.held_out.items():
             for side, lines in zip(("source", "target"), zip(*corpus, strict=True), strict=True):
                 write_whole(run / "split" / f"{name}.{side}", encode_lines(lines))
+            log.info("Held out %d pairs as split/%s.source and split/%s.target", corpus.size, name, name)
 
     def train_tokenizer(self, config: RunConfig) -> Tokenizer:
         settings = config.tokenizer
@@ -89,6 +88,7 @@ class Inputs:
                     "the limit is the least of data.max_length, model.max_len and training.batch_tokens"
                 )
             log.info("%s: %s", corpus.name, trainable)
+            log.info("Its first source is %.60r, and its first target %.60r", *next(iter(corpus)))
             corpora.append(trainable)
         return corpora
 

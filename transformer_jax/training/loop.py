@@ -116,7 +116,8 @@ class Loop:
             rate = learning_rate(training, self.bundle.model.config.d_model, max(1, step - self.progress.skipped))
             record = self.meter.record() | {"learning_rate": float(rate), "epoch": delivery.after.epoch}
             self._note = f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s"
-            log.info("step %d of %d: %s", step, training.max_steps, self._note)
+            minutes = (training.max_steps - step) * delivery.target_tokens / record["tokens_per_second"] / 60
+            log.info("step %d of %d: %s, about %.0f min left", step, training.max_steps, self._note, minutes)
             self._log(step, record)
 
     def _log(self, step: int, record: dict[str, Any]) -> None:
