@@ -1,10 +1,12 @@
 """Telling glibc what to do with freed memory. With another C library, nothing happens."""
 
 import ctypes
+import mmap
 import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_NEVER, _MADV_HUGEPAGE = -1, 14
 
 
 def keep_freed_memory() -> None:
@@ -13,8 +15,21 @@ def keep_freed_memory() -> None:
     It changes the whole process, so only a command may call it. A user's own `MALLOC_*` settings win.
     """
     if _has_glibc() and not any(name.startswith("MALLOC_") for name in os.environ):
-        for setting, value in ((_M_TRIM_THRESHOLD, 2**31 - 1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
+        for setting, value in ((_M_TRIM_THRESHOLD, _NEVER), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(setting, value)
+
+
+def ask_for_huge_pages(size: int) -> None:
+    """For the next `size` bytes that the heap grows by, if it keeps freed memory. Untouched, they cost nothing.
+
+    A step walks through hundreds of megabytes, far more than the processor can map in small pages.
+    """
+    if _has_glibc():
+        glibc = ctypes.CDLL(None)
+        glibc.malloc.restype = ctypes.c_void_p
+        if block := glibc.malloc(ctypes.c_size_t(size)):
+            glibc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), ctypes.c_size_t(size), _MADV_HUGEPAGE)
+            glibc.free(ctypes.c_void_p(block))
 
 
 def release_freed_memory() -> None:

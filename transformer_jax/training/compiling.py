@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from transformer_jax.allocator import ask_for_huge_pages
 from transformer_jax.data.batches import Batch
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.training.feed import Feed
@@ -34,7 +35,11 @@ def compile_step(step: Any, model: Transformer, like: TrainState, feed: Feed) ->
     for batch in map(feed.abstract_batch, feed.batcher.shapes):
         program = programs[batch.tgt.shape] = step.lower(like, batch).compile(compiler_options(model))
         check_memory(bytes_needed(program))
-    return CompiledStep(programs)
+    compiled = CompiledStep(programs)
+    if jax.default_backend() == "cpu":
+        # Other arrays come to lie between one step's buffers and the next's, so the heap outgrows one step.
+        ask_for_huge_pages(3 * compiled.bytes_needed)
+    return compiled
 
 
 def compiler_options(model: Transformer) -> dict[str, Any]:
