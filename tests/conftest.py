@@ -1,11 +1,16 @@
+import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
 
 # Set before JAX is imported, and passed on to the commands that tests start. Compiling dominates the
-# suite, so it is cached and not optimised.
+# suite, so it is cached and not optimised. The older code generator, where XLA has it, takes half the time.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0"
+    + (" --xla_cpu_use_fusion_emitters=false" if importlib.metadata.version("jaxlib").startswith("0.10.") else ""),
+)
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("MPLCONFIGDIR", str(Path(tempfile.gettempdir()) / "transformer-jax-tests-matplotlib"))
@@ -95,6 +100,11 @@ training: {{max_steps: 6, batch_tokens: 256, warmup_steps: 5, learning_rate: 1e-
 decoding: {{beam_size: 1, max_length: 16}}
 """)
     return path
+
+
+def pytest_collection_modifyitems(items):
+    """The training tests are the longest. Begun last, they would leave one worker idle at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "training")
 
 
 def pytest_runtest_setup(item):
