@@ -45,14 +45,14 @@ def our_trainer(settings, sources, targets):
     import jax
 
     import transformer_jax as tj
-    from transformer_jax.allocator import keep_freed_memory
     from transformer_jax.checkpoints.description import Bundle
     from transformer_jax.data.batches import Batcher
     from transformer_jax.data.encoded import EncodedCorpus, Sentences
+    from transformer_jax.runtime.allocator import keep_freed_memory
+    from transformer_jax.runtime.devices import fit_to_device, shortest_row
     from transformer_jax.training.compiling import compile_step
     from transformer_jax.training.config import RunConfig
     from transformer_jax.training.feed import Feed
-    from transformer_jax.training.hardware import fit_to_device, shortest_row
     from transformer_jax.training.optimizer import make_optimizer
     from transformer_jax.training.state import StateMaker
 

@@ -19,17 +19,17 @@ from .model.embeddings import PositionalEncoding as PositionalEncoding
 from .model.embeddings import TokenEmbedding as TokenEmbedding
 from .model.embeddings import TransformerEmbedding as TransformerEmbedding
 from .model.embeddings import sinusoidal_positions as sinusoidal_positions
-from .model.experts import MixtureOfExperts as MixtureOfExperts
 from .model.feed_forward import FeedForward as FeedForward
 from .model.layers import DecoderLayer as DecoderLayer
 from .model.layers import EncoderLayer as EncoderLayer
 from .model.stacks import Decoder as Decoder
 from .model.stacks import Encoder as Encoder
 from .model.transformer import Transformer as Transformer
-from .sharding import SHARDING_RULES as SHARDING_RULES
-from .sharding import make_mesh as make_mesh
-from .sharding import shardings as shardings
-from .training.loss import cross_entropy as cross_entropy
+from .model.variants.experts import MixtureOfExperts as MixtureOfExperts
+from .ops.loss import cross_entropy as cross_entropy
+from .runtime.sharding import SHARDING_RULES as SHARDING_RULES
+from .runtime.sharding import make_mesh as make_mesh
+from .runtime.sharding import shardings as shardings
 from .training.step import TrainState as TrainState
 from .training.step import make_train_step as make_train_step
 

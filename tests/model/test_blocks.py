@@ -9,8 +9,8 @@ from tests import formulas
 from tests.commands import assert_trees_close
 from tests.models import SIZES, random_ids, random_variables, random_vectors
 from transformer_jax.model.attention import attention_weights
-from transformer_jax.model.dropout import Dropout
-from transformer_jax.model.linear import project
+from transformer_jax.ops.dropout import Dropout
+from transformer_jax.ops.linear import project
 
 CONFIG = tj.TransformerConfig(**SIZES)
 X, MEMORY, IDS = random_vectors(2, 5, 16), random_vectors(2, 7, 16, seed=1), random_ids(2, 5)

@@ -11,7 +11,8 @@ import transformer_jax as tj
 from tests import formulas
 from tests.commands import VALID, assert_trees_equal, losses, records, saved_state, write_pairs
 from tests.models import VARIANTS
-from transformer_jax.training import feed, loop, memory, validation
+from transformer_jax.runtime import memory
+from transformer_jax.training import feed, loop, validation
 
 
 def test_a_run_folder_has_what_the_manual_says(trained_run):

@@ -11,8 +11,8 @@ from transformer_jax.data.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.front_ends import Bert, Gpt2, Vit
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.model.variants.front_ends import Bert, Gpt2, Vit
 
 FORMAT_VERSION = 1
 

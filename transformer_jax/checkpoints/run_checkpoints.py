@@ -19,7 +19,7 @@ from transformer_jax.checkpoints.store import Checkpoint, saved_steps
 from transformer_jax.checkpoints.tensor_files import read_json
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
-from transformer_jax.model.adapters import combine
+from transformer_jax.model.variants.lora import combine
 
 RECORD = "run"
 RUN_MARKER = "run.json"

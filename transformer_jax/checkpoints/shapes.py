@@ -8,8 +8,8 @@ import jax
 
 from transformer_jax.checkpoints.description import Model
 from transformer_jax.errors import InputError
-from transformer_jax.model.front_ends import Gpt2, Vit, example_inputs
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.model.variants.front_ends import Gpt2, Vit, example_inputs
 
 _FEWEST_TENSORS_IN_A_LAYER = 4
 

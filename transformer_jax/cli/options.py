@@ -34,7 +34,7 @@ class ModelOptions:
 
     def load(self, model: str) -> "Translator":
         from transformer_jax.inference.translator import Translator
-        from transformer_jax.sharding import make_mesh
+        from transformer_jax.runtime.sharding import make_mesh
 
         try:
             axes = (

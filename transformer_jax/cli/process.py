@@ -5,7 +5,7 @@ import sys
 
 import platformdirs
 
-from transformer_jax.allocator import keep_freed_memory
+from transformer_jax.runtime.allocator import keep_freed_memory
 
 
 def tune_process() -> None:

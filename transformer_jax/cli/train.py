@@ -27,7 +27,7 @@ def train(
     For your own pairs: `train data.train=pairs.csv output_dir=runs/mine`. The manual's reference lists every key.
     With no config and no data.train, it trains the built-in demo.
     """
-    from transformer_jax.training import hosts
+    from transformer_jax.runtime import hosts
 
     if distributed or (coordinator, num_processes, process_id) != (None, None, None):
         hosts.join_cluster(coordinator, num_processes, process_id)

@@ -10,12 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
-from transformer_jax import sharding
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.search import advance
 from transformer_jax.decoding.state import Goals, Hypotheses, SearchState, initial_state, where_sentences
 from transformer_jax.model.cache import DecodingCache, KeyValues
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.runtime import sharding
 
 Memories = tuple[tuple[KeyValues, ...], ...]  # For each model, for each layer.
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer_jax import sharding
 from transformer_jax.data.base_tokenizer import pad
 from transformer_jax.decoding.slot_steps import Program, mean_probability
 from transformer_jax.decoding.slots import ladder
 from transformer_jax.errors import InputError
+from transformer_jax.runtime import sharding
 
 _BATCH_TOKENS = 1024
 

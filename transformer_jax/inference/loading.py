@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from transformer_jax import sharding
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.model_folder import CONFIG, is_model_folder, read_model_folder
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.interop.huggingface_import import import_model
+from transformer_jax.runtime import sharding
 
 
 def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -> tuple[Any, dict, Any]:

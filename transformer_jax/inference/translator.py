@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from transformer_jax import sharding
 from transformer_jax.checkpoints.description import check_tokenizer
 from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
@@ -22,6 +21,7 @@ from transformer_jax.inference.forced_scoring import token_scores
 from transformer_jax.inference.loading import load_bundle
 from transformer_jax.inference.requests import Glossary, encode_sources, make_requests, name_lines
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.runtime import sharding
 
 # How many hypotheses a step should have so that its products run near the device's full rate.
 _ACCELERATOR_ROWS = 2048

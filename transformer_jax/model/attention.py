@@ -8,11 +8,11 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.model.cache import KeyValues
 from transformer_jax.model.config import check_heads
-from transformer_jax.model.dropout import Dropout
-from transformer_jax.model.fused_attention import Backend, fused_attention
-from transformer_jax.model.linear import Linear
-from transformer_jax.model.masks import Mask, checked_mask
-from transformer_jax.model.relative_positions import Bias, rotate
+from transformer_jax.model.variants.relative_bias import Bias, rotate
+from transformer_jax.ops.attention_kernels import Backend, fused_attention
+from transformer_jax.ops.dropout import Dropout
+from transformer_jax.ops.linear import Linear
+from transformer_jax.ops.masks import Mask, checked_mask
 
 Weights = Float[Array, "batch heads queries keys"]
 

@@ -11,7 +11,7 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer_jax.model.masks import Mask
+from transformer_jax.ops.masks import Mask
 
 
 class KeyValues(struct.PyTreeNode):

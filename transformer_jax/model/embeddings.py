@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import Positions
-from transformer_jax.model.dropout import Dropout
+from transformer_jax.ops.dropout import Dropout
 
 
 class TokenEmbedding(nn.Module):

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from transformer_jax.model.config import Activation
-from transformer_jax.model.linear import Linear
+from transformer_jax.ops.linear import Linear
 
 _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "relu": nn.relu,

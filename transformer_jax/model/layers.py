@@ -10,13 +10,13 @@ from jaxtyping import Array, Float
 from transformer_jax.model.attention import MultiHeadAttention
 from transformer_jax.model.cache import DecodingCache, KeyValues
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.dropout import Dropout
-from transformer_jax.model.experts import MixtureOfExperts
 from transformer_jax.model.feed_forward import FeedForward
-from transformer_jax.model.fused_attention import Backend
-from transformer_jax.model.masks import Mask, visible_keys, with_causality
-from transformer_jax.model.norm import new_norm
-from transformer_jax.model.relative_positions import Bias
+from transformer_jax.model.variants.experts import MixtureOfExperts
+from transformer_jax.model.variants.relative_bias import Bias
+from transformer_jax.ops.attention_kernels import Backend
+from transformer_jax.ops.dropout import Dropout
+from transformer_jax.ops.masks import Mask, visible_keys, with_causality
+from transformer_jax.ops.norm import new_norm
 
 Vectors = Float[Array, "batch length d_model"]
 Memory = Float[Array, "batch source d_model"]

@@ -8,11 +8,11 @@ from jaxtyping import Array
 from transformer_jax.errors import InputError
 from transformer_jax.model.cache import DecodingCache, KeyValues
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.fused_attention import Backend
 from transformer_jax.model.layers import Beams, DecoderLayer, EncoderLayer, Memory, Vectors
-from transformer_jax.model.masks import Mask
-from transformer_jax.model.norm import new_norm
-from transformer_jax.model.relative_positions import Bias, RelativeBias
+from transformer_jax.model.variants.relative_bias import Bias, RelativeBias
+from transformer_jax.ops.attention_kernels import Backend
+from transformer_jax.ops.masks import Mask
+from transformer_jax.ops.norm import new_norm
 
 
 class _Stack(nn.Module):

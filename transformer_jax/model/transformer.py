@@ -9,12 +9,12 @@ from transformer_jax.errors import InputError
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbedding
-from transformer_jax.model.fused_attention import Backend
 from transformer_jax.model.layers import Memory, Vectors
-from transformer_jax.model.linear import project
-from transformer_jax.model.masks import Segments, segment_mask, segment_positions
-from transformer_jax.model.norm import new_norm
 from transformer_jax.model.stacks import Decoder, Encoder
+from transformer_jax.ops.attention_kernels import Backend
+from transformer_jax.ops.linear import project
+from transformer_jax.ops.masks import Segments, segment_mask, segment_positions
+from transformer_jax.ops.norm import new_norm
 
 Ids = Int[Array, "batch length"]
 IsReal = Shaped[Array, "batch length"]

@@ -8,10 +8,10 @@ from jax.sharding import Mesh
 from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.data.encoded import Trainable
 from transformer_jax.progress import log, progress_bar
+from transformer_jax.runtime.devices import fit_to_device
 from transformer_jax.training.blueprint import Blueprint
 from transformer_jax.training.compiling import CompiledStep, compile_step
 from transformer_jax.training.feed import Feed
-from transformer_jax.training.hardware import fit_to_device
 from transformer_jax.training.inputs import make_batcher
 from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.state import StateMaker, restore

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from transformer_jax.allocator import ask_for_huge_pages
 from transformer_jax.data.batches import Batch
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.runtime.allocator import ask_for_huge_pages
+from transformer_jax.runtime.memory import bytes_needed, check_memory
 from transformer_jax.training.feed import Feed
-from transformer_jax.training.memory import bytes_needed, check_memory
 from transformer_jax.training.step import TrainState
 
 

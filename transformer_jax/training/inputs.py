@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from pathlib import Path
 
-from transformer_jax.allocator import release_freed_memory
 from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.data.batches import Batcher
 from transformer_jax.data.corpus import Corpus
@@ -18,8 +17,9 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log, progress_bar
+from transformer_jax.runtime.allocator import release_freed_memory
+from transformer_jax.runtime.devices import shortest_row
 from transformer_jax.training.config import Data, Files, RunConfig
-from transformer_jax.training.hardware import shortest_row
 
 _SYNTHETIC_PAIRS = 8100
 _FEWEST_TO_SPLIT = 200

@@ -12,9 +12,9 @@ from transformer_jax.checkpoints import model_folder
 from transformer_jax.checkpoints.run_checkpoints import RECORD
 from transformer_jax.checkpoints.store import CheckpointWriter
 from transformer_jax.errors import InputError
-from transformer_jax.model.adapters import combine
+from transformer_jax.model.variants.lora import combine
 from transformer_jax.progress import log, progress_bar
-from transformer_jax.training import hosts
+from transformer_jax.runtime import hosts
 from transformer_jax.training.assembly import Assembly
 from transformer_jax.training.blueprint import Blueprint
 from transformer_jax.training.config import RunConfig

@@ -14,7 +14,7 @@ from transformer_jax.checkpoints.run_checkpoints import RUN_MARKER, checkpoints_
 from transformer_jax.data.tokenizer import FILE_NAME
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
-from transformer_jax.training import hosts
+from transformer_jax.runtime import hosts
 from transformer_jax.training.config import RunConfig
 from transformer_jax.training.metrics import METRICS
 

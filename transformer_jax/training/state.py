@@ -7,13 +7,13 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from transformer_jax import sharding
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.shapes import weight_shapes
 from transformer_jax.checkpoints.store import Checkpoint
 from transformer_jax.data.batches import Position
-from transformer_jax.model.adapters import add_lora, freeze
-from transformer_jax.model.front_ends import example_inputs
+from transformer_jax.model.variants.front_ends import example_inputs
+from transformer_jax.model.variants.lora import add_lora, freeze
+from transformer_jax.runtime import sharding
 from transformer_jax.training.config import RunConfig
 from transformer_jax.training.step import TrainState
 

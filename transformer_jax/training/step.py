@@ -10,11 +10,11 @@ import optax
 from flax import struct
 from jax.sharding import Mesh
 
-from transformer_jax import sharding
 from transformer_jax.data.batches import Batch
-from transformer_jax.model.adapters import combine
 from transformer_jax.model.transformer import Transformer
-from transformer_jax.training.loss import cross_entropy
+from transformer_jax.model.variants.lora import combine
+from transformer_jax.ops.loss import cross_entropy
+from transformer_jax.runtime import sharding
 
 
 class TrainState(struct.PyTreeNode):

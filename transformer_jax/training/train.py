@@ -7,19 +7,19 @@ import json
 import jax
 from jax.sharding import Mesh
 
-from transformer_jax import sharding
 from transformer_jax.checkpoints import model_folder
 from transformer_jax.checkpoints.run_checkpoints import new_record, read_model
 from transformer_jax.checkpoints.store import CheckpointWriter
 from transformer_jax.progress import log
-from transformer_jax.training import hosts, run_folder
+from transformer_jax.runtime import hosts, sharding
+from transformer_jax.runtime.memory import explained_failures
+from transformer_jax.training import run_folder
 from transformer_jax.training.assembly import assemble
 from transformer_jax.training.blueprint import Blueprint, resolved
 from transformer_jax.training.config import RunConfig
 from transformer_jax.training.flops import peak_flops
 from transformer_jax.training.inputs import Inputs
 from transformer_jax.training.loop import Loop, Outcome, is_finished
-from transformer_jax.training.memory import explained_failures
 from transformer_jax.training.meter import Meter
 from transformer_jax.training.metrics import MetricsLog
 from transformer_jax.training.validation import Validator

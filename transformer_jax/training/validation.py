@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from transformer_jax import sharding
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.data.batches import Batch, Batcher
 from transformer_jax.data.corpus import Pair
@@ -17,9 +16,10 @@ from transformer_jax.data.encoded import EncodedCorpus
 from transformer_jax.inference.evaluation import choose_bleu_tokenizer, evaluate
 from transformer_jax.inference.translator import SteadyTranslator
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.ops.loss import token_losses
+from transformer_jax.runtime import sharding
 from transformer_jax.training.config import Validation
 from transformer_jax.training.feed import Feed
-from transformer_jax.training.loss import token_losses
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,8 @@ from tests.models import SIZES
 from transformer_jax.checkpoints.shapes import weight_shapes
 from transformer_jax.decoding import slot_steps
 from transformer_jax.decoding.slots import goals_of
-from transformer_jax.training import compiling, flops, hardware
+from transformer_jax.runtime import devices as hardware
+from transformer_jax.training import compiling, flops
 from transformer_jax.training.config import Training
 from transformer_jax.training.config_file import read_config
 from transformer_jax.training.optimizer import make_optimizer

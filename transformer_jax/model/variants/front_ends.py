@@ -10,14 +10,14 @@ from jaxtyping import Array, Float
 from transformer_jax.errors import InputError
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.dropout import Dropout
 from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding, TransformerEmbedding
 from transformer_jax.model.layers import Vectors
-from transformer_jax.model.linear import Linear, project
-from transformer_jax.model.masks import segment_mask
-from transformer_jax.model.norm import new_norm
 from transformer_jax.model.stacks import Decoder, Encoder
 from transformer_jax.model.transformer import Ids, IsReal
+from transformer_jax.ops.dropout import Dropout
+from transformer_jax.ops.linear import Linear, project
+from transformer_jax.ops.masks import segment_mask
+from transformer_jax.ops.norm import new_norm
 
 
 class Bert(nn.Module):

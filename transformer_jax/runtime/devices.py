@@ -11,8 +11,8 @@ import numpy as np
 from transformer_jax.errors import InputError
 from transformer_jax.model.attention import MultiHeadAttention
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.fused_attention import Backend
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.ops.attention_kernels import Backend
 from transformer_jax.training.config import Training
 
 _CPU_INFO = Path("/proc/cpuinfo")

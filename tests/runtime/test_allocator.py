@@ -8,7 +8,7 @@ import pytest
 KEYS = ("Size:", "Rss:", "VmFlags:")
 # In a process of its own, because the settings last.
 SCRIPT = """
-from transformer_jax.allocator import ask_for_huge_pages, keep_freed_memory
+from transformer_jax.runtime.allocator import ask_for_huge_pages, keep_freed_memory
 keep_freed_memory()
 ask_for_huge_pages(2**62)  # More than there is, which is no error.
 ask_for_huge_pages(3 * 2**30)

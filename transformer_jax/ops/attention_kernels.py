@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer_jax.model.cache import KeyValues
-from transformer_jax.model.masks import Mask, checked_mask
-from transformer_jax.model.relative_positions import Bias
+from transformer_jax.model.variants.relative_bias import Bias
+from transformer_jax.ops.masks import Mask, checked_mask
 
 Backend = Literal["plain", "cudnn", "xla"]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.model.feed_forward import FeedForward
-from transformer_jax.model.linear import Linear
+from transformer_jax.ops.linear import Linear
 
 
 class MixtureOfExperts(nn.Module):

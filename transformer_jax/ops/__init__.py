@@ -1,0 +1,1 @@
+"""How the model is made fast. Each operation is tested against its plain formula."""

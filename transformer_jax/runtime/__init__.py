@@ -1,0 +1,1 @@
+"""Devices, meshes, hosts and memory. The model knows nothing of them."""
