@@ -22,7 +22,6 @@ model:
 training:
   max_steps: 100000
   batch_tokens: 25000
-  micro_batch_tokens: 6400  # Raise it as far as your devices' memory allows.
   optimizer: adam
   schedule: inverse_sqrt
   warmup_steps: 4000

@@ -84,9 +84,9 @@ def test_a_sound_model_passes(variant, tmp_path, command):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "topic"),
     [
-        (transformer, "segment_mask", lambda queries, keys: None, "Padding"),
-        (layers, "with_causality", lambda mask, shape: mask, "Causality"),
-        (DecodingCache, "history_with_this_step", lambda cache: cache.history | True, "Cache"),
+        (transformer, "StructuredMask", lambda *_, **__: None, "Padding"),
+        (layers, "with_causality", lambda mask: mask, "Causality"),
+        (DecodingCache, "begin_step", lambda cache, *_: cache.replace(history=cache.history | True), "Cache"),
     ],
 )
 def test_each_fault_in_the_model_fails_its_check(trained_run, command, monkeypatch, owner, name, fault, topic):

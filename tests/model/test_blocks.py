@@ -8,9 +8,11 @@ import transformer_jax as tj
 from tests import formulas
 from tests.commands import assert_trees_close
 from tests.models import SIZES, random_ids, random_variables, random_vectors
-from transformer_jax.model.attention import attention_weights
+from transformer_jax.model.attention import attend
+from transformer_jax.model.cache import KeyValues
+from transformer_jax.ops.activations import relu
 from transformer_jax.ops.dropout import Dropout
-from transformer_jax.ops.linear import project
+from transformer_jax.ops.products import project
 
 CONFIG = tj.TransformerConfig(**SIZES)
 X, MEMORY, IDS = random_vectors(2, 5, 16), random_vectors(2, 7, 16, seed=1), random_ids(2, 5)
@@ -119,10 +121,10 @@ def test_the_hand_written_derivatives_are_autodiffs(differentiate):
     mask = np.tri(3, k=-1, dtype=bool)[None, None]  # The first query sees nothing.
 
     def ours(x, kernel):
-        return attention_weights(project(x, kernel, None, jnp.float32), x.mT, mask)
+        return attend(relu(project(x, kernel, None, jnp.float32)), KeyValues(x.mT, x), mask, None, 0.5)[1]
 
     def plain(x, kernel):
-        return jax.nn.softmax(jnp.where(mask, x @ kernel @ x.mT / 2, -1e9)) * mask
+        return jax.nn.softmax(jnp.where(mask, jax.nn.relu(x @ kernel) @ x.mT / 2, -1e9)) * mask
 
     inputs = random_vectors(1, 1, 3, 4), random_vectors(4, 4)
     assert_trees_close(*(jax.jit(differentiate(f, (0, 1)))(*inputs) for f in (ours, plain)))

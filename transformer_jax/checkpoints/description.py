@@ -20,7 +20,7 @@ Model = Transformer | Bert | Gpt2 | Vit
 
 _FAMILIES: dict[str, Callable[..., Model]] = {"transformer": Transformer, "bert": Bert, "gpt2": Gpt2, "vit": Vit}
 _TOKENIZERS = {kind.kind: kind for kind in (Tokenizer, JsonTokenizer, MarianTokenizer)}
-_NOT_SAVED = ("config", "dtype", "attention_backend", "remat", "parent", "name")
+_NOT_SAVED = ("config", "dtype", "attention_backend", "remat", "activation_dtype", "scan_layers", "parent", "name")
 
 
 class Bundle(NamedTuple):

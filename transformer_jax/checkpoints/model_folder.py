@@ -13,6 +13,7 @@ from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, read_bytes, staged
+from transformer_jax.ops.scanned_weights import unstack_layers
 from transformer_jax.runtime import sharding
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -35,12 +36,13 @@ def save(
     description = describe(model, tokenizer, decoding or defaults_of(tokenizer))
     if "params" not in variables:
         raise InputError('variables must be what model.init returns: {"params": ...}')
-    check_tensors(shapes_by_path(variables["params"]), shapes_by_path(weight_shapes(model)), "variables")
+    params = unstack_layers(variables["params"])
+    check_tensors(shapes_by_path(params), shapes_by_path(weight_shapes(model)), "variables")
     if folder.is_file() or (
         any((folder / name).exists() for name in (CONFIG, WEIGHTS)) and not is_model_folder(folder)
     ):
         raise InputError(f"{folder} holds files that are not a transformer-jax model; choose another folder")
-    weights = sharding.to_host(variables["params"])
+    weights = sharding.to_host(params)
     if jax.process_index() == 0:
         with staged(folder) as draft:
             draft.mkdir()

@@ -10,12 +10,21 @@ from transformer_jax.checkpoints.description import Model
 from transformer_jax.errors import InputError
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.front_ends import Gpt2, Vit, example_inputs
+from transformer_jax.ops.scanned_weights import unstack_layers
 
 _FEWEST_TENSORS_IN_A_LAYER = 4
 
 
-@functools.lru_cache(maxsize=4)
 def weight_shapes(model: Model) -> dict:
+    """As they are saved: with an entry for each layer."""
+    return unstack_layers(initial_shapes(model))
+
+
+@functools.lru_cache(maxsize=4)
+def initial_shapes(model: Model) -> dict:
+    """As `model.init` makes them."""
+    if isinstance(model, Transformer):  # A kernel adds no weight, and may need a device that is not here.
+        model = model.clone(attention_backend="plain")
     if model.config.has_sinusoids and not isinstance(model, Vit):  # Even tracing would compute the whole table.
         model = model.clone(config=dataclasses.replace(model.config, max_len=1))
     return jax.eval_shape(lambda: model.init(jax.random.key(0), *example_inputs(model)))["params"]

@@ -14,6 +14,7 @@ from orbax.checkpoint import v1 as ocp
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
+from transformer_jax.ops.scanned_weights import stack_layers_like, unstack_layers
 
 Tree = TypeVar("Tree")
 
@@ -27,13 +28,14 @@ def save_state(directory: PathLike, step: int, state: Any, *, overwrite: bool = 
         raise InputError(f"{directory} already has step {step}; pass overwrite=True to replace it")
     # Orbax refuses NumPy's scalars.
     state = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic) else leaf, state)
-    ocp.save_checkpointables(folder, {"state": {"tree": state}}, overwrite=overwrite)
+    ocp.save_checkpointables(folder, {"state": {"tree": unstack_layers(state)}}, overwrite=overwrite)
 
 
 def restore_state(directory: PathLike, like: Tree, step: int | None = None) -> Tree:
     """The latest checkpoint, or that of `step`, with the structure, dtypes and shardings of `like`.
 
-    `like` may hold `jax.ShapeDtypeStruct`s, and may lie on other devices than the saved tree did.
+    `like` may hold `jax.ShapeDtypeStruct`s, may lie on other devices than the saved tree did, and may have
+    its layers scanned or unrolled, whichever that tree had.
     """
     return Checkpoint(directory, step).read_trees({"state": {"tree": like}})["state"]["tree"]
 
@@ -73,13 +75,15 @@ class Checkpoint:
         )
 
     def read_trees(self, like: dict[str, Any]) -> dict[str, Any]:
-        for part, tree in like.items():
+        like = jax.tree.map(_target, like)
+        unrolled = unstack_layers(like)
+        for part, tree in unrolled.items():
             stored = jax.tree.map(
                 lambda leaf: jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf, tree
             )
             check_tensors(shapes_by_path(self.shapes(part)), shapes_by_path(stored), str(self.path / part))
         with self._reading():
-            return ocp.load_checkpointables(self.path, jax.tree.map(_target, like))
+            return stack_layers_like(like, ocp.load_checkpointables(self.path, unrolled))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -103,7 +107,7 @@ class CheckpointWriter:
     def save(self, step: int, parts: dict[str, Any]) -> None:
         """Returns once the arrays are copied, so they may be donated at once."""
         with self._writing():
-            self._checkpointer.save_checkpointables_async(step, parts, force=True)
+            self._checkpointer.save_checkpointables_async(step, unstack_layers(parts), force=True)
 
     def wait(self) -> None:
         with self._writing():

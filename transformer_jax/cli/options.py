@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -31,10 +31,14 @@ class ModelOptions:
     step: Step = None
     source_prefix: SourcePrefix = None
     mesh: Annotated[str | None, Option(help="Run on all devices, split as in data=2,tensor=4.")] = None
+    precision: Annotated[
+        Literal["auto", "float32", "bfloat16"],
+        Option(help="auto is bfloat16 on an accelerator that has it."),
+    ] = "auto"
 
     def load(self, model: str) -> "Translator":
         from transformer_jax.inference.translator import Translator
-        from transformer_jax.runtime.sharding import make_mesh
+        from transformer_jax.runtime.mesh import make_mesh
 
         try:
             axes = (
@@ -48,7 +52,12 @@ class ModelOptions:
                 error if isinstance(error, InputError) else InputError("--mesh takes data=N,fsdp=N,tensor=N")
             ) from None
         return Translator.load(
-            model, *(self.ensemble or ()), step=self.step, mesh=mesh, source_prefix=self.source_prefix
+            model,
+            *(self.ensemble or ()),
+            step=self.step,
+            mesh=mesh,
+            source_prefix=self.source_prefix,
+            precision=self.precision,
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
 from transformer_jax.data.encoded import EncodedCorpus, Sentences
-from transformer_jax.data.packing import BatchShape, choose_shape, choose_short_shape, pack
+from transformer_jax.data.packing import LENGTH_MULTIPLE, BatchShape, choose_shape, choose_short_shape, pack
 from transformer_jax.errors import InputError
 
 # An epoch is packed one window at a time, so that starting or resuming never waits for all of it.
@@ -63,6 +63,7 @@ class Batcher:
         seed: int = 0,
         weights: Sequence[float] | None = None,
         shortest_row: int | None = None,
+        length_multiple: int = LENGTH_MULTIPLE,
     ) -> None:
         self._corpora, self._start_id, self._seed = corpora, start_id, seed
         sizes = np.array([len(corpus) for corpus in corpora])
@@ -70,8 +71,9 @@ class Batcher:
         self._draws = sizes if weights is None else np.ceil(sizes.sum() * np.array(weights) / sum(weights)).astype(int)
         self._source_lengths = np.concatenate([corpus.source.lengths for corpus in corpora])
         self._target_lengths = np.concatenate([corpus.target.lengths for corpus in corpora])
-        full = choose_shape(self._source_lengths, self._target_lengths, batch_tokens)
-        short = shortest_row and choose_short_shape(self._source_lengths, self._target_lengths, full, shortest_row)
+        lengths = self._source_lengths, self._target_lengths
+        full = choose_shape(*lengths, batch_tokens, length_multiple)
+        short = shortest_row and choose_short_shape(*lengths, full, shortest_row, length_multiple)
         self.shapes = (full, short) if short else (full,)
         window = max(_WINDOW_PAIRS, _WINDOW_BATCHES * batch_tokens / self._target_lengths.mean())
         self._windows = max(1, int(self._draws.sum() / window))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from transformer_jax.decoding.search import advance
 from transformer_jax.decoding.state import Goals, Hypotheses, SearchState, initial_state, where_sentences
 from transformer_jax.model.cache import DecodingCache, KeyValues
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.ops.products import true_precision
 from transformer_jax.runtime import sharding
 
 Memories = tuple[tuple[KeyValues, ...], ...]  # For each model, for each layer.
@@ -29,6 +31,14 @@ class Program:
     start_id: int
     eos_id: int
     mesh: Mesh | None
+
+    def apply(self, variables: tuple, method: Any, *arguments: Sequence) -> list[Any]:
+        """`method` of each model. Each of `arguments` has a value for each model."""
+        results = []
+        for model, own, *values in zip(self.models, variables, *arguments, strict=True):
+            with true_precision(model.dtype):
+                results.append(model.apply(own, *values, method=method))
+        return results
 
 
 class Slots(NamedTuple):
@@ -55,11 +65,7 @@ def encode(program: Program, variables: tuple, src: Array, segments: Array) -> M
     def project(model: Transformer) -> tuple:
         return model.init_cache(model.encode(src, src_segments=segments), 1).memory
 
-    variables = sharding.gathered(variables, program.mesh)
-    memories: Any = tuple(
-        model.apply(own, method=project) for model, own in zip(program.models, variables, strict=True)
-    )
-    return sharding.split_rows(memories, program.mesh)
+    return sharding.split_rows(tuple(program.apply(sharding.gathered(variables, program.mesh), project)), program.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -94,7 +100,7 @@ def admit(program: Program, slots: Slots, memories: Memories, arrivals: Arrivals
 
         def copy(old: KeyValues, new: KeyValues) -> KeyValues:
             return KeyValues(
-                old.keys.at[slot].set(new.keys[row].take(tokens, axis=-1, mode="clip")),
+                old.transposed_keys.at[slot].set(new.transposed_keys[row].take(tokens, axis=-1, mode="clip")),
                 old.values.at[slot].set(new.values[row].take(tokens, axis=-2, mode="clip")),
             )
 
@@ -127,10 +133,10 @@ def decode(
         return (busy.sum() > until_busy) & ~(busy & (slots.search.step >= goals.prefix.shape[1])).any()
 
     def take_step(slots: Slots) -> Slots:
-        outputs: list[Any] = [
-            model.apply(own, slots.search.last_tokens, _at(cache, slots.search), method="decode_step")
-            for model, own, cache in zip(program.models, variables, slots.caches, strict=True)
-        ]
+        def step(model: Transformer, cache: DecodingCache) -> tuple:
+            return model.decode_step(slots.search.last_tokens, _at(cache, slots.search))
+
+        outputs = program.apply(variables, step, slots.caches)
         log_probs = mean_probability([logits for logits, _ in outputs])
         search, parents = advance(slots.search, log_probs, goals, program.options, program.eos_id, banned)
         return Slots(search, tuple(cache.follow(parents) for _, cache in outputs))
@@ -169,7 +175,7 @@ def _resize_all_but_layers(program: Program, slots: Slots, kept: Array, length: 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def _resize_layer(mesh: Mesh | None, layer: KeyValues, kept: Array, entries: int) -> KeyValues:
-    moved = KeyValues(_fit(layer.keys[kept], entries), _fit(layer.values[kept], entries, axis=-2))
+    moved = KeyValues(_fit(layer.transposed_keys[kept], entries), _fit(layer.values[kept], entries, axis=-2))
     return sharding.split_rows(moved, mesh)
 
 

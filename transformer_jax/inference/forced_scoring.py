@@ -44,7 +44,6 @@ def token_scores(
 @functools.partial(jax.jit, static_argnums=0)
 def _score(program: Program, variables: tuple, src: jax.Array, src_mask: jax.Array, labels: jax.Array) -> jax.Array:
     tgt = jnp.roll(labels, 1, axis=1).at[:, 0].set(program.start_id)
-    variables = sharding.gathered(variables, program.mesh)
-    logits: list = [model.apply(own, src, tgt, src_mask) for model, own in zip(program.models, variables, strict=True)]
+    logits = program.apply(sharding.gathered(variables, program.mesh), lambda model: model(src, tgt, src_mask))
     chosen = jnp.take_along_axis(mean_probability(logits), labels[..., None], axis=-1)[..., 0]
     return sharding.replicate(chosen, program.mesh)

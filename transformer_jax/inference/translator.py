@@ -21,7 +21,9 @@ from transformer_jax.inference.forced_scoring import token_scores
 from transformer_jax.inference.loading import load_bundle
 from transformer_jax.inference.requests import Glossary, encode_sources, make_requests, name_lines
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.ops.scanned_weights import unstack_layers
 from transformer_jax.runtime import sharding
+from transformer_jax.runtime.precision import Precision, rounded_weights, with_precision
 
 # How many hypotheses a step should have so that its products run near the device's full rate.
 _ACCELERATOR_ROWS = 2048
@@ -55,7 +57,7 @@ class Translation:
 
 
 class Translator:
-    """Translates with one model or an ensemble. It runs where the variables lie, on a mesh too.
+    """Translates with one model or an ensemble, in the model's dtypes and where the variables lie, on a mesh too.
 
     Attributes:
         tokenizer: The model's.
@@ -65,7 +67,11 @@ class Translator:
     _steady = False
 
     def __init__(
-        self, model: Transformer, variables: dict, tokenizer: BaseTokenizer, options: DecodingOptions | None = None
+        self,
+        model: Transformer,
+        variables: dict,
+        tokenizer: BaseTokenizer,
+        options: DecodingOptions | None = None,
     ) -> None:
         if not isinstance(model, Transformer):
             raise InputError(f"a {type(model).__name__} model cannot translate; that takes an encoder and a decoder")
@@ -73,8 +79,10 @@ class Translator:
             raise InputError("the model has no tokenizer, so it cannot take text; save it with one")
         check_tokenizer(model, tokenizer)
         self.tokenizer, self.options = tokenizer, options or defaults_of(tokenizer)
-        self._models: tuple[Transformer, ...] = (model.clone(attention_backend="plain", remat=False),)
-        self._variables: tuple[dict, ...] = ({"params": jax.tree.map(jax.numpy.asarray, variables["params"])},)
+        # Each layer's cache is written in place, which a scan could not do.
+        model = model.clone(attention_backend="plain", remat=False, scan_layers=False)
+        self._models: tuple[Transformer, ...] = (model,)
+        self._variables: tuple[dict, ...] = ({"params": unstack_layers(rounded_weights(model, variables["params"]))},)
 
     @classmethod
     def load(
@@ -84,9 +92,21 @@ class Translator:
         step: int | None = None,
         mesh: Mesh | None = None,
         source_prefix: str | None = None,
+        precision: Precision = "auto",
     ) -> "Translator":
-        """Opens what `transformer_jax.load` opens, with its decoding defaults. Several paths make an ensemble."""
-        return cls.ensemble([cls(*load_bundle(member, step, mesh, source_prefix)) for member in (path, *more)])  # type: ignore[arg-type]
+        """Opens what `transformer_jax.load` opens, with its decoding defaults. Several paths make an ensemble.
+
+        `precision` is "float32", or "bfloat16" for products, activations and the cache. "auto" takes that on
+        an accelerator that has it.
+        """
+
+        def member(path: PathLike) -> "Translator":
+            model, *rest = load_bundle(path, step, mesh, source_prefix)
+            if isinstance(model, Transformer):
+                model = with_precision(model, precision, jax.local_devices()[0])
+            return cls(model, *rest)  # type: ignore[arg-type]
+
+        return cls.ensemble([member(own) for own in (path, *more)])
 
     @classmethod
     def ensemble(cls, members: Sequence["Translator"]) -> "Translator":

@@ -1,4 +1,4 @@
 """The Transformer as pure Flax modules.
 
-Read in this order: embeddings, attention, feed_forward, layers, stacks, transformer.
+The paper is in five files. Read them in this order: embeddings, attention, feed_forward, layers, transformer.
 """

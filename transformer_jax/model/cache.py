@@ -11,19 +11,28 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer_jax.ops.masks import Mask
+from transformer_jax.errors import InputError
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.ops.masks import DenseMask, Mask, structured
 
 
 class KeyValues(struct.PyTreeNode):
     """One attention's projected keys and values. Keys are kept as `Kᵀ`, which a CPU multiplies much faster."""
 
-    keys: Float[Array, "batch heads d_head length"]
+    transposed_keys: Float[Array, "batch heads d_head length"]
     values: Float[Array, "batch heads length d_head"]
 
-    def write(self, new: "KeyValues", start: Int[Array, "batch"]) -> "KeyValues":
-        """A copy with `new` stored from each row's `start` on."""
+    def write(self, new: "KeyValues", position: Int[Array, "batch"]) -> "KeyValues":
+        """A copy with `new`, an entry for each beam, stored at each row's `position`."""
         write_rows = jax.vmap(jax.lax.dynamic_update_slice_in_dim, in_axes=(0, 0, 0, None))
-        return KeyValues(write_rows(self.keys, new.keys, start, -1), write_rows(self.values, new.values, start, -2))
+        start = position * new.values.shape[2]
+        keys = write_rows(self.transposed_keys, new.transposed_keys, start, -1)
+        return KeyValues(keys, write_rows(self.values, new.values, start, -2))
+
+    def for_each_of(self, heads: int) -> "KeyValues":
+        """With grouped queries, each head of keys and values is repeated for its group."""
+        group = heads // self.values.shape[1]
+        return self if group == 1 else jax.tree.map(lambda array: jnp.repeat(array, group, axis=1), self)
 
     @classmethod
     def zeros(cls, batch: int, heads: int, length: int, d_head: int, dtype: DTypeLike) -> "KeyValues":
@@ -47,13 +56,43 @@ class DecodingCache(struct.PyTreeNode):
     history: Bool[Array, "batch beams entries"]
     past: tuple[KeyValues, ...]
     memory: tuple[KeyValues | None, ...]
-    memory_mask: Mask | None
+    memory_mask: DenseMask | None
+
+    @classmethod
+    def empty(
+        cls,
+        config: TransformerConfig,
+        dtype: DTypeLike,
+        batch: int,
+        length: int,
+        beams: int,
+        memory: list[KeyValues | None],
+        memory_mask: Mask | None,
+    ) -> "DecodingCache":
+        if length > config.max_len:
+            raise InputError(f"a cache of {length} tokens is longer than max_len ({config.max_len})")
+        shape = (batch, config.num_kv_heads or config.num_heads, length * beams, config.head_width)
+        sources = memory[0] and (batch, config.num_heads, beams, memory[0].values.shape[2])
+        return cls(
+            position=jnp.zeros(batch, jnp.int32),
+            history=jnp.zeros((batch, beams, length * beams), bool),
+            past=tuple(KeyValues.zeros(*shape, dtype) for _ in memory),
+            memory=tuple(memory),
+            memory_mask=structured(memory_mask).as_array(sources) if sources else None,
+        )
+
+    @property
+    def entry_positions(self) -> Int[Array, "entries"]:
+        _, beams, entries = self.history.shape
+        return jnp.arange(entries) // beams
 
     def follow(self, parents: Int[Array, "batch beams"]) -> "DecodingCache":
         """The cache in which each beam continues the history of its parent, a beam of the same row."""
         return self.replace(history=jnp.take_along_axis(self.history, parents[..., None], axis=1))
 
-    def history_with_this_step(self) -> Bool[Array, "batch beams entries"]:
-        _, beams, entries = self.history.shape
+    def begin_step(self, batch: int, beams: int) -> "DecodingCache":
+        """The cache in which each beam may also see the entry that it is about to write."""
+        if self.history.shape[:2] != (batch, beams):
+            raise InputError(f"the cache is for [batch, beams] = {list(self.history.shape[:2])}, not {[batch, beams]}")
         own_entry = self.position[:, None] * beams + jnp.arange(beams)
-        return self.history | (jnp.arange(entries) == own_entry[..., None])
+        return self.replace(history=self.history | (jnp.arange(self.history.shape[2]) == own_entry[..., None]))

@@ -1,4 +1,4 @@
-"""What a model is. How it runs (dtype, attention back end, rematerialisation) is set on the module."""
+"""What a model is. How it runs (dtypes, attention back end, rematerialisation, scanning) is set on the module."""
 
 import dataclasses
 import numbers

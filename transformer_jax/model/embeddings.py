@@ -39,7 +39,7 @@ class TokenEmbedding(nn.Module):
 
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch d_model"]:
         vectors = jnp.take(self.table(), ids, axis=0)
-        return vectors * self.d_model**0.5 if self.scale else vectors
+        return vectors * np.float32(self.d_model**0.5) if self.scale else vectors
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,22 +1,13 @@
 """The position-wise feed-forward network (section 3.3 of the paper)."""
 
-import functools
-from collections.abc import Callable
-
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from transformer_jax.model.config import Activation
+from transformer_jax.ops.activations import ACTIVATIONS
 from transformer_jax.ops.linear import Linear
-
-_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
-    "relu": nn.relu,
-    "gelu": functools.partial(nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(nn.gelu, approximate=True),
-    "silu": nn.silu,
-}
 
 
 class FeedForward(nn.Module):
@@ -25,7 +16,7 @@ class FeedForward(nn.Module):
     Attributes:
         d_model: Width of the output.
         d_ff: Width between the two linear layers.
-        dtype: What the factors of matrix products are rounded to.
+        dtype, activation_dtype: As in `Transformer`.
         activation, gated, use_bias: As in `TransformerConfig`.
     """
 
@@ -35,11 +26,14 @@ class FeedForward(nn.Module):
     activation: Activation = "relu"
     gated: bool = False
     use_bias: bool = True
+    activation_dtype: DTypeLike = jnp.float32
 
-    @nn.compact
+    def setup(self) -> None:
+        self.hidden, self.gate, self.output = (
+            Linear(width, self.dtype, self.use_bias, self.activation_dtype)
+            for width in (self.d_ff, self.d_ff, self.d_model)
+        )
+
     def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
-        linear = functools.partial(Linear, dtype=self.dtype, use_bias=self.use_bias)
-        activate = _ACTIVATIONS[self.activation]
-        hidden = linear(self.d_ff, name="hidden")(x)
-        hidden = activate(linear(self.d_ff, name="gate")(x)) * hidden if self.gated else activate(hidden)
-        return linear(self.d_model, name="output")(hidden)
+        activate = ACTIVATIONS[self.activation]
+        return self.output(activate(self.gate(x)) * self.hidden(x) if self.gated else activate(self.hidden(x)))

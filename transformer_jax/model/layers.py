@@ -1,6 +1,4 @@
-"""One layer of each stack (section 3.1 of the paper)."""
-
-from collections.abc import Callable
+"""The layers of the encoder and the decoder, and their stacks (section 3.1 of the paper). They take vectors."""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -12,23 +10,29 @@ from transformer_jax.model.cache import DecodingCache, KeyValues
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.feed_forward import FeedForward
 from transformer_jax.model.variants.experts import MixtureOfExperts
-from transformer_jax.model.variants.relative_bias import Bias
+from transformer_jax.model.variants.relative_bias import Bias, relative_bias_of
 from transformer_jax.ops.attention_kernels import Backend
 from transformer_jax.ops.dropout import Dropout
-from transformer_jax.ops.masks import Mask, visible_keys, with_causality
-from transformer_jax.ops.norm import new_norm
+from transformer_jax.ops.layer_loop import apply_layers, each_layer
+from transformer_jax.ops.masks import Mask, real_tokens, with_causality
+from transformer_jax.ops.norm import NORMS
 
 Vectors = Float[Array, "batch length d_model"]
 Memory = Float[Array, "batch source d_model"]
 Beams = Float[Array, "batch beams d_model"]
 
 
+def new_norm(config: TransformerConfig) -> nn.Module:
+    return NORMS[config.norm](config.norm_epsilon)
+
+
 class _Layer(nn.Module):
-    """The parts that encoder and decoder layers have in common."""
+    """What both kinds of layer have: their blocks, and `LayerNorm(x + dropout(block(x)))` around each."""
 
     config: TransformerConfig
     dtype: DTypeLike = jnp.float32
     attention_backend: Backend = "plain"
+    activation_dtype: DTypeLike = jnp.float32
 
     def setup(self) -> None:
         config = self.config
@@ -38,27 +42,21 @@ class _Layer(nn.Module):
         self.feed_forward_norm = new_norm(config)
         self.drop = Dropout(config.dropout)
 
-    def _sublayer(self, x: Vectors, block: Callable, norm: nn.Module, train: bool = False) -> Vectors:
-        if self.config.pre_norm:
-            return x + self.drop(block(norm(x)), train=train)
-        return norm(x + self.drop(block(x), train=train))
+    def _input(self, x: Vectors, norm: nn.Module) -> Vectors:
+        """What a block reads. With `pre_norm`, the norm stands here and not after the sum."""
+        return norm(x) if self.config.pre_norm else x
 
-    def _attend_to_self(self, x: Vectors, mask: Mask | None, bias: Bias | None, train: bool) -> Vectors:
-        def block(x: Vectors) -> Vectors:
-            return self.self_attention.attend(x, self.self_attention.project(x), mask, bias, train=train)
-
-        return self._sublayer(x, block, self.self_attention_norm, train)
+    def _add_and_norm(self, x: Vectors, output: Vectors, norm: nn.Module, train: bool = False) -> Vectors:
+        x = x + self.drop(output, train=train)
+        return x if self.config.pre_norm else norm(x)
 
     def _feed_forward(self, x: Vectors, mask: Mask | None = None, train: bool = False) -> Vectors:
-        def block(x: Vectors) -> Vectors:
-            if isinstance(self.feed_forward, MixtureOfExperts):
-                return self.feed_forward(x, visible_keys(mask))
-            return self.feed_forward(x)
-
-        return self._sublayer(x, block, self.feed_forward_norm, train)
+        config, norm = self.config, self.feed_forward_norm
+        routed = [real_tokens(mask, len(x), config.num_heads, x.shape[1])] if config.num_experts > 1 else []
+        return self._add_and_norm(x, self.feed_forward(self._input(x, norm), *routed), norm, train)
 
     @nn.nowrap
-    def _new_attention(self, rotary: bool = False) -> MultiHeadAttention:
+    def _new_attention(self, rotary: bool = False) -> nn.Module:
         config = self.config
         return MultiHeadAttention(
             config.d_model,
@@ -71,15 +69,14 @@ class _Layer(nn.Module):
             use_bias=config.use_bias,
             scale=None if config.scale_attention else 1.0,
             rotary_base=config.rotary_base if rotary else None,
+            activation_dtype=self.activation_dtype,
         )
 
     @nn.nowrap
-    def _new_feed_forward(self) -> FeedForward | MixtureOfExperts:
-        config = self.config
-        block = FeedForward(config.d_model, config.d_ff, self.dtype, config.activation, config.gated, config.use_bias)
-        if config.num_experts == 1:
-            return block
-        return MixtureOfExperts(block, config.num_experts, config.experts_per_token)
+    def _new_feed_forward(self) -> nn.Module:
+        c = self.config
+        block = FeedForward(c.d_model, c.d_ff, self.dtype, c.activation, c.gated, c.use_bias, self.activation_dtype)
+        return block if c.num_experts == 1 else MixtureOfExperts(block, c.num_experts, c.experts_per_token)
 
 
 class EncoderLayer(_Layer):
@@ -87,13 +84,15 @@ class EncoderLayer(_Layer):
 
     Attributes:
         config: Sizes, dropout and the place of the norm.
-        dtype, attention_backend: As in `Transformer`.
+        dtype, attention_backend, activation_dtype: As in `Transformer`.
     """
 
     def __call__(
         self, x: Vectors, mask: Mask | None = None, *, bias: Bias | None = None, train: bool = False
     ) -> Vectors:
-        x = self._attend_to_self(x, mask, bias, train)
+        x, norm = x.astype(self.activation_dtype), self.self_attention_norm
+        attended = self.self_attention(self._input(x, norm), mask=mask, bias=bias, train=train)
+        x = self._add_and_norm(x, attended, norm, train)
         return self._feed_forward(x, mask, train)
 
 
@@ -119,29 +118,105 @@ class DecoderLayer(_Layer):
         train: bool = False,
     ) -> Vectors:
         """`mask` can only narrow self-attention: no position ever sees a later one."""
-        batch, length, _ = x.shape
-        causal = with_causality(mask, (batch, self.config.num_heads, length, length))
-        x = self._attend_to_self(x, causal, bias, train)
-        if memory is not None:
-            x = self._attend_to_memory(x, self.cross_attention.project(memory), memory_mask, train)
+        x, norm, causal = x.astype(self.activation_dtype), self.self_attention_norm, with_causality(mask)
+        attended = self.self_attention(self._input(x, norm), mask=causal, bias=bias, train=train)
+        x = self._add_and_norm(x, attended, norm, train)
+        x = self._attend_to_memory(x, memory, memory_mask, train=train)
         return self._feed_forward(x, causal, train)
 
     def step(self, x: Beams, cache: DecodingCache, index: int, bias: Bias | None) -> tuple[Beams, KeyValues]:
         """The output of layer number `index` at the cache's position, and its past with that position."""
-        past, memory, at = cache.past[index], cache.memory[index], cache.position
-
-        def attend_to_past(x: Beams) -> Beams:
-            nonlocal past
-            past = past.write(self.self_attention.project(x, at=at), at * x.shape[1])
-            return self.self_attention.attend(x, past, cache.history[:, None], bias, at=at)
-
-        x = self._sublayer(x, attend_to_past, self.self_attention_norm)
-        if memory is not None:
-            x = self._attend_to_memory(x, memory, cache.memory_mask)
+        x, norm, position = x.astype(self.activation_dtype), self.self_attention_norm, cache.position
+        inputs = self._input(x, norm)
+        past = cache.past[index].write(self.self_attention.project(inputs, position=position), position)
+        attended = self.self_attention(inputs, past, mask=cache.history[:, None], bias=bias, position=position)
+        x = self._add_and_norm(x, attended, norm)
+        x = self._attend_to_memory(x, cache.memory[index], cache.memory_mask, position=position)
         return self._feed_forward(x), past
 
-    def _attend_to_memory(self, x: Vectors, memory: KeyValues, mask: Mask | None, train: bool = False) -> Vectors:
-        def block(x: Vectors) -> Vectors:
-            return self.cross_attention.attend(x, memory, mask, train=train)
+    def _attend_to_memory(
+        self,
+        x: Vectors,
+        memory: Memory | KeyValues | None,
+        mask: Mask | None,
+        train: bool = False,
+        position: Array | None = None,
+    ) -> Vectors:
+        if memory is None:
+            return x
+        norm = self.cross_attention_norm
+        attended = self.cross_attention(self._input(x, norm), memory, mask=mask, train=train, position=position)
+        return self._add_and_norm(x, attended, norm, train)
 
-        return self._sublayer(x, block, self.cross_attention_norm, train)
+
+class _Stack(nn.Module):
+    config: TransformerConfig
+    dtype: DTypeLike = jnp.float32
+    attention_backend: Backend = "plain"
+    remat: bool = False
+    activation_dtype: DTypeLike = jnp.float32
+    scan_layers: bool = False
+
+    @nn.nowrap
+    def _build(self, layer: type, depth: int, bidirectional: bool) -> None:
+        config = self.config
+        self.layers = [layer(config, self.dtype, self.attention_backend, self.activation_dtype) for _ in range(depth)]
+        self.final_norm = new_norm(config) if config.has_final_norm else None
+        self.relative_bias = relative_bias_of(config, bidirectional)
+
+    def _run(self, x: Vectors, *inputs: Array | Mask | None, train: bool) -> Vectors:
+        positions = jnp.arange(x.shape[1])
+        bias = self.relative_bias(positions[None], positions) if self.relative_bias else None
+        x = apply_layers(self, x.astype(self.activation_dtype), *inputs, bias=bias, train=train)
+        return self.final_norm(x) if self.final_norm else x
+
+
+class Encoder(_Stack):
+    """`config.num_encoder_layers` encoder layers, and a final norm if the config asks for one.
+
+    Attributes are those of `Transformer`.
+    """
+
+    def setup(self) -> None:
+        self._build(EncoderLayer, self.config.num_encoder_layers, bidirectional=True)
+
+    def __call__(self, x: Vectors, mask: Mask | None = None, *, train: bool = False) -> Vectors:
+        return self._run(x, mask, train=train)
+
+
+class Decoder(_Stack):
+    """`config.num_decoder_layers` decoder layers, and a final norm if the config asks for one.
+
+    With `memory=None` it is a decoder-only stack. Attributes are those of `Transformer`.
+    """
+
+    def setup(self) -> None:
+        self._build(DecoderLayer, self.config.num_decoder_layers, bidirectional=False)
+
+    def __call__(
+        self,
+        x: Vectors,
+        memory: Memory | None,
+        mask: Mask | None = None,
+        memory_mask: Mask | None = None,
+        *,
+        train: bool = False,
+    ) -> Vectors:
+        return self._run(x, memory, mask, memory_mask, train=train)
+
+    def init_cache(
+        self, batch: int, length: int, beams: int = 1, memory: Memory | None = None, memory_mask: Mask | None = None
+    ) -> DecodingCache:
+        """An empty cache with room for `length` steps."""
+        projected = [None if memory is None else layer.cross_attention.project(memory) for layer in each_layer(self)]
+        return DecodingCache.empty(self.config, self.dtype, batch, length, beams, projected, memory_mask)
+
+    def step(self, x: Beams, cache: DecodingCache) -> tuple[Beams, DecodingCache]:
+        """Each beam's output at the next position, and the cache that has taken it."""
+        cache, pasts = cache.begin_step(*x.shape[:2]), []
+        bias = self.relative_bias(cache.position[:, None], cache.entry_positions) if self.relative_bias else None
+        for index, layer in enumerate(each_layer(self)):
+            x, past = layer.step(x, cache, index, bias)
+            pasts.append(past)
+        x = self.final_norm(x) if self.final_norm else x
+        return x, cache.replace(position=cache.position + 1, past=tuple(pasts))

@@ -9,12 +9,10 @@ from transformer_jax.errors import InputError
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbedding
-from transformer_jax.model.layers import Memory, Vectors
-from transformer_jax.model.stacks import Decoder, Encoder
+from transformer_jax.model.layers import Decoder, Encoder, Memory, Vectors, new_norm
 from transformer_jax.ops.attention_kernels import Backend
-from transformer_jax.ops.linear import project
-from transformer_jax.ops.masks import Segments, segment_mask, segment_positions
-from transformer_jax.ops.norm import new_norm
+from transformer_jax.ops.masks import Segments, StructuredMask, as_segments, segment_positions
+from transformer_jax.ops.products import project
 
 Ids = Int[Array, "batch length"]
 IsReal = Shaped[Array, "batch length"]
@@ -29,16 +27,21 @@ class Transformer(nn.Module):
 
     Attributes:
         config: What the model is.
-        dtype: What the factors of matrix products are rounded to. Weights, norms, the softmax and the
-            logits are float32 whatever it is.
-        attention_backend: "plain", or a fused kernel: "cudnn" or "xla".
+        dtype: What the factors of matrix products are rounded to.
+        attention_backend: "plain", or a fused kernel: "cudnn", "splash" or "xla".
         remat: Recompute each layer in the backward pass, which trades time for memory.
+        activation_dtype: What passes from one operation to the next. Weights, the statistics of norms, the
+            softmax and the logits are float32 whatever it is.
+        scan_layers: Compile one layer for each stack, however deep. `init` then stacks the layers' weights
+            along a first axis. `apply` takes both forms, and what is saved has an entry for each layer.
     """
 
     config: TransformerConfig
     dtype: DTypeLike = jnp.float32
     attention_backend: Backend = "plain"
     remat: bool = False
+    activation_dtype: DTypeLike = jnp.float32
+    scan_layers: bool = False
 
     def setup(self) -> None:
         config = self.config
@@ -62,9 +65,9 @@ class Transformer(nn.Module):
             )
             for vocab_size in (config.src_vocab_size, config.tgt_vocab_size)
         )
-        self.encoder = Encoder(config, self.dtype, self.attention_backend, self.remat)
-        self.decoder = Decoder(config, self.dtype, self.attention_backend, self.remat)
-        self.output = _OutputLayer(config, self.dtype)
+        how = (self.dtype, self.attention_backend, self.remat, self.activation_dtype, self.scan_layers)
+        self.encoder, self.decoder = Encoder(config, *how), Decoder(config, *how)
+        self.output = _OutputWeights(config)
 
     def __call__(
         self,
@@ -87,9 +90,9 @@ class Transformer(nn.Module):
         self, src: Ids, src_mask: IsReal | None = None, *, src_segments: Segments | None = None, train: bool = False
     ) -> Memory:
         """The encoder's output, one vector for each source token."""
-        segments = _segments("src", src.shape, src_mask, src_segments)
+        segments = as_segments("src", src.shape, src_mask, src_segments)
         x = _embed(self.src_embedding, src, segments, packed=src_segments is not None, train=train)
-        return self.encoder(x, segment_mask(src_segments, segments), train=train)
+        return self.encoder(x, StructuredMask(src_segments, segments), train=train)
 
     def decode(
         self,
@@ -103,20 +106,13 @@ class Transformer(nn.Module):
         train: bool = False,
     ) -> Float[Array, "batch length vocab"]:
         """The logits of the token that follows each token of `tgt`, given the encoder's output."""
-        if (src_segments is None) != (tgt_segments is None):
-            raise InputError("packed rows need both src_segments and tgt_segments")
-        if tgt.shape[0] != memory.shape[0]:
-            raise InputError(f"tgt has {tgt.shape[0]} rows, but the source has {memory.shape[0]}")
-        segments = _segments("tgt", tgt.shape, tgt_mask, tgt_segments)
-        memory_segments = _segments("src", memory.shape[:-1], src_mask, src_segments)
-        x = _embed(self.tgt_embedding, tgt, segments, packed=tgt_segments is not None, train=train)
-        mask, memory_mask = segment_mask(tgt_segments, segments), segment_mask(tgt_segments, memory_segments)
-        return self._logits(self.decoder(x, memory, mask, memory_mask, train=train))
+        x = self.hidden_states(tgt, memory, src_mask, tgt_mask, src_segments, tgt_segments, train)
+        return project(*self.output_factors(x), self.dtype)
 
     def init_cache(self, memory: Memory, length: int, src_mask: IsReal | None = None, beams: int = 1) -> DecodingCache:
         """An empty cache for up to `length` calls of `decode_step`, with `beams` hypotheses in each row."""
-        segments = _segments("src", memory.shape[:-1], src_mask, None)
-        return self.decoder.init_cache(len(memory), length, beams, memory, segment_mask(None, segments))
+        segments = as_segments("src", memory.shape[:-1], src_mask, None)
+        return self.decoder.init_cache(len(memory), length, beams, memory, StructuredMask(key_segments=segments))
 
     def decode_step(
         self, tokens: Int[Array, "batch *beams"], cache: DecodingCache
@@ -124,36 +120,44 @@ class Transformer(nn.Module):
         """Takes one more token for each hypothesis. Returns the next token's logits and the new cache."""
         x = self.tgt_embedding(tokens.reshape(len(tokens), -1), cache.position[:, None])
         x, cache = self.decoder.step(x, cache)
-        return self._logits(x).reshape(*tokens.shape, -1), cache
+        return project(*self.output_factors(x), self.dtype).reshape(*tokens.shape, -1), cache
 
-    def _logits(self, x: Vectors) -> Float[Array, "batch length vocab"]:
-        return self.output(x, self.tgt_embedding.tokens.table() if self.config.tie_output else None)
+    def hidden_states(
+        self,
+        tgt: Ids,
+        memory: Memory,
+        src_mask: IsReal | None,
+        tgt_mask: IsReal | None,
+        src_segments: Segments | None,
+        tgt_segments: Segments | None,
+        train: bool,
+    ) -> Vectors:
+        # `decode` up to the output layer, which training fuses with the loss.
+        if (src_segments is None) != (tgt_segments is None):
+            raise InputError("packed rows need both src_segments and tgt_segments")
+        if tgt.shape[0] != memory.shape[0]:
+            raise InputError(f"tgt has {tgt.shape[0]} rows, but the source has {memory.shape[0]}")
+        segments = as_segments("tgt", tgt.shape, tgt_mask, tgt_segments)
+        memory_segments = as_segments("src", memory.shape[:-1], src_mask, src_segments)
+        x = _embed(self.tgt_embedding, tgt, segments, packed=tgt_segments is not None, train=train)
+        mask, memory_mask = StructuredMask(tgt_segments, segments), StructuredMask(tgt_segments, memory_segments)
+        return self.decoder(x, memory, mask, memory_mask, train=train)
+
+    def output_factors(self, x: Vectors) -> tuple[Vectors, Float[Array, "d_model vocab"], Array | None]:
+        # The logits are `x W + b`. In the paper, `W` is the embedding table.
+        kernel, bias = self.output()
+        x = x * self.config.d_model**-0.5 if self.config.scale_output else x
+        return x, self.tgt_embedding.tokens.table().T if kernel is None else kernel, bias
 
 
-class _OutputLayer(nn.Module):
-    """The linear layer to the logits, whose kernel may be the target's embedding table."""
-
+class _OutputWeights(nn.Module):
     config: TransformerConfig
-    dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x: Vectors, table: Float[Array, "vocab d_model"] | None) -> Array:
+    def __call__(self) -> tuple[Array | None, Array | None]:
         shape = (self.config.d_model, self.config.tgt_vocab_size)
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape) if table is None else table.T
-        bias = self.param("bias", nn.initializers.zeros, shape[1:]) if self.config.output_bias else None
-        return project(x * shape[0] ** -0.5 if self.config.scale_output else x, kernel, bias, self.dtype)
-
-
-def _segments(side: str, shape: tuple[int, ...], mask: IsReal | None, segments: Segments | None) -> Segments | None:
-    """One side's padding and packing as segment ids, or None if it has neither."""
-    if len(shape) != 2:
-        raise InputError(f"{side} must have shape [batch, length], not {list(shape)}")
-    for name, given in (("mask", mask), ("segments", segments)):
-        if given is not None and given.shape != shape:
-            raise InputError(f"{side}_{name} must have shape {list(shape)}, not {list(given.shape)}")
-    if mask is None:
-        return segments
-    return jnp.where(mask, 1 if segments is None else segments, 0)
+        kernel = None if self.config.tie_output else self.param("kernel", nn.initializers.lecun_normal(), shape)
+        return kernel, self.param("bias", nn.initializers.zeros, shape[1:]) if self.config.output_bias else None
 
 
 def _embed(embedding: TransformerEmbedding, ids: Ids, segments: Segments | None, packed: bool, train: bool) -> Vectors:

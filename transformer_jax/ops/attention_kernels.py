@@ -1,42 +1,116 @@
-"""Attention as one kernel, which never stores the weights."""
+"""Attention as one kernel, which never stores the weights. The plain form is `model.attention.attend`."""
 
-from typing import Literal
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from transformer_jax.model.cache import KeyValues
-from transformer_jax.model.variants.relative_bias import Bias
-from transformer_jax.ops.masks import Mask, checked_mask
+from transformer_jax.errors import InputError
+from transformer_jax.ops.masks import Mask, StructuredMask, structured
+from transformer_jax.ops.mesh_axes import BATCH_AXES, TENSOR_AXIS, axes_that_split, device_count
 
-Backend = Literal["plain", "cudnn", "xla"]
+Backend = Literal["plain", "cudnn", "splash", "xla"]
+Heads = Float[Array, "batch heads length d_head"]
+
+SPLASH_BLOCK = 128
+_LARGEST_SPLASH_BLOCK = 512
 
 
 def fused_attention(
-    queries: Float[Array, "batch heads queries d_head"],
-    to: KeyValues,
-    mask: Mask | None,
-    bias: Bias | None,
-    scale: float | None,
-    backend: Literal["cudnn", "xla"],
-) -> Float[Array, "batch heads queries d_head"]:
-    """What plain attention gives, from `jax.nn.dot_product_attention`, with inputs shaped as cuDNN needs."""
+    backend: Backend, queries: Heads, keys: Heads, values: Heads, mask: Mask | None, bias: Array | None, scale: float
+) -> Heads:
+    """`softmax(scale Q Kᵀ + bias) V`. Keys and values may have fewer heads, each for a group of queries."""
+    if backend not in get_args(Backend):
+        raise InputError(f"the attention back end must be one of {get_args(Backend)}, not {backend!r}")
+    mask = structured(mask)
+    if backend == "splash":
+        output = _splash(queries, keys, values, mask, bias, scale)
+    else:
+        output = _dot_product_attention(backend, queries, keys, values, mask, bias, scale)
+    allowed = mask.as_array((*queries.shape[:3], keys.shape[2]))
+    if mask.dense is None and mask.key_segments is None:
+        return output
+    # Kernels give a query that sees no key some mean of the values.
+    return jnp.where(allowed.any(axis=-1, keepdims=True), output, 0)  # type: ignore[union-attr]
+
+
+def _dot_product_attention(
+    backend: Any, queries: Heads, keys: Heads, values: Heads, mask: StructuredMask, bias: Array | None, scale: float
+) -> Heads:
+    """cuDNN takes causality as a flag. It has no packed layout, so segments become a dense mask."""
     batch, heads, length, _ = queries.shape
-    keys = to.values.shape[2]
-    mask = checked_mask(mask, (batch, heads, length, keys))
-    mask = jnp.ones((1, 1, 1, 1), bool) if mask is None else mask
-    mask = _even(jnp.broadcast_to(mask, (batch, mask.shape[1], length, keys)), 2, 3)
-    # A query that sees nothing could give NaN, so it sees everything and its output is dropped.
-    sees_a_key = mask.any(axis=-1, keepdims=True)
+    shape = (batch, heads, length, keys.shape[2])
+    allowed = mask.replace(causal=False).as_array(shape)
+    if allowed is None and (shape[2] % 2 or shape[3] % 2):
+        allowed = jnp.ones((1, 1, 1, 1), bool)  # It will hide the key that makes the length even.
+    if allowed is not None:
+        allowed = _padded(jnp.broadcast_to(allowed, (batch, allowed.shape[1], *shape[2:])), 2, axes=(2, 3))
+        seen = StructuredMask(dense=allowed, causal=mask.causal).as_array((batch, heads, *allowed.shape[2:]))
+        allowed |= ~seen.any(axis=-1, keepdims=True)  # type: ignore[union-attr]  # A row with no key could give NaN.
     if bias is not None:
-        bias = _even(jnp.broadcast_to(bias, (batch, heads, length, keys)), 2, 3).astype(queries.dtype)
-    query, key, value = (_even(x, 2).swapaxes(1, 2) for x in (queries, to.keys.mT, to.values))
-    output = jax.nn.dot_product_attention(
-        query, key, value, bias, mask | ~sees_a_key, scale=scale, implementation=backend
+        bias = _padded(jnp.broadcast_to(bias, shape), 2, axes=(2, 3)).astype(queries.dtype)
+
+    def kernel(queries: Heads, keys: Heads, values: Heads, bias: Array | None, allowed: Array | None) -> Heads:
+        query, key, value = (x.swapaxes(1, 2) for x in (queries, keys, values))
+        return jax.nn.dot_product_attention(
+            query, key, value, bias, allowed, scale=scale, is_causal=mask.causal, implementation=backend
+        ).swapaxes(1, 2)
+
+    inputs = (_padded(x, 2, axes=(2,)) for x in (queries, keys, values))
+    return _on_each_device(kernel, *inputs, bias, allowed)[:, :, :length]
+
+
+def _splash(
+    queries: Heads, keys: Heads, values: Heads, mask: StructuredMask, bias: Array | None, scale: float
+) -> Heads:
+    """It compares segment ids itself, and skips the blocks that causality hides."""
+    if bias is not None or mask.dense is not None:
+        raise InputError("splash attention takes neither a bias nor a dense mask; use the plain back end")
+    query_ids, key_ids = (jnp.ones((len(x), x.shape[2]), jnp.int32) for x in (queries, keys))
+    if mask.key_segments is not None and mask.query_segments is not None:
+        query_ids, key_ids = mask.query_segments.astype(jnp.int32), mask.key_segments.astype(jnp.int32)
+    elif mask.key_segments is not None:
+        key_ids = (mask.key_segments != 0).astype(jnp.int32)
+    scaled = (queries.astype(jnp.float32) * scale).astype(queries.dtype)
+    inputs = [_padded(x, SPLASH_BLOCK, axes=(2,)) for x in (scaled, keys, values, query_ids[:, None], key_ids[:, None])]
+
+    def kernel(*inputs: Array) -> Heads:
+        compiled, interpreted = (functools.partial(_splash_rows, mask.causal, interpret) for interpret in (False, True))
+        return jax.lax.platform_dependent(*inputs, tpu=compiled, default=interpreted)
+
+    return _on_each_device(kernel, *inputs)[:, :, : queries.shape[2]]
+
+
+def _splash_rows(causal: bool, interpret: bool, queries: Heads, keys: Heads, values: Heads, *ids: Array) -> Heads:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Pallas is slow to import.
+
+    lengths = queries.shape[2], keys.shape[2]
+    rows, columns = (math.gcd(length, _LARGEST_SPLASH_BLOCK) for length in lengths)
+    blocks = splash.BlockSizes(rows, columns, block_q_dkv=rows, block_kv_dkv=columns, use_fused_bwd_kernel=True)
+    pattern = splash.CausalMask(lengths) if causal else splash.FullMask(lengths)
+    one_row = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([pattern] * queries.shape[1]), block_sizes=blocks, interpret=interpret
     )
-    return jnp.where(sees_a_key, output.swapaxes(1, 2), 0)[:, :, :length]
+    return jax.vmap(one_row)(queries, keys, values, splash.SegmentIds(*(side[:, 0] for side in ids)))
 
 
-def _even(x: Array, *axes: int) -> Array:
-    return jnp.pad(x, [(0, size % 2 if axis in axes else 0) for axis, size in enumerate(x.shape)])
+def _on_each_device(kernel: Callable[..., Heads], queries: Heads, keys: Heads, *others: Array | None) -> Heads:
+    """XLA cannot split a kernel, so each device gets its rows and heads. All arrays are `[batch, #heads, ...]`."""
+    rows = axes_that_split(BATCH_AXES, len(queries))
+    heads = axes_that_split((TENSOR_AXIS,), queries.shape[1], keys.shape[1])
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.are_all_axes_auto or device_count(mesh.axis_names) == 1:
+        return kernel(queries, keys, *others)
+    specs = [
+        None if x is None else PartitionSpec(rows, heads if x.shape[1] > 1 else None) for x in (queries, keys, *others)
+    ]
+    return jax.shard_map(kernel, in_specs=tuple(specs), out_specs=specs[0], check_vma=False)(queries, keys, *others)
+
+
+def _padded(x: Array, multiple: int, axes: tuple[int, ...]) -> Array:
+    return jnp.pad(x, [(0, -size % multiple if axis in axes else 0) for axis, size in enumerate(x.shape)])

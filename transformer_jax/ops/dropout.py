@@ -1,9 +1,13 @@
 """Dropout whose random bits are a hash of the key and of each element's index."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
+
+from transformer_jax.ops.elementwise import in_float32
 
 
 class Dropout(nn.Module):
@@ -18,11 +22,14 @@ class Dropout(nn.Module):
     def __call__(self, x: Float[Array, "*shape"], *, train: bool) -> Float[Array, "*shape"]:
         if not train or self.rate == 0:
             return x
-        first, second = jax.random.key_data(self.make_rng("dropout"))[-2:]
-        index = jax.lax.iota(jnp.uint32, x.size).reshape(x.shape)
-        bits = _scramble(_scramble(index + first) ^ second)
-        keep = bits >= jnp.uint32(self.rate * 2**32)
-        return jnp.where(keep, x * (1 / (1 - self.rate)), 0)
+        return in_float32(functools.partial(_drop, rate=self.rate), x, jax.random.key_data(self.make_rng("dropout")))
+
+
+def _drop(x: Array, key: UInt32[Array, "words"], rate: float) -> Array:
+    first, second = key[-2:]
+    index = jax.lax.iota(jnp.uint32, x.size).reshape(x.shape)
+    keep = _scramble(_scramble(index + first) ^ second) >= jnp.uint32(rate * 2**32)
+    return jnp.where(keep, x * (1 / (1 - rate)), 0)
 
 
 def _scramble(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:

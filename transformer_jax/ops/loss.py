@@ -1,8 +1,18 @@
-"""Cross-entropy with label smoothing (section 5.4 of the paper)."""
+"""Cross-entropy with label smoothing (section 5.4 of the paper), alone and fused with the output layer."""
+
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
+
+from transformer_jax.ops.mesh_axes import BATCH_AXES, TENSOR_AXIS, axes_that_split, device_count
+from transformer_jax.ops.products import project
+
+# On each device. Products of this size run at full speed, and take half a gigabyte in bfloat16.
+_LOGITS_IN_A_CHUNK = 2**28
 
 
 def token_losses(
@@ -12,9 +22,7 @@ def token_losses(
     logits = logits.astype(jnp.float32)
     # The log-softmax is `logits - logsumexp`. Picking the label's logit by index would make the gradient
     # a scatter into zeros as large as the logits; this sum fuses with the others.
-    is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
-    target = jnp.where(is_label, 1 - label_smoothing, 0) + label_smoothing / logits.shape[-1]
-    return jax.nn.logsumexp(logits, axis=-1) - (target * logits).sum(axis=-1)
+    return jax.nn.logsumexp(logits, axis=-1) - (_target(labels, logits.shape[-1], label_smoothing) * logits).sum(-1)
 
 
 def cross_entropy(
@@ -28,3 +36,85 @@ def cross_entropy(
     is_real = jnp.ones(labels.shape, bool) if mask is None else jnp.asarray(mask, bool)
     losses = jnp.where(is_real, token_losses(logits, labels, label_smoothing), 0)
     return losses.sum() / jnp.maximum(is_real.sum(), 1)
+
+
+def output_cross_entropy(
+    x: Float[Array, "batch length d_model"],
+    kernel: Float[Array, "d_model vocab"],
+    bias: Float[Array, "vocab"] | None,
+    labels: Int[Array, "batch length"],
+    mask: Shaped[Array, "batch length"],
+    label_smoothing: float,
+    dtype: DTypeLike,
+) -> Float[Array, ""]:
+    """`cross_entropy(x @ kernel + bias, ...)`, whose logits exist only a chunk at a time, in the dtype of `x`."""
+    parts = device_count(axes_that_split(BATCH_AXES, len(x)))
+    tokens, columns = (
+        labels.size // parts,
+        kernel.shape[1] / device_count(axes_that_split((TENSOR_AXIS,), kernel.shape[1])),
+    )
+    count = math.ceil(tokens * columns / _LOGITS_IN_A_CHUNK)
+
+    def in_chunks(array: Array) -> Array:
+        """Each device has a part of every chunk. XLA would copy the logits to make their rows a multiple of 8."""
+        own = array.reshape(parts, tokens, *array.shape[2:])
+        padded = jnp.pad(own, [(0, 0), (0, -tokens % (8 * count))] + [(0, 0)] * (array.ndim - 2))
+        return padded.reshape(parts, count, -1, *array.shape[2:]).swapaxes(0, 1).reshape(count, -1, *array.shape[2:])
+
+    is_real = jnp.asarray(mask, bool)
+    weights = is_real / jnp.maximum(is_real.sum(), 1)
+    return _chunked(label_smoothing, dtype, in_chunks(x), kernel, bias, in_chunks(labels), in_chunks(weights))
+
+
+def _target(labels: Array, vocab_size: int, label_smoothing: float) -> Array:
+    is_label = jnp.arange(vocab_size) == labels[..., None]
+    return jnp.where(is_label, 1 - label_smoothing, 0) + label_smoothing / vocab_size
+
+
+def _row_sums(logits: Array, terms: Array) -> tuple[Array, Array]:
+    return jax.nn.logsumexp(logits, axis=-1), terms.sum(axis=-1)
+
+
+def _in_one_pass(logits: Array, terms: Array) -> tuple[Array, Array]:
+    """`_row_sums` with a running maximum (Milakov and Gimelshein, 2018), which reads the logits only once."""
+
+    def join(first: tuple, second: tuple) -> tuple:
+        top = jnp.maximum(first[0], second[0])
+        return top, first[1] * jnp.exp(first[0] - top) + second[1] * jnp.exp(second[0] - top), first[2] + second[2]
+
+    empty = (jnp.finfo(jnp.float32).min, jnp.float32(0), jnp.float32(0))
+    top, total, sums = jax.lax.reduce((logits, jnp.ones_like(logits), terms), empty, join, (logits.ndim - 1,))
+    return top + jnp.log(total), sums
+
+
+def _loss_and_gradients(
+    label_smoothing: float, dtype: DTypeLike, x: Array, kernel: Array, bias: Array | None, labels: Array, weights: Array
+) -> tuple[Array, tuple]:
+    """A chunk's gradients are taken while its logits are at hand, so those are neither kept nor computed twice."""
+
+    def add_chunk(totals: tuple, chunk: tuple) -> tuple[tuple, Array]:
+        x, labels, weights = chunk
+        rounded, pull_back = jax.vjp(functools.partial(project, dtype=dtype, result_dtype=x.dtype), x, kernel, bias)
+        logits = rounded.astype(jnp.float32)
+        target = _target(labels, kernel.shape[1], label_smoothing)
+        log_total, expected = jax.lax.platform_dependent(logits, target * logits, cuda=_in_one_pass, default=_row_sums)
+        loss = jnp.where(weights != 0, weights * (log_total - expected), 0).sum()
+        slope = weights[..., None] * (jnp.exp(logits - log_total[..., None]) - target)
+        x_gradient, *gradients = pull_back(slope.astype(x.dtype))
+        return jax.tree.map(jnp.add, totals, (loss, *gradients)), x_gradient
+
+    zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), kernel, bias))
+    (loss, *gradients), x_gradient = jax.lax.scan(add_chunk, zeros, (x, labels, weights))
+    return loss, (x_gradient, *gradients)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _chunked(label_smoothing: float, dtype: DTypeLike, *arrays: Array) -> Array:
+    return _loss_and_gradients(label_smoothing, dtype, *arrays)[0]
+
+
+def _backward(_: float, __: DTypeLike, gradients: tuple, cotangent: Array) -> tuple:
+    return *jax.tree.map(lambda gradient: (cotangent * gradient).astype(gradient.dtype), gradients), None, None
+
+
+_chunked.defvjp(_loss_and_gradients, _backward)

@@ -1,11 +1,11 @@
 """Layer normalisation (Ba et al., 2016) and its variant without a mean (Zhang and Sennrich, 2019)."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
-
-from transformer_jax.model.config import TransformerConfig
 
 
 class LayerNorm(nn.Module):
@@ -17,9 +17,7 @@ class LayerNorm(nn.Module):
     def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        centred = x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)
-        variance = jnp.square(centred).mean(axis=-1, keepdims=True)
-        return centred * jax.lax.rsqrt(variance + self.epsilon) * scale + bias
+        return (_normalize if x.dtype.itemsize >= 4 else _normalize_16_bits)(self.epsilon, x, scale, bias)
 
 
 class RMSNorm(nn.Module):
@@ -30,9 +28,46 @@ class RMSNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        mean_square = jnp.square(x.astype(jnp.float32)).mean(axis=-1, keepdims=True)
-        return x * jax.lax.rsqrt(mean_square + self.epsilon) * scale
+        return (_normalize if x.dtype.itemsize >= 4 else _normalize_16_bits)(self.epsilon, x, scale, None)
 
 
-def new_norm(config: TransformerConfig) -> nn.Module:
-    return (RMSNorm if config.norm == "rms" else LayerNorm)(config.norm_epsilon)
+NORMS = {"layer": LayerNorm, "rms": RMSNorm}
+
+
+def _normalize(epsilon: float, x: Array, scale: Array, bias: Array | None) -> Array:
+    """The plain form. Without a bias it is RMSNorm."""
+    centred = x if bias is None else x - _mean(x)
+    scaled = centred * jax.lax.rsqrt(_mean(jnp.square(centred)) + epsilon) * scale
+    return scaled if bias is None else scaled + bias
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _normalize_16_bits(epsilon: float, x: Array, scale: Array, bias: Array | None) -> Array:
+    """The same in fewer passes over memory. It keeps `x` and two numbers for each row, and no float32 copy."""
+    return _forward(epsilon, x, scale, bias)[0]
+
+
+def _forward(epsilon: float, x: Array, scale: Array, bias: Array | None) -> tuple[Array, tuple]:
+    wide = x.astype(jnp.float32)
+    mean = jnp.zeros(()) if bias is None else _mean(wide)
+    # Both means come from one pass. Their difference loses fewer digits than `x` lacks.
+    inverse_deviation = jax.lax.rsqrt(jnp.maximum(_mean(jnp.square(wide)) - jnp.square(mean), 0) + epsilon)
+    scaled = (wide - mean) * inverse_deviation * scale
+    return (scaled if bias is None else scaled + bias).astype(x.dtype), (x, mean, inverse_deviation, scale, bias)
+
+
+def _backward(_: float, kept: tuple, cotangent: Array) -> tuple[Array, Array, Array | None]:
+    # Without the barrier, XLA would see the same work twice, and keep the forward pass's arrays after all.
+    (x, mean, inverse_deviation, scale, bias), cotangent = jax.lax.optimization_barrier((kept, cotangent))
+    normal, cotangent = (x.astype(jnp.float32) - mean) * inverse_deviation, cotangent.astype(jnp.float32)
+    slope, rows = cotangent * scale, tuple(range(x.ndim - 1))
+    x_gradient = inverse_deviation * (slope - (0 if bias is None else _mean(slope)) - normal * _mean(slope * normal))
+    bias_gradient = None if bias is None else cotangent.sum(rows).astype(bias.dtype)
+    return x_gradient.astype(x.dtype), (cotangent * normal).sum(rows).astype(scale.dtype), bias_gradient
+
+
+_normalize_16_bits.defvjp(_forward, _backward)
+
+
+def _mean(x: Array) -> Array:
+    return x.mean(axis=-1, keepdims=True)

@@ -1,19 +1,22 @@
 """Starting and stopping several processes together, through JAX's distributed runtime."""
 
 import contextlib
-import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
+import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from transformer_jax.errors import InputError
 
 
 def join_cluster(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """With no arguments, JAX finds them out from Slurm, Open MPI, Kubernetes or a TPU VM."""
+    # That service stops at one exact step, which a run may have passed already. `StopRequests` takes its place.
+    jax.config.update("jax_enable_preemption_service", False)
     if coordinator is None and num_processes is None and process_id is None:
         try:
             return jax.distributed.initialize()
@@ -46,6 +49,11 @@ def leader_says(answer: bool) -> bool:
     return bool(multihost_utils.broadcast_one_to_all(answer)) if jax.process_count() > 1 else answer
 
 
+def largest(value: int) -> int:
+    """Of all processes' values, which must fit 32 bits."""
+    return int(multihost_utils.process_allgather(np.int32(value)).max()) if jax.process_count() > 1 else int(value)
+
+
 def require_agreement(fingerprint: str, what: str) -> None:
     if jax.process_count() > 1:
         everyone = multihost_utils.process_allgather(jax.numpy.array(list(bytes.fromhex(fingerprint))))
@@ -53,32 +61,39 @@ def require_agreement(fingerprint: str, what: str) -> None:
             raise InputError(f"the processes differ in their {what}")
 
 
-@contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[int], int | None]]:
-    """Yields `stop_signal(step)`: the SIGTERM or SIGINT that has come, at the same step in all processes.
+class StopRequests(contextlib.ExitStack):
+    """From `listen` to the end of its `with`, SIGTERM and Ctrl-C are only noted. A second Ctrl-C interrupts at once."""
 
-    It must be called at every step. A second Ctrl-C interrupts at once.
-    """
-    received: list[int] = []
-    several = jax.process_count() > 1
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__()
+        self._received: list[int] = []
+        self._agreed = _agreement(mesh) if jax.process_count() > 1 else int
 
-    def handle(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.callback(signal.signal, number, signal.signal(number, self._note))
+
+    def signal(self) -> int | None:
+        """The one that has come, at the same call in all processes. It must be called at every step."""
+        return self._agreed(self._received[0] if self._received else 0) or None
+
+    def _note(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and number in self._received:
             raise KeyboardInterrupt
-        received.append(number)
-        if several:
-            os.kill(os.getpid(), signal.SIGTERM)  # JAX's runtime catches this one and tells every process.
+        self._received.append(number)
 
-    def stop_signal(step: int) -> int | None:
-        if several:
-            return signal.SIGTERM if multihost_utils.reached_preemption_sync_point(step) else None
-        return received[0] if received else None
 
-    numbers = [signal.SIGINT] if several else [signal.SIGINT, signal.SIGTERM]
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in numbers if on_main_thread}
-    try:
-        yield stop_signal
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+def _agreement(mesh: Mesh) -> Callable[[int], int]:
+    """Each call gives the largest number that any process gave to the call before, so it never holds the devices up."""
+    one_each = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    maximum = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    coming: jax.Array | int = 0
+
+    def agreed(number: int) -> int:
+        nonlocal coming
+        numbers = jax.make_array_from_callback((mesh.size,), one_each, lambda _: np.array([number], np.int32))
+        last, coming = coming, maximum(numbers)
+        return int(last)
+
+    return agreed

@@ -10,8 +10,12 @@ import jax
 import psutil
 
 from transformer_jax.errors import InputError
+from transformer_jax.runtime import hosts
 
 _MEMORY_HINT = "lower training.micro_batch_tokens or training.batch_tokens, set training.remat=true, or raise mesh.fsdp"
+
+# The rest is for the best weights, validation and saving; on a CPU, for the corpus and the system too.
+_SHARE_FOR_A_STEP, _SHARE_FOR_A_CPU_STEP = 0.75, 0.5
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -23,8 +27,26 @@ def bytes_needed(compiled: Any) -> int:
     return sizes.argument_size_in_bytes + outputs + sizes.temp_size_in_bytes
 
 
+def bytes_of_arguments(compiled: Any) -> int:
+    return compiled.memory_analysis().argument_size_in_bytes
+
+
 def bytes_available() -> float | None:
-    """On each device."""
+    """On the smallest device of any host, so that all decide alike. With several hosts, all must call it."""
+    pages = -hosts.largest(-int((_bytes_on_own_device() or 0) / 2**16))
+    return pages * 2**16 or None
+
+
+def bytes_for_a_step() -> float | None:
+    available = bytes_available()
+    return available and available * (_SHARE_FOR_A_CPU_STEP if jax.default_backend() == "cpu" else _SHARE_FOR_A_STEP)
+
+
+def is_exhaustion(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
+def _bytes_on_own_device() -> float | None:
     device = jax.local_devices()[0]
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit")
@@ -50,7 +72,7 @@ def explained_failures() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
+        if is_exhaustion(error):
             raise InputError(
                 f"the device ran out of memory; {_MEMORY_HINT}; if it was validating, lower validation.batch_size"
             ) from error

@@ -10,14 +10,12 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from transformer_jax.errors import InputError
+from transformer_jax.ops.mesh_axes import BATCH_AXES
 
 Tree = TypeVar("Tree")
 Rules = Sequence[tuple[str, tuple[str | None, ...]]]
-
-BATCH_AXES = ("data", "fsdp")
 
 # The first pattern that is found in a path names the mesh axes of the array's last dimensions.
 # Attention and feed-forward blocks widen along `tensor` and narrow again, so each needs one all-reduce.
@@ -28,20 +26,6 @@ SHARDING_RULES: Rules = (
     (r"(tokens|shared_embedding)/embedding$", ("tensor", "fsdp")),
     (r"positions/embedding$", (None, "fsdp")),
 )
-
-
-def make_mesh(data: int | None = None, fsdp: int = 1, tensor: int = 1) -> Mesh:
-    """A mesh over all devices of all hosts. Unset, `data` takes the devices that the other axes leave."""
-    devices = jax.device_count()
-    if min(1 if data is None else data, fsdp, tensor) < 1:
-        raise InputError("mesh.data, mesh.fsdp and mesh.tensor must each be at least 1")
-    shape = (data or max(1, devices // (fsdp * tensor)), fsdp, tensor)
-    if math.prod(shape) != devices:
-        raise InputError(
-            f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, shape))} = {math.prod(shape)}, "
-            f"but it must equal the number of devices, {devices}"
-        )
-    return jax.make_mesh(shape, (*BATCH_AXES, "tensor"), axis_types=(AxisType.Auto,) * 3)
 
 
 def shardings(tree: Any, mesh: Mesh, rules: Rules = SHARDING_RULES) -> Any:
@@ -77,19 +61,47 @@ def mesh_of(tree: Any) -> Mesh | None:
     return sharding.mesh if several else None  # type: ignore[union-attr]
 
 
-def constrained(tree: Tree, mesh: Mesh | None, rules: Rules = SHARDING_RULES) -> Tree:
-    """Under `jit`, lays the arrays out by `rules`. Without a mesh, it does nothing."""
-    return tree if mesh is None else jax.lax.with_sharding_constraint(tree, shardings(tree, mesh, rules))
+def leaf_shardings(tree: Any, mesh: Mesh, rules: Rules | None) -> tuple[NamedSharding, ...]:
+    """By `rules`; without them, where each array lies on the mesh, and by the default rules if it is not on it."""
+
+    def own(array: Any) -> NamedSharding | None:
+        sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+        return sharding if rules is None and isinstance(sharding, NamedSharding) and sharding.mesh == mesh else None
+
+    found: list[Any] = [own(array) for array in jax.tree.leaves(tree)]
+    if None not in found:  # As at every step but the first, where matching paths would hold the devices up.
+        return tuple(found)
+    by_rule = jax.tree.leaves(shardings(tree, mesh, SHARDING_RULES if rules is None else rules))
+    return tuple(first or second for first, second in zip(found, by_rule, strict=True))
+
+
+def in_use(stored: NamedSharding) -> NamedSharding:
+    """A weight as a product uses it. Left split over the batch's axes, it could make XLA move activations instead."""
+
+    def kept(entry: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
+        axes = (entry,) if isinstance(entry, str) else entry or ()
+        gathered = {axis for axis in axes if axis in BATCH_AXES and stored.mesh.shape[axis] > 1}
+        return (tuple(axis for axis in axes if axis not in gathered) or None) if gathered else entry
+
+    return stored.update(spec=PartitionSpec(*map(kept, stored.spec)))
+
+
+def constrained(tree: Tree, placement: Any) -> Tree:
+    """Under `jit`, lays the arrays out so. With None, it does nothing."""
+    return tree if placement is None else jax.lax.with_sharding_constraint(tree, placement)
 
 
 def gathered(weights: Tree, mesh: Mesh | None) -> Tree:
-    """The weights as products use them. Left split over `fsdp`, they could make XLA move activations instead."""
-    rules = [(pattern, tuple(None if axis == "fsdp" else axis for axis in axes)) for pattern, axes in SHARDING_RULES]
-    return constrained(weights, mesh, rules)
+    """All weights at once, for decoding, which would otherwise gather them again for every token."""
+    return constrained(weights, mesh and jax.tree.map(in_use, shardings(weights, mesh)))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
 
 
 def replicate(tree: Tree, mesh: Mesh | None) -> Tree:
-    return constrained(tree, mesh, ())
+    return constrained(tree, mesh and replicated(mesh))
 
 
 def split_rows(tree: Tree, mesh: Mesh | None) -> Tree:
@@ -110,7 +122,7 @@ def to_host(tree: Tree) -> Tree:
 
     def fetch(array: Any) -> Any:
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
-            array = jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))  # type: ignore[attr-defined]
+            array = jax.device_put(array, replicated(array.sharding.mesh))  # type: ignore[attr-defined]
         return jax.device_get(array)
 
     return jax.tree.map(fetch, tree)

@@ -1,16 +1,21 @@
 """From a blueprint to all that a run needs on the devices, ready for the first step."""
 
 import dataclasses
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.data.encoded import Trainable
+from transformer_jax.model.transformer import Transformer
 from transformer_jax.progress import log, progress_bar
-from transformer_jax.runtime.devices import fit_to_device
+from transformer_jax.runtime import memory
+from transformer_jax.runtime.attention_choice import choose_attention
+from transformer_jax.runtime.precision import precision_name, with_training_precision
 from transformer_jax.training.blueprint import Blueprint
 from transformer_jax.training.compiling import CompiledStep, compile_step
+from transformer_jax.training.config import Training
 from transformer_jax.training.feed import Feed
 from transformer_jax.training.inputs import make_batcher
 from transformer_jax.training.optimizer import make_optimizer
@@ -32,11 +37,12 @@ class Assembly:
 def assemble(blueprint: Blueprint, corpora: list[Trainable], mesh: Mesh) -> Assembly:
     config, bundle, training = blueprint.config, blueprint.bundle, blueprint.config.training
     assert bundle.tokenizer
-    feed = Feed(make_batcher(config, corpora, bundle.tokenizer, bundle.model.config), mesh, training.micro_batch_tokens)
-    model, how = fit_to_device(bundle.model, training, jax.local_devices()[0])
-    summary = _summary(count_weights(bundle.model), how, feed)
-    for name, text in summary.items():
-        log.info("%s: %s", name, text)
+    batcher = make_batcher(config, corpora, bundle.tokenizer, bundle.model.config)
+    feed = Feed(batcher, mesh, training.micro_batch_tokens or training.batch_tokens)
+    model, how = fit_to_device(bundle.model, training, feed, jax.local_devices()[0])
+    axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+    description = f"{count_weights(model):,} parameters on {mesh.size} x {jax.devices()[0].device_kind} ({axes}); {how}"
+    log.info("Model: %s", description)
 
     optimizer = make_optimizer(training, model.config.d_model)
     maker = StateMaker(config, bundle, optimizer, mesh)
@@ -52,16 +58,32 @@ def assemble(blueprint: Blueprint, corpora: list[Trainable], mesh: Mesh) -> Asse
     )
     log.info("Compiling the step")
     with progress_bar("Compiling", None):
-        compiled = compile_step(step, model, like, feed)
+        compiled, feed = compile_step(step, model, like, feed, _budget(blueprint))
         state, best = restore(blueprint.checkpoint, like) if blueprint.checkpoint else (maker.fresh(like), None)
     bundle.variables.clear()  # The first weights are on the devices now, and need no room on the host.
-    return Assembly(feed, compiled, state, best, summary)
+    for name, text in (batches := _batch_summary(feed)).items():
+        log.info("%s: %s", name, text)
+    return Assembly(feed, compiled, state, best, {"Model": description} | batches)
 
 
-def _summary(weights: int, how: str, feed: Feed) -> dict[str, str]:
-    axes = ", ".join(f"{axis} {size}" for axis, size in feed.mesh.shape.items())
-    lines = {"Model": f"{weights:,} parameters on {feed.mesh.size} x {jax.devices()[0].device_kind} ({axes}); {how}"}
+def fit_to_device(model: Transformer, training: Training, feed: Feed, device: Any) -> tuple[Transformer, str]:
+    """The model as it will run, and words that say how."""
+    model = with_training_precision(model, training.precision, device)
+    backend, attention = choose_attention(model, training.attention, feed.mesh, device, feed.batcher.shapes[-1][1:])
+    model = model.clone(attention_backend=backend, remat=training.remat, scan_layers=bool(training.scan_layers))
+    return model, f"{precision_name(model)}, {attention}" + ", scanned layers" * model.scan_layers
+
+
+def _budget(blueprint: Blueprint) -> float | None:
+    """A size that is given stands. One that a run has trained with stands if it can, for dropout follows it."""
+    if blueprint.micro_batch_is_given:
+        return None
+    return memory.bytes_available() if blueprint.checkpoint else memory.bytes_for_a_step()
+
+
+def _batch_summary(feed: Feed) -> dict[str, str]:
+    lines = {}
     for name, shape in zip(("Batches", "Batches with long pairs"), reversed(feed.batcher.shapes), strict=False):
-        rows, source, target = shape
-        lines[name] = f"{rows} rows of {source} source and {target} target slots, in {feed.passes(shape)} pass(es)"
+        (rows, source, target), count = shape, feed.micro_batches(shape)
+        lines[name] = f"{rows} rows of {source} source and {target} target slots, in {count} micro-batch(es)"
     return lines

@@ -4,6 +4,8 @@ import dataclasses
 import os
 from typing import Any
 
+import jax
+
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.run_checkpoints import bundle_of, read_record
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
@@ -28,21 +30,25 @@ class Blueprint:
     bundle: Bundle
     checkpoint: Checkpoint | None
     progress: Progress
+    micro_batch_is_given: bool
 
     @classmethod
     def draw(cls, config: RunConfig, inputs: Inputs) -> "Blueprint":
         """Goes on from the last checkpoint if there is one, and otherwise learns a tokenizer. It writes nothing."""
         if config.validation.patience and not inputs.valid:
             raise InputError("validation.patience needs data.valid or data.split.valid")
+        is_given = config.training.micro_batch_tokens is not None
         if saved_steps(config.checkpoint_dir):
             checkpoint = Checkpoint(config.checkpoint_dir)
             record = read_record(checkpoint)
             config = recipe.as_stored(config, record["config"])
             progress = Progress.from_json(record["progress"])
-            return cls(config, _resumed_bundle(config, inputs, record), checkpoint, progress)
+            return cls(config, _resumed_bundle(config, inputs, record), checkpoint, progress, is_given)
         run_folder.refuse_to_replace_a_model(config)
         config = recipe.for_corpora(config, inputs.train)
-        return cls(config, _new_bundle(config, inputs), None, Progress())
+        bundle = _new_bundle(config, inputs)
+        config = recipe.for_device(config, bundle.model.config, jax.local_devices()[0])
+        return cls(config, bundle, None, Progress(), is_given)
 
 
 def _new_bundle(config: RunConfig, inputs: Inputs) -> Bundle:

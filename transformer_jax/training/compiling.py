@@ -1,16 +1,17 @@
-"""Compiling a run's step for each shape of its batches."""
+"""Compiling a run's step for each shape of its batches, in micro-batches that fit the devices."""
 
 import dataclasses
-import platform
+import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from transformer_jax.data.batches import Batch
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.progress import log
+from transformer_jax.runtime import memory, sharding
 from transformer_jax.runtime.allocator import ask_for_huge_pages
-from transformer_jax.runtime.memory import bytes_needed, check_memory
+from transformer_jax.runtime.compiling import compiler_options
 from transformer_jax.training.feed import Feed
 from transformer_jax.training.step import TrainState
 
@@ -26,39 +27,42 @@ class CompiledStep:
 
     @property
     def bytes_needed(self) -> int:
-        return max(map(bytes_needed, self.programs.values()))
+        return max(map(memory.bytes_needed, self.programs.values()))
 
 
-def compile_step(step: Any, model: Transformer, like: TrainState, feed: Feed) -> CompiledStep:
-    """`step` of `make_train_step`, ready for every batch of `feed` and for states such as `like`."""
-    programs = {}
-    for batch in map(feed.abstract_batch, feed.batcher.shapes):
-        program = programs[batch.tgt.shape] = step.lower(like, batch).compile(compiler_options(model))
-        check_memory(bytes_needed(program))
+def compile_step(
+    step: Any, model: Transformer, like: TrainState, feed: Feed, budget: float | None = None
+) -> tuple[CompiledStep, Feed]:
+    """`step` of `make_train_step`, ready for states such as `like`, and the feed whose batches it takes.
+
+    With a `budget` of bytes on each device, the feed's micro-batches shrink until the step fits it.
+    """
+    programs: dict[tuple[int, ...], Any] = {}
+    waiting = list(feed.batcher.shapes)
+    while waiting:
+        shape = waiting.pop(0)
+        batch, rows = feed.abstract_batch(shape), feed.rows_in_a_micro_batch(shape) // sharding.batch_devices(feed.mesh)
+        may_shrink = budget is not None and rows > 1
+        try:
+            program = step.lower(like, batch).compile(compiler_options(model))
+        except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what cannot fit.
+            if not (may_shrink and memory.is_exhaustion(error)):
+                raise
+            share = 0.5
+        else:
+            needed, held = memory.bytes_needed(program), memory.bytes_of_arguments(program)
+            if not (budget and may_shrink and needed > budget):
+                memory.check_memory(needed)
+                programs[batch.tgt.shape] = program
+                continue
+            # All but the state grows with the rows. Some of it does not, so aim a little lower.
+            share = 0.9 * (budget - held) / max(1, needed - held)
+        tokens = max(1, math.floor(rows * share)) * shape.target_length
+        log.info("%d slots at once do not fit a device; trying up to %d", rows * shape.target_length, tokens)
+        feed, programs, waiting = dataclasses.replace(feed, micro_batch_tokens=tokens), {}, list(feed.batcher.shapes)
+
     compiled = CompiledStep(programs)
     if jax.default_backend() == "cpu":
         # Other arrays come to lie between one step's buffers and the next's, so the heap outgrows one step.
         ask_for_huge_pages(3 * compiled.bytes_needed)
-    return compiled
-
-
-def compiler_options(model: Transformer) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if jax.default_backend() != "cpu":
-        return options
-    if model.remat:
-        # The default order recomputes every layer early, so rematerialisation would save nothing.
-        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-    if model.dtype == jnp.float32 and platform.machine() == "x86_64":
-        # Leaves products to Eigen, whose small ones are faster and run beside other work.
-        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
-    return {name: value for name, value in options.items() if _is_accepted(name, value)}
-
-
-def _is_accepted(name: str, value: str) -> bool:
-    """XLA's options come and go between versions."""
-    try:
-        jax.jit(lambda: 0).lower().compile({name: value})
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
+    return compiled, feed

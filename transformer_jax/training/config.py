@@ -10,6 +10,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from transformer_jax.data.tokenizer import MIN_VOCAB_SIZE, Algorithm
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.model.config import TransformerConfig
+from transformer_jax.runtime.attention_choice import AttentionChoice
+from transformer_jax.runtime.precision import Precision
 
 Column = pydantic.StrictInt | str
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -158,7 +160,9 @@ class Training(Section):
     batch_tokens: PositiveInt = 4096
     """Target-token slots in one update, over all devices."""
     micro_batch_tokens: PositiveInt | None = None
-    """The most slots in one pass on one device, though never less than a row. Unset, an update is one pass."""
+    """The most slots that one device takes at once, though never less than a row. Unset, as many as fit."""
+    length_multiple: PositiveInt | None = None
+    """Row lengths are multiples of this. Unset, 4 on a CPU, 8 on a GPU and 128 on a TPU, where the run starts."""
     optimizer: Literal["adam", "adamw", "muon"] = "adam"
     """Muon takes the layers' kernels, and leaves the other weights to AdamW."""
     learning_rate: PositiveFloat | None = None
@@ -183,10 +187,12 @@ class Training(Section):
     """The weight of a mixture of experts' load-balancing loss."""
     average_decay: Share | None = None
     """Keep a moving average of the weights with this decay, and validate and save that."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The dtype of the factors in matrix products; `auto` is bfloat16 where the device is faster with it."""
-    attention: Literal["auto", "plain", "cudnn"] = "auto"
-    """`auto` takes cuDNN's fused attention where its conditions hold."""
+    precision: Precision = "auto"
+    """The dtype of products and activations; `auto` is bfloat16 where the device is faster with it."""
+    attention: AttentionChoice = "auto"
+    """`auto` takes the device's fused kernel where its conditions hold."""
+    scan_layers: bool | None = None
+    """Compile one layer for each stack. Unset, if the run starts on an accelerator with over 12 layers in all."""
     remat: bool = False
     """Recompute each layer in the backward pass, which trades time for memory."""
     init_from: str | None = None
@@ -224,6 +230,8 @@ class Validation(Section):
     """sacreBLEU's tokenizer. Unset, `zh` for Chinese and `13a` otherwise."""
     batch_size: PositiveInt = 64
     """The most sentences being translated at once."""
+    precision: Precision = "auto"
+    """As `--precision` of `evaluate`: `auto` is bfloat16 on an accelerator that has it."""
 
 
 class Checkpointing(Section):

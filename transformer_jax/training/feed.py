@@ -27,43 +27,43 @@ class Delivery(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    """Lays each batch out as `[passes, rows, length]`, with empty rows where the devices need them."""
+    """Lays each batch out as `[micro_batches, rows, length]`, with empty rows where the devices need them."""
 
     batcher: Batcher
     mesh: Mesh
     micro_batch_tokens: int | None = None
 
-    def passes(self, shape: BatchShape) -> int:
+    def micro_batches(self, shape: BatchShape) -> int:
         rows, _, length = shape
         if self.micro_batch_tokens is None:
             return 1
         return math.ceil(rows / (max(1, self.micro_batch_tokens // length) * sharding.batch_devices(self.mesh)))
 
-    def rows_in_a_pass(self, shape: BatchShape) -> int:
+    def rows_in_a_micro_batch(self, shape: BatchShape) -> int:
         devices = sharding.batch_devices(self.mesh)
-        return math.ceil(shape.rows / self.passes(shape) / devices) * devices
+        return math.ceil(shape.rows / self.micro_batches(shape) / devices) * devices
 
     @property
-    def slots_in_a_pass(self) -> int:
+    def slots_in_a_micro_batch(self) -> int:
         full = self.batcher.shapes[0]
-        return self.rows_in_a_pass(full) * full.target_length
+        return self.rows_in_a_micro_batch(full) * full.target_length
 
     def abstract_batch(self, shape: BatchShape) -> Batch:
-        (_, source, target), rows = shape, (self.passes(shape), self.rows_in_a_pass(shape))
+        (_, source, target), rows = shape, (self.micro_batches(shape), self.rows_in_a_micro_batch(shape))
         sizes = [(*rows, length) for length in (source, target, target, source, target)]
         placement = sharding.batch_sharding(self.mesh, row_axis=1)
         return Batch(*(jax.ShapeDtypeStruct(size, np.int32, sharding=placement) for size in sizes))  # type: ignore[arg-type]
 
     def place(self, plan: Plan) -> Batch:
         """Builds the rows of this host's devices, and no others."""
-        parts = np.array_split(plan.pairs, self.passes(plan.shape))
-        passes = np.stack([top_up(part, self.rows_in_a_pass(plan.shape)) for part in parts])
+        parts = np.array_split(plan.pairs, self.micro_batches(plan.shape))
+        micro_batches = np.stack([top_up(part, self.rows_in_a_micro_batch(plan.shape)) for part in parts])
         built: dict[int | None, Batch] = {}
 
         def shard(field: int, index: tuple) -> np.ndarray:
             rows = index[1]
             if rows.start not in built:
-                built[rows.start] = self.batcher.build(passes[:, rows], plan.shape)
+                built[rows.start] = self.batcher.build(micro_batches[:, rows], plan.shape)
             return built[rows.start][field]
 
         arrays = [

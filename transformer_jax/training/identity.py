@@ -5,6 +5,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 
 from transformer_jax.errors import InputError
+from transformer_jax.training.recipe import DEVICE_KEYS
 
 # Changing one of these would make the saved state, data position or best score mean something else.
 _FIXED_KEYS = (
@@ -17,6 +18,7 @@ _FIXED_KEYS = (
     "data.split.",
     "data.source_prefix",
     "training.batch_tokens",
+    "training.length_multiple",
     "training.optimizer",
     "training.init_from",
     "training.freeze",
@@ -41,7 +43,7 @@ def require_same_run(record: dict, settings: dict, corpora: dict) -> None:
 
 
 def _identity(settings: dict, corpora: dict) -> dict[str, Any]:
-    flat = flatten_dict(settings, sep=".")
+    flat = DEVICE_KEYS | flatten_dict(settings, sep=".")
     identity = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS}
     train = settings["data"]["train"]
     return identity | {

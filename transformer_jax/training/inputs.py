@@ -8,6 +8,7 @@ from transformer_jax.data.base_tokenizer import BaseTokenizer
 from transformer_jax.data.batches import Batcher
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.encoded import Trainable, encode_cached
+from transformer_jax.data.packing import LENGTH_MULTIPLE
 from transformer_jax.data.selection import split_by_source, without_duplicates
 from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.data.tables import Table
@@ -18,7 +19,6 @@ from transformer_jax.files import write_whole
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.runtime.allocator import release_freed_memory
-from transformer_jax.runtime.devices import shortest_row
 from transformer_jax.training.config import Data, Files, RunConfig
 
 _SYNTHETIC_PAIRS = 8100
@@ -99,7 +99,13 @@ def make_batcher(
     weighted = any(files.weight for files in config.data.corpora)
     weights = [files.weight or 1.0 for files in config.data.corpora] if weighted else None
     kept, batch_tokens = [corpus.kept for corpus in corpora], config.training.batch_tokens
-    return Batcher(kept, batch_tokens, tokenizer.start_id, config.seed, weights, shortest_row(model))
+    multiple = config.training.length_multiple or LENGTH_MULTIPLE
+    return Batcher(kept, batch_tokens, tokenizer.start_id, config.seed, weights, shortest_row(model), multiple)
+
+
+def shortest_row(config: TransformerConfig) -> int:
+    """In a row this short, attention is a small part of a layer's work, and shorter ones would only pack worse."""
+    return max(1, config.d_model // 8)
 
 
 def _open(data: Data, files: Files, key: str) -> Corpus:

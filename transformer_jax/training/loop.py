@@ -63,11 +63,11 @@ class Loop:
         self._has_checkpoint = self.progress.step > 0
         self._report: Report | None = None
 
-    def run(self) -> Outcome:
+    def run(self, stop: hosts.StopRequests) -> Outcome:
         config, progress = self.config, self.progress
         unread = None
+        stop.listen()
         with (
-            hosts.stop_requests() as stop_signal,
             progress_bar("Training", config.training.max_steps, progress.step) as show,
             contextlib.closing(self.parts.feed.stream(progress.position)) as deliveries,
             profiler(config.folder / "profile", config.training.profile_step) as before_update,
@@ -83,7 +83,7 @@ class Loop:
                 unread = (progress.step, metrics, delivery)
                 show(progress.step, self._note)
 
-                signal = stop_signal(progress.step)
+                signal = stop.signal()
                 validates = self.validator and progress.step % config.validation.every_steps == 0
                 saves = progress.step % config.checkpoint.every_steps == 0
                 if signal or validates or saves or is_finished(config, progress):

@@ -15,8 +15,8 @@ from transformer_jax.data.diagnosis import UNEVEN_RATIO, Alignment, count_overla
 from transformer_jax.data.encoded import Trainable
 from transformer_jax.data.selection import even_sample
 from transformer_jax.findings import Finding
-from transformer_jax.runtime import sharding
 from transformer_jax.runtime.memory import bytes_available, explained_failures
+from transformer_jax.runtime.mesh import make_mesh
 from transformer_jax.training import forecast, run_folder
 from transformer_jax.training.assembly import Assembly, assemble
 from transformer_jax.training.blueprint import Blueprint
@@ -31,7 +31,7 @@ _BATCHES_TO_COUNT = 200
 def preflight(config: RunConfig) -> Iterator[Finding]:
     """Prepares the run as `train` would. What `train` would refuse is refused here too."""
     started = time.perf_counter()
-    mesh, inputs = sharding.make_mesh(**config.mesh.model_dump()), Inputs.open(config.data)
+    mesh, inputs = make_mesh(**config.mesh.model_dump()), Inputs.open(config.data)
     run_folder.require_usable(config.folder)
     with tempfile.TemporaryDirectory() as cache, explained_failures():
         blueprint = Blueprint.draw(config, inputs)

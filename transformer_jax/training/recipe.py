@@ -9,6 +9,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.selection import even_sample
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.runtime.devices import length_multiple
 from transformer_jax.training.config import RunConfig
 from transformer_jax.training.config_file import validated
 
@@ -26,9 +28,13 @@ _LAYOUT = {
 KEYS = (
     "tokenizer.vocab_size", *sorted(_OWN_MODEL), "model.num_heads", "model.d_ff",
     "model.token_dropout", *_LAYOUT, "training.optimizer", "training.learning_rate", "training.weight_decay",
-    "training.clip_norm", "training.batch_tokens", "training.micro_batch_tokens", "training.max_steps",
+    "training.clip_norm", "training.batch_tokens", "training.max_steps",
     "training.warmup_steps", "training.schedule", "decoding.length_penalty",
 )  # fmt: skip
+# These follow the device that a run starts on. Runs of format 1 that lack them had the values here.
+DEVICE_KEYS = {"training.micro_batch_tokens": None, "training.length_multiple": 4, "training.scan_layers": False}
+# A scan copies what each layer keeps, which makes a step slower. Up to the paper's depth, compiling is the lesser cost.
+_MOST_UNROLLED_LAYERS = 12
 
 _BYTES_A_TOKEN = 4
 _EPOCHS, _FINE_TUNING_EPOCHS = 20, 3
@@ -74,13 +80,29 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus]) -> RunConfig:
 
 def as_stored(config: RunConfig, stored: dict) -> RunConfig:
     """`config` for a run that resumes. It keeps the defaults that it started with, whichever release chose them."""
-    return _completed(config, {key: value for key, value in flatten_dict(stored, sep=".").items() if key in KEYS})
+    values = DEVICE_KEYS | flatten_dict(stored, sep=".")
+    return _with_device_keys(_completed(config, {key: values[key] for key in KEYS if key in values}), values)
+
+
+def for_device(config: RunConfig, model: TransformerConfig, device: Any) -> RunConfig:
+    """`config` for a new run, with the row lengths and the form of the layers that suit the device."""
+    is_deep = model.num_encoder_layers + model.num_decoder_layers > _MOST_UNROLLED_LAYERS
+    values = {
+        "training.length_multiple": length_multiple(device, config.training.batch_tokens),
+        "training.scan_layers": is_deep and device.platform != "cpu",
+    }
+    return _with_device_keys(config, values)
+
+
+def _with_device_keys(config: RunConfig, values: dict[str, Any]) -> RunConfig:
+    """For these keys, null is the same as unset."""
+    given = _given(config)
+    unset = {key: values[key] for key in DEVICE_KEYS if key in values and given.get(key) is None}
+    return validated(unflatten_dict(given | unset, sep="."))
 
 
 def _schedule(given: dict, batch_tokens: int, steps: int) -> dict[str, Any]:
     defaults: dict[str, Any] = {"training.batch_tokens": batch_tokens, "training.warmup_steps": min(steps // 10, 4000)}
-    if batch_tokens > 8192 and "training.batch_tokens" not in given:
-        defaults["training.micro_batch_tokens"] = 6400
     if "training.max_steps" not in given:
         defaults |= {"training.max_steps": steps, "training.schedule": "linear"}
     return defaults

@@ -8,11 +8,13 @@ import optax
 from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.checkpoints.shapes import weight_shapes
+from transformer_jax.checkpoints.shapes import initial_shapes
 from transformer_jax.checkpoints.store import Checkpoint
 from transformer_jax.data.batches import Position
+from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.front_ends import example_inputs
 from transformer_jax.model.variants.lora import add_lora, freeze
+from transformer_jax.ops.scanned_weights import stack_layers
 from transformer_jax.runtime import sharding
 from transformer_jax.training.config import RunConfig
 from transformer_jax.training.step import TrainState
@@ -54,13 +56,13 @@ class StateMaker:
 
     def abstract(self) -> TrainState:
         """The state's shapes and shardings."""
-        shapes = jax.eval_shape(self._from_weights, weight_shapes(self.bundle.model))
+        shapes = jax.eval_shape(self._from_weights, initial_shapes(self._model))
         placement = sharding.shardings(shapes, self.mesh)
         return jax.tree.map(lambda shape, place: shape.update(sharding=place), shapes, placement)
 
     def fresh(self, like: TrainState) -> TrainState:
         placement = jax.tree.map(lambda shape: shape.sharding, like)
-        model, given = self.bundle.model, self.bundle.variables.get("params")
+        model, given = self._model, self.bundle.variables.get("params")
         if given:
             weights = jax.device_put(given, sharding.shardings(given, self.mesh))
             return jax.jit(self._from_weights, out_shardings=placement)(weights)
@@ -76,7 +78,23 @@ class StateMaker:
             trained, frozen = add_lora(weights, lora.layers, lora.rank, lora.alpha, self._key(1))
         else:
             trained, frozen = freeze(weights, training.freeze)
+        if training.scan_layers:
+            trained, frozen = self._scanned(trained), self._scanned(frozen)
         return TrainState.create(trained, self.optimizer, average=training.average_decay is not None, frozen=frozen)
+
+    @property
+    def _model(self) -> Transformer:
+        """What makes the first weights. Patterns name single layers, so they need the unrolled form."""
+        training = self.config.training
+        return self.bundle.model.clone(
+            scan_layers=bool(training.scan_layers and not (training.freeze or training.lora))
+        )
+
+    def _scanned(self, weights: dict) -> dict:
+        """A stack whose layers are not all trained alike stays unrolled here, and the step stacks it."""
+        config = self.bundle.model.config
+        depths = {"encoder": config.num_encoder_layers, "decoder": config.num_decoder_layers}
+        return weights | {name: stack_layers(weights[name], depths[name]) for name in depths.keys() & weights.keys()}
 
     def _key(self, purpose: int) -> jax.Array:
         # Dropout folds the step into the same seed, so these count down from the other end.

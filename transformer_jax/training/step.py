@@ -1,5 +1,7 @@
 """One update of the weights, as one compiled function."""
 
+import collections
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +13,14 @@ from flax import struct
 from jax.sharding import Mesh
 
 from transformer_jax.data.batches import Batch
+from transformer_jax.errors import InputError
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.lora import combine
-from transformer_jax.ops.loss import cross_entropy
+from transformer_jax.ops.products import true_precision
 from transformer_jax.runtime import sharding
+from transformer_jax.runtime.gathering import gathered_on_use, gathering_again, is_gathered
+from transformer_jax.runtime.mesh import traced_on
+from transformer_jax.training.loss import batch_loss
 
 
 class TrainState(struct.PyTreeNode):
@@ -58,70 +64,108 @@ def make_train_step(
     average_decay: float = 0.999,
     balance_weight: float = 0.01,
     mesh: Mesh | None = None,
+    rules: sharding.Rules | None = None,
 ) -> Callable[[TrainState, Batch], tuple[TrainState, dict[str, jax.Array]]]:
     """A jitted `step(state, batch) -> (state, metrics)`, which uses the old state's memory up.
 
-    A batch whose arrays are `[passes, rows, length]` is taken one pass at a time, and gives the update
-    of all its rows together. An update that is not finite is skipped. The metrics are the `loss` for
+    A batch whose arrays are `[micro_batches, rows, length]` is taken one micro-batch at a time, and gives
+    the update of all its rows together. An update that is not finite is skipped. The metrics are the `loss` for
     each target token, the number of those `tokens`, the `gradient_norm`, and whether it was `skipped`.
 
     Args:
-        model: Its dtype, attention back end and rematerialisation apply.
+        model: How it runs applies. In float32, its products are true float32 ones on every device.
         optimizer: Any Optax transformation.
         label_smoothing: The probability that is spread evenly over the vocabulary.
         seed: With the state's step, it decides dropout.
         average_decay: For a state that keeps an average; it is lower in the first updates.
         balance_weight: The weight of a mixture of experts' load-balancing loss.
-        mesh: Keeps the state split over these devices, as `shardings` says.
+        mesh: The devices to split the batch and the state over.
+        rules: How to split the state, as in `shardings`. Unset, an array that lies on the mesh keeps its
+            sharding, and the others follow `SHARDING_RULES`.
     """
+    if rules is not None and mesh is None:
+        raise InputError("rules say how to split the state over a mesh, so pass mesh too")
 
-    def share_of_loss(params: dict, frozen: dict | None, batch: Batch, key: jax.Array, tokens: jax.Array) -> tuple:
-        batch = sharding.split_rows(batch, mesh)
-        logits, sown = model.apply(
-            {"params": sharding.gathered(combine(params, frozen), mesh)},
-            batch.src,
-            batch.tgt,
-            src_segments=batch.src_segments,
-            tgt_segments=batch.tgt_segments,
-            train=True,
-            rngs={"dropout": key},
-            mutable="losses",
-        )
-        share = jnp.count_nonzero(batch.tgt_segments) / jnp.maximum(tokens, 1)
-        loss = cross_entropy(logits, batch.labels, batch.tgt_segments, label_smoothing=label_smoothing)  # type: ignore[arg-type]
-        balances = jax.tree.leaves(sown)
-        return share * (loss + balance_weight * sum(balances) / max(1, len(balances))), share * loss
-
-    def loss_and_gradient(state: TrainState, passes: Batch, tokens: jax.Array) -> tuple[jax.Array, dict]:
+    def loss_and_gradient(state: TrainState, placement: Any, micro_batches: Batch, tokens: jax.Array) -> tuple:
         key = jax.random.fold_in(jax.random.key(seed), state.step)
+        stored = (placement.params, placement.frozen) if mesh else ()
 
-        def one_pass(number: Any) -> tuple[jax.Array, dict]:
-            batch = jax.tree.map(lambda array: array[number], passes)
-            gradient = jax.grad(share_of_loss, has_aux=True)
-            grads, loss = gradient(state.params, state.frozen, batch, jax.random.fold_in(key, number), tokens)
-            return loss, sharding.constrained(grads, mesh)
+        def share_of_loss(params: dict, batch: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            weights = gathered_on_use(model, combine(params, state.frozen), *stored)
+            loss, balances = batch_loss(model, weights, sharding.split_rows(batch, mesh), label_smoothing, key)
+            share = jnp.count_nonzero(batch.tgt_segments) / jnp.maximum(tokens, 1)
+            return share * (loss + balance_weight * sum(balances) / max(1, len(balances))), share * loss
 
-        if len(passes.src) == 1:
-            return one_pass(0)
+        # Rematerialised layers gather their weights again anyway.
+        gathers = any(map(is_gathered, jax.tree.leaves(stored))) and not getattr(model, "remat", False)
+        gradient = jax.grad(gathering_again(share_of_loss) if gathers else share_of_loss, has_aux=True)
+
+        def one_micro_batch(number: Any) -> tuple[jax.Array, dict]:
+            batch = jax.tree.map(lambda array: array[number], micro_batches)
+            grads, loss = gradient(state.params, batch, jax.random.fold_in(key, number))
+            return loss, sharding.constrained(grads, placement and placement.params)
+
+        count = len(micro_batches.src)
+        if count == 1:
+            return one_micro_batch(0)
         zeros = (jnp.zeros(()), optax.tree.zeros_like(state.params))
-        return jax.lax.fori_loop(0, len(passes.src), lambda n, total: optax.tree.add(total, one_pass(n)), zeros)
+        return jax.lax.fori_loop(0, count, lambda n, total: optax.tree.add(total, one_micro_batch(n)), zeros)
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
+    def update(state: TrainState, placement: Any, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
         tokens = jnp.count_nonzero(batch.tgt_segments)
-        passes = jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), batch)
-        loss, grads = loss_and_gradient(state, passes, tokens)
+        micro_batches = jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), batch)
+        loss, grads = loss_and_gradient(state, placement, micro_batches, tokens)
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
         new = state.replace(params=optax.apply_updates(state.params, updates), opt_state=opt_state)
         if state.average is not None:
             decay = jnp.minimum(average_decay, (1 + state.step) / (10 + state.step))
             new = new.replace(average=optax.incremental_update(new.params, state.average, 1 - decay))
 
-        gradient_norm = optax.tree.norm(grads)
-        skipped = ~jnp.isfinite(loss + gradient_norm + optax.tree.norm(updates))
+        gradient_norm = _norm(grads)
+        skipped = ~jnp.isfinite(loss + gradient_norm + _norm(updates))
         new = optax.tree.where(skipped | (tokens == 0), state.replace(frozen=None), new.replace(frozen=None))
         new = new.replace(step=state.step + 1, frozen=state.frozen)
         metrics = {"loss": loss, "tokens": tokens, "gradient_norm": gradient_norm, "skipped": skipped}
-        return sharding.constrained(new, mesh), sharding.replicate(metrics, mesh)
+        return sharding.constrained(new, placement), sharding.replicate(metrics, mesh)
 
-    return step
+    @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
+    def step(state: TrainState, batch: Batch, shardings: tuple) -> tuple[TrainState, dict[str, jax.Array]]:
+        with traced_on(mesh), true_precision(getattr(model, "dtype", jnp.float32)):
+            return update(state, mesh and jax.tree.unflatten(jax.tree.structure(state), shardings), batch)
+
+    return _Step(step, mesh, rules)
+
+
+def _norm(tree: Any) -> jax.Array:
+    """Each sum is a kernel launch, so the many vectors are stacked by size first."""
+    groups = collections.defaultdict(list)
+    for index, leaf in enumerate(jax.tree.leaves(tree)):
+        groups[leaf.shape if leaf.ndim == 1 else index].append(leaf)
+    return optax.tree.norm([jnp.stack(group) for group in groups.values()])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Step:
+    """Acts as the jitted function. Under `jit` an array's sharding cannot be seen, so it is read before."""
+
+    jitted: Any
+    mesh: Mesh | None
+    rules: sharding.Rules | None
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
+        return self.jitted(state, batch, self._shardings(state))
+
+    def trace(self, state: TrainState, batch: Batch) -> Any:
+        return self.jitted.trace(state, batch, self._shardings(state))
+
+    def lower(self, state: TrainState, batch: Batch) -> Any:
+        return self.trace(state, batch).lower()
+
+    def eval_shape(self, state: TrainState, batch: Batch) -> Any:
+        return self.jitted.eval_shape(state, batch, self._shardings(state))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["jitted"], name)
+
+    def _shardings(self, state: TrainState) -> tuple:
+        return sharding.leaf_shardings(state, self.mesh, self.rules) if self.mesh else ()

@@ -16,10 +16,14 @@ from transformer_jax.data.encoded import EncodedCorpus
 from transformer_jax.inference.evaluation import choose_bleu_tokenizer, evaluate
 from transformer_jax.inference.translator import SteadyTranslator
 from transformer_jax.model.transformer import Transformer
-from transformer_jax.ops.loss import token_losses
+from transformer_jax.ops.products import true_precision
 from transformer_jax.runtime import sharding
+from transformer_jax.runtime.gathering import gathered_on_use
+from transformer_jax.runtime.mesh import traced_on
+from transformer_jax.runtime.precision import with_precision
 from transformer_jax.training.config import Validation
 from transformer_jax.training.feed import Feed
+from transformer_jax.training.loss import batch_loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +35,11 @@ class Report:
 
 
 class Validator:
-    """Works in float32 with the model's own decoding defaults, so its BLEU is that of `evaluate`."""
+    """Works with the precision and the decoding defaults that `evaluate` takes, so its BLEU is the same."""
 
     def __init__(self, pairs: list[Pair], bundle: Bundle, training_feed: Feed, settings: Validation) -> None:
         self._bundle, self._mesh = bundle, training_feed.mesh
+        self._model = with_precision(bundle.model, settings.precision, jax.local_devices()[0])
         self._sources, self._references = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         self._tokenize = choose_bleu_tokenizer(self._references, settings.tokenize)
         self._batch_size = settings.batch_size
@@ -42,7 +47,7 @@ class Validator:
         self._tokenizer = bundle.tokenizer
         limit = min(bundle.decoding.max_source_tokens, bundle.model.config.max_len)
         encoded = EncodedCorpus.from_text(pairs, self._tokenizer).cut(limit)
-        batch_tokens = max(training_feed.slots_in_a_pass, int(encoded.target.lengths.max()))
+        batch_tokens = max(training_feed.slots_in_a_micro_batch, int(encoded.target.lengths.max()))
         batcher = Batcher([encoded], batch_tokens, self._tokenizer.start_id)
         feed, self._batches = Feed(batcher, self._mesh), []
         for plan in batcher.plan():
@@ -51,11 +56,12 @@ class Validator:
                 break
 
     def __call__(self, variables: dict, *, translate: bool) -> Report:
-        totals = jax.device_get([_loss(self._bundle.model, self._mesh, variables, batch) for batch in self._batches])
+        params = variables["params"]
+        totals = jax.device_get([_loss(self._model, self._mesh, params, batch) for batch in self._batches])
         record = {"valid_loss": sum(float(loss) for loss, _ in totals) / sum(int(tokens) for _, tokens in totals)}
         if not translate:
             return Report(record, [])
-        translator = SteadyTranslator(self._bundle.model, variables, self._tokenizer, self._bundle.decoding)
+        translator = SteadyTranslator(self._model, variables, self._tokenizer, self._bundle.decoding)
         with warnings.catch_warnings(action="ignore"):  # A young model often hits the cap; it is counted below.
             translations = translator.search(self._sources, batch_size=self._batch_size)
             outputs = [translation.text for translation in translations]
@@ -66,9 +72,10 @@ class Validator:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _loss(model: Transformer, mesh: Mesh, variables: dict, passes: Batch) -> tuple[jax.Array, jax.Array]:
-    batch = jax.tree.map(lambda array: array[0], passes)
-    segments = {"src_segments": batch.src_segments, "tgt_segments": batch.tgt_segments}
-    logits = model.apply(sharding.gathered(variables, mesh), batch.src, batch.tgt, **segments)
-    is_real = batch.tgt_segments != 0
-    return sharding.replicate((jnp.where(is_real, token_losses(logits, batch.labels), 0).sum(), is_real.sum()), mesh)  # type: ignore[arg-type]
+def _loss(model: Transformer, mesh: Mesh, params: dict, micro_batches: Batch) -> tuple[jax.Array, jax.Array]:
+    """The sum over the real tokens, and their number."""
+    batch = jax.tree.map(lambda array: array[0], micro_batches)
+    with traced_on(mesh), true_precision(model.dtype):
+        loss, _ = batch_loss(model, gathered_on_use(model, params, sharding.shardings(params, mesh)), batch)
+    tokens = jnp.count_nonzero(batch.tgt_segments)
+    return sharding.replicate((loss * tokens, tokens), mesh)

@@ -58,7 +58,8 @@ class MixtureOfExperts(nn.Module):
             blocks.reshape(len(owners), block_size, -1),
         )
         outputs = jnp.take(outputs.reshape(len(blocks), -1), rows, axis=0, fill_value=0)
-        return (gates[..., None] * outputs.reshape(*gates.shape, -1)).sum(axis=1).reshape(x.shape)
+        mixed = (gates[..., None] * outputs.reshape(*gates.shape, -1)).sum(axis=1)
+        return mixed.reshape(x.shape).astype(outputs.dtype)
 
 
 def _arrange_in_blocks(

@@ -11,13 +11,12 @@ from transformer_jax.errors import InputError
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding, TransformerEmbedding
-from transformer_jax.model.layers import Vectors
-from transformer_jax.model.stacks import Decoder, Encoder
+from transformer_jax.model.layers import Decoder, Encoder, Vectors, new_norm
 from transformer_jax.model.transformer import Ids, IsReal
 from transformer_jax.ops.dropout import Dropout
-from transformer_jax.ops.linear import Linear, project
-from transformer_jax.ops.masks import segment_mask
-from transformer_jax.ops.norm import new_norm
+from transformer_jax.ops.linear import Linear
+from transformer_jax.ops.masks import StructuredMask
+from transformer_jax.ops.products import project
 
 
 class Bert(nn.Module):
@@ -50,7 +49,7 @@ class Bert(nn.Module):
         """The last layer's hidden states."""
         types = jnp.zeros_like(ids) if token_types is None else token_types
         x = self.embedding_norm(self.positions(self.tokens(ids) + self.token_types(types)))
-        hidden = self.encoder(self.drop(x, train=train), segment_mask(None, mask), train=train)
+        hidden = self.encoder(self.drop(x, train=train), StructuredMask(None, mask), train=train)
         if self.is_initializing() and self.has_pooler:
             self.pool(hidden)
         return hidden
@@ -83,7 +82,9 @@ class Gpt2(nn.Module):
         self, ids: Ids, mask: IsReal | None = None, *, train: bool = False
     ) -> Float[Array, "batch length vocab"]:
         """The logits of the token that follows each token."""
-        return self._logits(self.decoder(self.embedding(ids, train=train), None, segment_mask(None, mask), train=train))
+        return self._logits(
+            self.decoder(self.embedding(ids, train=train), None, StructuredMask(None, mask), train=train)
+        )
 
     def init_cache(self, batch: int, length: int) -> DecodingCache:
         """An empty cache for up to `length` calls of `decode_step`."""

@@ -43,8 +43,13 @@ def combine(trained: dict, frozen: dict | None) -> dict:
     flat = flatten_dict(frozen, sep="/") | flatten_dict(trained, sep="/")
     for layer in [path.removesuffix("/lora_up") for path in flat if path.endswith("/lora_up")]:
         down, up, scale = (flat.pop(f"{layer}/lora_{part}") for part in ("down", "up", "scale"))
-        flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + (scale * down) @ up
+        flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + (_for_each_layer(scale, down) * down) @ up
     return unflatten_dict(flat, sep="/")
+
+
+def _for_each_layer(scale: jax.Array, factor: jax.Array) -> jax.Array:
+    """In a scanned stack, the scale has an axis for the layers too."""
+    return scale.reshape(scale.shape + (1,) * (factor.ndim - scale.ndim))
 
 
 def _matching(paths: list[str], patterns: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Positions that act inside attention and depend only on the distance from query to key.
+"""T5's positions, which act inside attention and depend only on the distance from query to key.
 
 Packed rows need no care here: a distance within a sentence is the same wherever the sentence starts.
 """
@@ -8,19 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from transformer_jax.model.config import TransformerConfig
+
 Bias = Float[Array, "#batch #heads queries keys"]
-
-
-def rotate(
-    heads: Float[Array, "batch heads length d_head"], base: float, at: Int[Array, "batch"] | None = None
-) -> Float[Array, "batch heads length d_head"]:
-    """Rotary positions (Su et al., 2021): turns columns `i` and `i + d/2` by `position / base^(2i/d)`."""
-    length, half = heads.shape[2], heads.shape[3] // 2
-    speeds = base ** (-np.arange(half) / half)
-    speeds = np.concatenate([-speeds, speeds]).astype(np.float32)
-    # Known positions go through NumPy, or XLA would take the sines anew for every row and head.
-    xp, positions = (np, np.arange(length, dtype=np.float32)[:, None]) if at is None else (jnp, at[:, None, None, None])
-    return heads * xp.cos(positions * speeds) + jnp.roll(heads, half, axis=-1) * xp.sin(positions * speeds)
 
 
 class RelativeBias(nn.Module):
@@ -51,3 +41,9 @@ class RelativeBias(nn.Module):
         growth = np.log(np.maximum(distance, near) / near) / np.log(self.max_distance / near) + 1e-9
         far = np.minimum(near + (growth * (count - near)).astype(int), count - 1)
         return np.where(distance < near, distance, far) + count * (self.bidirectional & (offsets > 0))
+
+
+def relative_bias_of(config: TransformerConfig, bidirectional: bool) -> RelativeBias | None:
+    if config.positions != "relative":
+        return None
+    return RelativeBias(config.num_heads, config.relative_buckets, config.relative_max_distance, bidirectional)

@@ -1,0 +1,62 @@
+"""`for layer in layers: x = layer(x)`, with rematerialisation, and as a scan that compiles one layer for all."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+from jaxtyping import Array
+
+from transformer_jax.errors import InputError
+from transformer_jax.ops.scanned_weights import SCANNED, layer_name, stack_layers, unstack_layers
+
+
+def apply_layers(stack: Any, x: Array, *inputs: Any, **options: Any) -> Array:
+    """`stack` is a bound module with `layers`, `remat` and `scan_layers`. Weights in the scanned form are scanned."""
+    if stack.scan_layers or stack.has_variable("params", SCANNED):
+        return _scan(stack, x, inputs, options)
+
+    def call(layer: nn.Module, x: Array) -> Array:
+        return layer(x, *inputs, **options)
+
+    for layer in stack.layers:
+        x = (nn.remat(call) if stack.remat else call)(layer, x)
+    return x
+
+
+def each_layer(stack: Any) -> list[Any]:
+    """The layers one by one, whichever form the weights have."""
+    if not stack.has_variable("params", SCANNED):
+        return list(stack.layers)
+    weights = unstack_layers(stack.variables["params"])
+    return [_unbound(layer).bind({"params": weights[layer_name(index)]}) for index, layer in enumerate(stack.layers)]
+
+
+def _scan(stack: Any, x: Array, inputs: tuple, options: dict) -> Array:
+    """`nn.scan` would take only weights in the scanned form, and would return what layers sow in that form too."""
+    layer, depth = _unbound(stack.layers[0]), len(stack.layers)
+    if stack.is_initializing() and not stack.has_variable("params", SCANNED):
+
+        def initialize(key: Array) -> dict:
+            return layer.init(key, x, *inputs, **options | {"train": False})["params"]
+
+        stack.put_variable("params", SCANNED, jax.vmap(initialize)(jax.random.split(stack.make_rng("params"), depth)))
+    weights = stack_layers(stack.variables.get("params", {}), depth).get(SCANNED)
+    if weights is None or len(jax.tree.leaves(weights)[0]) != depth:
+        raise InputError(f"the weights of {stack.name or 'the stack'} are not those of {depth} equal layers")
+    keys = {name: jax.random.split(stack.make_rng(name), depth) for name in stack.scope.rngs}
+    sown = False if stack.is_initializing() else stack.scope.mutable
+
+    def call(x: Array, own: tuple) -> tuple[Array, dict]:
+        weights, keys = own
+        return layer.apply({"params": weights}, x, *inputs, **options, rngs=keys, mutable=sown or [])
+
+    x, collections = jax.lax.scan(jax.checkpoint(call, prevent_cse=False) if stack.remat else call, x, (weights, keys))
+    for collection, values in collections.items():
+        if collection != "params":
+            for name, own in unstack_layers({SCANNED: values}).items():
+                stack.put_variable(collection, name, own)
+    return x
+
+
+def _unbound(layer: nn.Module) -> Any:
+    return layer.clone(parent=None, name=None)
