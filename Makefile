@@ -2,18 +2,32 @@ PYTHON ?= python3
 VENV ?= .venv
 DATA ?= data/multi30k
 BIN = $(VENV)/bin
+# XLA's GPU compiler and NVIDIA's assembler, apart from the rest, because JAX warns if it finds them without a GPU.
+H100 = $(VENV)/h100
+WITH_H100 = JAX_PLATFORMS=cpu PYTHONPATH="$(abspath $(H100))" PATH="$(abspath $(H100))/nvidia/cu13/bin:$$PATH"
 
-.PHONY: demo test parity lint install-gpu gpu-check
+.PHONY: demo test slow-test parity h100-test estimate lint install-gpu gpu-check
 
 demo: $(VENV)/.has-dev
 	$(BIN)/transformer-jax train
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -q -n 2 -m "not parity and not browser"
+	$(BIN)/pytest -q -n 2 -m "not slow and not parity and not browser and not h100"
+
+# Whole runs on meshes and in several processes.
+slow-test: $(VENV)/.has-dev
+	$(BIN)/pytest -q -n 2 -m slow
 
 # Against PyTorch, transformers and CTranslate2, and in a real browser.
 parity: $(VENV)/.has-dev $(VENV)/.has-parity
 	$(BIN)/pytest -q -n 2 -m "parity or browser"
+
+# These two compile for H100s and need no GPU.
+h100-test: $(H100)/.installed
+	$(WITH_H100) $(BIN)/pytest -q -n 2 -m h100
+
+estimate: $(H100)/.installed
+	$(WITH_H100) $(BIN)/python benchmarks/h100_estimate.py $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -25,6 +39,12 @@ install-gpu: $(VENV)/.has-dev $(VENV)/.has-parity $(VENV)/.has-cuda
 
 gpu-check: $(VENV)/.has-dev $(VENV)/.has-parity
 	$(BIN)/python benchmarks/gpu_check.py "$(DATA)"
+
+$(H100)/.installed: $(VENV)/.has-dev
+	version=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)") && \
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(H100) \
+		jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version "nvidia-cuda-nvcc==13.*" "nvidia-nvvm==13.*"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -14,8 +14,8 @@ def measure(length, tokens, backend):
     x = np.random.RandomState(0).randn(max(1, tokens // length), length, 512).astype(np.float32)
     sentence = np.arange(length) // 30
     mask = jnp.broadcast_to(sentence[:, None] == sentence, (len(x), 1, length, length))
-    module = tj.MultiHeadAttention(512, 8, dtype=jnp.bfloat16, backend=backend)
-    inputs = jax.jit(module.init)(jax.random.key(0), x[:1]), jnp.asarray(x), mask
+    module = tj.MultiHeadAttention(512, 8, dtype=jnp.bfloat16, backend=backend, activation_dtype=jnp.bfloat16)
+    inputs = jax.jit(module.clone(backend="plain").init)(jax.random.key(0), x[:1]), jnp.asarray(x), mask
     step = jax.jit(jax.grad(lambda variables, x, mask: jnp.sin(module.apply(variables, x, mask=mask)).sum(), (0, 1)))
     runs = [timed(lambda: jax.block_until_ready(step(*inputs))[1]) for _ in range(6)]
     return np.asarray(runs[0][0]), np.median([seconds for _, seconds in runs[1:]]) * 1000

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import engines
 import sacrebleu
-from measuring import in_own_process, own_process, peak_gigabytes, print_machine, print_table, timed
+from measuring import backend, in_own_process, own_process, peak_gigabytes, print_machine, print_table, timed
 
 from transformer_jax.data.corpus import read_aligned
 
@@ -24,6 +24,7 @@ BATCH_SIZES = {
     "ctranslate2_int8": [64],
     "transformers": [32, 64],
 }
+GPU_BATCH_SIZES = [128, 512]
 _translate = None
 
 
@@ -36,13 +37,14 @@ def run(*arguments):
     return timed(_translate, *arguments)
 
 
-def measure(processes, parts, references, beams, singles):
+def measure(processes, parts, references, beams, singles, on_gpu):
     def call(engine, sentences, batch):
         return processes[engine].submit(run, sentences, beams, batch).result()
 
     batch, compiling = {}, {}
     for engine in processes:
-        trials = {size: call(engine, parts[0], size)[1] for size in BATCH_SIZES[engine]}
+        sizes = GPU_BATCH_SIZES if on_gpu and engine != "ours" else BATCH_SIZES[engine]
+        trials = {size: call(engine, parts[0], size)[1] for size in sizes}
         batch[engine] = min(trials, key=trials.get)
         compiling[engine] = f"{trials[None] - call(engine, parts[0], None)[1]:.1f}" if engine == "ours" else ""
     rounds = [{engine: call(engine, part, batch[engine]) for engine in processes} for part in parts[1:]]
@@ -73,6 +75,7 @@ def main():
     parser.add_argument("--sentences", type=int, default=250, help="in each part")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--singles", type=int, default=11, help="sentences to time alone, for the latency")
+    parser.add_argument("--output-length", type=int, help="the tokens in every output")
     arguments = parser.parse_args()
     size, (sources, references) = arguments.sentences, read_aligned(arguments.source, arguments.reference)
     count = arguments.rounds + 1
@@ -89,11 +92,17 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stored_prefix = in_own_process(engines.export, arguments.model, folder, formats)
         processes = {engine: stack.enter_context(own_process()) for engine in arguments.engines}
-        for engine, process in processes.items():
-            process.submit(load, engine, arguments.model, folder, arguments.source_prefix or stored_prefix).result()
-        rows = [
-            row for beams in arguments.beams for row in measure(processes, parts, references, beams, arguments.singles)
-        ]
+        prefix, on_gpu, rows = arguments.source_prefix or stored_prefix, in_own_process(backend) == "gpu", []
+        for engine, process in list(processes.items()):
+            process.submit(load, engine, arguments.model, folder, prefix, arguments.output_length).result()
+            try:
+                if engine != "ours":
+                    process.submit(run, sources[:1], 1, 1).result()
+            except RuntimeError as error:  # CTranslate2 needs CUDA 12's libraries, which PyTorch may not have brought.
+                print(f"{engine} is left out, because it cannot run here: {error}\n")
+                del processes[engine]
+        for beams in arguments.beams:
+            rows += measure(processes, parts, references, beams, arguments.singles, on_gpu)
     print_table(
         ["Engine", "Beam", "Batch", "Sentences a second", "BLEU", "One sentence, ms", "Compiling, s", "Peak GB"], rows
     )

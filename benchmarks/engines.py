@@ -1,4 +1,7 @@
-"""One model in three libraries, each as `translate(sentences, beam_size, batch_size)` from text to text."""
+"""One model in three libraries, each as `translate(sentences, beam_size, batch_size)` from text to text.
+
+On a GPU, each runs in 16 bits. With a `length`, every output has that many tokens, which random weights need.
+"""
 
 import os
 import warnings
@@ -17,43 +20,46 @@ def export(model, folder, formats):
     return bundle.tokenizer.source_prefix
 
 
-def ours(model, folder, prefix):
+def ours(model, folder, prefix, length=None):
     import transformer_jax as tj
 
     warnings.simplefilter("ignore")
     translator = tj.Translator.load(model, source_prefix=prefix)
-    return lambda sentences, beams, batch: translator.translate(sentences, beam_size=beams, batch_size=batch)
+    fixed = {"min_length": length, "max_length": length} if length else {}
+    return lambda sentences, beams, batch: translator.translate(sentences, beam_size=beams, batch_size=batch, **fixed)
 
 
-def ctranslate2(model, folder, prefix, compute_type="float32", workers=1):
+def ctranslate2(model, folder, prefix, length=None, compute_type=None, workers=1):
     import ctranslate2
     import sentencepiece
 
     folder = Path(folder, "ctranslate2")
     pieces = sentencepiece.SentencePieceProcessor(str(next(folder.glob("*.model"))))
     threads = {"inter_threads": workers, "intra_threads": os.cpu_count() // workers}
-    translator = ctranslate2.Translator(str(folder), compute_type=compute_type, **threads)
+    device, usual_type = ("cuda", "float16") if ctranslate2.get_cuda_device_count() else ("cpu", "float32")
+    translator = ctranslate2.Translator(str(folder), device, compute_type=compute_type or usual_type, **threads)
 
     def translate(sentences, beams, batch):
         sources = pieces.encode([f"{prefix} {sentence}".strip() for sentence in sentences], out_type=str)
-        cap = max(map(len, sources)) * 3 // 2 + 50
+        cap = length or max(map(len, sources)) * 3 // 2 + 50
+        limits = {"min_decoding_length": length or 1, "max_decoding_length": cap}
         # It sorts by length itself.
-        results = translator.translate_batch(sources, beam_size=beams, max_batch_size=batch, max_decoding_length=cap)
+        results = translator.translate_batch(sources, beam_size=beams, max_batch_size=batch, **limits)
         return [pieces.decode(result.hypotheses[0]) for result in results]
 
     return translate
 
 
-def ctranslate2_workers(model, folder, prefix):
+def ctranslate2_workers(*arguments):
     """A batch on each core, in place of all cores on one batch."""
-    return ctranslate2(model, folder, prefix, workers=os.cpu_count())
+    return ctranslate2(*arguments, workers=os.cpu_count())
 
 
-def ctranslate2_int8(model, folder, prefix):
-    return ctranslate2(model, folder, prefix, "int8")
+def ctranslate2_int8(*arguments):
+    return ctranslate2(*arguments, compute_type="int8")
 
 
-def transformers(model, folder, prefix):
+def transformers(model, folder, prefix, length=None):
     import torch
     import transformers
 
@@ -62,6 +68,7 @@ def transformers(model, folder, prefix):
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(Path(folder, "huggingface"))
     peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(Path(folder, "huggingface"))
+    peer = peer.to("cuda", torch.float16) if torch.cuda.is_available() else peer
 
     @torch.inference_mode()
     def translate(sentences, beams, batch):
@@ -70,8 +77,9 @@ def transformers(model, folder, prefix):
         order = sorted(range(len(texts)), key=lengths.__getitem__)
         for start in range(0, len(order), batch):
             chosen = order[start : start + batch]
-            inputs = tokenizer([texts[index] for index in chosen], padding=True, return_tensors="pt")
-            ids = peer.generate(**inputs, num_beams=beams, max_new_tokens=lengths[chosen[-1]] * 3 // 2 + 50)
+            inputs = tokenizer([texts[index] for index in chosen], padding=True, return_tensors="pt").to(peer.device)
+            cap = length or lengths[chosen[-1]] * 3 // 2 + 50
+            ids = peer.generate(**inputs, num_beams=beams, min_new_tokens=length, max_new_tokens=cap).tolist()
             outputs.update(zip(chosen, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True))
         return [outputs[index] for index in range(len(texts))]
 

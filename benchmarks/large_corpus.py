@@ -33,7 +33,7 @@ def prepare_and_load(folder):
     from transformer_jax.data.batches import Position
     from transformer_jax.model.config import TransformerConfig
     from transformer_jax.runtime.allocator import keep_freed_memory
-    from transformer_jax.runtime.sharding import make_mesh
+    from transformer_jax.runtime.mesh import make_mesh
     from transformer_jax.training.config_file import read_config
     from transformer_jax.training.feed import Feed
     from transformer_jax.training.inputs import Inputs, make_batcher

@@ -35,6 +35,12 @@ def timed(function, *arguments):
     return function(*arguments), time.perf_counter() - start
 
 
+def backend():
+    import jax
+
+    return jax.default_backend()
+
+
 def product_rate():
     """The device's name, and its GFLOP/s on large products: float32 on a CPU, bfloat16 elsewhere."""
     import jax

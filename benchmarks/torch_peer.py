@@ -4,6 +4,7 @@ import random
 
 import torch
 from torch import nn
+from torch_packed_peer import PackedPeer, with_positions
 
 START_ID = 2
 
@@ -47,19 +48,24 @@ def sorted_batches(sources, targets, batch_tokens):
     return batches
 
 
-def trainer(sizes, settings, sources, targets, compiled):
+def trainer(name, sizes, settings, sources, targets, packed_batches):
     """A function that trains on the same batches at each call, their tokens on each side, and a GPU's peak bytes."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    batches = [
-        [
-            nn.utils.rnn.pad_sequence([*map(torch.tensor, side)], batch_first=True).to(device)
-            for side in zip(*batch, strict=True)
+    if name == "packed":
+        model, batches = PackedPeer(settings.vocab_size, **sizes), [*map(with_positions, packed_batches)]
+        forward, counted = torch.compile(model, dynamic=False), (3, 4)
+    else:
+        model = Peer(settings.vocab_size, **sizes)
+        batches = [
+            [
+                nn.utils.rnn.pad_sequence([*map(torch.tensor, side)], batch_first=True)
+                for side in zip(*batch, strict=True)
+            ]
+            for batch in sorted_batches(sources, targets, settings.batch_tokens)[: settings.steps]
         ]
-        for batch in sorted_batches(sources, targets, settings.batch_tokens)[: settings.steps]
-    ]
-    model = Peer(settings.vocab_size, **sizes).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
-    forward = torch.compile(model, dynamic=True) if compiled else model
+        forward, counted = torch.compile(model, dynamic=True) if name == "compiled" else model, (0, 2)
+    batches = [[tensor.to(device) for tensor in batch] for batch in batches]
+    optimizer = torch.optim.Adam(model.to(device).parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
 
     def train():
         for batch in batches:
@@ -68,7 +74,7 @@ def trainer(sizes, settings, sources, targets, compiled):
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        loss.item()
+        assert loss.isfinite()
 
-    counts = [sum(int((batch[side] != 0).sum()) for batch in batches) for side in (0, 2)]
+    counts = [sum(int((batch[side] != 0).sum()) for batch in batches) for side in counted]
     return train, counts, lambda: device == "cuda" and torch.cuda.max_memory_allocated()

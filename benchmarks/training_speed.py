@@ -1,20 +1,24 @@
-"""Real target tokens a second on Multi30k, for this package and `torch.nn.Transformer`, on one device.
+"""Real target tokens a second on Multi30k, for this package and PyTorch, on one device.
 
 Both get the same sizes, token ids, tied tables, batch tokens, Adam, dropout, label smoothing and precision.
 They take turns, so that a change in the machine's speed hits all alike. With --lengths, the pairs are
-synthetic ones of each length, which shows how time and memory grow.
+synthetic ones of each length, which shows how time and memory grow. The peer "packed" is
+`torch_packed_peer.py`, and the others are `torch.nn.Transformer`.
 """
 
 import argparse
 import contextlib
 import itertools
+import os
 import statistics
 from pathlib import Path
 
 import numpy as np
 from measuring import own_process, peak_gigabytes, print_machine, print_table, timed
+from wmt_lengths import random_pairs
 
 SIZES = {
+    "toy": {"d_model": 32, "num_heads": 2, "num_encoder_layers": 1, "num_decoder_layers": 1, "d_ff": 64},
     "tiny": {"d_model": 128, "num_heads": 4, "num_encoder_layers": 4, "num_decoder_layers": 4, "d_ff": 256},
     "base": {"d_model": 512, "num_heads": 8, "num_encoder_layers": 6, "num_decoder_layers": 6, "d_ff": 2048},
 }
@@ -29,6 +33,7 @@ ENVIRONMENTS = {
     "eager": {},
     "allocator": TUNED_ALLOCATOR,
     "compiled": TUNED_ALLOCATOR,
+    "packed": TUNED_ALLOCATOR,
 }
 _train = _device_peak = None
 
@@ -40,16 +45,28 @@ def model_config(settings):
     return tj.TransformerConfig(**SIZES[settings.size], **tables, share_embeddings=True, tie_output=True)
 
 
+def packing(settings, sources, targets, multiple):
+    """The batcher of the `train` command, and its first plans."""
+    from transformer_jax.data.batches import Batcher
+    from transformer_jax.data.encoded import EncodedCorpus, Sentences
+    from transformer_jax.training.inputs import shortest_row
+
+    corpus = EncodedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
+    shortest = shortest_row(model_config(settings))
+    batcher = Batcher([corpus], settings.batch_tokens, 2, shortest_row=shortest, length_multiple=multiple)
+    return batcher, list(itertools.islice(batcher.plan(), settings.steps))
+
+
 def our_trainer(settings, sources, targets):
     """What `torch_peer.trainer` returns, from the parts of the `train` command."""
     import jax
 
     import transformer_jax as tj
     from transformer_jax.checkpoints.description import Bundle
-    from transformer_jax.data.batches import Batcher
-    from transformer_jax.data.encoded import EncodedCorpus, Sentences
     from transformer_jax.runtime.allocator import keep_freed_memory
-    from transformer_jax.runtime.devices import fit_to_device, shortest_row
+    from transformer_jax.runtime.devices import length_multiple
+    from transformer_jax.runtime.mesh import mesh_over
+    from transformer_jax.training.assembly import fit_to_device
     from transformer_jax.training.compiling import compile_step
     from transformer_jax.training.config import RunConfig
     from transformer_jax.training.feed import Feed
@@ -57,20 +74,14 @@ def our_trainer(settings, sources, targets):
     from transformer_jax.training.state import StateMaker
 
     keep_freed_memory()
-    run, config = (
-        RunConfig(data={"synthetic": True}, training={"precision": settings.precision}),
-        model_config(settings),
-    )
-    device, mesh, optimizer = jax.devices()[0], tj.make_mesh(), make_optimizer(run.training, config.d_model)
-    model, _ = fit_to_device(tj.Transformer(config), run.training, device)
-    corpus = EncodedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
-    feed = Feed(Batcher([corpus], settings.batch_tokens, 2, shortest_row=shortest_row(config)), mesh)
-    plans = list(itertools.islice(feed.batcher.plan(), settings.steps))
-    batches, maker = (
-        [*map(feed.place, plans)],
-        StateMaker(run, Bundle(tj.Transformer(config), {}, None), optimizer, mesh),
-    )
-    step = compile_step(tj.make_train_step(model, optimizer, mesh=mesh), model, like := maker.abstract(), feed)
+    run = RunConfig(data={"synthetic": True}, training={"precision": settings.precision})
+    device, plain = jax.devices()[0], tj.Transformer(model_config(settings))
+    batcher, plans = packing(settings, sources, targets, length_multiple(device, settings.batch_tokens))
+    feed, optimizer = Feed(batcher, mesh_over([device])), make_optimizer(run.training, plain.config.d_model)
+    model, how = fit_to_device(plain, run.training, feed, device)
+    print(f"Ours: {how}\n", flush=True)
+    batches, maker = [*map(feed.place, plans)], StateMaker(run, Bundle(plain, {}, None), optimizer, feed.mesh)
+    step, _ = compile_step(tj.make_train_step(model, optimizer, mesh=feed.mesh), model, like := maker.abstract(), feed)
     state = maker.fresh(like)
 
     def train():
@@ -89,9 +100,14 @@ def prepare(name, settings, *pairs):
     if name == "ours":
         _train, counts, _device_peak = our_trainer(settings, *pairs)
     else:
+        import torch
         from torch_peer import trainer
 
-        _train, counts, _device_peak = trainer(SIZES[settings.size], settings, *pairs, name == "compiled")
+        batches = None
+        if name == "packed":  # Its attention kernel on a GPU is fastest on multiples of 8 too.
+            batcher, plans = packing(settings, *pairs, 8 if torch.cuda.is_available() else 4)
+            batches = [batcher.build(plan.pairs, plan.shape) for plan in plans]
+        _train, counts, _device_peak = trainer(name, SIZES[settings.size], settings, *pairs, batches)
     _train()
     return counts
 
@@ -109,18 +125,23 @@ def measure(settings, pairs, rate):
 
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(own_process(ENVIRONMENTS[name])) for name in ("ours", *settings.peers)}
-        starts = {
-            name: timed(process.submit(prepare, name, settings, *pairs).result) for name, process in processes.items()
-        }
+        starting = {}
+        for name, process in processes.items():
+            starting[name] = process.submit(timed, prepare, name, settings, *pairs)
+            if os.cpu_count() < 4 * len(processes):  # With cores to spare, they compile side by side.
+                starting[name].result()
+        starts = {name: future.result() for name, future in starting.items()}
         rounds = [{name: p.submit(one_round).result() for name, p in processes.items()} for _ in range(settings.rounds)]
-        for name, ((source_tokens, target_tokens), starting) in starts.items():
+        ours = starts["ours"][0][1] / statistics.mean(times["ours"] for times in rounds)
+        for name, ((source_tokens, target_tokens), start) in starts.items():
             times = [times[name] for times in rounds]
             seconds, speeds = statistics.mean(times), [target_tokens / time for time in times]
             yield (
                 name if name == "ours" else f"PyTorch, {name}",
                 f"{target_tokens / seconds:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})",
+                f"{ours * seconds / target_tokens:.2f}",
                 f"{training_flops(model_config(settings), source_tokens, target_tokens) / seconds / rate / 1e9:.0%}",
-                f"{max(0, starting - seconds):.0f}",
+                f"{max(0, start - seconds):.0f}",
                 f"{processes[name].submit(peak).result():.1f}",
             )
 
@@ -149,15 +170,25 @@ def main():
     parser.add_argument("--steps", type=int, default=24, help="in each round")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--peers", nargs="*", choices=[*ENVIRONMENTS][1:], default=[*ENVIRONMENTS][1:])
+    parser.add_argument("--wmt-lengths", action="store_true", help="synthetic sentences as long as WMT's")
     parser.add_argument("--lengths", nargs="+", type=int, help="of synthetic sentences, up to 2,048")
     settings = parser.parse_args()
     rate = print_machine(*["torch"][: len(settings.peers)])
-    header = ["", "Target tokens a second", "Share of the product rate", "Start and compiling, s", "Peak GB"]
+    header = [
+        "",
+        "Target tokens a second",
+        "Ours over it",
+        "Share of the product rate",
+        "Start and compiling, s",
+        "Peak GB",
+    ]
     if settings.lengths:
         rows = [(n, *row) for n in settings.lengths for row in measure(settings, synthetic(settings, n), rate)]
         print_table(["Length", *header], rows)
     else:
-        print_table(header, list(measure(settings, multi30k(settings), rate)))
+        tokens = settings.steps * settings.batch_tokens
+        pairs = random_pairs(tokens, settings.vocab_size) if settings.wmt_lengths else multi30k(settings)
+        print_table(header, list(measure(settings, pairs, rate)))
 
 
 if __name__ == "__main__":

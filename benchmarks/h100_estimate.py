@@ -1,0 +1,94 @@
+"""Compiles a config's train step for H100s, and reports memory, collectives and an estimate of its time.
+
+Nothing runs, and no GPU is needed. `kernel_costs.py` says what the estimate counts.
+"""
+
+import argparse
+import collections
+import math
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from h100_compiler import compile_for_h100, h100s
+from kernel_costs import COLLECTIVES, kernels
+from measuring import print_table, timed
+
+import transformer_jax as tj
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.runtime.memory import bytes_needed, bytes_of_arguments
+from transformer_jax.runtime.mesh import mesh_over
+from transformer_jax.runtime.sharding import batch_devices, batch_sharding
+from transformer_jax.training.config_file import read_config
+from transformer_jax.training.optimizer import make_optimizer
+from transformer_jax.training.state import StateMaker
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+ROW_LENGTH = 96  # About what packing gives WMT's sentences.
+
+
+def compile_step(config, axes):
+    """The tuned step on one micro-batch of all the config's `batch_tokens`."""
+    training, mesh = config.training, mesh_over(h100s(math.prod(axes.values())), **axes)
+    model = tj.Transformer(tj.TransformerConfig(**config.model.model_dump()))
+    optimizer = make_optimizer(training, model.config.d_model)
+    state = StateMaker(config, Bundle(model, {}, None), optimizer, mesh).abstract()
+    rows = math.ceil(training.batch_tokens // ROW_LENGTH / batch_devices(mesh)) * batch_devices(mesh)
+    ids = jax.ShapeDtypeStruct((rows, ROW_LENGTH), jnp.int32, sharding=batch_sharding(mesh))
+    dtype = jnp.float32 if training.precision == "float32" else jnp.bfloat16
+    backend = "plain" if training.attention == "plain" or dtype == jnp.float32 else "cudnn"
+    model = tj.Transformer(model.config, dtype, backend, training.remat, dtype, bool(training.scan_layers))
+    return compile_for_h100(tj.make_train_step(model, optimizer, mesh=mesh), state, tj.Batch(*[ids] * 5))
+
+
+def summary(compiled):
+    found = kernels(compiled.as_text())
+
+    def total(quantity, *kinds):
+        return sum(quantity(kernel) for kernel in found if kernel.kind in kinds)
+
+    def moved(kernel):
+        return kernel.runs * kernel.bytes / 1e9
+
+    collectives = [f"{kind} {total(moved, kind):.2f}" for kind in COLLECTIVES if total(moved, kind) >= 0.005]
+    return (
+        f"{sum(kernel.seconds for kernel in found) * 1e3:.1f}",
+        f"{total(lambda kernel: kernel.seconds, 'product') * 1e3:.1f}",
+        f"{total(moved, 'product', 'fusion'):.0f}",
+        f"{bytes_of_arguments(compiled) / 1e9:.2f}",
+        f"{bytes_needed(compiled) / 1e9:.1f}",
+        ", ".join(collectives) or "none",
+    )
+
+
+def print_costliest(compiled, count):
+    groups = collections.defaultdict(list)
+    for kernel in kernels(compiled.as_text()):
+        groups[kernel.name, " ".join(f"{dtype}{shape}" for dtype, shape in kernel.results[:2])].append(kernel)
+    rows = [(sum(k.seconds for k in group) * 1e3, sum(k.runs for k in group), *key) for key, group in groups.items()]
+    rows = [(f"{ms:.2f}", *rest) for ms, *rest in sorted(rows, reverse=True)[:count]]
+    print_table(["Estimated ms", "Runs", "Kernel", "Results"], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as training.remat=true")
+    parser.add_argument("--configs", nargs="+", default=["base", "big"])
+    parser.add_argument("--meshes", nargs="+", default=["data=1", "data=8", "fsdp=8", "tensor=8"])
+    parser.add_argument("--kernels", type=int, default=0, help="list this many of the costliest")
+    arguments, rows = parser.parse_args(), []
+    for name in arguments.configs:
+        for mesh in arguments.meshes:
+            axes = {axis: int(size) for axis, size in (part.split("=") for part in mesh.split(","))}
+            compiled, seconds = timed(
+                compile_step, read_config(str(CONFIGS / f"{name}.yaml"), arguments.overrides), axes
+            )
+            rows.append((name, mesh, *summary(compiled), f"{seconds:.0f}"))
+            if arguments.kernels:
+                print_costliest(compiled, arguments.kernels)
+    header = ["Model", "Mesh", "Estimated ms", "In products", "GB moved", "State, GB", "Held, GB", "Collectives, GB"]
+    print_table([*header, "Compiling, s"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""What each kernel and collective of a compiled GPU program would cost, read from its HLO text.
+
+A kernel takes a launch, and then the longer of two times: its bytes at the memory's rate, and its
+products at the tensor cores'. The L2 cache, all other arithmetic and the time of collectives are left out.
+"""
+
+import dataclasses
+import json
+import math
+import re
+
+# About four fifths of an H100's memory rate, and three fifths of its bfloat16 peak. TF32 has half of that.
+BYTES_A_SECOND, FLOP_A_SECOND, SECONDS_A_LAUNCH = 2.6e12, 600e12, 2e-6
+COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    name: str
+    arrays: list  # Each result's dtype and shape.
+    opcode: str
+    operands: list
+    attributes: str
+
+    @property
+    def bytes(self):
+        return sum(math.prod(shape) * int(re.sub(r"\D", "", dtype) or 8) // 8 for dtype, shape in self.arrays)
+
+    def called(self, key):
+        return re.search(rf"\b{key}=%([\w.-]+)", self.attributes)[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """`kind` is "product", "fusion" or a collective's name; `runs` is how often it runs in one call of the program."""
+
+    kind: str
+    name: str
+    results: list
+    runs: int
+    bytes: int
+    flop: int = 0
+
+    @property
+    def seconds(self):
+        if self.kind in COLLECTIVES:
+            return 0
+        return self.runs * (SECONDS_A_LAUNCH + max(self.bytes / BYTES_A_SECOND, self.flop / FLOP_A_SECOND))
+
+
+def kernels(hlo):
+    """Every kernel of `compiled.as_text()`. A loop whose length is not known counts once."""
+    computations = {
+        "ENTRY" if entry else name: _parse(body)
+        for entry, name, body in re.findall(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", hlo, re.M | re.S)
+    }
+    return list(_walk(computations, "ENTRY", 1))
+
+
+def _parse(body):
+    parsed = {}
+    for name, types, opcode, operands, rest in re.findall(r"%([\w.-]+) = (.+?) ([a-z][a-z-]+)\((.*?)\)(.*)", body):
+        arrays = [(dtype, json.loads(shape)) for dtype, shape in re.findall(r"(\w+)(\[[\d,]*\])", types)]
+        inputs = [parsed[operand] for operand in re.findall(r"%([\w.-]+)", operands)]
+        parsed[name] = Instruction(name, arrays, opcode, inputs, rest)
+    return list(parsed.values())
+
+
+def _walk(computations, name, runs):
+    for step in computations[name]:
+        title, opcode = re.sub(r"[.\d]+$", "", step.name), step.opcode.removesuffix("-start")
+        if opcode == "while":
+            length = re.search(r"known_trip_count\D*(\d+)", step.attributes)
+            yield from _walk(computations, step.called("body"), runs * (int(length[1]) if length else 1))
+        elif opcode in ("async", "call"):
+            yield from _walk(computations, step.called("(?:calls|to_apply)"), runs)
+        elif opcode in COLLECTIVES:
+            # The whole array, which a gather has as its result and a scatter as its operand.
+            inputs = [array for operand in step.operands for array in operand.arrays]
+            whole = step.arrays[-len(inputs) :] if opcode == "all-gather" else inputs
+            yield Kernel(opcode, title, whole, runs, dataclasses.replace(step, arrays=whole).bytes)
+        elif "__cublas" in step.attributes:
+            yield _product(step, title, runs)
+        elif opcode == "fusion":
+            yield Kernel("fusion", title, step.arrays, runs, _fusion_bytes(computations[step.called("calls")]))
+        elif opcode in ("custom-call", "copy") and "AllocateBuffer" not in step.attributes:
+            yield Kernel(
+                "fusion", title, step.arrays, runs, step.bytes + sum(operand.bytes for operand in step.operands)
+            )
+
+
+def _product(step, title, runs):
+    result = dataclasses.replace(step, arrays=step.arrays[:1])  # The other is cuBLAS's workspace.
+    dtype, shape = step.operands[0].arrays[0]
+    summed = shape[int(re.search(r"lhs_contracting_dimensions\D*(\d+)", step.attributes)[1])]
+    flop = 2 * summed * math.prod(result.arrays[0][1]) * (2 if dtype == "f32" else 1)
+    return Kernel("product", title, result.arrays, runs, sum(part.bytes for part in (result, *step.operands)), flop)
+
+
+def _fusion_bytes(body):
+    """A slice or a gather reads only what it takes, and an update in place writes only what it changes."""
+
+    def source(step):
+        return source(step.operands[0]) if step.opcode == "bitcast" else step
+
+    def read(parameter):
+        users = [
+            (user, place)
+            for user in body
+            for place, operand in enumerate(user.operands)
+            if user.opcode != "bitcast" and source(operand) is parameter
+        ]
+        if all(place == 0 and user.opcode in ("dynamic-update-slice", "scatter") for user, place in users):
+            return 0
+        if all(place == 0 and user.opcode in ("slice", "dynamic-slice", "gather") for user, place in users):
+            return min(parameter.bytes, sum(user.bytes for user, _ in users))
+        return parameter.bytes
+
+    def written(result):
+        if result.opcode == "scatter":
+            return 2 * result.operands[-1].bytes  # It adds to what is there.
+        return (result.operands[1] if result.opcode == "dynamic-update-slice" else result).bytes
+
+    results = body[-1].operands if body[-1].opcode == "tuple" else body[-1:]
+    return sum(read(step) for step in body if step.opcode == "parameter") + sum(written(source(r)) for r in results)
