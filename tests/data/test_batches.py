@@ -11,6 +11,7 @@ from transformer_jax.data import batches
 from transformer_jax.data.batches import Batcher
 from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.encoded import EncodedCorpus, Sentences, encode_cached
+from transformer_jax.data.packing import choose_shape
 
 
 def numbered_corpus(lengths, first=10):
@@ -113,3 +114,12 @@ def test_the_cache_follows_text_and_tokenizer_and_an_interrupted_build_is_not_us
     encode_cached(Corpus.open(*write_pairs(tmp_path / "a", pairs[::-1])), tokenizer, cache, builds.append)
     encode_cached(corpus, tokenizer.with_source_prefix("x"), cache, builds.append)
     assert builds == [300] * 3
+
+
+@given(st.lists(st.tuples(st.integers(1, 300), st.integers(1, 300)), min_size=1), st.sampled_from([8, 128]))
+def test_row_lengths_are_the_devices_multiples_and_hold_every_pair(lengths, multiple):
+    sources, targets = np.array(lengths).T
+    shape = choose_shape(sources, targets, 25_000, multiple)
+    assert shape.source_length >= sources.max() and shape.target_length >= targets.max()
+    assert shape.source_length % multiple == 0 and shape.rows * shape.target_length <= 25_000
+    assert shape.target_length % multiple == 0

@@ -139,3 +139,14 @@ def test_a_mesh_translates_thirteen_sentences_in_order(trained_run, translator, 
     use_devices(4)
     on_mesh = SteadyTranslator.load(trained_run, mesh=tj.make_mesh(**axes))
     assert on_mesh.translate(SOURCES[:13], batch_size=8) == translator.translate(SOURCES[:13], batch_size=7)
+
+
+def test_bfloat16_translates_nearly_as_float32_does_from_half_the_memory(trained_run, translator, pairs):
+    sources, half = [source for source, _ in pairs[:20]], tj.Translator.load(trained_run, precision="bfloat16")
+    found = half.search(sources)
+    assert sum(own.text == text for own, text in zip(found, translator.translate(sources), strict=True)) >= 16
+    exact = translator.score(sources, [own.ids for own in found])
+    assert 0 < max(abs(a.log_probability - b.log_probability) for a, b in zip(found, exact, strict=True)) < 0.3
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(half._variables) if leaf.ndim == 2} == {"bfloat16"}
+    with pytest.raises(tj.InputError, match="precision must be one of"):
+        tj.Translator.load(trained_run, precision="float16")

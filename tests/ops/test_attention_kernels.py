@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 
 import transformer_jax as tj
+from tests import formulas
 from tests.commands import assert_trees_close
-from tests.models import random_variables, random_vectors
+from tests.models import random_model, random_variables, random_vectors
+from transformer_jax.ops.attention_kernels import fused_attention
+from transformer_jax.ops.masks import StructuredMask
+from transformer_jax.runtime.mesh import traced_on
+from transformer_jax.runtime.sharding import replicated
 
 
 @pytest.mark.parametrize("backend", ["xla", pytest.param("cudnn", marks=pytest.mark.gpu)])
@@ -30,3 +35,79 @@ def test_fused_attention_has_the_outputs_and_gradients_of_plain(backend, queries
     expected = output_and_gradients(plain)
     scale = max(abs(leaf).max() for leaf in jax.tree.leaves(expected))
     assert_trees_close(output_and_gradients(plain.clone(backend=backend)), expected, atol=tolerance * float(scale))
+
+
+KERNELS = pytest.mark.parametrize("backend", ["xla", "splash", pytest.param("cudnn", marks=pytest.mark.gpu)])
+# A packed row, and one whose second target has no source.
+TARGET, SOURCE = np.array([[1, 1, 2, 2, 2, 3, 0], [1, 1, 1, 2, 2, 0, 0]]), np.array([[1, 2, 2, 3, 3], [1, 1, 0, 0, 0]])
+LATER = np.arange(7) > np.arange(7)[:, None]
+STRUCTURES = {
+    "nothing": (StructuredMask(), np.ones((2, 7, 5), bool)),
+    "causal": (StructuredMask(causal=True), np.stack([~LATER] * 2)),
+    "padding": (StructuredMask(None, SOURCE), np.repeat(SOURCE[:, None] > 0, 7, axis=1)),
+    "packed": (StructuredMask(TARGET, SOURCE), (TARGET[..., None] == SOURCE[:, None]) & (SOURCE[:, None] > 0)),
+    "packed and causal": (
+        StructuredMask(TARGET, TARGET, causal=True),
+        (TARGET[..., None] == TARGET[:, None]) & (TARGET[:, None] > 0) & ~LATER,
+    ),
+}
+
+
+def check_against_the_formula(backend, structure, mesh=None):
+    mask, allowed = STRUCTURES[structure]
+    dtype, tolerance = (jnp.bfloat16, 0.05) if backend == "cudnn" else (jnp.float32, 1e-4)
+    shapes = (2, 4, 7, 8), *[(2, 2, allowed.shape[-1], 8)] * 2
+    inputs = [random_vectors(*shape, seed=seed).astype(dtype) for seed, shape in enumerate(shapes)]
+    direction = [random_vectors(*shape, seed=seed + 5) for seed, shape in enumerate(shapes)]
+
+    def formula(step=0.0):
+        q, k, v = (x.astype(float) + step * d for x, d in zip(inputs, direction, strict=True))
+        scores = np.where(allowed[:, None], 0.3 * q @ np.repeat(k, 2, axis=1).swapaxes(2, 3), -1e9)
+        return (formulas.softmax(scores) * allowed[:, None]) @ np.repeat(v, 2, axis=1)
+
+    def loss(*inputs):
+        output = fused_attention(backend, *inputs, mask, None, 0.3).astype(jnp.float32)
+        return jnp.sin(output).sum(), output
+
+    with traced_on(mesh):
+        gradients, output = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True), out_shardings=mesh and replicated(mesh))(
+            *inputs
+        )
+    np.testing.assert_allclose(output, formula(), atol=tolerance)
+    slope = (np.sin(formula(1e-6)).sum() - np.sin(formula(-1e-6)).sum()) / 2e-6
+    found = sum(np.vdot(np.float32(gradient), d) for gradient, d in zip(gradients, direction, strict=True))
+    assert found == pytest.approx(slope, abs=10 * tolerance)
+
+
+@KERNELS
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_each_kernel_follows_the_formula_for_each_structure(backend, structure):
+    check_against_the_formula(backend, structure)
+
+
+@pytest.mark.parametrize(("backend", "tensor"), [("xla", 2), ("xla", 4), ("splash", 2)])
+def test_a_kernel_is_split_over_rows_and_over_heads_where_they_divide(backend, tensor, use_devices):
+    use_devices(2 * tensor)
+    check_against_the_formula(backend, "packed", tj.make_mesh(tensor=tensor))
+
+
+@pytest.mark.parametrize("structure", ["packed", "packed and causal"])
+def test_splash_lowers_to_a_tpu_kernel_and_keeps_no_scores(structure):
+    mask = jax.tree.map(lambda ids: np.resize(ids, (2, 1024)), STRUCTURES[structure][0])
+    heads = jax.ShapeDtypeStruct((2, 4, 1024, 64), jnp.bfloat16)
+
+    def loss(mask, *inputs):
+        return fused_attention("splash", *inputs, mask, None, 0.125).sum()
+
+    traced = jax.jit(jax.value_and_grad(loss, (1, 2, 3))).trace(mask, heads, heads, heads)
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert text.count("@tpu_custom_call") == 2 and "4x1024x1024" not in text
+
+
+def test_what_a_kernel_cannot_do_is_refused():
+    ids = np.ones((1, 4), int)
+    model, variables = random_model(positions="relative")
+    with pytest.raises(tj.InputError, match="splash attention takes neither a bias"):
+        jax.eval_shape(model.clone(attention_backend="splash").apply, variables, ids, ids)
+    with pytest.raises(tj.InputError, match=r"one of .* not 'flash'"):
+        jax.eval_shape(model.clone(attention_backend="flash").apply, variables, ids, ids)

@@ -8,26 +8,39 @@ import pytest
 
 import transformer_jax as tj
 from tests.commands import losses, records
-from tests.models import SIZES
-from transformer_jax.checkpoints.shapes import weight_shapes
+from tests.models import SIZES, random_model
+from transformer_jax.checkpoints.shapes import initial_shapes, weight_shapes
 from transformer_jax.decoding import slot_steps
 from transformer_jax.decoding.slots import goals_of
-from transformer_jax.runtime import devices as hardware
-from transformer_jax.training import compiling, flops
-from transformer_jax.training.config import Training
+from transformer_jax.runtime import attention_choice, compiling, precision
+from transformer_jax.runtime.devices import peak_flops
+from transformer_jax.training import flops, recipe
 from transformer_jax.training.config_file import read_config
 from transformer_jax.training.optimizer import make_optimizer
 
 H100 = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0")
 T4 = types.SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
 TPU = types.SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")
+CPU = types.SimpleNamespace(platform="cpu", device_kind="cpu")
+
+
+def fitted(device, asked="auto", lengths=(96, 96), mesh=None, **options):
+    model = precision.with_training_precision(tj.Transformer(tj.TransformerConfig(**options)), "auto", device)
+    backend, words = attention_choice.choose_attention(model, asked, mesh or tj.make_mesh(), device, lengths)
+    return backend, f"{precision.precision_name(model)}, {words}"
+
+
+def lowered_products(step, platform="cuda"):
+    text = step.lower(lowering_platforms=(platform,)).as_text()
+    return [line for line in text.splitlines() if "dot_general" in line]
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_callback(platform):
     config = read_config("configs/base.yaml")
-    model = tj.Transformer(tj.TransformerConfig(**config.model.model_dump()), jnp.bfloat16)
-    optimizer, params = make_optimizer(config.training, 512), weight_shapes(model)
+    how = {"dtype": jnp.bfloat16, "activation_dtype": jnp.bfloat16, "scan_layers": True}
+    model = tj.Transformer(tj.TransformerConfig(**config.model.model_dump()), **how)
+    optimizer, params = make_optimizer(config.training, 512), initial_shapes(model)
     state, ids = (
         jax.eval_shape(lambda p: tj.TrainState.create(p, optimizer), params),
         np.zeros((4, 24, 256), np.int32),
@@ -40,11 +53,28 @@ def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_ca
         program, slot_steps.encode.eval_shape(program, variables, ids[0], ids[0]), goals
     )
     decode = slot_steps.decode.trace(program, variables, slots, goals, np.zeros(37000, bool), 0)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((slots.caches[0].past, slots.caches[0].memory))} == {"bfloat16"}
     for step in (train, decode):
         text = step.lower(lowering_platforms=(platform,)).as_text()
-        products = [line for line in text.splitlines() if "dot_general" in line and "x2048x" in line]
-        assert products and all(line.count("xbf16>") == 2 and line.endswith("xf32>") for line in products)
+        factors = [line.partition("->")[0] for line in text.splitlines() if "dot_general" in line]
+        assert factors and all(line.count("xbf16>") == 2 for line in factors)
         assert ("tf.aliasing_output" in text or "buffer_donor" in text) and "callback" not in text
+
+
+def test_float32_products_are_float32_in_training_and_decoding_unless_the_user_says_otherwise():
+    model, variables = random_model(num_decoder_layers=1)
+    ids, optimizer = np.ones((2, 8), np.int32), optax.contrib.muon(1.0)
+    state, batch = jax.eval_shape(lambda: tj.TrainState.create(variables["params"], optimizer)), tj.Batch(*[ids] * 5)
+    program = slot_steps.Program((model,), tj.DecodingOptions(), 2, 3, None)
+    for step in (
+        tj.make_train_step(model, optimizer).trace(state, batch),
+        slot_steps.encode.trace(program, (variables,), ids, ids),
+    ):
+        assert {"[HIGHEST, HIGHEST]" in line for line in lowered_products(step)} == {True}
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert not any(
+            "HIGHEST" in line for line in lowered_products(tj.make_train_step(model, optimizer).trace(state, batch))
+        )
 
 
 @pytest.mark.parametrize(
@@ -54,29 +84,64 @@ def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_ca
         (H100, {"attention_dropout": 0.1}, "bfloat16, plain attention (cuDNN has no attention dropout)"),
         (H100, {"d_head": 12}, "multiple of 8"),
         (T4, {}, "float32, plain attention"),
-        (TPU, {}, "bfloat16, plain attention"),
+        (TPU, {}, "bfloat16, plain attention (splash gains only on rows of 512"),
+        (TPU, {"asked": "splash"}, "bfloat16, splash attention"),
+        (TPU, {"lengths": (1024, 128)}, "bfloat16, splash attention"),
+        (TPU, {"lengths": (1024, 128), "positions": "relative"}, "plain attention (splash takes no relative bias)"),
     ],
 )
 def test_precision_and_attention_follow_the_device(device, options, how, monkeypatch):
-    monkeypatch.setattr(hardware, "fused_mismatch", lambda *_: None)
-    model, said = hardware.fit_to_device(tj.Transformer(tj.TransformerConfig(**options)), Training(), device)
-    assert how in said and (model.attention_backend == "cudnn") == ("cuDNN attention" in said)
+    monkeypatch.setattr(attention_choice, "failed_trial", lambda *_: None)
+    backend, said = fitted(device, **options)
+    assert how in said and f", {backend} attention" in said.lower()
+
+
+@pytest.mark.parametrize("heads", [{"num_heads": 2, "d_head": 64}, {"num_kv_heads": 2}])
+def test_heads_that_the_tensor_axis_does_not_divide_take_plain_attention(heads, use_devices):
+    use_devices(4)
+    backend, said = fitted(H100, mesh=tj.make_mesh(tensor=4), **heads)
+    assert backend == "plain" and "mesh.tensor (4) to divide the 2 heads" in said
 
 
 @pytest.mark.parametrize(
-    ("flags", "d_model", "precision"),
-    [("avx2 avx512_bf16", 512, "bfloat16"), ("avx2 avx512_bf16", 128, "float32"), ("avx2 avx512f", 512, "float32")],
+    ("flags", "d_model", "how"),
+    [
+        ("avx2 avx512_bf16", 512, "bfloat16 products,"),
+        ("avx2 avx512_bf16", 128, "float32,"),
+        ("avx2 avx512f", 512, "float32,"),
+    ],
 )
-def test_a_cpu_takes_bfloat16_only_with_its_instructions_and_a_wide_model(
-    flags, d_model, precision, tmp_path, monkeypatch
-):
+def test_a_cpu_takes_bfloat16_only_with_its_instructions_and_a_wide_model(flags, d_model, how, tmp_path, monkeypatch):
     (tmp_path / "cpuinfo").write_text(f"flags\t: {flags}\n")
-    monkeypatch.setattr(hardware, "_CPU_INFO", tmp_path / "cpuinfo")
-    model, cpu = (
-        tj.Transformer(tj.TransformerConfig(d_model=d_model)),
-        types.SimpleNamespace(platform="cpu", device_kind="cpu"),
-    )
-    assert hardware.fit_to_device(model, Training(), cpu)[0].dtype == getattr(jnp, precision)
+    monkeypatch.setattr(precision, "_CPU_INFO", tmp_path / "cpuinfo")
+    assert fitted(CPU, d_model=d_model)[1].startswith(how)
+
+
+@pytest.mark.parametrize(
+    ("device", "layers", "multiple", "scans"),
+    [(CPU, 24, 4, False), (H100, 18, 8, False), (H100, 19, 8, True), (TPU, 24, 128, True)],
+)
+def test_row_lengths_and_scanning_follow_the_device_unless_they_are_given(device, layers, multiple, scans):
+    def chosen(*overrides):
+        config = read_config("configs/base.yaml", overrides)
+        training = recipe.for_device(config, tj.TransformerConfig(num_encoder_layers=layers), device).training
+        return training.length_multiple, training.scan_layers
+
+    assert chosen() == chosen("training.scan_layers=null") == (multiple, scans)
+    assert chosen("training.length_multiple=16", f"training.scan_layers={not scans}") == (16, not scans)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA B200", 2250), ("NVIDIA GB200", 2500),
+        ("TPU v4", 275), ("TPU v4 lite", 137), ("TPU v5 lite", 197), ("TPU v5e", 197), ("TPU v5p", 459),
+        ("TPU7x", 1153.5), ("NVIDIA RTX A1000", None), ("cpu", None),
+    ],
+)  # fmt: skip
+def test_peaks(kind, tflops):
+    device = types.SimpleNamespace(device_kind=kind)
+    assert peak_flops(device) == (tflops and tflops * 1e12) and peak_flops(device, 7) == 7e12
 
 
 def test_a_compiler_option_that_xla_lacks_is_left_out():
@@ -84,12 +149,22 @@ def test_a_compiler_option_that_xla_lacks_is_left_out():
     assert "xla_cpu_scheduler_type" in compiling.compiler_options(tj.Transformer(tj.TransformerConfig(), remat=True))
 
 
-def test_a_kernel_that_fails_its_trial_is_not_used():
-    config = tj.TransformerConfig(**SIZES | {"d_model": 32})
-    assert hardware.fused_mismatch(config, "xla") is None
-    assert "cudnn failed a trial" in hardware.fit_to_device(tj.Transformer(config), Training(), H100)[1]
+@pytest.mark.parametrize("backend", ["xla", "splash"])
+def test_a_sound_kernel_passes_its_trial_on_a_mesh(backend, use_devices):
+    use_devices(4)
+    config = tj.TransformerConfig(**SIZES | {"d_model": 32, "num_kv_heads": 2})
+    assert attention_choice.failed_trial(backend, config, jnp.bfloat16, tj.make_mesh(tensor=2), (12, 16)) is None
+
+
+def test_a_kernel_that_fails_its_trial_is_not_used(monkeypatch):
+    sizes = SIZES | {"d_model": 32, "lengths": (12, 16)}
+    assert "plain attention (cudnn failed a trial" in fitted(H100, **sizes)[1]
     with pytest.raises(tj.InputError, match=r"training\.attention=cudnn cannot be used"):
-        hardware.fit_to_device(tj.Transformer(config), Training(attention="cudnn"), T4)
+        fitted(T4, "cudnn")
+
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *arrays, scale, **_: real(*arrays, scale=scale))
+    assert "cudnn gave a wrong result" in fitted(H100, **sizes)[1]  # This one is not causal.
 
 
 def test_the_flop_count_is_close_to_xlas():
@@ -100,7 +175,6 @@ def test_the_flop_count_is_close_to_xlas():
     )
     counted = tj.make_train_step(model, optax.sgd(1)).lower(state, tj.Batch(*[ids] * 5)).cost_analysis()["flops"]
     assert flops.training_flops(model.config, 1024, 1024) == pytest.approx(counted, rel=0.03)
-    assert (flops.peak_flops(Training(), H100), flops.peak_flops(Training(), TPU)) == (989e12, 197e12)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,8 @@ from tests.commands import VALID, assert_trees_close, losses, records
 from transformer_jax.checkpoints.shapes import weight_shapes
 from transformer_jax.training import loop
 
+pytestmark = pytest.mark.slow
+
 MESHES = [(4, 1, 1), (1, 4, 1), (1, 1, 4), (2, 2, 2), (1, 4, 2)]
 
 
@@ -77,3 +79,13 @@ def test_an_axis_that_does_not_divide_is_replicated(use_devices):
     assert placed["decoder"]["layers_0"]["feed_forward"]["output"]["kernel"].shard_shape((2048, 512)) == (512, 256)
     with pytest.raises(tj.InputError, match="2 x 2 x 1 = 4"):
         tj.make_mesh(data=2, fsdp=2)
+
+
+def test_scanned_layers_in_bfloat16_give_the_same_run_on_a_mesh(train_on):
+    settings = [*VALID, "training.scan_layers=true", "training.precision=bfloat16", "validation.precision=bfloat16"]
+    settings += ["model.num_decoder_layers=2"]
+    one, eight = train_on("one", (1, 1, 1), *settings), train_on("eight", (2, 2, 2), *settings)
+    np.testing.assert_allclose(losses(eight), losses(one), atol=0.02)
+    assert records(eight, "valid_loss")[0]["valid_loss"] == pytest.approx(
+        records(one, "valid_loss")[0]["valid_loss"], abs=0.02
+    )

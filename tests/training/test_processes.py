@@ -12,6 +12,8 @@ from tests.commands import VALID, assert_trees_equal, finish, losses, records, s
 from transformer_jax.checkpoints import model_folder
 from transformer_jax.checkpoints.store import CheckpointWriter, saved_steps
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = "training.max_steps=1000000"
 
 
@@ -79,14 +81,21 @@ def test_two_processes_stop_together_outlive_a_death_and_give_the_run_of_one(sta
     wait_until(lambda: len(records(run)) > 12, processes[0])
     processes[1].terminate()
     assert [finish(process).status for process in processes] == [128 + signal.SIGTERM] * 2
-    [stopped] = saved_steps(run / "checkpoints")
+    assert len(saved_steps(run / "checkpoints")) == 1
+
+    processes = start_two(*settings, ENDLESS)
+    next(line for line in processes[0].stderr if "Compiling the step" in line)
+    processes[1].terminate()
+    assert [finish(process).status for process in processes] == [128 + signal.SIGTERM] * 2
+    before, stopped = saved_steps(run / "checkpoints")
+    assert stopped <= before + 2
 
     processes = start_two(*settings, ENDLESS)
     wait_until(lambda: len(records(run)) > stopped, processes[0])
     processes[1].kill()
     survivor = finish(processes[0])
     assert survivor.status == 1 and "lost contact" in survivor.err.splitlines()[-1], survivor.err
-    assert saved_steps(run / "checkpoints") == [stopped]
+    assert saved_steps(run / "checkpoints") == [before, stopped]
 
     leader, follower = (finish(process).ok() for process in start_two(*settings, f"training.max_steps={stopped + 3}"))
     assert "Validation BLEU" in leader.out and "BLEU" not in follower.out + follower.err

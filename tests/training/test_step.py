@@ -29,7 +29,7 @@ def test_the_loss_is_cross_entropy_with_a_smoothed_target():
     assert tj.cross_entropy(logits, np.where(mask, labels, -100), mask, label_smoothing=0.2) == pytest.approx(expected)
 
 
-def test_passes_of_2_and_200_tokens_give_the_clipped_update_of_the_joined_batch():
+def test_micro_batches_of_2_and_200_tokens_give_the_clipped_update_of_the_joined_batch():
     def loss(params):
         logits = MODEL.apply({"params": params}, BATCH.src, BATCH.tgt, src_segments=SEGMENTS, tgt_segments=SEGMENTS)
         return tj.cross_entropy(logits, BATCH.labels, SEGMENTS, label_smoothing=0.1)
@@ -116,3 +116,37 @@ def test_muon_treats_each_expert_as_a_matrix_of_its_own():
     muon, experts = scale_by_muon(), random_vectors(3, 6, 8)
     update = jax.jit(lambda grads: muon.update(grads, muon.init(grads))[0])
     assert_trees_close(update(experts)[1], update(experts[1]))
+
+
+def test_a_subclass_with_its_own_logits_is_trained_on_them():
+    class Uniform(tj.Transformer):
+        def decode(self, *inputs, **options):
+            return super().decode(*inputs, **options) * 0
+
+    _, metrics = tj.make_train_step(Uniform(MODEL.config), OPTIMIZER)(new_state(), BATCH)
+    assert metrics["loss"] == pytest.approx(np.log(23))
+
+
+@pytest.mark.parametrize("told", [False, True])
+def test_a_state_keeps_the_sharding_of_its_own_rules(told, use_devices):
+    use_devices(4)
+    mesh, rules = tj.make_mesh(fsdp=2), [("kernel$", (None, "fsdp")), ("embedding$", (None, "data"))]
+    placement = tj.shardings(new_state(), mesh, rules)
+    step = tj.make_train_step(MODEL, OPTIMIZER, average_decay=0.15, mesh=mesh, rules=rules if told else None)
+    state, _ = step(new_state() if told else jax.device_put(new_state(), placement), BATCH)
+    jax.tree.map(
+        lambda array, own: np.testing.assert_(array.sharding.is_equivalent_to(own, array.ndim)), state, placement
+    )
+    assert_trees_close(state, STEP(new_state(), BATCH)[0])
+
+
+def test_rules_without_a_mesh_are_refused():
+    with pytest.raises(tj.InputError, match="pass mesh"):
+        tj.make_train_step(MODEL, OPTIMIZER, rules=tj.SHARDING_RULES)
+
+
+def test_the_step_works_inside_a_scan_of_the_users(use_devices):
+    use_devices(2)
+    step = tj.make_train_step(MODEL, OPTIMIZER, average_decay=0.15, mesh=tj.make_mesh(fsdp=2))
+    state, _ = jax.jit(lambda state: jax.lax.scan(lambda state, _: step(state, BATCH), state, length=2))(new_state())
+    assert_trees_close(state, STEP(STEP(new_state(), BATCH)[0], BATCH)[0])

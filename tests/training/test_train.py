@@ -171,7 +171,7 @@ def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(tiny_confi
 
 def test_a_batch_that_cannot_fit_fails_before_the_first_step(tiny_config, tmp_path, command, monkeypatch):
     monkeypatch.setattr(memory.resource, "getrlimit", lambda _: (10**8, 10**8))
-    command("train", tiny_config, "training.batch_tokens=100000").refused(
+    command("train", tiny_config, "training.batch_tokens=100000", "training.micro_batch_tokens=100000").refused(
         "memory", "training.micro_batch_tokens", "training.remat"
     )
     assert not records(tmp_path / "run")

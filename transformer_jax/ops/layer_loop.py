@@ -44,17 +44,16 @@ def _scan(stack: Any, x: Array, inputs: tuple, options: dict) -> Array:
     if weights is None or len(jax.tree.leaves(weights)[0]) != depth:
         raise InputError(f"the weights of {stack.name or 'the stack'} are not those of {depth} equal layers")
     keys = {name: jax.random.split(stack.make_rng(name), depth) for name in stack.scope.rngs}
-    sown = False if stack.is_initializing() else stack.scope.mutable
+    mutable = False if stack.is_initializing() else stack.scope.mutable
 
     def call(x: Array, own: tuple) -> tuple[Array, dict]:
-        weights, keys = own
-        return layer.apply({"params": weights}, x, *inputs, **options, rngs=keys, mutable=sown or [])
+        bound = layer.bind({"params": own[0]}, rngs=own[1], mutable=mutable)
+        return bound(x, *inputs, **options), {name: v for name, v in bound.variables.items() if name != "params"}
 
     x, collections = jax.lax.scan(jax.checkpoint(call, prevent_cse=False) if stack.remat else call, x, (weights, keys))
     for collection, values in collections.items():
-        if collection != "params":
-            for name, own in unstack_layers({SCANNED: values}).items():
-                stack.put_variable(collection, name, own)
+        for name, own in unstack_layers({SCANNED: values}).items():
+            stack.put_variable(collection, name, own)
     return x
 
 

@@ -1,6 +1,5 @@
 """Weights that are stored split over the batch's devices, and are gathered where a layer uses them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -55,18 +54,22 @@ def is_gathered(sharding: NamedSharding) -> bool:
 
 def gathering_again(function: Callable) -> Callable:
     """`function`, whose backward pass gathers the weights anew, so that those of all layers are never held at once."""
-    steps_of_a_gather = ("convert_element_type", "sharding_constraint", "optimization_barrier")
-    return jax.checkpoint(function, policy=lambda primitive, *_, **__: primitive.name not in steps_of_a_gather)
+
+    def may_keep(primitive: Any, *inputs: Any, new_dtype: Any = None, **_: Any) -> bool:
+        widens = primitive.name == "convert_element_type" and new_dtype.itemsize > inputs[0].dtype.itemsize
+        return not widens and primitive.name != "sharding_constraint"
+
+    return jax.checkpoint(function, policy=may_keep)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _gather(weight: jax.Array, stored: NamedSharding, dtype: Any) -> jax.Array:
+def _all_gather(weight: jax.Array, stored: NamedSharding, dtype: Any) -> jax.Array:
     """The weight travels in `dtype`. It comes back in its own, so that its gradient is not rounded."""
     rounded = jax.lax.with_sharding_constraint(weight.astype(dtype), stored)
     return jnp.asarray(jax.lax.with_sharding_constraint(rounded, in_use(stored)), weight.dtype)
 
 
+_gather = jax.custom_vjp(_all_gather, nondiff_argnums=(1, 2))
 _gather.defvjp(
-    lambda *arguments: (_gather(*arguments), None),
+    lambda *arguments: (_all_gather(*arguments), None),
     lambda stored, _, __, gradient: (jax.lax.with_sharding_constraint(gradient, stored),),
 )

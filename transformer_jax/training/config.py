@@ -192,7 +192,7 @@ class Training(Section):
     attention: AttentionChoice = "auto"
     """`auto` takes the device's fused kernel where its conditions hold."""
     scan_layers: bool | None = None
-    """Compile one layer for each stack. Unset, if the run starts on an accelerator with over 12 layers in all."""
+    """Compile one layer for each stack. Unset, if the run starts on an accelerator with over 24 layers in all."""
     remat: bool = False
     """Recompute each layer in the backward pass, which trades time for memory."""
     init_from: str | None = None

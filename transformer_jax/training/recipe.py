@@ -33,8 +33,8 @@ KEYS = (
 )  # fmt: skip
 # These follow the device that a run starts on. Runs of format 1 that lack them had the values here.
 DEVICE_KEYS = {"training.micro_batch_tokens": None, "training.length_multiple": 4, "training.scan_layers": False}
-# A scan copies what each layer keeps, which makes a step slower. Up to the paper's depth, compiling is the lesser cost.
-_MOST_UNROLLED_LAYERS = 12
+# A scan copies all that each layer keeps, which slows every step. Up to this depth, compiling is the lesser cost.
+_MOST_UNROLLED_LAYERS = 24
 
 _BYTES_A_TOKEN = 4
 _EPOCHS, _FINE_TUNING_EPOCHS = 20, 3

@@ -1,0 +1,52 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+import transformer_jax as tj
+from tests import formulas
+from tests.commands import assert_trees_close
+from tests.models import random_ids, random_vectors
+from transformer_jax.ops import loss
+from transformer_jax.runtime.mesh import traced_on
+
+X, KERNEL, BIAS = random_vectors(4, 13, 8), random_vectors(8, 20, seed=1) / 3, random_vectors(20, seed=2)
+LABELS, MASK = random_ids(4, 13), np.arange(13) < np.array([[13], [5], [0], [9]])
+
+
+def formula():
+    probabilities, target = formulas.softmax(X.astype(float) @ KERNEL + BIAS), 0.9 * np.eye(20)[LABELS] + 0.1 / 20
+    slope = 3 * (probabilities - target) * MASK[..., None] / MASK.sum()
+    value = -3 * (target * np.log(probabilities)).sum(-1)[MASK].mean()
+    return value, (slope @ KERNEL.T, np.einsum("bld,blv->dv", X, slope), slope.sum((0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "chunk", "devices"),
+    [("float32", 10**6, 1), ("float32", 300, 1), ("float32", 100, 4), ("bfloat16", 300, 1)],
+)
+def test_the_fused_loss_has_the_formulas_value_and_gradients(dtype, chunk, devices, monkeypatch, use_devices):
+    monkeypatch.setattr(loss, "_LOGITS_IN_A_CHUNK", chunk)
+    use_devices(devices)
+
+    def tripled(*inputs):
+        return 3 * loss.output_cross_entropy(*inputs, np.where(MASK, LABELS, -100), MASK, 0.1, dtype)
+
+    with traced_on(tj.make_mesh(tensor=min(2, devices))):
+        value, gradients = jax.jit(jax.value_and_grad(tripled, (0, 1, 2)))(X.astype(dtype), KERNEL, BIAS)
+    assert [gradient.dtype for gradient in (value, *gradients)] == ["float32", dtype, "float32", "float32"]
+    found = jax.tree.map(np.float32, (value, gradients))
+    assert_trees_close(found, formula(), atol=1e-6 if dtype == "float32" else 0.01)
+
+
+in_one_pass = jax.jit(loss._in_one_pass)
+
+
+@given(arrays(np.float32, (2, 50), elements=st.floats(-1e4, 1e4, width=32)))
+def test_one_pass_gives_the_log_of_the_sum_of_exponentials(logits):
+    log_total, sums = in_one_pass(logits, jnp.abs(logits))
+    np.testing.assert_allclose(log_total, np.logaddexp.reduce(logits.astype(float), axis=-1), rtol=1e-6, atol=1e-5)
+    np.testing.assert_allclose(sums, abs(logits).sum(-1), rtol=1e-5, atol=1e-30)
