@@ -16,7 +16,7 @@ from measuring import print_table, timed
 
 import transformer_jax as tj
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.runtime.memory import bytes_needed, bytes_of_arguments
+from transformer_jax.runtime.memory import bytes_needed
 from transformer_jax.runtime.mesh import mesh_over
 from transformer_jax.runtime.sharding import batch_devices, batch_sharding
 from transformer_jax.training.config_file import read_config
@@ -55,7 +55,7 @@ def summary(compiled):
         f"{sum(kernel.seconds for kernel in found) * 1e3:.1f}",
         f"{total(lambda kernel: kernel.seconds, 'product') * 1e3:.1f}",
         f"{total(moved, 'product', 'fusion'):.0f}",
-        f"{bytes_of_arguments(compiled) / 1e9:.2f}",
+        f"{compiled.memory_analysis().argument_size_in_bytes / 1e9:.2f}",
         f"{bytes_needed(compiled) / 1e9:.1f}",
         ", ".join(collectives) or "none",
     )

@@ -13,6 +13,7 @@ from transformer_jax.checkpoints.shapes import initial_shapes, weight_shapes
 from transformer_jax.decoding import slot_steps
 from transformer_jax.decoding.slots import goals_of
 from transformer_jax.runtime import attention_choice, compiling, precision
+from transformer_jax.runtime.attention_trial import failed_trial
 from transformer_jax.runtime.devices import peak_flops
 from transformer_jax.training import flops, recipe
 from transformer_jax.training.config_file import read_config
@@ -153,7 +154,7 @@ def test_a_compiler_option_that_xla_lacks_is_left_out():
 def test_a_sound_kernel_passes_its_trial_on_a_mesh(backend, use_devices):
     use_devices(4)
     config = tj.TransformerConfig(**SIZES | {"d_model": 32, "num_kv_heads": 2})
-    assert attention_choice.failed_trial(backend, config, jnp.bfloat16, tj.make_mesh(tensor=2), (12, 16)) is None
+    assert failed_trial(backend, config, jnp.bfloat16, tj.make_mesh(tensor=2), (12, 16)) is None
 
 
 def test_a_kernel_that_fails_its_trial_is_not_used(monkeypatch):

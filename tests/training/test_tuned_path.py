@@ -56,7 +56,7 @@ def test_a_micro_batch_that_fits_is_chosen_recorded_and_kept(tiny_config, tmp_pa
     assert recorded(tmp_path / "roomy", "micro_batch_tokens") == 4096
 
     with monkeypatch.context() as patch:
-        patch.setattr(memory.resource, "getrlimit", lambda _: (2 * 10**7, 2 * 10**7))
+        patch.setattr(memory.resource, "getrlimit", lambda _: (15 * 10**7, 15 * 10**7))
         assert "do not fit a device" in command("train", tiny_config, *settings).ok().err
         chosen = recorded(run, "micro_batch_tokens")
         assert 256 < chosen < 2048

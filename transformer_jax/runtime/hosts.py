@@ -54,6 +54,11 @@ def largest(value: int) -> int:
     return int(multihost_utils.process_allgather(np.int32(value)).max()) if jax.process_count() > 1 else int(value)
 
 
+def any_reason(reason: str | None) -> str | None:
+    """If one process has a reason not to do something, all get one."""
+    return (reason or "it failed on another host") if largest(reason is not None) else None
+
+
 def require_agreement(fingerprint: str, what: str) -> None:
     if jax.process_count() > 1:
         everyone = multihost_utils.process_allgather(jax.numpy.array(list(bytes.fromhex(fingerprint))))

@@ -1,6 +1,7 @@
 """What a compiled step takes on a device, and what to tell the user when it does not fit."""
 
 import contextlib
+import math
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,9 +15,6 @@ from transformer_jax.runtime import hosts
 
 _MEMORY_HINT = "lower training.micro_batch_tokens or training.batch_tokens, set training.remat=true, or raise mesh.fsdp"
 
-# The rest is for the best weights, validation and saving; on a CPU, for the corpus and the system too.
-_SHARE_FOR_A_STEP, _SHARE_FOR_A_CPU_STEP = 0.75, 0.5
-
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -27,19 +25,15 @@ def bytes_needed(compiled: Any) -> int:
     return sizes.argument_size_in_bytes + outputs + sizes.temp_size_in_bytes
 
 
-def bytes_of_arguments(compiled: Any) -> int:
-    return compiled.memory_analysis().argument_size_in_bytes
+def bytes_on_a_device(tree: Any) -> int:
+    """Of arrays, or their shapes, that have shardings."""
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def bytes_available() -> float | None:
     """On the smallest device of any host, so that all decide alike. With several hosts, all must call it."""
     pages = -hosts.largest(-int((_bytes_on_own_device() or 0) / 2**16))
     return pages * 2**16 or None
-
-
-def bytes_for_a_step() -> float | None:
-    available = bytes_available()
-    return available and available * (_SHARE_FOR_A_CPU_STEP if jax.default_backend() == "cpu" else _SHARE_FOR_A_STEP)
 
 
 def is_exhaustion(error: Exception) -> bool:

@@ -10,7 +10,6 @@ from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.data.encoded import Trainable
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.progress import log, progress_bar
-from transformer_jax.runtime import memory
 from transformer_jax.runtime.attention_choice import choose_attention
 from transformer_jax.runtime.precision import precision_name, with_training_precision
 from transformer_jax.training.blueprint import Blueprint
@@ -58,7 +57,7 @@ def assemble(blueprint: Blueprint, corpora: list[Trainable], mesh: Mesh) -> Asse
     )
     log.info("Compiling the step")
     with progress_bar("Compiling", None):
-        compiled, feed = compile_step(step, model, like, feed, _budget(blueprint))
+        compiled, feed = compile_step(step, model, like, feed, _share_of_memory(blueprint))
         state, best = restore(blueprint.checkpoint, like) if blueprint.checkpoint else (maker.fresh(like), None)
     bundle.variables.clear()  # The first weights are on the devices now, and need no room on the host.
     for name, text in (batches := _batch_summary(feed)).items():
@@ -74,11 +73,12 @@ def fit_to_device(model: Transformer, training: Training, feed: Feed, device: An
     return model, f"{precision_name(model)}, {attention}" + ", scanned layers" * model.scan_layers
 
 
-def _budget(blueprint: Blueprint) -> float | None:
+def _share_of_memory(blueprint: Blueprint) -> float | None:
     """A size that is given stands. One that a run has trained with stands if it can, for dropout follows it."""
     if blueprint.micro_batch_is_given:
         return None
-    return memory.bytes_available() if blueprint.checkpoint else memory.bytes_for_a_step()
+    # A new run leaves room for the best weights, validation and saving; on a CPU, for the corpus and the system too.
+    return 1.0 if blueprint.checkpoint else 0.5 if jax.default_backend() == "cpu" else 0.75
 
 
 def _batch_summary(feed: Feed) -> dict[str, str]:

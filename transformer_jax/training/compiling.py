@@ -31,35 +31,32 @@ class CompiledStep:
 
 
 def compile_step(
-    step: Any, model: Transformer, like: TrainState, feed: Feed, budget: float | None = None
+    step: Any, model: Transformer, like: TrainState, feed: Feed, share: float | None = None
 ) -> tuple[CompiledStep, Feed]:
     """`step` of `make_train_step`, ready for states such as `like`, and the feed whose batches it takes.
 
-    With a `budget` of bytes on each device, the feed's micro-batches shrink until the step fits it.
+    With a `share`, micro-batches shrink until they take at most that much of the memory which the state,
+    a gradient and the sum of the gradients leave.
     """
+    fixed, available = memory.bytes_on_a_device((like, like.params, like.params)), memory.bytes_available()
+    room = share * (available - fixed) if share and available else math.inf
     programs: dict[tuple[int, ...], Any] = {}
-    waiting = list(feed.batcher.shapes)
-    while waiting:
-        shape = waiting.pop(0)
+    for shape in feed.batcher.shapes:
         batch, rows = feed.abstract_batch(shape), feed.rows_in_a_micro_batch(shape) // sharding.batch_devices(feed.mesh)
-        may_shrink = budget is not None and rows > 1
+        may_shrink = share is not None and rows > 1
         try:
-            program = step.lower(like, batch).compile(compiler_options(model))
-        except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what cannot fit.
+            program = programs[batch.tgt.shape] = step.lower(like, batch).compile(compiler_options(model))
+            part_that_fits = room / max(1, memory.bytes_needed(program) - fixed)
+        except jax.errors.JaxRuntimeError as error:  # A compiler may refuse what cannot fit.
             if not (may_shrink and memory.is_exhaustion(error)):
                 raise
-            share = 0.5
-        else:
-            needed, held = memory.bytes_needed(program), memory.bytes_of_arguments(program)
-            if not (budget and may_shrink and needed > budget):
-                memory.check_memory(needed)
-                programs[batch.tgt.shape] = program
-                continue
-            # All but the state grows with the rows. Some of it does not, so aim a little lower.
-            share = 0.9 * (budget - held) / max(1, needed - held)
-        tokens = max(1, math.floor(rows * share)) * shape.target_length
-        log.info("%d slots at once do not fit a device; trying up to %d", rows * shape.target_length, tokens)
-        feed, programs, waiting = dataclasses.replace(feed, micro_batch_tokens=tokens), {}, list(feed.batcher.shapes)
+            part_that_fits = 0.5
+        if may_shrink and part_that_fits < 1:
+            # Not all of a step shrinks with its rows, so aim a little lower.
+            tokens = max(1, math.floor(0.9 * part_that_fits * rows)) * shape.target_length
+            log.info("%d slots at once do not fit a device; trying up to %d", rows * shape.target_length, tokens)
+            return compile_step(step, model, like, dataclasses.replace(feed, micro_batch_tokens=tokens), share)
+        memory.check_memory(memory.bytes_needed(program))
 
     compiled = CompiledStep(programs)
     if jax.default_backend() == "cpu":

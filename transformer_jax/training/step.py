@@ -129,11 +129,11 @@ def make_train_step(
         return sharding.constrained(new, placement), sharding.replicate(metrics, mesh)
 
     @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
-    def step(state: TrainState, batch: Batch, shardings: tuple) -> tuple[TrainState, dict[str, jax.Array]]:
+    def step(state: TrainState, batch: Batch, shardings: tuple = ()) -> tuple[TrainState, dict[str, jax.Array]]:
         with traced_on(mesh), true_precision(getattr(model, "dtype", jnp.float32)):
             return update(state, mesh and jax.tree.unflatten(jax.tree.structure(state), shardings), batch)
 
-    return _Step(step, mesh, rules)
+    return step if mesh is None else _StepOnMesh(step, mesh, rules)
 
 
 def _norm(tree: Any) -> jax.Array:
@@ -145,11 +145,11 @@ def _norm(tree: Any) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Step:
+class _StepOnMesh:
     """Acts as the jitted function. Under `jit` an array's sharding cannot be seen, so it is read before."""
 
     jitted: Any
-    mesh: Mesh | None
+    mesh: Mesh
     rules: sharding.Rules | None
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
@@ -165,7 +165,7 @@ class _Step:
         return self.jitted.eval_shape(state, batch, self._shardings(state))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["jitted"], name)
+        return getattr(super().__getattribute__("jitted"), name)
 
     def _shardings(self, state: TrainState) -> tuple:
-        return sharding.leaf_shardings(state, self.mesh, self.rules) if self.mesh else ()
+        return sharding.leaf_shardings(state, self.mesh, self.rules)
