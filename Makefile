@@ -35,7 +35,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-install-gpu: $(VENV)/.has-dev $(VENV)/.has-parity $(VENV)/.has-cuda
+install-gpu: $(VENV)/.has-dev $(VENV)/.has-parity $(VENV)/.has-cuda13
 
 gpu-check: $(VENV)/.has-dev $(VENV)/.has-parity
 	$(BIN)/python benchmarks/gpu_check.py "$(DATA)"

@@ -29,7 +29,7 @@ def start_training(data, size, steps):
     import training_speed
 
     settings = argparse.Namespace(
-        data=data, size=size, precision="float32", vocab_size=4000, batch_tokens=2304, steps=steps
+        data=data, size=size, precision="float32", wmt_lengths=False, vocab_size=4000, batch_tokens=2304, steps=steps
     )
     _work, (_, tokens), _ = training_speed.our_trainer(settings, *training_speed.multi30k(settings))
     _work()

@@ -47,6 +47,9 @@ def measure(processes, parts, references, beams, singles, on_gpu):
         trials = {size: call(engine, parts[0], size)[1] for size in sizes}
         batch[engine] = min(trials, key=trials.get)
         compiling[engine] = f"{trials[None] - call(engine, parts[0], None)[1]:.1f}" if engine == "ours" else ""
+    if on_gpu and "ours" in processes:  # A part that needs one more shape would time its compilation, and little else.
+        for part in parts[1:]:
+            call("ours", part, None)
     rounds = [{engine: call(engine, part, batch[engine]) for engine in processes} for part in parts[1:]]
     for engine, process in processes.items():
         outputs = [text for results in rounds for text in results[engine][0]]
@@ -94,11 +97,13 @@ def main():
         processes = {engine: stack.enter_context(own_process()) for engine in arguments.engines}
         prefix, on_gpu, rows = arguments.source_prefix or stored_prefix, in_own_process(backend) == "gpu", []
         for engine, process in list(processes.items()):
-            process.submit(load, engine, arguments.model, folder, prefix, arguments.output_length).result()
             try:
+                process.submit(load, engine, arguments.model, folder, prefix, arguments.output_length).result()
                 if engine != "ours":
                     process.submit(run, sources[:1], 1, 1).result()
-            except RuntimeError as error:  # CTranslate2 needs CUDA 12's libraries, which PyTorch may not have brought.
+            except (RuntimeError, ValueError) as error:  # CTranslate2 needs CUDA 12's libraries on a GPU.
+                if engine == "ours":
+                    raise
                 print(f"{engine} is left out, because it cannot run here: {error}\n")
                 del processes[engine]
         for beams in arguments.beams:

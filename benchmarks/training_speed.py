@@ -54,7 +54,10 @@ def packing(settings, sources, targets, multiple):
     corpus = EncodedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
     shortest = shortest_row(model_config(settings))
     batcher = Batcher([corpus], settings.batch_tokens, 2, shortest_row=shortest, length_multiple=multiple)
-    return batcher, list(itertools.islice(batcher.plan(), settings.steps))
+    plans = (plan for plan in batcher.plan() if not settings.wmt_lengths or plan.shape == batcher.shapes[-1])
+    plans = list(itertools.islice(plans, settings.steps))
+    batcher.shapes = tuple(shape for shape in batcher.shapes if any(plan.shape == shape for plan in plans))
+    return batcher, plans
 
 
 def our_trainer(settings, sources, targets):
@@ -129,8 +132,17 @@ def measure(settings, pairs, rate):
         for name, process in processes.items():
             starting[name] = process.submit(timed, prepare, name, settings, *pairs)
             if os.cpu_count() < 4 * len(processes):  # With cores to spare, they compile side by side.
-                starting[name].result()
-        starts = {name: future.result() for name, future in starting.items()}
+                starting[name].exception()
+        starts = {}
+        for name, future in starting.items():
+            if name != "ours" and future.exception():
+                print(f"PyTorch, {name}, is left out, because it failed: {future.exception()!r}\n", flush=True)
+                del processes[name]
+                continue
+            starts[name] = future.result()
+            if name == "ours":  # A peer may yet run out of time.
+                speed = starts[name][0][1] / processes[name].submit(one_round).result()
+                print(f"Ours, while the peers start: {speed:,.0f} target tokens a second\n", flush=True)
         rounds = [{name: p.submit(one_round).result() for name, p in processes.items()} for _ in range(settings.rounds)]
         ours = starts["ours"][0][1] / statistics.mean(times["ours"] for times in rounds)
         for name, ((source_tokens, target_tokens), start) in starts.items():
@@ -170,7 +182,9 @@ def main():
     parser.add_argument("--steps", type=int, default=24, help="in each round")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--peers", nargs="*", choices=[*ENVIRONMENTS][1:], default=[*ENVIRONMENTS][1:])
-    parser.add_argument("--wmt-lengths", action="store_true", help="synthetic sentences as long as WMT's")
+    parser.add_argument(
+        "--wmt-lengths", action="store_true", help="synthetic pairs as long as WMT's, in batches of the usual shape"
+    )
     parser.add_argument("--lengths", nargs="+", type=int, help="of synthetic sentences, up to 2,048")
     settings = parser.parse_args()
     rate = print_machine(*["torch"][: len(settings.peers)])
@@ -186,7 +200,9 @@ def main():
         rows = [(n, *row) for n in settings.lengths for row in measure(settings, synthetic(settings, n), rate)]
         print_table(["Length", *header], rows)
     else:
-        tokens = settings.steps * settings.batch_tokens
+        tokens = (
+            max(40, 2 * settings.steps) * settings.batch_tokens
+        )  # Fewer would all get the rows of the longest pair.
         pairs = random_pairs(tokens, settings.vocab_size) if settings.wmt_lengths else multi30k(settings)
         print_table(header, list(measure(settings, pairs, rate)))
 

@@ -84,7 +84,7 @@ def test_a_sound_model_passes(variant, tmp_path, command):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "topic"),
     [
-        (transformer, "StructuredMask", lambda *_, **__: None, "Padding"),
+        (transformer, "for_block", lambda _, *inputs: [x if hasattr(x, "ndim") else None for x in inputs], "Padding"),
         (layers, "with_causality", lambda mask: mask, "Causality"),
         (DecodingCache, "begin_step", lambda cache, *_: cache.replace(history=cache.history | True), "Cache"),
     ],

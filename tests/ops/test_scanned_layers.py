@@ -96,9 +96,30 @@ def test_saved_models_and_states_move_between_both_forms(tmp_path):
             assert_trees_equal(tj.restore_state(tmp_path / "states", like), other)
 
 
+def test_a_state_with_empty_entries_for_a_stack_moves_between_both_forms(tmp_path):
+    optimizer, params = (
+        optax.masked(optax.adam(1.0), lambda tree: jax.tree.map(lambda _: False, tree)),
+        scanned_model()[1],
+    )
+    scanned, unrolled = (tj.TrainState.create(own["params"], optimizer) for own in (params, unstack_layers(params)))
+    tj.save_state(tmp_path, 0, scanned)
+    for like in (scanned, unrolled):
+        assert_trees_equal(tj.restore_state(tmp_path, like), like)
+
+
+def test_layers_that_differ_are_not_scanned():
+    class Mixed(tj.Encoder):
+        def setup(self):
+            self.layers = [tj.EncoderLayer(self.config), tj.EncoderLayer(self.config, jnp.bfloat16)]
+            self.relative_bias = self.final_norm = None
+
+    with pytest.raises(tj.InputError, match="scan_layers needs equal layers"):
+        random_variables(Mixed(tj.TransformerConfig(**SIZES), scan_layers=True), np.ones((1, 2, 16), np.float32))
+
+
 def test_a_state_whose_arrays_lack_the_layers_axis_is_saved_as_it_is(tmp_path):
     state = optax.adafactor(min_dim_size_to_factor=20).init(scanned_model(d_model=20)[1]["params"])
-    tj.save_state(tmp_path, 0, state)
+    tj.save_state(tmp_path, 0, jax.device_get(state))
     assert_trees_equal(tj.restore_state(tmp_path, state), state)
 
 

@@ -27,7 +27,7 @@ CPU = types.SimpleNamespace(platform="cpu", device_kind="cpu")
 
 def fitted(device, asked="auto", lengths=(96, 96), mesh=None, **options):
     model = precision.with_training_precision(tj.Transformer(tj.TransformerConfig(**options)), "auto", device)
-    backend, words = attention_choice.choose_attention(model, asked, mesh or tj.make_mesh(), device, lengths)
+    backend, words = attention_choice.choose_attention(model, asked, mesh or tj.make_mesh(), device, [lengths])
     return backend, f"{precision.precision_name(model)}, {words}"
 
 
@@ -154,7 +154,7 @@ def test_a_compiler_option_that_xla_lacks_is_left_out():
 def test_a_sound_kernel_passes_its_trial_on_a_mesh(backend, use_devices):
     use_devices(4)
     config = tj.TransformerConfig(**SIZES | {"d_model": 32, "num_kv_heads": 2})
-    assert failed_trial(backend, config, jnp.bfloat16, tj.make_mesh(tensor=2), (12, 16)) is None
+    assert failed_trial(backend, config, jnp.bfloat16, tj.make_mesh(tensor=2), [(12, 16)]) is None
 
 
 def test_a_kernel_that_fails_its_trial_is_not_used(monkeypatch):

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -6,7 +7,7 @@ import pytest
 import transformer_jax as tj
 from tests import formulas
 from tests.commands import assert_trees_close, assert_trees_equal
-from tests.models import random_ids, random_model, random_vectors
+from tests.models import random_ids, random_model, random_variables, random_vectors
 from transformer_jax.training.config import Training
 from transformer_jax.training.muon import scale_by_muon
 from transformer_jax.training.optimizer import learning_rate, make_optimizer
@@ -118,13 +119,66 @@ def test_muon_treats_each_expert_as_a_matrix_of_its_own():
     assert_trees_close(update(experts)[1], update(experts[1]))
 
 
-def test_a_subclass_with_its_own_logits_is_trained_on_them():
-    class Uniform(tj.Transformer):
-        def decode(self, *inputs, **options):
-            return super().decode(*inputs, **options) * 0
+class OwnDecode(tj.Transformer):
+    def decode(self, *inputs, **options):
+        return super().decode(*inputs, **options) * 0
 
-    _, metrics = tj.make_train_step(Uniform(MODEL.config), OPTIMIZER)(new_state(), BATCH)
+
+class OwnApply(tj.Transformer):
+    @nn.nowrap
+    def apply(self, *inputs, **options):
+        logits, sown = super().apply(*inputs, **options)
+        return logits * 0, sown
+
+
+@pytest.mark.parametrize("subclass", [OwnDecode, OwnApply])
+def test_a_subclass_with_its_own_logits_is_trained_on_them(subclass):
+    _, metrics = tj.make_train_step(subclass(MODEL.config, activation_dtype="bfloat16"), OPTIMIZER)(new_state(), BATCH)
     assert metrics["loss"] == pytest.approx(np.log(23))
+
+
+def test_a_stack_or_a_layer_of_the_users_gets_its_mask_as_an_array():
+    masks = []
+
+    class Layer(tj.EncoderLayer):
+        def __call__(self, x, mask, **options):
+            masks.append(mask)
+            return super().__call__(x, mask, **options)
+
+    class Stack(tj.Encoder):
+        def setup(self):
+            self.layers, self.relative_bias, self.final_norm = [Layer(self.config)], None, None
+
+    def model_with(encoder):
+        class Model(tj.Transformer):
+            def setup(self):
+                super().setup()
+                self.encoder = encoder(self.config, name="own")
+
+        return Model(MODEL.config)
+
+    for encoder in (Stack, Layer):
+        random_variables(model_with(encoder), BATCH.src[:, :9], BATCH.tgt[:, :9], SEGMENTS[:, :9])
+    assert [(mask.shape, mask.dtype) for mask in masks] == [((2, 1, 1, 9), bool)] * 2
+
+
+def test_float64_is_not_rounded_and_the_step_can_be_differentiated():
+    with jax.enable_x64():
+        wide = jax.tree.map(np.float64, VARIABLES)
+        assert jax.eval_shape(MODEL.apply, wide, BATCH.src[:, :9], BATCH.tgt[:, :9]).dtype == np.float64
+    for model in (MODEL, MODEL.clone(dtype="bfloat16", activation_dtype="bfloat16")):
+        step = tj.make_train_step(model, OPTIMIZER)
+        slope = jax.grad(lambda params, step=step: step(new_state().replace(params=params), BATCH)[1]["gradient_norm"])
+        assert jax.tree.structure(jax.eval_shape(slope, VARIABLES["params"])) == jax.tree.structure(VARIABLES["params"])
+
+
+def test_a_state_that_a_mesh_could_split_and_does_not_is_named(use_devices):
+    use_devices(2)
+    mesh = tj.make_mesh(fsdp=2)
+    with pytest.warns(UserWarning, match="rules=SHARDING_RULES"):
+        tj.make_train_step(MODEL, OPTIMIZER, mesh=mesh).eval_shape(
+            jax.device_put(new_state(), tj.shardings(new_state(), mesh, ())), BATCH
+        )
 
 
 @pytest.mark.parametrize("told", [False, True])

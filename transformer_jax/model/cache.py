@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.ops.masks import DenseMask, Mask, structured
+from transformer_jax.ops.masks import DenseMask
 
 
 class KeyValues(struct.PyTreeNode):
@@ -67,18 +67,17 @@ class DecodingCache(struct.PyTreeNode):
         length: int,
         beams: int,
         memory: list[KeyValues | None],
-        memory_mask: Mask | None,
+        memory_mask: DenseMask | None,
     ) -> "DecodingCache":
         if length > config.max_len:
             raise InputError(f"a cache of {length} tokens is longer than max_len ({config.max_len})")
         shape = (batch, config.num_kv_heads or config.num_heads, length * beams, config.head_width)
-        sources = memory[0] and (batch, config.num_heads, beams, memory[0].values.shape[2])
         return cls(
             position=jnp.zeros(batch, jnp.int32),
             history=jnp.zeros((batch, beams, length * beams), bool),
             past=tuple(KeyValues.zeros(*shape, dtype) for _ in memory),
             memory=tuple(memory),
-            memory_mask=structured(memory_mask).as_array(sources) if sources else None,
+            memory_mask=memory_mask,
         )
 
     @property

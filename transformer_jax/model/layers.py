@@ -16,6 +16,7 @@ from transformer_jax.ops.dropout import Dropout
 from transformer_jax.ops.layer_loop import apply_layers, each_layer
 from transformer_jax.ops.masks import Mask, real_tokens, with_causality
 from transformer_jax.ops.norm import NORMS
+from transformer_jax.ops.products import in_dtype
 
 Vectors = Float[Array, "batch length d_model"]
 Memory = Float[Array, "batch source d_model"]
@@ -90,7 +91,7 @@ class EncoderLayer(_Layer):
     def __call__(
         self, x: Vectors, mask: Mask | None = None, *, bias: Bias | None = None, train: bool = False
     ) -> Vectors:
-        x, norm = x.astype(self.activation_dtype), self.self_attention_norm
+        x, norm = in_dtype(x, self.activation_dtype), self.self_attention_norm
         attended = self.self_attention(self._input(x, norm), mask=mask, bias=bias, train=train)
         x = self._add_and_norm(x, attended, norm, train)
         return self._feed_forward(x, mask, train)
@@ -118,7 +119,7 @@ class DecoderLayer(_Layer):
         train: bool = False,
     ) -> Vectors:
         """`mask` can only narrow self-attention: no position ever sees a later one."""
-        x, norm, causal = x.astype(self.activation_dtype), self.self_attention_norm, with_causality(mask)
+        x, norm, causal = in_dtype(x, self.activation_dtype), self.self_attention_norm, with_causality(mask)
         attended = self.self_attention(self._input(x, norm), mask=causal, bias=bias, train=train)
         x = self._add_and_norm(x, attended, norm, train)
         x = self._attend_to_memory(x, memory, memory_mask, train=train)
@@ -126,7 +127,7 @@ class DecoderLayer(_Layer):
 
     def step(self, x: Beams, cache: DecodingCache, index: int, bias: Bias | None) -> tuple[Beams, KeyValues]:
         """The output of layer number `index` at the cache's position, and its past with that position."""
-        x, norm, position = x.astype(self.activation_dtype), self.self_attention_norm, cache.position
+        x, norm, position = in_dtype(x, self.activation_dtype), self.self_attention_norm, cache.position
         inputs = self._input(x, norm)
         past = cache.past[index].write(self.self_attention.project(inputs, position=position), position)
         attended = self.self_attention(inputs, past, mask=cache.history[:, None], bias=bias, position=position)
@@ -167,7 +168,7 @@ class _Stack(nn.Module):
     def _run(self, x: Vectors, *inputs: Array | Mask | None, train: bool) -> Vectors:
         positions = jnp.arange(x.shape[1])
         bias = self.relative_bias(positions[None], positions) if self.relative_bias else None
-        x = apply_layers(self, x.astype(self.activation_dtype), *inputs, bias=bias, train=train)
+        x = apply_layers(self, in_dtype(x, self.activation_dtype), *inputs, bias=bias, train=train)
         return self.final_norm(x) if self.final_norm else x
 
 
@@ -205,7 +206,7 @@ class Decoder(_Stack):
         return self._run(x, memory, mask, memory_mask, train=train)
 
     def init_cache(
-        self, batch: int, length: int, beams: int = 1, memory: Memory | None = None, memory_mask: Mask | None = None
+        self, batch: int, length: int, beams: int = 1, memory: Memory | None = None, memory_mask: Array | None = None
     ) -> DecodingCache:
         """An empty cache with room for `length` steps."""
         projected = [None if memory is None else layer.cross_attention.project(memory) for layer in each_layer(self)]

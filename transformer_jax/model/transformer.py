@@ -11,7 +11,7 @@ from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbedding
 from transformer_jax.model.layers import Decoder, Encoder, Memory, Vectors, new_norm
 from transformer_jax.ops.attention_kernels import Backend
-from transformer_jax.ops.masks import Segments, StructuredMask, as_segments, segment_positions
+from transformer_jax.ops.masks import Segments, StructuredMask, as_segments, for_block, segment_positions
 from transformer_jax.ops.products import project
 
 Ids = Int[Array, "batch length"]
@@ -92,7 +92,7 @@ class Transformer(nn.Module):
         """The encoder's output, one vector for each source token."""
         segments = as_segments("src", src.shape, src_mask, src_segments)
         x = _embed(self.src_embedding, src, segments, packed=src_segments is not None, train=train)
-        return self.encoder(x, StructuredMask(src_segments, segments), train=train)
+        return self.encoder(*for_block(self.encoder, x, StructuredMask(src_segments, segments)), train=train)
 
     def decode(
         self,
@@ -112,7 +112,9 @@ class Transformer(nn.Module):
     def init_cache(self, memory: Memory, length: int, src_mask: IsReal | None = None, beams: int = 1) -> DecodingCache:
         """An empty cache for up to `length` calls of `decode_step`, with `beams` hypotheses in each row."""
         segments = as_segments("src", memory.shape[:-1], src_mask, None)
-        return self.decoder.init_cache(len(memory), length, beams, memory, StructuredMask(key_segments=segments))
+        return self.decoder.init_cache(
+            len(memory), length, beams, memory, StructuredMask(None, segments).same_sentence()
+        )
 
     def decode_step(
         self, tokens: Int[Array, "batch *beams"], cache: DecodingCache
@@ -141,7 +143,7 @@ class Transformer(nn.Module):
         memory_segments = as_segments("src", memory.shape[:-1], src_mask, src_segments)
         x = _embed(self.tgt_embedding, tgt, segments, packed=tgt_segments is not None, train=train)
         mask, memory_mask = StructuredMask(tgt_segments, segments), StructuredMask(tgt_segments, memory_segments)
-        return self.decoder(x, memory, mask, memory_mask, train=train)
+        return self.decoder(*for_block(self.decoder, x, memory, mask, memory_mask), train=train)
 
     def output_factors(self, x: Vectors) -> tuple[Vectors, Float[Array, "d_model vocab"], Array | None]:
         # The logits are `x W + b`. In the paper, `W` is the embedding table.

@@ -7,6 +7,7 @@ import jax
 from jaxtyping import Array
 
 from transformer_jax.errors import InputError
+from transformer_jax.ops.masks import for_block
 from transformer_jax.ops.scanned_weights import SCANNED, layer_name, stack_layers, unstack_layers
 
 
@@ -16,7 +17,7 @@ def apply_layers(stack: Any, x: Array, *inputs: Any, **options: Any) -> Array:
         return _scan(stack, x, inputs, options)
 
     def call(layer: nn.Module, x: Array) -> Array:
-        return layer(x, *inputs, **options)
+        return layer(x, *for_block(layer, *inputs), **options)
 
     for layer in stack.layers:
         x = (nn.remat(call) if stack.remat else call)(layer, x)
@@ -34,6 +35,9 @@ def each_layer(stack: Any) -> list[Any]:
 def _scan(stack: Any, x: Array, inputs: tuple, options: dict) -> Array:
     """`nn.scan` would take only weights in the scanned form, and would return what layers sow in that form too."""
     layer, depth = _unbound(stack.layers[0]), len(stack.layers)
+    if any(_unbound(other) != layer for other in stack.layers):
+        raise InputError(f"scan_layers needs equal layers, and those of {stack.name or 'the stack'} differ")
+    inputs = for_block(layer, *inputs)
     if stack.is_initializing() and not stack.has_variable("params", SCANNED):
 
         def initialize(key: Array) -> dict:

@@ -62,7 +62,7 @@ def output_cross_entropy(
         return padded.reshape(parts, count, -1, *array.shape[2:]).swapaxes(0, 1).reshape(count, -1, *array.shape[2:])
 
     is_real = jnp.asarray(mask, bool)
-    weights = is_real / jnp.maximum(is_real.sum(), 1)
+    weights = (is_real / jnp.maximum(is_real.sum(), 1)).astype(jnp.float32)
     return _chunked(label_smoothing, dtype, in_chunks(x), kernel, bias, in_chunks(labels), in_chunks(weights))
 
 
@@ -75,6 +75,7 @@ def _row_sums(logits: Array, terms: Array) -> tuple[Array, Array]:
     return jax.nn.logsumexp(logits, axis=-1), terms.sum(axis=-1)
 
 
+@jax.custom_jvp
 def _in_one_pass(logits: Array, terms: Array) -> tuple[Array, Array]:
     """`_row_sums` with a running maximum (Milakov and Gimelshein, 2018), which reads the logits only once."""
 
@@ -85,6 +86,9 @@ def _in_one_pass(logits: Array, terms: Array) -> tuple[Array, Array]:
     empty = (jnp.finfo(jnp.float32).min, jnp.float32(0), jnp.float32(0))
     top, total, sums = jax.lax.reduce((logits, jnp.ones_like(logits), terms), empty, join, (logits.ndim - 1,))
     return top + jnp.log(total), sums
+
+
+_in_one_pass.defjvp(functools.partial(jax.jvp, _row_sums))
 
 
 def _loss_and_gradients(

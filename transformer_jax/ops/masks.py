@@ -6,6 +6,7 @@ the row, and 0 is padding.
 
 import functools
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,15 +36,21 @@ class StructuredMask(struct.PyTreeNode):
 
     def as_array(self, shape: tuple[int, ...]) -> Bool[Array, "#batch #heads #queries #keys"] | None:
         """Booleans that broadcast to `shape`, or None if every query sees every key."""
-        parts = [] if self.dense is None else [_checked(self.dense, shape)]
-        if self.causal:
-            parts.append(jnp.tri(shape[-2], shape[-1], dtype=bool)[None, None])
-        if self.key_segments is not None:
-            keys = self.key_segments[:, None, None, :]
-            parts.append(keys != 0)
-            if self.query_segments is not None:
-                parts.append(self.query_segments[:, None, :, None] == keys)
-        return functools.reduce(operator.and_, parts) if parts else None
+        parts = [
+            None if self.dense is None else _checked(self.dense, shape),
+            jnp.tri(shape[-2], shape[-1], dtype=bool)[None, None] if self.causal else None,
+            self.same_sentence(),
+        ]
+        given = [part for part in parts if part is not None]
+        return functools.reduce(operator.and_, given) if given else None
+
+    def same_sentence(self) -> Bool[Array, "batch 1 #queries keys"] | None:
+        if self.key_segments is None:
+            return None
+        keys = self.key_segments[:, None, None, :]
+        return (
+            keys != 0 if self.query_segments is None else (keys != 0) & (self.query_segments[:, None, :, None] == keys)
+        )
 
 
 Mask = StructuredMask | DenseMask
@@ -51,6 +58,13 @@ Mask = StructuredMask | DenseMask
 
 def structured(mask: Mask | None) -> StructuredMask:
     return mask if isinstance(mask, StructuredMask) else StructuredMask(dense=mask)
+
+
+def for_block(block: Any, *inputs: Any) -> tuple:
+    """The inputs of a stack or a layer. One whose `__call__` a user wrote gets the segments' masks as arrays."""
+    if type(block).__call__.__module__.startswith("transformer_jax."):
+        return inputs
+    return tuple(own.same_sentence() if isinstance(own, StructuredMask) else own for own in inputs)
 
 
 def with_causality(mask: Mask | None) -> StructuredMask:

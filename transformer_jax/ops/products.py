@@ -28,10 +28,15 @@ def project(
     rows = x.reshape(-1, x.shape[-1])
     if jnp.dtype(dtype) == jnp.float32:
         product = _product(rows, kernel)
-        product = (product if bias is None else product + bias).astype(result_dtype)
+        product = in_dtype(product if bias is None else product + bias, result_dtype)
     else:
         product = _rounded_product(rows, kernel, bias, dtype, result_dtype)
     return product.reshape(*x.shape[:-1], kernel.shape[-1])
+
+
+def in_dtype(x: Array, dtype: DTypeLike) -> Array:
+    """float32 is the default, and asks for no rounding, so float64 stays as it is."""
+    return x if jnp.dtype(dtype) == jnp.float32 and x.dtype == jnp.float64 else x.astype(dtype)
 
 
 def true_precision(dtype: DTypeLike) -> contextlib.AbstractContextManager:
@@ -85,8 +90,7 @@ def _rounded(a: Array, b: Array, bias: Array | None, dtype: DTypeLike, result_dt
 
 
 def _forward(a: Array, b: Array, bias: Array | None, dtype: DTypeLike, *rest: tuple) -> tuple[Array, tuple]:
-    a = a.astype(dtype)
-    return _rounded(a, b, bias, dtype, *rest), (a, b)
+    return _rounded(a, b, bias, dtype, *rest), (a.astype(dtype), b)
 
 
 def _backward(dtype: DTypeLike, _: DTypeLike, dtypes: tuple, factors: tuple[Array, Array], cotangent: Array) -> tuple:

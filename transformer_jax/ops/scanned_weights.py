@@ -24,10 +24,11 @@ def layer_name(index: int) -> str:
 def unstack_layers(tree: Tree) -> Tree:
     """The unrolled form of any tree that holds weights, or copies of their tree as an optimiser's state does."""
 
-    def unstack(stack: Mapping) -> dict:
+    def unstack(depth: int, stack: Mapping) -> dict:
         leaves, structure = jax.tree.flatten(stack[SCANNED])
-        layers = zip(*map(_unstack, leaves), strict=True)
-        return _others(stack) | {layer_name(n): jax.tree.unflatten(structure, layer) for n, layer in enumerate(layers)}
+        parts = [_unstack(leaf) for leaf in leaves]
+        layers = {layer_name(n): jax.tree.unflatten(structure, [own[n] for own in parts]) for n in range(depth)}
+        return {name: value for name, value in stack.items() if name != SCANNED} | layers
 
     return _map_stacks(unstack, tree)
 
@@ -35,8 +36,8 @@ def unstack_layers(tree: Tree) -> Tree:
 def stack_layers_like(like: Any, tree: Tree) -> Tree:
     """The inverse: `tree` is unrolled, and gets the form and the shardings of `like`."""
 
-    def stack(scanned: Mapping, unrolled: Mapping) -> dict:
-        names = [layer_name(index) for index in range(_depth(scanned) or 0)]
+    def stack(depth: int, scanned: Mapping, unrolled: Mapping) -> dict:
+        names = [layer_name(index) for index in range(depth)]
         layers = jax.tree.map(_stack_like, scanned[SCANNED], *(unrolled[name] for name in names))
         return {name: value for name, value in unrolled.items() if name not in names} | {SCANNED: layers}
 
@@ -57,27 +58,33 @@ def stack_layers(stack: Mapping, depth: int) -> Mapping:
 
 
 def _map_stacks(function: Callable, tree: Any, *others: Any) -> Any:
-    def visit(node: Any, *rest: Any) -> Any:
-        return function(node, *rest) if _depth(node) else rest[0] if rest else node
+    """Calls `function(depth, stack, ...)` at each scanned stack, and elsewhere keeps what the last tree has."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_scanned)
+    depths = {path[-1:]: _depth(node) for path, node in nodes if _is_scanned(node) and _depth(node)}
 
-    return jax.tree.map(visit, tree, *others, is_leaf=lambda node: bool(_depth(node)))
+    def visit(path: tuple, *nodes: Any) -> Any:
+        if not _is_scanned(nodes[0]):
+            return nodes[-1]
+        # An optimiser that takes none of a stack's weights has only empty entries for it.
+        depth = _depth(nodes[0]) if jax.tree.leaves(nodes[0][SCANNED]) else depths.get(path[-1:])
+        return function(depth, *nodes) if depth else nodes[-1]
+
+    return jax.tree.map_with_path(visit, tree, *others, is_leaf=_is_scanned)
 
 
-def _depth(node: Any) -> int | None:
-    """None for all but a scanned stack. An optimiser's state that has no axis for the layers is not one."""
-    if not (isinstance(node, Mapping) and SCANNED in node):
-        return None
-    sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(node[SCANNED])}
+def _is_scanned(node: Any) -> bool:
+    return isinstance(node, Mapping) and SCANNED in node
+
+
+def _depth(stack: Mapping) -> int | None:
+    """None if the arrays have no first axis in common, as in some optimisers' states."""
+    sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(stack[SCANNED])}
     return next(iter(sizes))[0] if len(sizes) == 1 and () not in sizes else None
-
-
-def _others(stack: Mapping) -> dict:
-    return {name: value for name, value in stack.items() if name != SCANNED}
 
 
 def _unstack(array: Any) -> Any:
     if isinstance(array, np.ndarray):
-        return list(array)
+        return [array[index, ...] for index in range(len(array))]
     if not isinstance(array, jax.ShapeDtypeStruct):
         return jnp.unstack(array)
     sharding = array.sharding

@@ -1,5 +1,6 @@
 """Choosing the attention back end: by its stated conditions, and then by a trial on the run's own mesh."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -21,14 +22,14 @@ _SHORTEST_FOR_SPLASH = 512
 
 
 def choose_attention(
-    model: Transformer, asked: AttentionChoice, mesh: Mesh, device: Any, lengths: tuple[int, int]
+    model: Transformer, asked: AttentionChoice, mesh: Mesh, device: Any, lengths: Sequence[tuple[int, int]]
 ) -> tuple[Backend, str]:
-    """The back end for rows of these source and target `lengths`, and words that say which and why."""
+    """The back end for rows of these source and target `lengths`, the usual ones last; and words that say why."""
     if asked == "plain":
         return "plain", "plain attention (as asked)"
     backend: Backend = asked if asked != "auto" else "splash" if device.platform == "tpu" else "cudnn"
     reason = _obstacle(backend, model, mesh, device)
-    if asked == "auto" and backend == "splash" and max(lengths) < _SHORTEST_FOR_SPLASH:
+    if asked == "auto" and backend == "splash" and max(lengths[-1]) < _SHORTEST_FOR_SPLASH:
         reason = reason or f"splash gains only on rows of {_SHORTEST_FOR_SPLASH} slots or more"
     reason = hosts.any_reason(reason) or failed_trial(backend, model.config, model.dtype, mesh, lengths)
     if reason and asked != "auto":

@@ -1,6 +1,7 @@
 """Trying a fused attention kernel against the plain form. What one supports depends on the driver and the card."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,14 +21,19 @@ _TOLERANCE = 0.05  # Of the largest value; it leaves room for rounding to bfloat
 
 
 def failed_trial(
-    backend: Backend, config: TransformerConfig, dtype: Any, mesh: Mesh, lengths: tuple[int, int]
+    backend: Backend, config: TransformerConfig, dtype: Any, mesh: Mesh, lengths: Sequence[tuple[int, int]]
 ) -> str | None:
-    """What went wrong on any host, in a few packed rows of these source and target `lengths`."""
+    """What went wrong on any host, in a few packed rows of each of these source and target `lengths`."""
     rows = 2 * sharding.batch_devices(mesh)
-    source, target = (_ragged_segments(rows, length) for length in lengths)
+    masks = []
+    for source, target in ([_ragged_segments(rows, length) for length in pair] for pair in lengths):
+        masks += [
+            StructuredMask(source, source),
+            StructuredMask(target, target, causal=True),
+            StructuredMask(target, source),
+        ]
 
     def largest_error() -> jax.Array:
-        masks = StructuredMask(target, target, causal=True), StructuredMask(target, source)
         return jnp.array([_errors(backend, config, dtype, mesh, mask) for mask in masks]).max()
 
     reason = None

@@ -1,5 +1,6 @@
 """Weights that are stored split over the batch's devices, and are gathered where a layer uses them."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.sharding import NamedSharding, PartitionSpec
 
+from transformer_jax.ops.scanned_weights import SCANNED
 from transformer_jax.runtime.precision import dtype_in_use
 from transformer_jax.runtime.sharding import in_use
 
@@ -43,7 +45,9 @@ def gathered_on_use(model: Any, params: dict, *placements: dict | None) -> dict:
         if sharding is None or not is_gathered(sharding):
             return weight
         spec = PartitionSpec(*sharding.spec, *[None] * (weight.ndim - len(sharding.spec)))
-        return _Stored(weight, sharding.update(spec=spec), dtype_in_use(model, path))
+        boxed = _Stored(weight, sharding.update(spec=spec), dtype_in_use(model, path))
+        # Only layers are scanned or rematerialised. A module of the user's may read the other weights directly.
+        return boxed if re.search(rf"'({SCANNED}|layers_\d+)'", jax.tree_util.keystr(path)) else boxed.unbox()
 
     return jax.tree.map_with_path(box, params)
 

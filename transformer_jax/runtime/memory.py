@@ -50,13 +50,12 @@ def _bytes_on_own_device() -> float | None:
     return min(limit for limit in limits if limit > 0) / jax.local_device_count()
 
 
-def check_memory(needed: int) -> None:
-    """Refuses a step that cannot fit. On a CPU, the system would kill the process without a word."""
+def check_memory(needed: int, what: str = "a step", hint: str = _MEMORY_HINT) -> None:
+    """Refuses what cannot fit. On a CPU, the system would kill the process without a word."""
     available = bytes_available()
     if available and needed > available:
         raise InputError(
-            f"a step needs {needed / 1e9:.1f} GB of memory on each device, which has {available / 1e9:.1f}; "
-            + _MEMORY_HINT
+            f"{what} needs {needed / 1e9:.1f} GB of memory on each device, which has {available / 1e9:.1f}; {hint}"
         )
 
 

@@ -46,6 +46,9 @@ def assemble(blueprint: Blueprint, corpora: list[Trainable], mesh: Mesh) -> Asse
     optimizer = make_optimizer(training, model.config.d_model)
     maker = StateMaker(config, bundle, optimizer, mesh)
     like = maker.abstract()
+    if model.scan_layers:  # The state and the best weights are copied into the other form to be saved or restored.
+        needed = 2 * memory.bytes_on_a_device((like, like.params))
+        memory.check_memory(needed, "saving scanned layers", "set training.scan_layers=false, or raise mesh.fsdp")
     step = make_train_step(
         model,
         optimizer,
@@ -68,7 +71,8 @@ def assemble(blueprint: Blueprint, corpora: list[Trainable], mesh: Mesh) -> Asse
 def fit_to_device(model: Transformer, training: Training, feed: Feed, device: Any) -> tuple[Transformer, str]:
     """The model as it will run, and words that say how."""
     model = with_training_precision(model, training.precision, device)
-    backend, attention = choose_attention(model, training.attention, feed.mesh, device, feed.batcher.shapes[-1][1:])
+    lengths = [shape[1:] for shape in feed.batcher.shapes]
+    backend, attention = choose_attention(model, training.attention, feed.mesh, device, lengths)
     model = model.clone(attention_backend=backend, remat=training.remat, scan_layers=bool(training.scan_layers))
     return model, f"{precision_name(model)}, {attention}" + ", scanned layers" * model.scan_layers
 

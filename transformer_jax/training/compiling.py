@@ -9,7 +9,7 @@ import jax
 from transformer_jax.data.batches import Batch
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.progress import log
-from transformer_jax.runtime import memory, sharding
+from transformer_jax.runtime import hosts, memory, sharding
 from transformer_jax.runtime.allocator import ask_for_huge_pages
 from transformer_jax.runtime.compiling import compiler_options
 from transformer_jax.training.feed import Feed
@@ -51,9 +51,10 @@ def compile_step(
             if not (may_shrink and memory.is_exhaustion(error)):
                 raise
             part_that_fits = 0.5
-        if may_shrink and part_that_fits < 1:
-            # Not all of a step shrinks with its rows, so aim a little lower.
-            tokens = max(1, math.floor(0.9 * part_that_fits * rows)) * shape.target_length
+        # Not all of a step shrinks with its rows, so aim a little lower. All hosts must take the same size.
+        fitting = -hosts.largest(-(rows if part_that_fits >= 1 else max(1, math.floor(0.9 * part_that_fits * rows))))
+        if may_shrink and fitting < rows:
+            tokens = fitting * shape.target_length
             log.info("%d slots at once do not fit a device; trying up to %d", rows * shape.target_length, tokens)
             return compile_step(step, model, like, dataclasses.replace(feed, micro_batch_tokens=tokens), share)
         memory.check_memory(memory.bytes_needed(program))

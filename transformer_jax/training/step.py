@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -168,4 +169,9 @@ class _StepOnMesh:
         return getattr(super().__getattribute__("jitted"), name)
 
     def _shardings(self, state: TrainState) -> tuple:
-        return sharding.leaf_shardings(state, self.mesh, self.rules)
+        found = sharding.leaf_shardings(state, self.mesh, self.rules)
+        could_split = any(self.mesh.shape.get(axis, 1) > 1 for axis in ("fsdp", "tensor"))
+        if could_split and self.rules is None and all(own.is_fully_replicated for own in found):
+            message = "the state lies whole on every device and stays so; pass rules=SHARDING_RULES to split it"
+            warnings.warn(message, stacklevel=3)
+        return found
