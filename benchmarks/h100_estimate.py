@@ -72,7 +72,7 @@ def print_costliest(compiled, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as training.remat=true")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as training.remat=true")
     parser.add_argument("--configs", nargs="+", default=["base", "big"])
     parser.add_argument("--meshes", nargs="+", default=["data=1", "data=8", "fsdp=8", "tensor=8"])
     parser.add_argument("--kernels", type=int, default=0, help="list this many of the costliest")
@@ -80,9 +80,7 @@ def main():
     for name in arguments.configs:
         for mesh in arguments.meshes:
             axes = {axis: int(size) for axis, size in (part.split("=") for part in mesh.split(","))}
-            compiled, seconds = timed(
-                compile_step, read_config(str(CONFIGS / f"{name}.yaml"), arguments.overrides), axes
-            )
+            compiled, seconds = timed(compile_step, read_config(str(CONFIGS / f"{name}.yaml"), arguments.set), axes)
             rows.append((name, mesh, *summary(compiled), f"{seconds:.0f}"))
             if arguments.kernels:
                 print_costliest(compiled, arguments.kernels)
