@@ -5,6 +5,7 @@ Each side runs its own `training_speed.py` and `engines.py`, so the two may diff
 
 import argparse
 import contextlib
+import gzip
 import statistics
 import subprocess
 import sys
@@ -40,9 +41,8 @@ def start_decoding(data, model, beams, count):
     global _work
     import engines
 
-    from transformer_jax.data.text import read_lines
-
-    translate, sentences = engines.ours(model, None, None), list(read_lines(data / "val.en.gz"))[:count]
+    lines = gzip.decompress((data / "val.en.gz").read_bytes()).decode().splitlines()
+    translate, sentences = engines.ours(model, None, None), lines[:count]
 
     def _work():
         translate(sentences, beams, None)

@@ -8,7 +8,7 @@ from measuring import print_table
 
 import transformer_jax as tj
 from transformer_jax.checkpoints.run_checkpoints import average_checkpoints
-from transformer_jax.data.corpus import read_aligned
+from transformer_jax.data.readers.corpus import read_aligned
 from transformer_jax.inference.evaluation import evaluate
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import engines
 import sacrebleu
 from measuring import backend, in_own_process, own_process, peak_gigabytes, print_machine, print_table, timed
 
-from transformer_jax.data.corpus import read_aligned
+from transformer_jax.data.readers.corpus import read_aligned
 
 # Ours runs at its default.
 BATCH_SIZES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import engines
 
-from transformer_jax.data.text import read_lines
+from transformer_jax.data.readers.text import read_lines
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -16,10 +16,10 @@ from measuring import print_table, timed
 
 import transformer_jax as tj
 from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.config.loading import read_config
 from transformer_jax.runtime.memory import bytes_needed
 from transformer_jax.runtime.mesh import mesh_over
 from transformer_jax.runtime.sharding import batch_devices, batch_sharding
-from transformer_jax.training.config_file import read_config
 from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.state import StateMaker
 

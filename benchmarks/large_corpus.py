@@ -30,13 +30,13 @@ def write_corpus(folder, pairs):
 
 
 def prepare_and_load(folder):
-    from transformer_jax.data.batches import Position
+    from transformer_jax.config.loading import read_config
+    from transformer_jax.data.batching.batches import Position
     from transformer_jax.model.config import TransformerConfig
     from transformer_jax.runtime.allocator import keep_freed_memory
     from transformer_jax.runtime.mesh import make_mesh
-    from transformer_jax.training.config_file import read_config
-    from transformer_jax.training.feed import Feed
-    from transformer_jax.training.inputs import Inputs, make_batcher
+    from transformer_jax.tasks.corpora import Inputs, make_batcher
+    from transformer_jax.tasks.feeds import Feed
 
     keep_freed_memory()
     base = Path(__file__).parents[1] / "configs/base.yaml"

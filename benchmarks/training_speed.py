@@ -47,9 +47,9 @@ def model_config(settings):
 
 def packing(settings, sources, targets, multiple):
     """The batcher of the `train` command, and its first plans."""
-    from transformer_jax.data.batches import Batcher
-    from transformer_jax.data.encoded import EncodedCorpus, Sentences
-    from transformer_jax.training.inputs import shortest_row
+    from transformer_jax.data.batching.batches import Batcher
+    from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
+    from transformer_jax.tasks.corpora import shortest_row
 
     corpus = EncodedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
     shortest = shortest_row(model_config(settings))
@@ -66,13 +66,13 @@ def our_trainer(settings, sources, targets):
 
     import transformer_jax as tj
     from transformer_jax.checkpoints.description import Bundle
+    from transformer_jax.config.schema import RunConfig
     from transformer_jax.runtime.allocator import keep_freed_memory
     from transformer_jax.runtime.devices import length_multiple
     from transformer_jax.runtime.mesh import mesh_over
+    from transformer_jax.tasks.feeds import Feed
     from transformer_jax.training.assembly import fit_to_device
     from transformer_jax.training.compiling import compile_step
-    from transformer_jax.training.config import RunConfig
-    from transformer_jax.training.feed import Feed
     from transformer_jax.training.optimizer import make_optimizer
     from transformer_jax.training.state import StateMaker
 
@@ -124,7 +124,7 @@ def peak():
 
 
 def measure(settings, pairs, rate):
-    from transformer_jax.training.flops import training_flops
+    from transformer_jax.tasks.flops import training_flops
 
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(own_process(ENVIRONMENTS[name])) for name in ("ours", *settings.peers)}
@@ -159,8 +159,8 @@ def measure(settings, pairs, rate):
 
 
 def multi30k(settings):
-    from transformer_jax.data.corpus import read_aligned
-    from transformer_jax.data.tokenizer import Tokenizer
+    from transformer_jax.data.readers.corpus import read_aligned
+    from transformer_jax.data.tokenizers.learned import Tokenizer
 
     sides = read_aligned(settings.data / "train.en.gz", settings.data / "train.de.gz")
     tokenizer = Tokenizer.train(itertools.chain(*sides), settings.vocab_size)

@@ -33,7 +33,7 @@ def main():
 
     import transformer_jax as tj
     from transformer_jax.checkpoints.shapes import weight_shapes
-    from transformer_jax.data.corpus import read_aligned
+    from transformer_jax.data.readers.corpus import read_aligned
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="Multi30k, for its words")

@@ -1,9 +1,9 @@
 from .checkpoints.model_folder import save as save
 from .checkpoints.store import restore_state as restore_state
 from .checkpoints.store import save_state as save_state
-from .data.batches import Batch as Batch
-from .data.batches import make_batches as make_batches
-from .data.tokenizer import Tokenizer as Tokenizer
+from .data.batching.batches import Batch as Batch
+from .data.batching.batches import make_batches as make_batches
+from .data.tokenizers.learned import Tokenizer as Tokenizer
 from .decoding.beam_search import beam_search as beam_search
 from .decoding.options import DecodingOptions as DecodingOptions
 from .errors import InputError as InputError

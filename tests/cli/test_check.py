@@ -10,11 +10,12 @@ import pytest
 import transformer_jax as tj
 from tests.commands import VALID, write_pairs
 from tests.models import VARIANTS, random_model
+from transformer_jax.config.loading import read_config
 from transformer_jax.data.synthetic import synthetic_pairs
+from transformer_jax.diagnostics import preflight
 from transformer_jax.model import layers, transformer
 from transformer_jax.model.cache import DecodingCache
-from transformer_jax.training import compiling, preflight
-from transformer_jax.training.config_file import read_config
+from transformer_jax.training import compiling
 
 
 def test_a_sound_config_gets_a_whole_report_and_nothing_is_written(tiny_config, tmp_path, command):

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 import transformer_jax as tj
 from tests.commands import assert_trees_equal, write_pairs
-from transformer_jax.data import batches
-from transformer_jax.data.batches import Batcher
-from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.encoded import EncodedCorpus, Sentences, encode_cached
-from transformer_jax.data.packing import choose_shape
+from transformer_jax.data.batching import batches
+from transformer_jax.data.batching.batches import Batcher
+from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences, encode_cached
+from transformer_jax.data.batching.packing import choose_shape
+from transformer_jax.data.readers.corpus import Corpus
 
 
 def numbered_corpus(lengths, first=10):

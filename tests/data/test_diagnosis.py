@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.diagnosis import Alignment, count_overlap, piece_fit
+from transformer_jax.data.readers.corpus import Corpus
 
 
 def corpus(sources, targets):

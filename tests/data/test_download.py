@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from transformer_jax.data import download
+from transformer_jax.data.readers import download
 
 
 @pytest.fixture
@@ -43,8 +43,8 @@ def test_multi30k_is_checked_and_fetched_once(server, tmp_path, monkeypatch, com
 
 
 def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, command):
-    from transformer_jax.training.config_file import read_config
-    from transformer_jax.training.inputs import Inputs
+    from transformer_jax.config.loading import read_config
+    from transformer_jax.tasks.corpora import Inputs
 
     (root, url), folder = server, tmp_path / "data"
     for name, member in [source for sources in download.WMT14_PARTS.values() for source in sources]:

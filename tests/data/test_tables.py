@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.data.tables import Table
+from transformer_jax.data.readers.tables import Table
 
 PAIRS = [("Well, yes; why not?", "Na ja; warum nicht?"), ('She said "go".', "Sie sagte „geh“."), ("null", "None")]
 BODY = '"Well, yes; why not?",Na ja; warum nicht?\n"She said ""go"".",Sie sagte „geh“.\nnull,None\n'

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.text import decode_lines, encode_lines, read_lines
+from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.readers.text import decode_lines, encode_lines, read_lines
 
 
 def corpus(folder, source, target=None, name="a"):

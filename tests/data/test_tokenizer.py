@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.data.tokenizer import _reservoir_sample, normalize
+from transformer_jax.data.tokenizers.learned import _reservoir_sample, normalize
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="▁")))

@@ -8,7 +8,7 @@ import pytest
 
 import transformer_jax as tj
 from tests.models import VARIANTS, random_model
-from transformer_jax.data.base_tokenizer import pad
+from transformer_jax.data.tokenizers.base import pad
 from transformer_jax.decoding.slot_steps import Program
 from transformer_jax.decoding.slots import Request, SlotDecoder
 

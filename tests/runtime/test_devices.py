@@ -10,13 +10,14 @@ import transformer_jax as tj
 from tests.commands import losses, records
 from tests.models import SIZES, random_model
 from transformer_jax.checkpoints.shapes import initial_shapes, weight_shapes
+from transformer_jax.config import defaults
+from transformer_jax.config.loading import read_config
 from transformer_jax.decoding import slot_steps
 from transformer_jax.decoding.slots import goals_of
 from transformer_jax.runtime import attention_choice, compiling, precision
 from transformer_jax.runtime.attention_trial import failed_trial
 from transformer_jax.runtime.devices import peak_flops
-from transformer_jax.training import flops, recipe
-from transformer_jax.training.config_file import read_config
+from transformer_jax.tasks import flops
 from transformer_jax.training.optimizer import make_optimizer
 
 H100 = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0")
@@ -125,7 +126,7 @@ def test_a_cpu_takes_bfloat16_only_with_its_instructions_and_a_wide_model(flags,
 def test_row_lengths_and_scanning_follow_the_device_unless_they_are_given(device, layers, multiple, scans):
     def chosen(*overrides):
         config = read_config("configs/base.yaml", overrides)
-        training = recipe.for_device(config, tj.TransformerConfig(num_encoder_layers=layers), device).training
+        training = defaults.for_device(config, tj.TransformerConfig(num_encoder_layers=layers), device).training
         return training.length_multiple, training.scan_layers
 
     assert chosen() == chosen("training.scan_layers=null") == (multiple, scans)

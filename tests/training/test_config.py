@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.training.config_file import config_keys, read_config, validated
+from transformer_jax.config.loading import config_keys, read_config, validated
 
 
 @pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)

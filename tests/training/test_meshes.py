@@ -7,7 +7,7 @@ import pytest
 import transformer_jax as tj
 from tests.commands import VALID, assert_trees_close, losses, records
 from transformer_jax.checkpoints.shapes import weight_shapes
-from transformer_jax.training import loop
+from transformer_jax.training import trainer
 
 pytestmark = pytest.mark.slow
 
@@ -26,8 +26,8 @@ def train_on(tiny_config, tmp_path, command, use_devices):
 
 
 def test_every_mesh_follows_one_device_and_each_device_holds_only_its_share(train_on, monkeypatch):
-    states, finish = [], loop.Loop._finish
-    monkeypatch.setattr(loop.Loop, "_finish", lambda self: states.append(self.parts.state) or finish(self))
+    states, finish = [], trainer.Loop._finish
+    monkeypatch.setattr(trainer.Loop, "_finish", lambda self: states.append(self.parts.state) or finish(self))
     settings = ["training.max_steps=60", "training.average_decay=0.9", "training.learning_rate=0.003"]
     expected = losses(train_on("one", (1, 1, 1), *settings))
     for shape in MESHES:

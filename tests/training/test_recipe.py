@@ -3,15 +3,15 @@ import yaml
 
 import transformer_jax as tj
 from tests.commands import records
-from transformer_jax.data.corpus import Corpus
-from transformer_jax.training import recipe
-from transformer_jax.training.config_file import config_keys, read_config
+from transformer_jax.config import defaults
+from transformer_jax.config.loading import config_keys, read_config
+from transformer_jax.data.readers.corpus import Corpus
 
 
 def completed(tokens, *overrides, path=None, letters="a"):
     """The config for a corpus of about that many target tokens."""
     pairs = [(letters, "x" * 3996)] * (tokens // 1000)
-    return recipe.for_corpora(read_config(path, ["data.train=a.csv", *overrides]), [Corpus.of("a", lambda: pairs)])
+    return defaults.for_corpora(read_config(path, ["data.train=a.csv", *overrides]), [Corpus.of("a", lambda: pairs)])
 
 
 def test_vocabulary_size_and_schedule_grow_with_the_corpus():
@@ -57,12 +57,14 @@ def test_a_whole_recipe_does_not_depend_on_the_corpus(name):
 
 @pytest.mark.parametrize("tokens", [10_000, 100_000_000])
 def test_every_chosen_key_is_one_that_a_resumed_run_keeps(tokens):
-    assert set(recipe._given(completed(tokens))) - {"data.train.path"} <= set(recipe.KEYS) <= set(config_keys())
+    assert set(defaults._given(completed(tokens))) - {"data.train.path"} <= set(defaults.KEYS) <= set(config_keys())
 
 
 def test_a_path_alone_trains_and_the_run_keeps_its_defaults(tmp_path, pairs, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(recipe, "_SIZES", [recipe._SIZES[0]._replace(d_model=16, encoder_layers=1, decoder_layers=1)])
+    monkeypatch.setattr(
+        defaults, "_SIZES", [defaults._SIZES[0]._replace(d_model=16, encoder_layers=1, decoder_layers=1)]
+    )
     (tmp_path / "pairs.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in pairs[:150]))
     command("train", "pairs.tsv").refused("data.train=pairs.tsv")
     command("train", "data.train=pairs.tsv", "training.max_steps=2").ok()
@@ -70,7 +72,7 @@ def test_a_path_alone_trains_and_the_run_keeps_its_defaults(tmp_path, pairs, com
     settings = yaml.safe_load(resolved)
     assert (settings["model"]["d_model"], settings["training"]["warmup_steps"]) == (16, 30)
 
-    monkeypatch.setattr(recipe, "_SIZES", [recipe._SIZES[0]._replace(d_model=32, muon_rate=1.0)])
+    monkeypatch.setattr(defaults, "_SIZES", [defaults._SIZES[0]._replace(d_model=32, muon_rate=1.0)])
     command("train", "data.train=pairs.tsv", "training.max_steps=3").ok()
     assert records(tmp_path / "runs/default")[-1]["step"] == 3
     assert (tmp_path / "runs/default/config.yaml").read_text() == resolved.replace("max_steps: 2", "max_steps: 3")

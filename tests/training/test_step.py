@@ -8,7 +8,7 @@ import transformer_jax as tj
 from tests import formulas
 from tests.commands import assert_trees_close, assert_trees_equal
 from tests.models import random_ids, random_model, random_variables, random_vectors
-from transformer_jax.training.config import Training
+from transformer_jax.config.schema import Training
 from transformer_jax.training.muon import scale_by_muon
 from transformer_jax.training.optimizer import learning_rate, make_optimizer
 

@@ -12,7 +12,8 @@ from tests import formulas
 from tests.commands import VALID, assert_trees_equal, losses, records, saved_state, write_pairs
 from tests.models import VARIANTS
 from transformer_jax.runtime import memory
-from transformer_jax.training import feed, loop, validation
+from transformer_jax.tasks import feeds
+from transformer_jax.training import trainer, validation
 
 
 def test_a_run_folder_has_what_the_manual_says(trained_run):
@@ -128,7 +129,7 @@ def test_patience_stops_the_run_and_the_model_is_the_best(tiny_config, tmp_path,
 
 
 def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monkeypatch):
-    compiled, counts, save = [], [], loop.Loop._save
+    compiled, counts, save = [], [], trainer.Loop._save
 
     def listen(event, *_, **__):
         compiled.append("compile" in event)
@@ -137,7 +138,7 @@ def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monk
         save(self, *arguments)
         counts.append(sum(compiled))
 
-    monkeypatch.setattr(loop.Loop, "_save", count_and_save)
+    monkeypatch.setattr(trainer.Loop, "_save", count_and_save)
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         command(
@@ -154,14 +155,14 @@ def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monk
 
 
 def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(tiny_config, tmp_path, command, monkeypatch):
-    stream = feed.Feed.stream
+    stream = feeds.Feed.stream
 
     def poisoned(self, start):
         for step, delivery in enumerate(stream(self, start), start=1):
             bad = delivery.batch._replace(src=delivery.batch.src + 9999)
             yield delivery._replace(batch=bad) if step == 2 or step > 4 else delivery
 
-    monkeypatch.setattr(feed.Feed, "stream", poisoned)
+    monkeypatch.setattr(feeds.Feed, "stream", poisoned)
     command("train", tiny_config, "training.max_steps=50", "checkpoint.every_steps=6").refused(
         "NaN", "step 14", "training.learning_rate"
     )

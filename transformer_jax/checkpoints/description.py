@@ -5,9 +5,9 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from transformer_jax.data.base_tokenizer import BaseTokenizer
-from transformer_jax.data.pretrained_tokenizers import JsonTokenizer, MarianTokenizer
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.learned import Tokenizer
+from transformer_jax.data.tokenizers.pretrained import JsonTokenizer, MarianTokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from transformer_jax.checkpoints.description import Bundle, Model, describe, rebuild
 from transformer_jax.checkpoints.shapes import check_depth, check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.tensor_files import checksum, read_json, read_tensors, write_json, write_tensors
-from transformer_jax.data.base_tokenizer import BaseTokenizer
+from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, read_bytes, staged

@@ -23,12 +23,12 @@ def check(
     first = Path(arguments[0]).expanduser()
     names_a_config = first.is_file() or first.suffix in (".yaml", ".yml") or "=" in arguments[0]
     if len(arguments) == 1 and (first.is_dir() or not names_a_config):
-        from transformer_jax.inference.verification import verify
+        from transformer_jax.diagnostics.verification import verify
 
         if problems := _show(verify(arguments[0]), "FAILED"):
             raise InputError(f"{arguments[0]}: {problems[0]}")
     else:
-        from transformer_jax.training.preflight import preflight
+        from transformer_jax.diagnostics.preflight import preflight
 
         log.setLevel(logging.WARNING)  # The report says all that the messages of `train` would.
         problems = _show(preflight(config_from(arguments)), "warning")

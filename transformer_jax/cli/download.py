@@ -12,7 +12,7 @@ def download(
     mirror: Annotated[str | None, Option(help="A URL to fetch the same paths from.")] = None,
 ) -> None:
     """Fetch a public corpus."""
-    from transformer_jax.data.download import download_multi30k, download_wmt14
+    from transformer_jax.data.readers.download import download_multi30k, download_wmt14
 
     folder = folder or Path("data", corpus)
     fetch = download_multi30k if corpus == "multi30k" else download_wmt14

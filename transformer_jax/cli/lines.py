@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformer_jax.cli.options import SearchOptions
-from transformer_jax.data.text import encode_lines, read_lines, through_compression
+from transformer_jax.data.readers.text import encode_lines, read_lines, through_compression
 from transformer_jax.errors import InputError
 from transformer_jax.files import staged
 from transformer_jax.inference.stream import chunks_as_they_come

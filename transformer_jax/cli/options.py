@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from transformer_jax.data.text import read_lines
+from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
 
 if TYPE_CHECKING:
+    from transformer_jax.config.schema import RunConfig
     from transformer_jax.inference.translator import Translator
-    from transformer_jax.training.config import RunConfig
 
 ModelPath = Annotated[str, Argument(help="A run, a model folder, or a Hugging Face name or folder.")]
 Step = Annotated[int | None, Option(help="A run's checkpoint to take, in place of its best model.")]
@@ -93,7 +93,7 @@ class SearchOptions:
 
 def config_from(arguments: list[str]) -> "RunConfig":
     """From `[CONFIG] [KEY=VALUE]...`."""
-    from transformer_jax.training.config_file import read_config
+    from transformer_jax.config.loading import read_config
 
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).exists()):
         return read_config(arguments[0], arguments[1:])

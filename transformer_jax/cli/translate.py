@@ -11,8 +11,8 @@ from typer import Argument, Option
 
 from transformer_jax.cli.lines import in_chunks, line_writer
 from transformer_jax.cli.options import ModelOptions, ModelPath, SearchOptions, SourcePrefix, Step, with_option_groups
-from transformer_jax.data.corpus import read_aligned
-from transformer_jax.data.text import decode_lines, read_lines
+from transformer_jax.data.readers.corpus import read_aligned
+from transformer_jax.data.readers.text import decode_lines, read_lines
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from transformer_jax.data.base_tokenizer import BaseTokenizer
-from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.tokenizer import normalize
+from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.learned import normalize
 
 _BLOCK = 100
 _FEWEST_TO_CORRELATE = 30

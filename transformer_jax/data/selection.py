@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from transformer_jax.data.corpus import Corpus, Pair
-from transformer_jax.data.tokenizer import normalize
+from transformer_jax.data.readers.corpus import Corpus, Pair
+from transformer_jax.data.tokenizers.learned import normalize
 
 
 def without_duplicates(corpus: Corpus) -> Corpus:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer_jax.data.base_tokenizer import pad
+from transformer_jax.data.tokenizers.base import pad
 from transformer_jax.decoding.slot_steps import Program, mean_probability
 from transformer_jax.decoding.slots import ladder
 from transformer_jax.errors import InputError

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from transformer_jax.data.base_tokenizer import BaseTokenizer, pad
+from transformer_jax.data.tokenizers.base import BaseTokenizer, pad
 from transformer_jax.decoding.beam_search import beam_search
 from transformer_jax.decoding.options import defaults_of
 from transformer_jax.decoding.state import Hypotheses

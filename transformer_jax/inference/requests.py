@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
-from transformer_jax.data.tokenizer import normalize
+from transformer_jax.data.tokenizers.base import BaseTokenizer, refuse_one_string
+from transformer_jax.data.tokenizers.learned import normalize
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.slots import Request
 from transformer_jax.errors import InputError

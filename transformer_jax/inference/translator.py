@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.description import check_tokenizer
-from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
+from transformer_jax.data.tokenizers.base import BaseTokenizer, refuse_one_string
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.decoding.slot_steps import Program
 from transformer_jax.decoding.slots import SlotDecoder

@@ -6,7 +6,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.data.base_tokenizer import BaseTokenizer
+from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.interop.names import Tensors
 from transformer_jax.model.config import TransformerConfig

@@ -7,9 +7,9 @@ import numpy as np
 
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.tensor_files import write_json, write_tensors
-from transformer_jax.data.base_tokenizer import BaseTokenizer
-from transformer_jax.data.pretrained_tokenizers import JsonTokenizer
-from transformer_jax.data.tokenizer import FILE_NAME, Tokenizer
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.learned import FILE_NAME, Tokenizer
+from transformer_jax.data.tokenizers.pretrained import JsonTokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.files import new_folder
 from transformer_jax.interop.exporting import plain_weights, require, vocabulary

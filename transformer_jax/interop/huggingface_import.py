@@ -9,8 +9,8 @@ from flax.traverse_util import unflatten_dict
 from transformer_jax.checkpoints.description import Bundle, Model, check_tokenizer
 from transformer_jax.checkpoints.shapes import check_depth, weight_shapes
 from transformer_jax.checkpoints.tensor_files import read_json, read_tensors
-from transformer_jax.data.base_tokenizer import BaseTokenizer
-from transformer_jax.data.pretrained_tokenizers import JsonTokenizer, MarianTokenizer
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.pretrained import JsonTokenizer, MarianTokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.files import read_bytes

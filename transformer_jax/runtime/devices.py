@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformer_jax.data.packing import LENGTH_MULTIPLE
+from transformer_jax.data.batching.packing import LENGTH_MULTIPLE
 from transformer_jax.ops.attention_kernels import SPLASH_BLOCK
 
 # The makers' dense bfloat16 TFLOP/s for one JAX device, which on TPU7x is half a chip.

@@ -7,17 +7,18 @@ import jax
 from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.shapes import count_weights
-from transformer_jax.data.encoded import Trainable
+from transformer_jax.config.schema import Training
+from transformer_jax.data.batching.encoded import Trainable
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.progress import log, progress_bar
+from transformer_jax.runtime import memory
 from transformer_jax.runtime.attention_choice import choose_attention
 from transformer_jax.runtime.precision import precision_name, with_training_precision
-from transformer_jax.training.blueprint import Blueprint
+from transformer_jax.tasks.corpora import make_batcher
+from transformer_jax.tasks.feeds import Feed
 from transformer_jax.training.compiling import CompiledStep, compile_step
-from transformer_jax.training.config import Training
-from transformer_jax.training.feed import Feed
-from transformer_jax.training.inputs import make_batcher
 from transformer_jax.training.optimizer import make_optimizer
+from transformer_jax.training.start import Blueprint
 from transformer_jax.training.state import StateMaker, restore
 from transformer_jax.training.step import TrainState, make_train_step
 

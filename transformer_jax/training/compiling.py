@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 
-from transformer_jax.data.batches import Batch
+from transformer_jax.data.batching.batches import Batch
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.progress import log
 from transformer_jax.runtime import hosts, memory, sharding
 from transformer_jax.runtime.allocator import ask_for_huge_pages
 from transformer_jax.runtime.compiling import compiler_options
-from transformer_jax.training.feed import Feed
+from transformer_jax.tasks.feeds import Feed
 from transformer_jax.training.step import TrainState
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.training.flops import training_flops
+from transformer_jax.tasks.flops import training_flops
 
 
 @dataclasses.dataclass

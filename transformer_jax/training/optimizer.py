@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 
-from transformer_jax.training.config import Training
+from transformer_jax.config.schema import Training
 from transformer_jax.training.muon import scale_by_muon
 
 

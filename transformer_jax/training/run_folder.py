@@ -11,12 +11,12 @@ import yaml
 
 from transformer_jax.checkpoints.description import FORMAT_VERSION, Bundle
 from transformer_jax.checkpoints.run_checkpoints import RUN_MARKER, checkpoints_of
-from transformer_jax.data.tokenizer import FILE_NAME
+from transformer_jax.config.schema import RunConfig
+from transformer_jax.data.tokenizers.learned import FILE_NAME
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
 from transformer_jax.runtime import hosts
-from transformer_jax.training.config import RunConfig
-from transformer_jax.training.metrics import METRICS
+from transformer_jax.training.callbacks import METRICS
 
 MODEL = "model"
 _CONFIG = "config.yaml"

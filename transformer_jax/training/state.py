@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.shapes import initial_shapes
 from transformer_jax.checkpoints.store import Checkpoint
-from transformer_jax.data.batches import Position
+from transformer_jax.config.schema import RunConfig
+from transformer_jax.data.batching.batches import Position
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.front_ends import example_inputs
 from transformer_jax.model.variants.lora import add_lora, freeze
 from transformer_jax.ops.scanned_weights import stack_layers
 from transformer_jax.runtime import sharding
-from transformer_jax.training.config import RunConfig
 from transformer_jax.training.step import TrainState
 
 _TREES = ("params", "opt_state", "average", "frozen")

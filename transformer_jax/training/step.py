@@ -13,7 +13,7 @@ import optax
 from flax import struct
 from jax.sharding import Mesh
 
-from transformer_jax.data.batches import Batch
+from transformer_jax.data.batching.batches import Batch
 from transformer_jax.errors import InputError
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.lora import combine
@@ -21,7 +21,7 @@ from transformer_jax.ops.products import true_precision
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.gathering import gathered_on_use, gathering_again, is_gathered
 from transformer_jax.runtime.mesh import traced_on
-from transformer_jax.training.loss import batch_loss
+from transformer_jax.tasks.loss import batch_loss
 
 
 class TrainState(struct.PyTreeNode):

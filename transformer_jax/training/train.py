@@ -10,19 +10,19 @@ from jax.sharding import Mesh
 from transformer_jax.checkpoints import model_folder
 from transformer_jax.checkpoints.run_checkpoints import new_record, read_model
 from transformer_jax.checkpoints.store import CheckpointWriter
+from transformer_jax.config.schema import RunConfig
 from transformer_jax.progress import log
 from transformer_jax.runtime import hosts
 from transformer_jax.runtime.devices import peak_flops
 from transformer_jax.runtime.memory import explained_failures
 from transformer_jax.runtime.mesh import make_mesh
+from transformer_jax.tasks.corpora import Inputs
 from transformer_jax.training import run_folder
 from transformer_jax.training.assembly import assemble
-from transformer_jax.training.blueprint import Blueprint, resolved
-from transformer_jax.training.config import RunConfig
-from transformer_jax.training.inputs import Inputs
-from transformer_jax.training.loop import Loop, Outcome, is_finished
+from transformer_jax.training.callbacks import MetricsLog
 from transformer_jax.training.meter import Meter
-from transformer_jax.training.metrics import MetricsLog
+from transformer_jax.training.start import Blueprint, resolved
+from transformer_jax.training.trainer import Loop, Outcome, is_finished
 from transformer_jax.training.validation import Validator
 
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.data.batches import Batch, Batcher
-from transformer_jax.data.corpus import Pair
-from transformer_jax.data.encoded import EncodedCorpus
+from transformer_jax.config.schema import Validation
+from transformer_jax.data.batching.batches import Batch, Batcher
+from transformer_jax.data.batching.encoded import EncodedCorpus
+from transformer_jax.data.readers.corpus import Pair
 from transformer_jax.inference.evaluation import choose_bleu_tokenizer, evaluate
 from transformer_jax.inference.translator import SteadyTranslator
 from transformer_jax.model.transformer import Transformer
@@ -21,9 +22,8 @@ from transformer_jax.runtime import sharding
 from transformer_jax.runtime.gathering import gathered_on_use
 from transformer_jax.runtime.mesh import traced_on
 from transformer_jax.runtime.precision import with_precision
-from transformer_jax.training.config import Validation
-from transformer_jax.training.feed import Feed
-from transformer_jax.training.loss import batch_loss
+from transformer_jax.tasks.feeds import Feed
+from transformer_jax.tasks.loss import batch_loss
 
 
 @dataclasses.dataclass(frozen=True)

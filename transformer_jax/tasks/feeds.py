@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from transformer_jax.data.batches import Batch, Batcher, Plan, Position, top_up
-from transformer_jax.data.packing import BatchShape
+from transformer_jax.data.batching.batches import Batch, Batcher, Plan, Position, top_up
+from transformer_jax.data.batching.packing import BatchShape
 from transformer_jax.runtime import sharding
 
 _PREFETCH = 16

@@ -11,7 +11,7 @@ from typing import Literal
 
 import sentencepiece
 
-from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
+from transformer_jax.data.tokenizers.base import BaseTokenizer, refuse_one_string
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, write_whole
 

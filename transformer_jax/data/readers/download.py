@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pooch
 
-from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.errors import InputError
 from transformer_jax.files import staged
 from transformer_jax.progress import log

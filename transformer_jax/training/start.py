@@ -10,15 +10,16 @@ from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.run_checkpoints import bundle_of, read_record
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.store import Checkpoint, saved_steps
+from transformer_jax.config import defaults
+from transformer_jax.config.resuming import require_same_run
+from transformer_jax.config.schema import RunConfig
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.inference.loading import read_bundle
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
-from transformer_jax.training import recipe, run_folder
-from transformer_jax.training.config import RunConfig
-from transformer_jax.training.identity import require_same_run
-from transformer_jax.training.inputs import Inputs
+from transformer_jax.tasks.corpora import Inputs
+from transformer_jax.training import run_folder
 from transformer_jax.training.state import Progress
 
 
@@ -41,13 +42,13 @@ class Blueprint:
         if saved_steps(config.checkpoint_dir):
             checkpoint = Checkpoint(config.checkpoint_dir)
             record = read_record(checkpoint)
-            config = recipe.as_stored(config, record["config"])
+            config = defaults.as_stored(config, record["config"])
             progress = Progress.from_json(record["progress"])
             return cls(config, _resumed_bundle(config, inputs, record), checkpoint, progress, is_given)
         run_folder.refuse_to_replace_a_model(config)
-        config = recipe.for_corpora(config, inputs.train)
+        config = defaults.for_corpora(config, inputs.train)
         bundle = _new_bundle(config, inputs)
-        config = recipe.for_device(config, bundle.model.config, jax.local_devices()[0])
+        config = defaults.for_device(config, bundle.model.config, jax.local_devices()[0])
         return cls(config, bundle, None, Progress(), is_given)
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict
 
+from transformer_jax.config.defaults import DEVICE_KEYS
 from transformer_jax.errors import InputError
-from transformer_jax.training.recipe import DEVICE_KEYS
 
 # Changing one of these would make the saved state, data position or best score mean something else.
 _FIXED_KEYS = (

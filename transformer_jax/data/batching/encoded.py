@@ -11,8 +11,8 @@ from typing import NamedTuple
 import filelock
 import numpy as np
 
-from transformer_jax.data.base_tokenizer import BaseTokenizer
-from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.files import staged
 
 _CACHE_VERSION = 1

@@ -15,9 +15,8 @@ def batch_loss(
 ) -> tuple[jax.Array, list[jax.Array]]:
     """The mean over the real target tokens, and the losses that blocks have sown. A `key` turns dropout on."""
     train, segments = key is not None, {"src_segments": batch.src_segments, "tgt_segments": batch.tgt_segments}
-    apply: Any = functools.partial(
-        model.apply, {"params": params}, rngs={"dropout": key} if train else None, mutable="losses"
-    )
+    rngs = None if key is None else {"dropout": key}
+    apply: Any = functools.partial(model.apply, {"params": params}, rngs=rngs, mutable="losses")
     if _fuses_the_loss(model):
         loss, sown = apply(batch, label_smoothing, train, method=_fused_loss)
     else:

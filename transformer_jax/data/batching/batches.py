@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transformer_jax.data.base_tokenizer import BaseTokenizer, refuse_one_string
-from transformer_jax.data.encoded import EncodedCorpus, Sentences
-from transformer_jax.data.packing import LENGTH_MULTIPLE, BatchShape, choose_shape, choose_short_shape, pack
+from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
+from transformer_jax.data.batching.packing import LENGTH_MULTIPLE, BatchShape, choose_shape, choose_short_shape, pack
+from transformer_jax.data.tokenizers.base import BaseTokenizer, refuse_one_string
 from transformer_jax.errors import InputError
 
 # An epoch is packed one window at a time, so that starting or resuming never waits for all of it.

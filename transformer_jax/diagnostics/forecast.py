@@ -7,10 +7,10 @@ import statistics
 import time
 from typing import NamedTuple
 
-from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.selection import even_sample
 from transformer_jax.training.assembly import Assembly
-from transformer_jax.training.blueprint import Blueprint
+from transformer_jax.training.start import Blueprint
 from transformer_jax.training.validation import Validator
 
 _FEWEST_STEPS, _MOST_STEPS, _ENOUGH_SECONDS = 3, 50, 15

@@ -6,7 +6,7 @@ from typing import Self
 
 import sentencepiece
 
-from transformer_jax.data.base_tokenizer import BaseTokenizer
+from transformer_jax.data.tokenizers.base import BaseTokenizer
 
 
 class _Pretrained(BaseTokenizer):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from transformer_jax.data.text import read_lines
+from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
 
 Pair = tuple[str, str]

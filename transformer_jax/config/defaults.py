@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from transformer_jax.data.corpus import Corpus
+from transformer_jax.config.loading import validated
+from transformer_jax.config.schema import RunConfig
+from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.selection import even_sample
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.runtime.devices import length_multiple
-from transformer_jax.training.config import RunConfig
-from transformer_jax.training.config_file import validated
 
 _OWN_MODEL = {"model.d_model", "model.num_encoder_layers", "model.num_decoder_layers"}
 _LAYOUT = {

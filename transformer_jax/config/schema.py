@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from transformer_jax.data.tokenizer import MIN_VOCAB_SIZE, Algorithm
+from transformer_jax.data.tokenizers.learned import MIN_VOCAB_SIZE, Algorithm
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.runtime.attention_choice import AttentionChoice

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformer_jax.data.text import COMPRESSIONS, read_lines
+from transformer_jax.data.readers.text import COMPRESSIONS, read_lines
 from transformer_jax.errors import InputError
 
 Row = tuple[int, list[str]]  # A line number, and the cells.

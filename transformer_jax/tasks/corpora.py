@@ -4,22 +4,22 @@ import dataclasses
 import itertools
 from pathlib import Path
 
-from transformer_jax.data.base_tokenizer import BaseTokenizer
-from transformer_jax.data.batches import Batcher
-from transformer_jax.data.corpus import Corpus
-from transformer_jax.data.encoded import Trainable, encode_cached
-from transformer_jax.data.packing import LENGTH_MULTIPLE
+from transformer_jax.config.schema import Data, Files, RunConfig
+from transformer_jax.data.batching.batches import Batcher
+from transformer_jax.data.batching.encoded import Trainable, encode_cached
+from transformer_jax.data.batching.packing import LENGTH_MULTIPLE
+from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.readers.tables import Table
+from transformer_jax.data.readers.text import encode_lines
 from transformer_jax.data.selection import split_by_source, without_duplicates
 from transformer_jax.data.synthetic import synthetic_pairs
-from transformer_jax.data.tables import Table
-from transformer_jax.data.text import encode_lines
-from transformer_jax.data.tokenizer import Tokenizer
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.learned import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.runtime.allocator import release_freed_memory
-from transformer_jax.training.config import Data, Files, RunConfig
 
 _SYNTHETIC_PAIRS = 8100
 _FEWEST_TO_SPLIT = 200

@@ -11,19 +11,19 @@ import jax
 from transformer_jax.checkpoints import model_folder
 from transformer_jax.checkpoints.run_checkpoints import RECORD
 from transformer_jax.checkpoints.store import CheckpointWriter
+from transformer_jax.config.schema import RunConfig
 from transformer_jax.errors import InputError
 from transformer_jax.model.variants.lora import combine
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.runtime import hosts
+from transformer_jax.runtime.profiling import profiler
+from transformer_jax.tasks.feeds import Delivery
 from transformer_jax.training.assembly import Assembly
-from transformer_jax.training.blueprint import Blueprint
-from transformer_jax.training.config import RunConfig
-from transformer_jax.training.feed import Delivery
+from transformer_jax.training.callbacks import MetricsLog
 from transformer_jax.training.meter import Meter
-from transformer_jax.training.metrics import MetricsLog
 from transformer_jax.training.optimizer import learning_rate
-from transformer_jax.training.profiling import profiler
 from transformer_jax.training.run_folder import MODEL
+from transformer_jax.training.start import Blueprint
 from transformer_jax.training.state import Progress, checkpoint_parts
 from transformer_jax.training.validation import Report, Validator
 

@@ -9,20 +9,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from transformer_jax.data.base_tokenizer import BaseTokenizer
-from transformer_jax.data.corpus import Corpus
+from transformer_jax.config.schema import RunConfig
+from transformer_jax.data.batching.encoded import Trainable
 from transformer_jax.data.diagnosis import UNEVEN_RATIO, Alignment, count_overlap, piece_fit
-from transformer_jax.data.encoded import Trainable
+from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.selection import even_sample
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.diagnostics import forecast
 from transformer_jax.findings import Finding
 from transformer_jax.runtime.memory import bytes_available, explained_failures
 from transformer_jax.runtime.mesh import make_mesh
-from transformer_jax.training import forecast, run_folder
+from transformer_jax.tasks.corpora import Inputs
+from transformer_jax.training import run_folder
 from transformer_jax.training.assembly import Assembly, assemble
-from transformer_jax.training.blueprint import Blueprint
-from transformer_jax.training.config import RunConfig
-from transformer_jax.training.inputs import Inputs
-from transformer_jax.training.loop import is_finished
+from transformer_jax.training.start import Blueprint
+from transformer_jax.training.trainer import is_finished
 
 _SIDES = ("source", "target")
 _BATCHES_TO_COUNT = 200

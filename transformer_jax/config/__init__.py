@@ -1,0 +1,1 @@
+"""A run's config: its keys, its file, its defaults, and what may change when the run resumes."""

@@ -1,0 +1,109 @@
+"""From a YAML file and `key=value` overrides to a validated config."""
+
+import difflib
+import reprlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, read_record
+from transformer_jax.checkpoints.store import Checkpoint
+from transformer_jax.config.schema import RunConfig
+from transformer_jax.config.strict_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
+from transformer_jax.errors import InputError
+from transformer_jax.files import read_bytes
+
+DEMO = Path(__file__).with_name("demo.yaml")
+
+
+def read_config(path: str | None, overrides: Sequence[str] = ()) -> RunConfig:
+    """`path` is a YAML file, or a run or its checkpoints (for the config stored there).
+
+    With none, the overrides are the whole config if they name a corpus, and otherwise change the demo.
+    """
+    if path is None:
+        settings = {} if any(text.startswith(("data.train", "data=")) for text in overrides) else _file_settings(DEMO)
+    else:
+        settings = _stored_settings(path) if "://" in path or Path(path).is_dir() else _file_settings(Path(path))
+    for override in overrides:
+        _apply(settings, override)
+    return validated(settings)
+
+
+def validated(settings: dict) -> RunConfig:
+    try:
+        return RunConfig.model_validate(settings)
+    except pydantic.ValidationError as error:
+        # A misspelt key also makes the right one missing; the misspelling is the cause.
+        raise InputError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from error
+
+
+def config_keys(section: type[pydantic.BaseModel] = RunConfig, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key, with its pydantic field."""
+    keys = {}
+    for name, field in section.model_fields.items():
+        keys[prefix + name] = field
+        for kind in (field.annotation, *getattr(field.annotation, "__args__", ())):
+            if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
+                keys |= config_keys(kind, f"{prefix}{name}.")
+    return keys
+
+
+def _file_settings(file: Path) -> dict:
+    if {".csv", ".tsv", ".jsonl"} & set(map(str.lower, file.suffixes)):
+        raise InputError(f"{file} is not a config; to train on its pairs, write data.train={file}")
+    settings = parse_yaml(read_bytes(file, MAX_BYTES), str(file))
+    if not isinstance(settings, dict):
+        raise InputError(f"{file} must hold keys and values, such as 'output_dir: runs/first'")
+    return settings
+
+
+def _stored_settings(path: str) -> dict:
+    directory = checkpoints_of(path)
+    settings = read_record(Checkpoint(directory))["config"]
+    if "://" not in path and ("://" in directory or not Path(directory).samefile(path)):
+        settings["output_dir"] = path
+    else:
+        settings["checkpoint"]["dir"] = directory
+    return settings
+
+
+def _apply(settings: Any, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not (equals and key):
+        raise InputError(f"{override!r} is not an override; write key=value, as in training.max_steps=100")
+    # Scalars stay text for pydantic to convert: YAML would take "task: " for a mapping and "no" for false.
+    value = parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text
+    *parents, last = key.split(".")
+    if len(parents) >= MAX_DEPTH:
+        raise InputError(f"the key {reprlib.repr(key)} is nested more than {MAX_DEPTH} deep")
+    try:
+        for name in parents:
+            if name in ("train", "valid") and isinstance(settings, dict) and isinstance(settings.get(name), str):
+                settings[name] = {"path": settings[name]}
+            if isinstance(settings, dict) and settings.get(name) is None:
+                settings[name] = {}
+            settings = settings[int(name) if isinstance(settings, list) else name]
+        settings[int(last) if isinstance(settings, list) else last] = value
+    except (TypeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"cannot set {key}: the config has a single value, or a list without that index, there"
+        ) from error
+
+
+def _explain(error: Any) -> str:
+    key, given = ".".join(map(str, error["loc"])), reprlib.repr(error["input"])
+    match error["type"]:
+        case "extra_forbidden":
+            close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.5)
+            return f"unknown config key {key}" + (f"; did you mean {close[0]}?" if close else "")
+        case "missing":
+            needed = "data.train.source and data.train.target, or data.train.path" if key == "data" else key
+            return f"the config needs {needed}"
+        case "value_error":
+            return f"{key}: {error['ctx']['error']}"
+        case "model_type":
+            return f"{key} must hold keys and values, not {given}"
+    return f"{key}: {error['msg'][0].lower()}{error['msg'][1:]}, not {given}"
