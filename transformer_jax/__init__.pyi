@@ -25,8 +25,13 @@ from .model.layers import DecoderLayer as DecoderLayer
 from .model.layers import Encoder as Encoder
 from .model.layers import EncoderLayer as EncoderLayer
 from .model.transformer import Transformer as Transformer
+from .model.variants.decoder_only import Gpt2 as Gpt2
+from .model.variants.decoder_only import LanguageModel as LanguageModel
 from .model.variants.experts import MixtureOfExperts as MixtureOfExperts
+from .model.variants.front_ends import Bert as Bert
+from .model.variants.front_ends import Vit as Vit
 from .ops.loss import cross_entropy as cross_entropy
+from .registry import register as register
 from .runtime.mesh import make_mesh as make_mesh
 from .runtime.sharding import SHARDING_RULES as SHARDING_RULES
 from .runtime.sharding import shardings as shardings

@@ -5,20 +5,18 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from transformer_jax import registry
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.learned import Tokenizer
 from transformer_jax.data.tokenizers.pretrained import JsonTokenizer, MarianTokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.transformer import Transformer
-from transformer_jax.model.variants.front_ends import Bert, Gpt2, Vit
 
 FORMAT_VERSION = 1
 
-Model = Transformer | Bert | Gpt2 | Vit
+Model = Any  # A Flax module with a `config` field and an `example_inputs` method.
 
-_FAMILIES: dict[str, Callable[..., Model]] = {"transformer": Transformer, "bert": Bert, "gpt2": Gpt2, "vit": Vit}
 _TOKENIZERS = {kind.kind: kind for kind in (Tokenizer, JsonTokenizer, MarianTokenizer)}
 _NOT_SAVED = ("config", "dtype", "attention_backend", "remat", "activation_dtype", "scan_layers", "parent", "name")
 
@@ -37,9 +35,12 @@ class Bundle(NamedTuple):
 
 
 def describe(model: Model, tokenizer: BaseTokenizer | None, decoding: DecodingOptions) -> dict:
-    family = next((name for name, kind in _FAMILIES.items() if type(model) is kind), None)
+    family = registry.name_of("model", type(model))
     if family is None:
-        raise InputError(f"a model folder cannot hold a {type(model).__name__}; save its variables with save_state")
+        raise InputError(
+            f'a model folder cannot hold a {type(model).__name__} until register("model", NAME) names it; '
+            "save_state takes its variables"
+        )
     check_tokenizer(model, tokenizer)
     attributes = [field.name for field in dataclasses.fields(model) if field.name not in _NOT_SAVED]
     return {
@@ -57,7 +58,9 @@ def rebuild(description: dict, read: Callable[[str], bytes], origin: str) -> Bun
     check_version(description, origin)
     try:
         attributes = {name: tuple(v) if isinstance(v, list) else v for name, v in description["front_end"].items()}
-        model = _FAMILIES[description["family"]](TransformerConfig(**description["model"]), **attributes)
+        model = registry.look_up("model", description["family"])(
+            TransformerConfig(**description["model"]), **attributes
+        )
         tokenizer = description["tokenizer"] and _rebuild_tokenizer(description["tokenizer"], read)
         check_tokenizer(model, tokenizer)
         return Bundle(model, {}, tokenizer, DecodingOptions(**description["decoding"]))

@@ -9,7 +9,8 @@ import jax
 from transformer_jax.checkpoints.description import Model
 from transformer_jax.errors import InputError
 from transformer_jax.model.transformer import Transformer
-from transformer_jax.model.variants.front_ends import Gpt2, Vit, example_inputs
+from transformer_jax.model.variants.decoder_only import LanguageModel
+from transformer_jax.model.variants.front_ends import Vit
 from transformer_jax.ops.scanned_weights import unstack_layers
 
 _FEWEST_TENSORS_IN_A_LAYER = 4
@@ -27,7 +28,7 @@ def initial_shapes(model: Model) -> dict:
         model = model.clone(attention_backend="plain")
     if model.config.has_sinusoids and not isinstance(model, Vit):  # Even tracing would compute the whole table.
         model = model.clone(config=dataclasses.replace(model.config, max_len=1))
-    return jax.eval_shape(lambda: model.init(jax.random.key(0), *example_inputs(model)))["params"]
+    return jax.eval_shape(lambda: model.init(jax.random.key(0), *model.example_inputs()))["params"]
 
 
 def count_weights(model: Model) -> int:
@@ -37,7 +38,7 @@ def count_weights(model: Model) -> int:
 def check_depth(model: Model, tensors: int, origin: str) -> None:
     """Refuses at once what `check_tensors` would refuse only after tracing every layer that a config claims."""
     encoder, decoder = model.config.num_encoder_layers, model.config.num_decoder_layers
-    layers = {Transformer: encoder + decoder, Gpt2: decoder}.get(type(model), encoder)
+    layers = decoder if isinstance(model, LanguageModel) else encoder + decoder * isinstance(model, Transformer)
     if layers * _FEWEST_TENSORS_IN_A_LAYER > tensors:
         raise InputError(f"{origin} has {tensors} tensors, too few for the config's {layers} layers")
 

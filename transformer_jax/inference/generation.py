@@ -13,7 +13,7 @@ from transformer_jax.decoding.options import defaults_of
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
 from transformer_jax.model.cache import DecodingCache
-from transformer_jax.model.variants.front_ends import Gpt2
+from transformer_jax.model.variants.decoder_only import Gpt2
 
 
 def generate(

@@ -12,7 +12,8 @@ from transformer_jax.errors import InputError
 from transformer_jax.interop.names import Renames, Tensors, split_fused
 from transformer_jax.model.config import Activation, TransformerConfig
 from transformer_jax.model.transformer import Transformer
-from transformer_jax.model.variants.front_ends import Bert, Gpt2, Vit
+from transformer_jax.model.variants.decoder_only import Gpt2
+from transformer_jax.model.variants.front_ends import Bert, Vit
 
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh",

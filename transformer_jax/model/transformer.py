@@ -13,11 +13,13 @@ from transformer_jax.model.layers import Decoder, Encoder, Memory, Vectors, new_
 from transformer_jax.ops.attention_kernels import Backend
 from transformer_jax.ops.masks import Segments, StructuredMask, as_segments, for_block, segment_positions
 from transformer_jax.ops.products import project
+from transformer_jax.registry import register
 
 Ids = Int[Array, "batch length"]
 IsReal = Shaped[Array, "batch length"]
 
 
+@register("model", "transformer")
 class Transformer(nn.Module):
     """The encoder-decoder Transformer of "Attention Is All You Need".
 
@@ -67,7 +69,7 @@ class Transformer(nn.Module):
         )
         how = (self.dtype, self.attention_backend, self.remat, self.activation_dtype, self.scan_layers)
         self.encoder, self.decoder = Encoder(config, *how), Decoder(config, *how)
-        self.output = _OutputWeights(config)
+        self.output = OutputLayer(config)
 
     def __call__(
         self,
@@ -91,7 +93,7 @@ class Transformer(nn.Module):
     ) -> Memory:
         """The encoder's output, one vector for each source token."""
         segments = as_segments("src", src.shape, src_mask, src_segments)
-        x = _embed(self.src_embedding, src, segments, packed=src_segments is not None, train=train)
+        x = embed(self.src_embedding, src, segments, packed=src_segments is not None, train=train)
         return self.encoder(*for_block(self.encoder, x, StructuredMask(src_segments, segments)), train=train)
 
     def decode(
@@ -141,28 +143,33 @@ class Transformer(nn.Module):
             raise InputError(f"tgt has {tgt.shape[0]} rows, but the source has {memory.shape[0]}")
         segments = as_segments("tgt", tgt.shape, tgt_mask, tgt_segments)
         memory_segments = as_segments("src", memory.shape[:-1], src_mask, src_segments)
-        x = _embed(self.tgt_embedding, tgt, segments, packed=tgt_segments is not None, train=train)
+        x = embed(self.tgt_embedding, tgt, segments, packed=tgt_segments is not None, train=train)
         mask, memory_mask = StructuredMask(tgt_segments, segments), StructuredMask(tgt_segments, memory_segments)
         return self.decoder(*for_block(self.decoder, x, memory, mask, memory_mask), train=train)
 
     def output_factors(self, x: Vectors) -> tuple[Vectors, Float[Array, "d_model vocab"], Array | None]:
-        # The logits are `x W + b`. In the paper, `W` is the embedding table.
-        kernel, bias = self.output()
-        x = x * self.config.d_model**-0.5 if self.config.scale_output else x
-        return x, self.tgt_embedding.tokens.table().T if kernel is None else kernel, bias
+        return self.output(x, self.tgt_embedding.tokens)
+
+    @nn.nowrap
+    def example_inputs(self) -> tuple:
+        """The smallest inputs with which `init` makes every weight. Each model that is trained or saved has this."""
+        return (jnp.zeros((1, 1), jnp.int32),) * 2
 
 
-class _OutputWeights(nn.Module):
+class OutputLayer(nn.Module):
+    """The `x`, `W` and `b` of the logits `x W + b`. In the paper, `W` is the embedding table."""
+
     config: TransformerConfig
 
     @nn.compact
-    def __call__(self) -> tuple[Array | None, Array | None]:
-        shape = (self.config.d_model, self.config.tgt_vocab_size)
-        kernel = None if self.config.tie_output else self.param("kernel", nn.initializers.lecun_normal(), shape)
-        return kernel, self.param("bias", nn.initializers.zeros, shape[1:]) if self.config.output_bias else None
+    def __call__(self, x: Vectors, tokens: TokenEmbedding) -> tuple[Vectors, Array, Array | None]:
+        config, shape = self.config, (self.config.d_model, self.config.tgt_vocab_size)
+        kernel = tokens.table().T if config.tie_output else self.param("kernel", nn.initializers.lecun_normal(), shape)
+        bias = self.param("bias", nn.initializers.zeros, shape[1:]) if config.output_bias else None
+        return x * config.d_model**-0.5 if config.scale_output else x, kernel, bias
 
 
-def _embed(embedding: TransformerEmbedding, ids: Ids, segments: Segments | None, packed: bool, train: bool) -> Vectors:
+def embed(embedding: TransformerEmbedding, ids: Ids, segments: Segments | None, packed: bool, train: bool) -> Vectors:
     if segments is None:
         return embedding(ids, train=train)
     # Whatever lies under the padding is never looked up: an id like -100 must not turn into NaN.

@@ -13,7 +13,6 @@ from transformer_jax.checkpoints.store import Checkpoint
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.batching.batches import Position
 from transformer_jax.model.transformer import Transformer
-from transformer_jax.model.variants.front_ends import example_inputs
 from transformer_jax.model.variants.lora import add_lora, freeze
 from transformer_jax.ops.scanned_weights import stack_layers
 from transformer_jax.runtime import sharding
@@ -68,7 +67,7 @@ class StateMaker:
             return jax.jit(self._from_weights, out_shardings=placement)(weights)
 
         def initialize() -> TrainState:
-            return self._from_weights(model.init(self._key(0), *example_inputs(model))["params"])
+            return self._from_weights(model.init(self._key(0), *model.example_inputs())["params"])
 
         return jax.jit(initialize, out_shardings=placement)()
 

@@ -60,6 +60,11 @@ class BaseTokenizer(abc.ABC):
         """The ids of some words of a target, with no special tokens."""
         return self._encode([text], target=True, whole=False)[0]
 
+    def encode_plain(self, texts: Iterable[str]) -> list[list[int]]:
+        # As a language model takes them: with no special token and no prefix.
+        refuse_one_string(texts)
+        return self._encode(list(texts), target=True, whole=False)
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of these ids. Padding, start and end ids stand for nothing."""
         return self._decode(self._checked(ids))

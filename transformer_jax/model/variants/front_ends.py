@@ -1,6 +1,4 @@
-"""BERT, GPT-2 and ViT: other inputs and outputs around the same two stacks."""
-
-from typing import Any
+"""BERT and ViT: other inputs and outputs around the same encoder."""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -8,17 +6,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from transformer_jax.errors import InputError
-from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding, TransformerEmbedding
-from transformer_jax.model.layers import Decoder, Encoder, Vectors, new_norm
+from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding
+from transformer_jax.model.layers import Encoder, Vectors, new_norm
 from transformer_jax.model.transformer import Ids, IsReal
 from transformer_jax.ops.dropout import Dropout
 from transformer_jax.ops.linear import Linear
 from transformer_jax.ops.masks import StructuredMask
-from transformer_jax.ops.products import project
+from transformer_jax.registry import register
 
 
+@register("model", "bert")
 class Bert(nn.Module):
     """An encoder over tokens, positions and token types (Devlin et al., 2019).
 
@@ -60,45 +58,12 @@ class Bert(nn.Module):
             raise InputError("this BERT model was saved without a pooler")
         return jnp.tanh(self.pooler(hidden[:, 0]))
 
-
-class Gpt2(nn.Module):
-    """A decoder with no encoder to attend to, and a tied output layer (Radford et al., 2019).
-
-    Attributes:
-        config, dtype: As in `Transformer`.
-    """
-
-    config: TransformerConfig
-    dtype: DTypeLike = jnp.float32
-
-    def setup(self) -> None:
-        config = self.config
-        self.embedding = TransformerEmbedding(
-            config.tgt_vocab_size, config.d_model, config.max_len, config.dropout, scale=False, scheme=config.positions
-        )
-        self.decoder = Decoder(config, self.dtype)
-
-    def __call__(
-        self, ids: Ids, mask: IsReal | None = None, *, train: bool = False
-    ) -> Float[Array, "batch length vocab"]:
-        """The logits of the token that follows each token."""
-        return self._logits(
-            self.decoder(self.embedding(ids, train=train), None, StructuredMask(None, mask), train=train)
-        )
-
-    def init_cache(self, batch: int, length: int) -> DecodingCache:
-        """An empty cache for up to `length` calls of `decode_step`."""
-        return self.decoder.init_cache(batch, length)
-
-    def decode_step(self, tokens: Array, cache: DecodingCache) -> tuple[Float[Array, "batch vocab"], DecodingCache]:
-        """Takes one more token in each row. Returns the next token's logits and the new cache."""
-        x, cache = self.decoder.step(self.embedding(tokens[:, None], cache.position[:, None]), cache)
-        return self._logits(x)[:, 0], cache
-
-    def _logits(self, x: Vectors) -> Array:
-        return project(x, self.embedding.tokens.table().T, None, self.dtype)
+    @nn.nowrap
+    def example_inputs(self) -> tuple:
+        return (jnp.zeros((1, 1), jnp.int32),)
 
 
+@register("model", "vit")
 class Vit(nn.Module):
     """An encoder over a class token and an image's patches, and a classifier (Dosovitskiy et al., 2021).
 
@@ -141,9 +106,6 @@ class Vit(nn.Module):
         x = jnp.concatenate([jnp.broadcast_to(self.class_token, (batch, 1, x.shape[-1])), x], axis=1)
         return self.encoder(self.drop(self.positions(x), train=train), train=train)
 
-
-def example_inputs(model: nn.Module) -> tuple[Any, ...]:
-    """The smallest inputs with which `model.init` makes every weight."""
-    if isinstance(model, Vit):
-        return (jnp.zeros((1, model.image_size, model.image_size, model.channels)),)
-    return (jnp.zeros((1, 1), jnp.int32),) * (1 if isinstance(model, Bert | Gpt2) else 2)
+    @nn.nowrap
+    def example_inputs(self) -> tuple:
+        return (jnp.zeros((1, self.image_size, self.image_size, self.channels)),)

@@ -1,0 +1,84 @@
+"""The parts that a config or a saved model names. Ours are registered as a user's are."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from transformer_jax.errors import InputError
+
+Part = TypeVar("Part")
+
+# Each kind, and the modules that register our own parts of it.
+_KINDS = {
+    "attention": ["model.layers"],
+    "feed_forward": ["model.layers"],
+    "encoder_layer": ["model.layers"],
+    "decoder_layer": ["model.layers"],
+    "model": ["model.transformer", "model.variants.decoder_only", "model.variants.front_ends"],
+    "loss": ["tasks.loss"],
+    "optimizer": ["training.optimizer"],
+    "task": ["tasks.translation", "tasks.language_model"],
+}
+_parts: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
+_replacements = 0
+
+
+def register(kind: str, name: str) -> Callable[[Part], Part]:
+    """A decorator that gives a class or a function the name by which configs and saved models find it.
+
+    `kind` is "attention", "feed_forward", "encoder_layer", "decoder_layer", "model", "loss", "optimizer" or "task".
+    A definition that runs again, as in a notebook, replaces itself; another one cannot take its name.
+    """
+    if kind not in _KINDS:
+        raise InputError(f"{kind!r} is no kind of part; the kinds are {', '.join(_KINDS)}")
+    if not (isinstance(name, str) and name):
+        raise InputError(f'register takes a kind and a name, as in register("{kind}", "mine"), not {name!r}')
+
+    def add(part: Part) -> Part:
+        global _replacements
+        if not callable(part):
+            raise InputError(f"the {kind} {name!r} must be a class or a function, not {part!r}")
+        # While one of our modules is being imported, importing its siblings could make a cycle.
+        holder = (_parts[kind] if _is_ours(part) else _known(kind)).get(name, part)
+        if holder is not part:
+            if _is_ours(holder) or _title(holder) != _title(part):
+                raise InputError(f"the {kind} name {name!r} is taken by {_title(holder)}; choose another")
+            _replacements += 1
+            importlib.import_module("jax").clear_caches()  # Compiled functions know a part only by its name.
+        _parts[kind][name] = part
+        return part
+
+    return add
+
+
+def look_up(kind: str, name: str) -> Any:
+    parts = _parts[kind] if name in _parts[kind] else _known(kind)
+    if name not in parts:
+        raise InputError(
+            f"unknown {kind} {name!r}; the known ones are {', '.join(sorted(parts))}. "
+            "If it is your own, import the code that registers it, or pass that as --plugin"
+        )
+    return parts[name]
+
+
+def name_of(kind: str, part: Any) -> str | None:
+    return next((name for name, known in _known(kind).items() if known is part), None)
+
+
+def replacements() -> int:
+    """How often a name has come to mean new code. It belongs in the key of whatever is cached by name."""
+    return _replacements
+
+
+def _known(kind: str) -> dict[str, Any]:
+    for module in _KINDS[kind]:
+        importlib.import_module(f"transformer_jax.{module}")
+    return _parts[kind]
+
+
+def _is_ours(part: Any) -> bool:
+    return getattr(part, "__module__", "").startswith("transformer_jax.")
+
+
+def _title(part: Any) -> str:
+    return getattr(part, "__qualname__", type(part).__qualname__)
