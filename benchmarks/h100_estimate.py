@@ -15,7 +15,6 @@ from kernel_costs import COLLECTIVES, kernels
 from measuring import print_table, timed
 
 import transformer_jax as tj
-from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.config.loading import read_config
 from transformer_jax.runtime.memory import bytes_needed
 from transformer_jax.runtime.mesh import mesh_over
@@ -32,7 +31,7 @@ def compile_step(config, axes):
     training, mesh = config.training, mesh_over(h100s(math.prod(axes.values())), **axes)
     model = tj.Transformer(tj.TransformerConfig(**config.model.model_dump()))
     optimizer = make_optimizer(training, model.config.d_model)
-    state = StateMaker(config, Bundle(model, {}, None), optimizer, mesh).abstract()
+    state = StateMaker(model, training, config.seed, optimizer, mesh).abstract()
     rows = math.ceil(training.batch_tokens // ROW_LENGTH / batch_devices(mesh)) * batch_devices(mesh)
     ids = jax.ShapeDtypeStruct((rows, ROW_LENGTH), jnp.int32, sharding=batch_sharding(mesh))
     dtype = jnp.float32 if training.precision == "float32" else jnp.bfloat16

@@ -30,28 +30,27 @@ def write_corpus(folder, pairs):
 
 
 def prepare_and_load(folder):
+    from transformer_jax.checkpoints.description import Bundle
     from transformer_jax.config.loading import read_config
-    from transformer_jax.data.batching.batches import Position
     from transformer_jax.model.config import TransformerConfig
     from transformer_jax.runtime.allocator import keep_freed_memory
     from transformer_jax.runtime.mesh import make_mesh
-    from transformer_jax.tasks.corpora import Inputs, make_batcher
-    from transformer_jax.tasks.feeds import Feed
+    from transformer_jax.tasks.translation import Translation
 
     keep_freed_memory()
     base = Path(__file__).parents[1] / "configs/base.yaml"
     no_validation = ["data.valid=null", "data.split.valid=0"]
     config = read_config(str(base), [f"data.dir={folder}", *no_validation, f"output_dir={folder}/run"])
-    inputs, reading = timed(Inputs.open, config.data)
-    tokenizer, learning = timed(inputs.train_tokenizer, config)
-    corpora, encoding = timed(inputs.encode, config, tokenizer, TransformerConfig())
-    batcher = make_batcher(config, corpora, tokenizer, TransformerConfig())
-    stream = Feed(batcher, make_mesh(), config.training.micro_batch_tokens).stream(Position())
-    counts, loading = timed(lambda: [(d.target_tokens, d.batch.tgt.size) for d in itertools.islice(stream, 1000)])
-    tokens, slots = np.sum(counts, axis=0)
+    task, reading = timed(Translation, config)
+    tokenizer, learning = timed(task.tokenizer)
+    bundle = Bundle(task.model(TransformerConfig()), {}, tokenizer)
+    feed, encoding = timed(task.feed, bundle, make_mesh(), 0, config.folder / "cache")
+    stream = feed.stream(None)
+    segments, loading = timed(lambda: [loaded.batch.tgt_segments for loaded in itertools.islice(stream, 1000)])
+    tokens, slots = np.sum([(np.count_nonzero(own), own.size) for own in segments], axis=0)
     stream.close()
     return (
-        f"{corpora[0].kept.target.lengths.mean():.1f}",
+        f"{feed.corpora[0].kept.target.lengths.mean():.1f}",
         *(f"{seconds:.0f}" for seconds in (reading, learning, encoding, reading + learning + encoding)),
         f"{peak_gigabytes():.2f}",
         f"{tokens / loading:,.0f}",

@@ -49,7 +49,7 @@ def packing(settings, sources, targets, multiple):
     """The batcher of the `train` command, and its first plans."""
     from transformer_jax.data.batching.batches import Batcher
     from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
-    from transformer_jax.tasks.corpora import shortest_row
+    from transformer_jax.tasks.text import shortest_row
 
     corpus = EncodedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
     shortest = shortest_row(model_config(settings))
@@ -65,27 +65,27 @@ def our_trainer(settings, sources, targets):
     import jax
 
     import transformer_jax as tj
-    from transformer_jax.checkpoints.description import Bundle
     from transformer_jax.config.schema import RunConfig
     from transformer_jax.runtime.allocator import keep_freed_memory
+    from transformer_jax.runtime.compiling import CompiledStep
     from transformer_jax.runtime.devices import length_multiple
     from transformer_jax.runtime.mesh import mesh_over
-    from transformer_jax.tasks.feeds import Feed
-    from transformer_jax.training.assembly import fit_to_device
-    from transformer_jax.training.compiling import compile_step
+    from transformer_jax.tasks.packed_feed import PackedFeed
     from transformer_jax.training.optimizer import make_optimizer
     from transformer_jax.training.state import StateMaker
+    from transformer_jax.training.trainer import fit_to_device
 
     keep_freed_memory()
     run = RunConfig(data={"synthetic": True}, training={"precision": settings.precision})
     device, plain = jax.devices()[0], tj.Transformer(model_config(settings))
     batcher, plans = packing(settings, sources, targets, length_multiple(device, settings.batch_tokens))
-    feed, optimizer = Feed(batcher, mesh_over([device])), make_optimizer(run.training, plain.config.d_model)
-    model, how = fit_to_device(plain, run.training, feed, device)
+    feed, optimizer = PackedFeed(batcher, mesh_over([device])), make_optimizer(run.training, plain.config.d_model)
+    model, how = fit_to_device(plain, run.training, feed.mesh, feed.lengths)
     print(f"Ours: {how}\n", flush=True)
-    batches, maker = [*map(feed.place, plans)], StateMaker(run, Bundle(plain, {}, None), optimizer, feed.mesh)
-    step, _ = compile_step(tj.make_train_step(model, optimizer, mesh=feed.mesh), model, like := maker.abstract(), feed)
-    state = maker.fresh(like)
+    batches, maker = [*map(feed.place, plans)], StateMaker(plain, run.training, run.seed, optimizer, feed.mesh)
+    step = CompiledStep(tj.make_train_step(model, optimizer, mesh=feed.mesh), model, maker.abstract())
+    feed.compiled_for(step, None)
+    state = maker.fresh(step.like)
 
     def train():
         nonlocal state

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from docs import make_reference
-from transformer_jax.cli.options import config_from
+from transformer_jax.cli.options import settings_from
 from transformer_jax.config import defaults
 from transformer_jax.config.loading import validated
 
@@ -69,7 +69,7 @@ def test_commands_and_configs_are_valid(page):
     for (name, *arguments), _ in commands(page):
         given = make_reference.commands()[name].make_context(name, arguments).params.get("arguments")
         if given and (name == "train" or given[0].endswith(".yaml") or "=" in given[0]):
-            assert config_from(list(given)).output_dir
+            assert validated(settings_from(list(given))).output_dir
     for text in blocks(page, "yaml"):
         assert validated(yaml.safe_load(text)).data.corpora
 

@@ -1,6 +1,7 @@
 """The parts that a config or a saved model names. Ours are registered as a user's are."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -63,6 +64,12 @@ def look_up(kind: str, name: str) -> Any:
 
 def name_of(kind: str, part: Any) -> str | None:
     return next((name for name, known in _known(kind).items() if known is part), None)
+
+
+def named_by(function: Callable, **settings: Any) -> dict[str, Any]:
+    """Those of the settings that a loss or an optimiser asks for, by having parameters of their names."""
+    parameters = inspect.signature(function).parameters
+    return {name: value for name, value in settings.items() if name in parameters}
 
 
 def replacements() -> int:

@@ -15,7 +15,7 @@ from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.diagnostics import preflight
 from transformer_jax.model import layers, transformer
 from transformer_jax.model.cache import DecodingCache
-from transformer_jax.training import compiling
+from transformer_jax.runtime import compiling
 
 
 def test_a_sound_config_gets_a_whole_report_and_nothing_is_written(tiny_config, tmp_path, command):

@@ -44,7 +44,7 @@ def test_multi30k_is_checked_and_fetched_once(server, tmp_path, monkeypatch, com
 
 def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, command):
     from transformer_jax.config.loading import read_config
-    from transformer_jax.tasks.corpora import Inputs
+    from transformer_jax.tasks.corpora import Corpora
 
     (root, url), folder = server, tmp_path / "data"
     for name, member in [source for sources in download.WMT14_PARTS.values() for source in sources]:
@@ -60,6 +60,6 @@ def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, comman
                 entry.size = len(text)
                 archive.addfile(entry, io.BytesIO(text.encode()))
     command("download", "wmt14", folder, "--mirror", url).ok()
-    inputs = Inputs.open(read_config("configs/base.yaml", [f"data.dir={folder}"]).data)
+    inputs = Corpora.open(read_config("configs/base.yaml", [f"data.dir={folder}"]).data)
     assert (inputs.train[0].size, inputs.valid.size) == (6, 2) and next(iter(inputs.train[0])) == ("a\ren", "a\rde")
     assert (folder / "newstest2014.de").read_text() == "de & co\n"

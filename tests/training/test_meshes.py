@@ -26,8 +26,8 @@ def train_on(tiny_config, tmp_path, command, use_devices):
 
 
 def test_every_mesh_follows_one_device_and_each_device_holds_only_its_share(train_on, monkeypatch):
-    states, finish = [], trainer.Loop._finish
-    monkeypatch.setattr(trainer.Loop, "_finish", lambda self: states.append(self.parts.state) or finish(self))
+    states, finish = [], trainer.Trainer._finish
+    monkeypatch.setattr(trainer.Trainer, "_finish", lambda self: states.append(self.state) or finish(self))
     settings = ["training.max_steps=60", "training.average_decay=0.9", "training.learning_rate=0.003"]
     expected = losses(train_on("one", (1, 1, 1), *settings))
     for shape in MESHES:

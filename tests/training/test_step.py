@@ -9,7 +9,7 @@ from tests import formulas
 from tests.commands import assert_trees_close, assert_trees_equal
 from tests.models import random_ids, random_model, random_variables, random_vectors
 from transformer_jax.config.schema import Training
-from transformer_jax.training.muon import scale_by_muon
+from transformer_jax.ops.muon import scale_by_muon
 from transformer_jax.training.optimizer import learning_rate, make_optimizer
 
 SEGMENTS = (np.arange(200) < np.array([[2], [200]])) * (1 + np.arange(200) // 25)

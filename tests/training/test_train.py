@@ -12,7 +12,7 @@ from tests import formulas
 from tests.commands import VALID, assert_trees_equal, losses, records, saved_state, write_pairs
 from tests.models import VARIANTS
 from transformer_jax.runtime import memory
-from transformer_jax.tasks import feeds
+from transformer_jax.tasks.packed_feed import PackedFeed
 from transformer_jax.training import trainer, validation
 
 
@@ -114,7 +114,7 @@ def test_bad_pairs_are_dropped_from_training_but_not_from_validation(tiny_config
 def test_patience_stops_the_run_and_the_model_is_the_best(tiny_config, tmp_path, command, monkeypatch):
     scores = iter([1.0, 3.0, 2.0, 3.0, 3.0])
 
-    def scripted(self, variables, translate):
+    def scripted(self, variables, slow):
         return validation.Report(
             {"valid_loss": 1.0, "valid_bleu": next(scores), "valid_bleu_signature": ""}, [("", "", "")]
         )
@@ -129,7 +129,7 @@ def test_patience_stops_the_run_and_the_model_is_the_best(tiny_config, tmp_path,
 
 
 def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monkeypatch):
-    compiled, counts, save = [], [], trainer.Loop._save
+    compiled, counts, save = [], [], trainer.Trainer._save
 
     def listen(event, *_, **__):
         compiled.append("compile" in event)
@@ -138,7 +138,7 @@ def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monk
         save(self, *arguments)
         counts.append(sum(compiled))
 
-    monkeypatch.setattr(trainer.Loop, "_save", count_and_save)
+    monkeypatch.setattr(trainer.Trainer, "_save", count_and_save)
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         command(
@@ -155,14 +155,14 @@ def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monk
 
 
 def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(tiny_config, tmp_path, command, monkeypatch):
-    stream = feeds.Feed.stream
+    stream = PackedFeed.stream
 
     def poisoned(self, start):
-        for step, delivery in enumerate(stream(self, start), start=1):
-            bad = delivery.batch._replace(src=delivery.batch.src + 9999)
-            yield delivery._replace(batch=bad) if step == 2 or step > 4 else delivery
+        for step, loaded in enumerate(stream(self, start), start=1):
+            bad = loaded.batch._replace(src=loaded.batch.src + 9999)
+            yield loaded._replace(batch=bad) if step == 2 or step > 4 else loaded
 
-    monkeypatch.setattr(feeds.Feed, "stream", poisoned)
+    monkeypatch.setattr(PackedFeed, "stream", poisoned)
     command("train", tiny_config, "training.max_steps=50", "checkpoint.every_steps=6").refused(
         "NaN", "step 14", "training.learning_rate"
     )

@@ -104,10 +104,10 @@ class CheckpointWriter:
                 self._directory, preservation_policy=policy, cleanup_tmp_directories=True
             )
 
-    def save(self, step: int, parts: dict[str, Any]) -> None:
+    def save(self, step: int, parts: dict[str, Any], again: bool = False) -> None:
         """Returns once the arrays are copied, so they may be donated at once."""
         with self._writing():
-            self._checkpointer.save_checkpointables_async(step, unstack_layers(parts), force=True)
+            self._checkpointer.save_checkpointables_async(step, unstack_layers(parts), force=True, overwrite=again)
 
     def wait(self) -> None:
         with self._writing():

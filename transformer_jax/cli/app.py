@@ -11,6 +11,7 @@ import typer
 
 import transformer_jax
 from transformer_jax.cli import check, convert, download, train, translate
+from transformer_jax.cli.plugins import with_plugins
 from transformer_jax.errors import InputError
 from transformer_jax.progress import console, log
 
@@ -19,7 +20,7 @@ for command in (
     *(train.train, check.check, translate.translate, translate.evaluate, translate.score, translate.attention),
     *(convert.average, convert.import_, convert.export, download.download),
 ):
-    app.command(command.__name__.rstrip("_"))(command)
+    app.command(command.__name__.rstrip("_"))(with_plugins(command))
 
 
 @app.callback(invoke_without_command=True)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from transformer_jax.cli.options import config_from
+from transformer_jax.cli.options import settings_from
 from transformer_jax.errors import InputError
 from transformer_jax.findings import Finding
 from transformer_jax.progress import log
@@ -28,10 +28,11 @@ def check(
         if problems := _show(verify(arguments[0]), "FAILED"):
             raise InputError(f"{arguments[0]}: {problems[0]}")
     else:
+        from transformer_jax.config.loading import validated
         from transformer_jax.diagnostics.preflight import preflight
 
         log.setLevel(logging.WARNING)  # The report says all that the messages of `train` would.
-        problems = _show(preflight(config_from(arguments)), "warning")
+        problems = _show(preflight(validated(settings_from(arguments))), "warning")
     print(f"{len(problems)} warning(s)" if problems else "No problem found")
 
 

@@ -13,7 +13,6 @@ from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
 
 if TYPE_CHECKING:
-    from transformer_jax.config.schema import RunConfig
     from transformer_jax.inference.translator import Translator
 
 ModelPath = Annotated[str, Argument(help="A run, a model folder, or a Hugging Face name or folder.")]
@@ -91,13 +90,13 @@ class SearchOptions:
         return given | ({"glossary": _read_glossary(self.glossary)} if self.glossary else {})
 
 
-def config_from(arguments: list[str]) -> "RunConfig":
+def settings_from(arguments: list[str]) -> dict:
     """From `[CONFIG] [KEY=VALUE]...`."""
-    from transformer_jax.config.loading import read_config
+    from transformer_jax.config.loading import read_settings
 
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).exists()):
-        return read_config(arguments[0], arguments[1:])
-    return read_config(None, arguments)
+        return read_settings(arguments[0], arguments[1:])
+    return read_settings(None, arguments)
 
 
 def with_option_groups(command: Callable) -> Callable:

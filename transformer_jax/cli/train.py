@@ -3,10 +3,9 @@
 import logging
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
-from transformer_jax.cli.options import config_from
+from transformer_jax.cli.options import settings_from
 from transformer_jax.progress import log
 
 
@@ -33,15 +32,12 @@ def train(
         hosts.join_cluster(coordinator, num_processes, process_id)
         log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
 
-    from transformer_jax.training.train import train as run_training
+    from transformer_jax.tasks.task import Report
+    from transformer_jax.training import trainer
 
-    config = config_from(arguments or [])
-    outcome = run_training(config)
-    if outcome.signal:
-        log.info("Saved step %d. The same command resumes from there.", outcome.step)
-        raise typer.Exit(128 + outcome.signal)
-    if outcome.report and hosts.is_leader():
-        for source, output, reference in outcome.report.samples:
+    run = trainer.train(settings_from(arguments or []))
+    if run.scores and hosts.is_leader():
+        for source, output, reference in run.samples:
             print(f"source:      {source}\ntranslation: {output}\nreference:   {reference}\n")
-        print("Validation BLEU {valid_bleu:.2f} ({valid_bleu_signature})".format(**outcome.report.record))
-    log.info("The model is in %s", config.folder / "model")
+        bleu = "BLEU {valid_bleu:.2f} ({valid_bleu_signature})"
+        print("Validation", bleu.format(**run.scores) if run.samples else Report(run.scores).describe())

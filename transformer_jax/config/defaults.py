@@ -1,8 +1,8 @@
-"""The defaults that follow the corpus: the vocabulary, the model's size and the schedule."""
+"""The defaults that follow the corpus (vocabulary, size, schedule) and the device, and those that a run keeps."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -11,10 +11,15 @@ from transformer_jax.config.loading import validated
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.selection import even_sample
-from transformer_jax.model.config import TransformerConfig
 from transformer_jax.runtime.devices import length_multiple
 
 _OWN_MODEL = {"model.d_model", "model.num_encoder_layers", "model.num_decoder_layers"}
+_OF_TWO_STACKS = {
+    "model.num_encoder_layers",
+    "model.share_embeddings",
+    "model.token_dropout",
+    "decoding.length_penalty",
+}
 _LAYOUT = {
     "model.pre_norm": True,
     "model.norm": "rms",
@@ -61,11 +66,14 @@ _SIZES = (
 )
 
 
-def for_corpora(config: RunConfig, corpora: Sequence[Corpus]) -> RunConfig:
+def for_corpora(config: RunConfig, corpora: Sequence[Corpus], decoder_only: bool = False) -> RunConfig:
     """`config` for a new run, with a value for each of `KEYS` that it needs and leaves unset."""
-    given, (tokens, characters) = _given(config), _measure(corpora)
+    given = _given(config)
+    if given.keys() >= set(KEYS):  # As when a run resumes.
+        return config
+    tokens, characters = _measure(corpora)
     size, fine_tunes = next(size for size in _SIZES if tokens <= size.most_tokens), bool(config.training.init_from)
-    chooses_model = not fine_tunes and not given.keys() >= _OWN_MODEL
+    chooses_model = not fine_tunes and not given.keys() >= _OWN_MODEL - (_OF_TWO_STACKS if decoder_only else set())
     batch_tokens = given.get("training.batch_tokens", _rounded(tokens / 50, 256, 512, size.batch_tokens))
     # The warm-up and the decay ignore a given `max_steps`, so that raising that extends the same run.
     steps = _rounded(tokens * (_FINE_TUNING_EPOCHS if fine_tunes else _EPOCHS) / batch_tokens, 100, 300, 100_000)
@@ -75,23 +83,27 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus]) -> RunConfig:
         defaults["tokenizer.vocab_size"] = _rounded(5.5 * tokens**0.5 + characters, 500, 500, 32_000)
     if chooses_model:
         defaults |= _model(size, given.get("model.d_model", size.d_model))
-    return _completed(config, defaults)
+        if decoder_only:
+            defaults = {key: value for key, value in defaults.items() if key not in _OF_TWO_STACKS}
+            defaults["model.num_decoder_layers"] = size.encoder_layers + size.decoder_layers
+    return completed(config, defaults)
 
 
 def as_stored(config: RunConfig, stored: dict) -> RunConfig:
     """`config` for a run that resumes. It keeps the defaults that it started with, whichever release chose them."""
     values = DEVICE_KEYS | flatten_dict(stored, sep=".")
-    return _with_device_keys(_completed(config, {key: values[key] for key in KEYS if key in values}), values)
+    return _with_device_keys(completed(config, {key: values[key] for key in KEYS if key in values}), values)
 
 
-def for_device(config: RunConfig, model: TransformerConfig, device: Any) -> RunConfig:
-    """`config` for a new run, with the row lengths and the form of the layers that suit the device."""
-    is_deep = model.num_encoder_layers + model.num_decoder_layers > _MOST_UNROLLED_LAYERS
-    values = {
-        "training.length_multiple": length_multiple(device, config.training.batch_tokens),
-        "training.scan_layers": is_deep and device.platform != "cpu",
-    }
-    return _with_device_keys(config, values)
+def with_row_lengths(config: RunConfig, device: Any) -> RunConfig:
+    return _with_device_keys(
+        config, {"training.length_multiple": length_multiple(device, config.training.batch_tokens)}
+    )
+
+
+def with_form_of_layers(config: RunConfig, depth: int, device: Any) -> RunConfig:
+    scans = depth > _MOST_UNROLLED_LAYERS and device.platform != "cpu"
+    return _with_device_keys(config, {"training.scan_layers": scans})
 
 
 def _with_device_keys(config: RunConfig, values: dict[str, Any]) -> RunConfig:
@@ -146,5 +158,6 @@ def _given(config: RunConfig) -> dict[str, Any]:
     return flatten_dict(config.model_dump(exclude_unset=True), sep=".")
 
 
-def _completed(config: RunConfig, defaults: dict[str, Any]) -> RunConfig:
-    return validated(unflatten_dict(defaults | _given(config), sep="."))
+def completed(config: RunConfig, defaults: Mapping[str, Any]) -> RunConfig:
+    """`config`, with these values for the dotted keys that it leaves unset."""
+    return validated(unflatten_dict(dict(defaults) | _given(config), sep="."))

@@ -1,8 +1,10 @@
-"""From a YAML file and `key=value` overrides to a validated config."""
+"""From a YAML file or a dict, and `key=value` overrides to a validated config."""
 
+import copy
 import difflib
+import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +15,46 @@ from transformer_jax.checkpoints.store import Checkpoint
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.config.strict_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
 from transformer_jax.errors import InputError
-from transformer_jax.files import read_bytes
+from transformer_jax.files import PathLike, read_bytes
 
 DEMO = Path(__file__).with_name("demo.yaml")
 
 
 def read_config(path: str | None, overrides: Sequence[str] = ()) -> RunConfig:
-    """`path` is a YAML file, or a run or its checkpoints (for the config stored there).
+    return validated(read_settings(path, overrides))
 
-    With none, the overrides are the whole config if they name a corpus, and otherwise change the demo.
-    """
-    if path is None:
-        settings = {} if any(text.startswith(("data.train", "data=")) for text in overrides) else _file_settings(DEMO)
-    else:
-        settings = _stored_settings(path) if "://" in path or Path(path).is_dir() else _file_settings(Path(path))
+
+def read_settings(path: str | None, overrides: Sequence[str] = ()) -> dict:
+    """From a command line. With no path, the overrides are the whole config if they name a corpus or a task, and
+    otherwise change the demo."""
+    stands_alone = any(text.startswith(("data.train", "data=", "task=")) for text in overrides)
+    settings = settings_of(path if path is not None else {} if stands_alone else DEMO)
     for override in overrides:
-        _apply(settings, override)
-    return validated(settings)
+        key, equals, text = override.partition("=")
+        if not (equals and key):
+            raise InputError(f"{override!r} is not an override; write key=value, as in training.max_steps=100")
+        # Scalars stay text for pydantic to convert: YAML would take "task: " for a mapping and "no" for false.
+        _set(settings, key, parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text)
+    return settings
+
+
+def settings_of(config: Mapping | PathLike, overrides: Mapping[str, Any] | None = None) -> dict:
+    """A copy of a mapping; or those of a YAML file, or of a run or its checkpoints. Overrides have dotted keys."""
+    if isinstance(config, Mapping):
+        settings = copy.deepcopy(dict(config))
+    elif isinstance(config, str | os.PathLike):
+        name, path = os.fspath(config), Path(config).expanduser()
+        if "://" in name or path.is_dir():
+            settings = _stored_settings(name if "://" in name else str(path))
+        else:
+            settings = _file_settings(path)
+    else:
+        raise InputError(f"the config must be a dict or a path, not a {type(config).__name__}")
+    if not isinstance(overrides, Mapping | None):
+        raise InputError('overrides must be a dict with dotted keys, such as {"training.max_steps": 100}')
+    for key, value in (overrides or {}).items():
+        _set(settings, key, copy.deepcopy(value))
+    return settings
 
 
 def validated(settings: dict) -> RunConfig:
@@ -70,18 +95,13 @@ def _stored_settings(path: str) -> dict:
     return settings
 
 
-def _apply(settings: Any, override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not (equals and key):
-        raise InputError(f"{override!r} is not an override; write key=value, as in training.max_steps=100")
-    # Scalars stay text for pydantic to convert: YAML would take "task: " for a mapping and "no" for false.
-    value = parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text
+def _set(settings: Any, key: str, value: Any) -> None:
     *parents, last = key.split(".")
     if len(parents) >= MAX_DEPTH:
         raise InputError(f"the key {reprlib.repr(key)} is nested more than {MAX_DEPTH} deep")
     try:
         for name in parents:
-            if name in ("train", "valid") and isinstance(settings, dict) and isinstance(settings.get(name), str):
+            if name in ("train", "valid") and isinstance(settings, dict) and isinstance(settings.get(name), str | Path):
                 settings[name] = {"path": settings[name]}
             if isinstance(settings, dict) and settings.get(name) is None:
                 settings[name] = {}
@@ -97,11 +117,12 @@ def _explain(error: Any) -> str:
     key, given = ".".join(map(str, error["loc"])), reprlib.repr(error["input"])
     match error["type"]:
         case "extra_forbidden":
+            if "." in str(error["loc"][-1]):
+                return f"the config key {key} has a dot in it; nest the keys, as in {{training: {{max_steps: 100}}}}"
             close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.5)
             return f"unknown config key {key}" + (f"; did you mean {close[0]}?" if close else "")
         case "missing":
-            needed = "data.train.source and data.train.target, or data.train.path" if key == "data" else key
-            return f"the config needs {needed}"
+            return f"the config needs {key}"
         case "value_error":
             return f"{key}: {error['ctx']['error']}"
         case "model_type":

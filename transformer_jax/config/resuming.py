@@ -1,14 +1,18 @@
 """Whether a config and its text still describe the run that wrote a checkpoint."""
 
+import dataclasses
+import json
 from typing import Any
 
 from flax.traverse_util import flatten_dict
 
 from transformer_jax.config.defaults import DEVICE_KEYS
 from transformer_jax.errors import InputError
+from transformer_jax.model.config import TransformerConfig
 
 # Changing one of these would make the saved state, data position or best score mean something else.
 _FIXED_KEYS = (
+    "model_type",
     "seed",
     "model.",
     "tokenizer.",
@@ -27,26 +31,43 @@ _FIXED_KEYS = (
     "validation.tokenize",
 )
 _FREE_KEYS = ("model.dropout", "model.attention_dropout", "model.token_dropout")
+# What a run had for a key that its release did not know.
+_IMPLIED = {"task": "translation"} | {
+    f"model.{field.name}": field.default for field in dataclasses.fields(TransformerConfig)
+}
 
 
-def require_same_run(record: dict, settings: dict, corpora: dict) -> None:
-    """`settings` is the resolved config, and `corpora` has the text's fingerprints."""
-    then, now = _identity(record["config"], record["corpora"]), _identity(settings, corpora)
+def require_same_task(record: dict, task: str, output_dir: str) -> None:
+    """Apart from the rest, because another task would first complain of the config and the text."""
+    _require_equal({"task": (_IMPLIED | record["config"])["task"]}, {"task": task}, output_dir)
+
+
+def require_same_run(record: dict, new_record: dict) -> None:
+    """Both are a checkpoint's: the stored one, and the one that the run would write now."""
+    _require_equal(_identity(record), _identity(new_record), new_record["config"]["output_dir"])
+
+
+def _require_equal(then: dict, now: dict, output_dir: str) -> None:
     # Causes come before effects: keys, then the training text, then the validation set that may be split off it.
     for key in sorted(then.keys() | now.keys(), key=lambda key: (key.startswith("the "), key)):
         if then.get(key) != now.get(key):
             change = "has changed" if key.startswith("the ") else f"was {then.get(key)}, not {now.get(key)}"
             raise InputError(
-                f"cannot resume {settings['output_dir']}: {key} {change}; undo that, or choose a new output_dir "
+                f"cannot resume {output_dir}: {key} {change}; undo that, or choose a new output_dir "
                 "(training.init_from can take the weights along)"
             )
 
 
-def _identity(settings: dict, corpora: dict) -> dict[str, Any]:
-    flat = DEVICE_KEYS | flatten_dict(settings, sep=".")
+def _identity(record: dict) -> dict[str, Any]:
+    settings, corpora, description = record["config"], record["corpora"], record["description"]
+    flat = _IMPLIED | DEVICE_KEYS | flatten_dict(settings, sep=".")
     identity = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS}
     train = settings["data"]["train"]
     return identity | {
+        "the model's class or its fields": json.dumps(
+            [description["family"], description["front_end"]], sort_keys=True
+        ),
+        "the tokenizer": description["tokenizer"] and description["tokenizer"]["sha256"],
         "the use of training.average_decay": settings["training"]["average_decay"] is None,
         "the corpus in data.train": corpora["train"],
         "the corpus in data.valid": corpora["valid"],

@@ -1,6 +1,7 @@
 """The keys of a training config. Each is documented below its definition."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,6 +23,15 @@ class Section(pydantic.BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _paths_as_text(cls, value: Any) -> Any:
+        return _as_text(value)
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
 
 def _section_for(dataclass: type) -> Any:
     """A section with a dataclass's fields, which remembers the ones that were given."""
@@ -39,7 +49,8 @@ class Files(Section):
     target: str | None = None
     """The translations, line by line."""
     path: str | None = None
-    """In place of those two, one file of pairs: `.csv`, `.jsonl`, or with any other ending, TSV."""
+    """In place of those two, one file of pairs: `.csv`, `.jsonl`, or with any other ending, TSV. For a language
+    model, one text a line."""
     columns: tuple[Column, Column] | None = None
     """The source's and the target's, by name or by number from 1. Unset, `source` and `target`, or the only two."""
     separator: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
@@ -52,7 +63,7 @@ class Files(Section):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _from_a_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
 
     @pydantic.field_validator("separator", mode="before")
     @classmethod
@@ -121,9 +132,7 @@ class Data(Section):
         return value
 
     @pydantic.model_validator(mode="after")
-    def _has_text(self) -> Self:
-        if self.train is None and not self.synthetic:
-            raise ValueError("set data.train.source and data.train.target, or data.train.path")
+    def _one_validation_set(self) -> Self:
         if self.valid and self.split.valid:
             raise ValueError("split.valid cannot be combined with data.valid")
         return self
@@ -163,8 +172,10 @@ class Training(Section):
     """The most slots that one device takes at once, though never less than a row. Unset, as many as fit."""
     length_multiple: PositiveInt | None = None
     """Row lengths are multiples of this. Unset, 4 on a CPU, 8 on a GPU and 128 on a TPU, where the run starts."""
-    optimizer: Literal["adam", "adamw", "muon"] = "adam"
-    """Muon takes the layers' kernels, and leaves the other weights to AdamW."""
+    loss: str | None = None
+    """A registered loss to train with. Unset, the task's, which validation always takes."""
+    optimizer: str = "adam"
+    """`adam`, `adamw`, `muon` or a registered one. Muon takes the layers' kernels, and leaves the rest to AdamW."""
     learning_rate: PositiveFloat | None = None
     """The rate at the end of the warm-up. With null, the paper's: `(d_model * warmup_steps)^-0.5`."""
     schedule: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"
@@ -182,7 +193,7 @@ class Training(Section):
     clip_norm: PositiveFloat | None = None
     """The largest norm of an update's whole gradient."""
     label_smoothing: Share = 0.1
-    """The probability that is spread evenly over the vocabulary."""
+    """The probability that is spread evenly over the vocabulary. Unset, a language model has 0."""
     balance_weight: NonNegativeFloat = 0.01
     """The weight of a mixture of experts' load-balancing loss."""
     average_decay: Share | None = None
@@ -222,8 +233,9 @@ class Training(Section):
 class Validation(Section):
     every_steps: PositiveInt = 1000
     """Updates between validations. There is one at the end too."""
-    metric: Literal["bleu", "loss"] = "bleu"
-    """What chooses the best weights. With `loss`, nothing is translated until the end."""
+    metric: str = "bleu"
+    """The score that chooses the best weights, such as `bleu`, `chrf` or `loss`, which is the default of other tasks
+    than translation. With `loss`, nothing is translated until the end."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
     tokenize: Literal["13a", "intl", "zh", "char", "none"] | None = None
@@ -257,10 +269,14 @@ class RunConfig(Section):
     """The run folder."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the first weights, the order of the data and dropout."""
+    task: str = "translation"
+    """`translation`, `language_model` or a registered one."""
+    model_type: str | None = None
+    """A registered model class to train in place of the task's, such as a subclass of `Transformer`."""
     model: ModelSection = ModelSection()  # type: ignore[valid-type]
-    """The fields of `TransformerConfig`. The vocabulary sizes follow the tokenizer."""
+    """The fields of `TransformerConfig`. The vocabulary sizes follow the tokenizer, if there is one."""
     tokenizer: TokenizerSection = TokenizerSection()
-    data: Data
+    data: Data = Data()
     training: Training = Training()
     validation: Validation = Validation()
     decoding: DecodingSection = DecodingSection()  # type: ignore[valid-type]

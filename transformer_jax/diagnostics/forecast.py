@@ -1,20 +1,23 @@
 """How long a run will take, from a few real steps and a small validation."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import statistics
 import time
+import timeit
+from collections.abc import Callable
 from typing import NamedTuple
 
-from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.selection import even_sample
-from transformer_jax.training.assembly import Assembly
-from transformer_jax.training.start import Blueprint
-from transformer_jax.training.validation import Validator
+from transformer_jax.errors import InputError
+from transformer_jax.tasks.loss import count, has_tokens
+from transformer_jax.tasks.translation import Translation
+from transformer_jax.training.trainer import Trainer
 
 _FEWEST_STEPS, _MOST_STEPS, _ENOUGH_SECONDS = 3, 50, 15
-_VALIDATION_PAIRS = 128
+_VALIDATION_PAIRS, _VALIDATION_BATCHES = 128, 2
 
 
 class Trial(NamedTuple):
@@ -23,39 +26,52 @@ class Trial(NamedTuple):
     steps: int
     seconds_a_step: float
     tokens_a_step: float
+    unit: str
     loss: float
 
 
-def try_steps(blueprint: Blueprint, parts: Assembly) -> Trial:
-    """Changes `parts.state`. The first step is not timed, because it pays for touching memory."""
+def try_steps(trainer: Trainer) -> Trial:
+    """Changes the trainer's state. The first step is not timed, because it pays for touching memory."""
     times: list[float] = []
     tokens: list[int] = []
-    with contextlib.closing(parts.feed.stream(blueprint.progress.position)) as deliveries:
-        while len(times) <= _FEWEST_STEPS or (len(times) <= _MOST_STEPS and times[-1] - times[0] < _ENOUGH_SECONDS):
-            delivery = next(deliveries)
-            parts.state, metrics = parts.step(parts.state, delivery.batch)
+    with contextlib.closing(trainer.feed.stream(trainer.progress.position)) as stream:
+        for loaded in stream:
+            trainer.state, metrics = trainer.step(trainer.state, loaded.batch)
             loss = float(metrics["loss"])
             times.append(time.perf_counter())
-            tokens.append(delivery.target_tokens)
-    return Trial(len(times) - 1, (times[-1] - times[0]) / (len(times) - 1), statistics.mean(tokens), loss)
+            tokens.append(int(count(loaded.batch)))
+            if len(times) > _FEWEST_STEPS and (len(times) > _MOST_STEPS or times[-1] - times[0] >= _ENOUGH_SECONDS):
+                break
+    if len(times) < 2:
+        raise InputError(f"the task gives only {len(times)} batch(es)")
+    unit = "target tokens" if has_tokens(loaded.batch) else "rows"
+    return Trial(len(times) - 1, (times[-1] - times[0]) / (len(times) - 1), statistics.mean(tokens), unit, loss)
 
 
-def validation_seconds(blueprint: Blueprint, parts: Assembly, valid: Corpus) -> float:
+def validation_seconds(trainer: Trainer) -> float:
     """For all the validations that the run has left."""
-    config, bundle, sample = blueprint.config, blueprint.bundle, even_sample([valid], _VALIDATION_PAIRS)
-    assert bundle.tokenizer
-    # An untrained model would stop at once or never, so its outputs are held to the references' mean length.
-    length = round(statistics.mean(map(len, bundle.tokenizer.encode_all((pair[1] for pair in sample), target=True))))
-    held = bundle._replace(decoding=dataclasses.replace(bundle.decoding, min_length=length, max_length=length))
-    validator, variables = Validator(sample, held, parts.feed, config.validation), parts.state.variables
-
-    def seconds(translate: bool) -> float:
-        start = time.perf_counter()
-        validator(variables, translate=translate)
-        return time.perf_counter() - start
-
-    first, translating, scoring = seconds(True), seconds(True), seconds(False)
+    assert trainer.validator
+    config, task, variables = trainer.config, trainer.start.task, trainer.state.variables
+    validator = copy.copy(trainer.validator)
+    validator.batches = validator.batches[:_VALIDATION_BATCHES]
+    compiling, once = _first_and_later(lambda: validator.losses(variables))
     every = config.validation.every_steps
-    count = math.ceil(config.training.max_steps / every) - blueprint.progress.step // every
-    total = translating + (count - 1) * (translating if config.validation.metric == "bleu" else scoring)
-    return max(0, first - translating) + total * valid.size / len(sample)
+    left = math.ceil(config.training.max_steps / every) - trainer.progress.step // every
+    total = compiling + left * once * len(trainer.validator.batches) / len(validator.batches)
+    if isinstance(task, Translation) and task.corpora.valid:
+        bundle, sample = validator.bundle, even_sample([task.corpora.valid], _VALIDATION_PAIRS)
+        assert bundle.tokenizer
+        # An untrained model would stop at once or never, so its outputs are held to the references' mean length.
+        length = round(statistics.mean(map(len, bundle.tokenizer.encode_all((p[1] for p in sample), target=True))))
+        held = dataclasses.replace(bundle.decoding, min_length=length, max_length=length)
+        compiling, once = _first_and_later(
+            lambda: task.translate(bundle._replace(variables=variables, decoding=held), sample)
+        )
+        total += compiling + (1 if validator.metric == "loss" else left) * once * task.corpora.valid.size / len(sample)
+    return total
+
+
+def _first_and_later(work: Callable[[], object]) -> tuple[float, float]:
+    """The seconds that only the first call takes, and those that each takes."""
+    first, later = timeit.repeat(work, number=1, repeat=2)
+    return max(0, first - later), later

@@ -5,10 +5,12 @@ import itertools
 import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from transformer_jax.checkpoints import run_folder
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.batching.encoded import Trainable
 from transformer_jax.data.diagnosis import UNEVEN_RATIO, Alignment, count_overlap, piece_fit
@@ -19,11 +21,10 @@ from transformer_jax.diagnostics import forecast
 from transformer_jax.findings import Finding
 from transformer_jax.runtime.memory import bytes_available, explained_failures
 from transformer_jax.runtime.mesh import make_mesh
-from transformer_jax.tasks.corpora import Inputs
-from transformer_jax.training import run_folder
-from transformer_jax.training.assembly import Assembly, assemble
-from transformer_jax.training.start import Blueprint
-from transformer_jax.training.trainer import is_finished
+from transformer_jax.tasks.corpora import Corpora
+from transformer_jax.tasks.packed_feed import PackedFeed
+from transformer_jax.training.start import Given, Start, find_start
+from transformer_jax.training.trainer import Trainer, open_feed
 
 _SIDES = ("source", "target")
 _BATCHES_TO_COUNT = 200
@@ -32,26 +33,38 @@ _BATCHES_TO_COUNT = 200
 def preflight(config: RunConfig) -> Iterator[Finding]:
     """Prepares the run as `train` would. What `train` would refuse is refused here too."""
     started = time.perf_counter()
-    mesh, inputs = make_mesh(**config.mesh.model_dump()), Inputs.open(config.data)
+    mesh = make_mesh(**config.mesh.model_dump())
     run_folder.require_usable(config.folder)
     with tempfile.TemporaryDirectory() as cache, explained_failures():
-        blueprint = Blueprint.draw(config, inputs)
-        tokenizer, model = blueprint.bundle.tokenizer, blueprint.bundle.model.config
-        assert tokenizer
-        data = config.data.model_copy(update={"cache_dir": config.data.cache_dir or cache})
-        corpora = inputs.encode(blueprint.config.model_copy(update={"data": data}), tokenizer, model)
+        start, weights = find_start(config, Given())
+        feed = open_feed(start, Given(), mesh, Path(cache))
         reading = time.perf_counter() - started
-        for corpus, trainable in zip(inputs.train, corpora, strict=True):
-            yield from (_pairs(corpus, trainable), _lengths(trainable), _alignment(corpus))
-        yield from _selection(config, inputs)
-        yield from _pieces(inputs, tokenizer)
+        if isinstance(feed, PackedFeed):
+            yield from _text(start, feed)
 
         started = time.perf_counter()
-        parts = assemble(blueprint, corpora, mesh)
+        trainer = Trainer(start, weights, feed, Given(), mesh)
         starting = reading + time.perf_counter() - started
-        yield from itertools.starmap(Finding, parts.summary.items())
-        yield from (_packing(parts), _memory(parts))
-        yield from _schedule(blueprint, parts, corpora, inputs.valid, starting)
+        yield from itertools.starmap(Finding, trainer.summary.items())
+        if isinstance(trainer.feed, PackedFeed):
+            yield from (_packing(trainer.feed), _memory(trainer))
+        yield from _schedule(trainer, starting)
+
+
+def _text(start: Start, feed: PackedFeed) -> Iterator[Finding]:
+    corpora, sides = start.task.corpora, _sides(feed)
+    assert start.bundle.tokenizer
+    for corpus, trainable in zip(corpora.train, feed.corpora, strict=True):
+        if feed.batcher.decoder_only:
+            yield from (Finding("Texts", f"{corpus.name}: {trainable}"), _lengths(trainable, sides))
+        else:
+            yield from (_pairs(corpus, trainable), _lengths(trainable, sides), _alignment(corpus))
+    yield from _selection(start.config, corpora)
+    yield from _pieces(corpora, start.bundle.tokenizer, sides)
+
+
+def _sides(feed: PackedFeed) -> tuple[str, ...]:
+    return _SIDES[1:] if feed.batcher.decoder_only else _SIDES
 
 
 def _pairs(corpus: Corpus, trainable: Trainable) -> Finding:
@@ -60,12 +73,12 @@ def _pairs(corpus: Corpus, trainable: Trainable) -> Finding:
     return Finding("Pairs", f"{corpus.name}: {trainable}", problem if many else None)
 
 
-def _lengths(trainable: Trainable) -> Finding:
+def _lengths(trainable: Trainable, sides: Sequence[str]) -> Finding:
     def spread(side: str) -> str:
         median, most, longest = np.quantile(getattr(trainable.kept, side).lengths, [0.5, 0.99, 1], method="higher")
         return f"{side} median {median}, 99% up to {most}, longest {longest}"
 
-    return Finding("Lengths", "in tokens: " + "; ".join(map(spread, _SIDES)))
+    return Finding("Lengths", "in tokens: " + "; ".join(map(spread, sides)))
 
 
 def _alignment(corpus: Corpus) -> Finding:
@@ -90,72 +103,69 @@ def _alignment(corpus: Corpus) -> Finding:
     return Finding("Alignment", correlation + counts, problem)
 
 
-def _selection(config: RunConfig, inputs: Inputs) -> Iterator[Finding]:
+def _selection(config: RunConfig, corpora: Corpora) -> Iterator[Finding]:
     if config.data.drop_duplicates:
-        yield Finding("Duplicates", f"dropped {inputs.duplicates}")
-    if inputs.held_out:
-        yield Finding("Held out", ", ".join(f"{part.size} pairs as {name}" for name, part in inputs.held_out.items()))
-    if not inputs.valid:
+        yield Finding("Duplicates", f"dropped {corpora.duplicates}")
+    if corpora.held_out:
+        yield Finding("Held out", ", ".join(f"{part.size} pairs as {name}" for name, part in corpora.held_out.items()))
+    if not corpora.valid:
         yield Finding("Validation", "none", "nothing will show how good the model is; set data.split.valid")
         return
-    shared = count_overlap(inputs.valid, inputs.train)
+    shared = count_overlap(corpora.valid, corpora.train)
     problem = "training and validation overlap, so the scores will be too high; unset data.valid to split one off"
-    text = f"{inputs.valid.size} pairs, {shared} of them with a source that is trained on too"
-    yield Finding("Validation", text, problem if shared > 0.01 * inputs.valid.size else None)
+    text = f"{corpora.valid.size} pairs, {shared} of them with a source that is trained on too"
+    yield Finding("Validation", text, problem if shared > 0.01 * corpora.valid.size else None)
 
 
-def _pieces(inputs: Inputs, tokenizer: BaseTokenizer) -> Iterator[Finding]:
+def _pieces(corpora: Corpora, tokenizer: BaseTokenizer, sides: Sequence[str]) -> Iterator[Finding]:
     yield Finding("Vocabulary", f"{tokenizer.vocab_size:,} pieces")
-    for side, texts in zip(_SIDES, zip(*even_sample(inputs.train), strict=True), strict=True):
+    for side, texts in zip(sides, zip(*even_sample(corpora.train), strict=True), strict=False):
         tokens, spelled = piece_fit(texts, tokenizer, target=side == "target")
         problem = f"many characters of the {side} have no piece; a larger tokenizer.vocab_size would give them one"
         text = f"{tokens:.2f} tokens for each word; {spelled:.2%} are byte pieces or unknown"
         yield Finding(f"{side.capitalize()} pieces", text, problem if spelled > 0.05 else None)
 
 
-def _packing(parts: Assembly) -> Finding:
-    batcher = parts.feed.batcher
-    plans = list(itertools.islice(batcher.plan(), _BATCHES_TO_COUNT))
-    slots = [parts.feed.abstract_batch(plan.shape) for plan in plans]
-    source, target = np.sum([batcher.count_tokens(plan.pairs) for plan in plans], axis=0) / np.sum(
-        [(batch.src.size, batch.tgt.size) for batch in slots], axis=0
-    )
+def _packing(feed: PackedFeed) -> Finding:
+    plans = list(itertools.islice(feed.batcher.plan(), _BATCHES_TO_COUNT))
+    rows = [feed.micro_batches(plan.shape) * feed.rows_in_a_micro_batch(plan.shape) for plan in plans]
+    tokens = np.sum([feed.batcher.count_tokens(plan.pairs) for plan in plans], axis=0)
+    shares = dict(zip(_SIDES, tokens / np.dot(rows, [plan.shape[1:] for plan in plans]), strict=True))
+    target = shares["target"]
     problem = "most slots are padding; lower training.batch_tokens or data.max_length" if target < 0.5 else None
-    return Finding(
-        "Packing", f"{source:.0%} of the source slots and {target:.0%} of the target slots are filled", problem
-    )
+    text = " and ".join(f"{shares[side]:.0%} of the {side} slots" for side in _sides(feed))
+    return Finding("Packing", f"{text} are filled", problem)
 
 
-def _memory(parts: Assembly) -> Finding:
-    needed, available = parts.step.bytes_needed, bytes_available()
+def _memory(trainer: Trainer) -> Finding:
+    needed, available = trainer.step.bytes_needed, bytes_available()
     text = f"a step takes {needed / 1e9:.2f} GB on each device" + (f", of {available / 1e9:.1f}" if available else "")
     problem = "little memory is left to validate and save; lower training.micro_batch_tokens"
     return Finding("Memory", text, problem if available and needed > 0.8 * available else None)
 
 
-def _schedule(
-    blueprint: Blueprint, parts: Assembly, corpora: list[Trainable], valid: Corpus | None, starting: float
-) -> Iterator[Finding]:
-    training, done = blueprint.config.training, blueprint.progress.step
-    if is_finished(blueprint.config, blueprint.progress):
+def _schedule(trainer: Trainer, starting: float) -> Iterator[Finding]:
+    training, done = trainer.config.training, trainer.progress.step
+    if trainer.start.is_finished:
         yield Finding("Schedule", f"the run is finished, at step {done}")
         return
-    trial = forecast.try_steps(blueprint, parts)
-    epochs = training.max_steps * trial.tokens_a_step / sum(corpus.kept.target.lengths.sum() for corpus in corpora)
-    text = f"{training.max_steps:,} steps of {training.optimizer}, about {epochs:.1f} epochs"
+    trial, text = forecast.try_steps(trainer), f"{training.max_steps:,} steps of {training.optimizer}"
+    if isinstance(trainer.feed, PackedFeed):
+        tokens = sum(corpus.kept.target.lengths.sum() for corpus in trainer.feed.corpora)
+        text += f", about {training.max_steps * trial.tokens_a_step / tokens:.1f} epochs"
     problem = "the run ends before its warm-up does; lower training.warmup_steps"
     yield Finding(
         "Schedule",
         text + f"; {done:,} are done" * bool(done),
         problem if training.warmup_steps > training.max_steps else None,
     )
-    text = f"{trial.tokens_a_step / trial.seconds_a_step:,.0f} target tokens a second, over {trial.steps} real steps"
+    text = f"{trial.tokens_a_step / trial.seconds_a_step:,.0f} {trial.unit} a second, over {trial.steps} real steps"
     yield Finding(
         "Speed", text, None if math.isfinite(trial.loss) else "the loss is not finite; lower the learning rate"
     )
     times = {"to start": starting, "to train": (training.max_steps - done) * trial.seconds_a_step}
-    if valid:
-        times["to validate"] = forecast.validation_seconds(blueprint, parts, valid)
+    if trainer.validator:
+        times["to validate"] = forecast.validation_seconds(trainer)
     shares = ", ".join(f"{_clock(seconds)} {purpose}" for purpose, seconds in times.items())
     yield Finding("Time", f"about {_clock(sum(times.values()))} ({shares})")
 

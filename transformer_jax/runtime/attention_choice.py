@@ -27,6 +27,11 @@ def choose_attention(
     """The back end for rows of these source and target `lengths`, the usual ones last; and words that say why."""
     if asked == "plain":
         return "plain", "plain attention (as asked)"
+    if not (hasattr(model, "attention_backend") and hasattr(model, "dtype")):
+        lack = f"{type(model).__name__} needs the fields attention_backend and dtype for another"
+        if asked != "auto":
+            raise InputError(f"training.attention={asked} cannot be used: {lack}")
+        return "plain", f"plain attention ({lack})"
     backend: Backend = asked if asked != "auto" else "splash" if device.platform == "tpu" else "cudnn"
     reason = _obstacle(backend, model, mesh, device)
     if asked == "auto" and backend == "splash" and max(lengths[-1]) < _SHORTEST_FOR_SPLASH:

@@ -1,4 +1,4 @@
-"""What XLA's compiler is told beyond its defaults."""
+"""Compiling a train step for each shape of its batches, with what XLA is told beyond its defaults."""
 
 import platform
 from typing import Any
@@ -6,17 +6,55 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from transformer_jax.model.transformer import Transformer
+from transformer_jax.progress import log
+from transformer_jax.runtime import memory
+
+_MANY_SHAPES = 16
 
 
-def compiler_options(model: Transformer) -> dict[str, Any]:
+class CompiledStep:
+    """A step of `make_train_step`, for states such as `like`. A new shape of batch is compiled when it first comes."""
+
+    def __init__(self, step: Any, model: Any, like: Any) -> None:
+        self.like, self._step, self._options = like, step, compiler_options(model)
+        self._programs: dict[tuple, Any] = {}
+
+    def __call__(self, state: Any, batch: Any) -> tuple[Any, dict[str, jax.Array]]:
+        return self.program_for(batch)(state, batch)
+
+    def compile(self, batch: Any) -> Any:
+        """`batch` may hold only shapes and shardings."""
+        return self._step.lower(self.like, batch).compile(self._options)
+
+    def program_for(self, batch: Any) -> Any:
+        if _shapes(batch) not in self._programs:
+            self.keep(batch, self.compile(batch))
+        return self._programs[_shapes(batch)]
+
+    def keep(self, batch: Any, program: Any) -> None:
+        memory.check_memory(memory.bytes_needed(program))
+        self._programs[_shapes(batch)] = program
+        if len(self._programs) == _MANY_SHAPES:
+            log.warning("the batches have had %d shapes, and each is compiled; pad them to a few", _MANY_SHAPES)
+
+    @property
+    def bytes_needed(self) -> int:
+        return max(map(memory.bytes_needed, self._programs.values()), default=0)
+
+
+def _shapes(batch: Any) -> tuple:
+    arrays, structure = jax.tree.flatten(batch)
+    return structure, *((array.shape, array.dtype) for array in arrays)
+
+
+def compiler_options(model: Any) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if jax.default_backend() != "cpu":
         return options
-    if model.remat:
+    if getattr(model, "remat", False):
         # The default order recomputes every layer early, so rematerialisation would save nothing.
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-    if model.dtype == jnp.float32 and platform.machine() == "x86_64":
+    if getattr(model, "dtype", jnp.float32) == jnp.float32 and platform.machine() == "x86_64":
         # Leaves products to Eigen, whose small ones are faster and run beside other work.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
     return {name: value for name, value in options.items() if _is_accepted(name, value)}

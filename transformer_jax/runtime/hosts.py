@@ -1,9 +1,11 @@
 """Starting and stopping several processes together, through JAX's distributed runtime."""
 
 import contextlib
+import json
 import signal
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -52,6 +54,15 @@ def leader_says(answer: bool) -> bool:
 def largest(value: int) -> int:
     """Of all processes' values, which must fit 32 bits."""
     return int(multihost_utils.process_allgather(np.int32(value)).max()) if jax.process_count() > 1 else int(value)
+
+
+def from_each(value: Any) -> list:
+    """Every process's JSON value, in their order."""
+    if jax.process_count() == 1:
+        return [value]
+    own = json.dumps(value).encode()
+    padded = np.frombuffer(own.ljust(largest(len(own))), np.uint8)
+    return [json.loads(text.tobytes()) for text in multihost_utils.process_allgather(padded)]
 
 
 def any_reason(reason: str | None) -> str | None:

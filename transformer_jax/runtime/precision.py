@@ -1,5 +1,6 @@
 """Which dtypes a model computes in on a device, and which of its weights it only ever sees rounded."""
 
+import dataclasses
 import re
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -19,27 +20,35 @@ _CPU_INFO = Path("/proc/cpuinfo")
 _NARROWEST_FOR_CPU_BFLOAT16 = 256
 
 
-def with_precision(model: Transformer, precision: Precision, device: Any) -> Transformer:
+def with_fields(model: Any, **values: Any) -> Any:
+    """A user's model is told only what it has fields for."""
+    names = {field.name for field in dataclasses.fields(model)}
+    return model.clone(**{name: value for name, value in values.items() if name in names})
+
+
+def with_precision(model: Any, precision: Precision, device: Any) -> Any:
     """`auto` goes by the hardware and not by a timing, which could change its answer when a run resumes."""
     if precision not in get_args(Precision):
         raise InputError(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}")
     has_bfloat16 = device.platform == "tpu" or is_ampere_or_later(device)
+    if precision == "bfloat16" and not hasattr(model, "dtype"):
+        raise InputError(f"bfloat16 needs a model with a dtype field, which {type(model).__name__} lacks")
     dtype = jnp.bfloat16 if precision == "bfloat16" or (precision == "auto" and has_bfloat16) else jnp.float32
-    return model.clone(dtype=dtype, activation_dtype=dtype)
+    return with_fields(model, dtype=dtype, activation_dtype=dtype)
 
 
-def with_training_precision(model: Transformer, precision: Precision, device: Any) -> Transformer:
+def with_training_precision(model: Any, precision: Precision, device: Any) -> Any:
     """Some CPUs have instructions for bfloat16 products, though for no other bfloat16 arithmetic."""
     model = with_precision(model, precision, device)
     if precision == "auto" and device.platform == "cpu" and model.config.d_model >= _NARROWEST_FOR_CPU_BFLOAT16:
         has_instructions = _CPU_INFO.exists() and "avx512_bf16" in _CPU_INFO.read_text()
-        return model.clone(dtype=jnp.bfloat16) if has_instructions else model
+        return with_fields(model, dtype=jnp.bfloat16) if has_instructions else model
     return model
 
 
-def precision_name(model: Transformer) -> str:
-    name = jnp.dtype(model.dtype).name
-    return name if model.dtype == model.activation_dtype else f"{name} products"
+def precision_name(model: Any) -> str:
+    products, activations = (jnp.dtype(getattr(model, name, jnp.float32)) for name in ("dtype", "activation_dtype"))
+    return products.name if products == activations else f"{products.name} products"
 
 
 def dtype_in_use(model: Any, path: tuple) -> DTypeLike | None:

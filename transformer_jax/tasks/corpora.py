@@ -1,25 +1,18 @@
-"""A run's text: reading it, and making a batcher of it."""
+"""A run's text: read once, filtered and split."""
 
 import dataclasses
-import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
-from transformer_jax.config.schema import Data, Files, RunConfig
-from transformer_jax.data.batching.batches import Batcher
-from transformer_jax.data.batching.encoded import Trainable, encode_cached
-from transformer_jax.data.batching.packing import LENGTH_MULTIPLE
+from transformer_jax.config.schema import Data, Files
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.readers.tables import Table
-from transformer_jax.data.readers.text import encode_lines
+from transformer_jax.data.readers.text import encode_lines, read_lines
 from transformer_jax.data.selection import split_by_source, without_duplicates
 from transformer_jax.data.synthetic import synthetic_pairs
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.learned import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
-from transformer_jax.model.config import TransformerConfig
-from transformer_jax.progress import log, progress_bar
-from transformer_jax.runtime.allocator import release_freed_memory
+from transformer_jax.progress import log
 
 _SYNTHETIC_PAIRS = 8100
 _FEWEST_TO_SPLIT = 200
@@ -27,7 +20,7 @@ _MOST_TO_VALIDATE = 1000
 
 
 @dataclasses.dataclass(frozen=True)
-class Inputs:
+class Corpora:
     """`duplicates` counts those that were dropped; `held_out` has the parts that were split off `train`."""
 
     train: list[Corpus]
@@ -36,13 +29,15 @@ class Inputs:
     duplicates: int
 
     @classmethod
-    def open(cls, data: Data) -> "Inputs":
+    def open(cls, data: Data, decoder_only: bool = False) -> "Corpora":
+        """With neither `data.train` nor `data.synthetic`, `train` is empty."""
+        read_files = open_texts if decoder_only else open_pairs
         keys = [f"data.train.{n}" if isinstance(data.train, list) else "data.train" for n in range(len(data.corpora))]
-        train = [_open(data, files, key) for files, key in zip(data.corpora, keys, strict=True)]
-        if not train:
-            pairs = synthetic_pairs(_SYNTHETIC_PAIRS)
+        train = [read_files(data, files, key) for files, key in zip(data.corpora, keys, strict=True)]
+        if not train and data.synthetic:
+            pairs = [(pair[0], pair[0]) if decoder_only else pair for pair in synthetic_pairs(_SYNTHETIC_PAIRS)]
             train = [Corpus.of("the synthetic pairs", lambda: pairs)]
-        valid = _open(data, data.valid, "data.valid") if data.valid else None
+        valid = read_files(data, data.valid, "data.valid") if data.valid else None
         read = sum(corpus.size for corpus in train)
         if data.drop_duplicates:
             train = [_without_duplicates(corpus) for corpus in train]
@@ -59,60 +54,29 @@ class Inputs:
     def fingerprints(self) -> dict:
         return {"train": [corpus.fingerprint for corpus in self.train], "valid": self.valid and self.valid.fingerprint}
 
-    def write_held_out(self, run: Path) -> None:
+    def write_held_out(self, run: Path, endings: Sequence[str]) -> None:
         for name, corpus in self.held_out.items():
-            for side, lines in zip(("source", "target"), zip(*corpus, strict=True), strict=True):
-                write_whole(run / "split" / f"{name}.{side}", encode_lines(lines))
-            log.info("Held out %d pairs as split/%s.source and split/%s.target", corpus.size, name, name)
-
-    def train_tokenizer(self, config: RunConfig) -> Tokenizer:
-        settings = config.tokenizer
-        sentences = itertools.chain.from_iterable(itertools.chain.from_iterable(self.train))
-        with progress_bar("Learning pieces", None):
-            tokenizer = Tokenizer.train(sentences, **settings.model_dump(), seed=config.seed)
-        release_freed_memory()
-        log.info("Tokenizer: %d pieces (at most %d were asked for)", tokenizer.vocab_size, settings.vocab_size)
-        return tokenizer
-
-    def encode(self, config: RunConfig, tokenizer: BaseTokenizer, model: TransformerConfig) -> list[Trainable]:
-        data, corpora = config.data, []
-        max_length = min(data.max_length, model.max_len, config.training.batch_tokens)
-        cache_dir = Path(data.cache_dir).expanduser() if data.cache_dir else config.folder / "cache"
-        for corpus in self.train:
-            with progress_bar(f"Tokenizing {Path(corpus.name).name}", corpus.size) as update:
-                encoded = encode_cached(corpus, tokenizer, cache_dir, update)
-            trainable = encoded.trainable(max_length, tokenizer, data.max_length_ratio)
-            if not len(trainable.kept):
-                raise InputError(
-                    f"{corpus.name} has no pair to train on: {trainable}; "
-                    "the limit is the least of data.max_length, model.max_len and training.batch_tokens"
-                )
-            log.info("%s: %s", corpus.name, trainable)
-            log.info("Its first source is %.60r, and its first target %.60r", *next(iter(corpus)))
-            corpora.append(trainable)
-        return corpora
+            files = [f"split/{name}.{ending}" for ending in endings]
+            for file, lines in zip(files, zip(*corpus, strict=True), strict=False):
+                write_whole(run / file, encode_lines(lines))
+            log.info("Held out %d %s as %s", corpus.size, "pairs" if len(files) == 2 else "texts", " and ".join(files))
 
 
-def make_batcher(
-    config: RunConfig, corpora: list[Trainable], tokenizer: BaseTokenizer, model: TransformerConfig
-) -> Batcher:
-    weighted = any(files.weight for files in config.data.corpora)
-    weights = [files.weight or 1.0 for files in config.data.corpora] if weighted else None
-    kept, batch_tokens = [corpus.kept for corpus in corpora], config.training.batch_tokens
-    multiple = config.training.length_multiple or LENGTH_MULTIPLE
-    return Batcher(kept, batch_tokens, tokenizer.start_id, config.seed, weights, shortest_row(model), multiple)
-
-
-def shortest_row(config: TransformerConfig) -> int:
-    """In a row this short, attention is a small part of a layer's work, and shorter ones would only pack worse."""
-    return max(1, config.d_model // 8)
-
-
-def _open(data: Data, files: Files, key: str) -> Corpus:
+def open_pairs(data: Data, files: Files, key: str) -> Corpus:
     if files.source and files.target:
         return Corpus.open(data.path(files.source), data.path(files.target))
     table = Table(data.path(files.path or ""), files.columns, files.separator, files.header, files.quoted, key)
     return Corpus.of(str(table.path), lambda: table)
+
+
+def open_texts(data: Data, files: Files, key: str) -> Corpus:
+    """Each line stands on both sides, so that it is filtered, held out and measured as a pair is."""
+    if of_pairs := [name for name, value in files if value is not None and name not in ("path", "weight")]:
+        raise InputError(f"{key}.{of_pairs[0]} is for pairs; a language model takes one file, as {key}=text.txt")
+    path = data.path(files.path or "")
+    if {".csv", ".tsv", ".json", ".jsonl"} & set(map(str.lower, path.suffixes)):
+        raise InputError(f"{path} is a table, and a language model takes plain text, one text a line")
+    return Corpus.of(str(path), lambda: ((line, line) for line in read_lines(path)))
 
 
 def _without_duplicates(corpus: Corpus) -> Corpus:

@@ -11,5 +11,6 @@ def training_flops(config: TransformerConfig, source_tokens: int, target_tokens:
     experts = config.experts_per_token if config.num_experts > 1 else 1
     layer = query_and_output + key_and_value + experts * (2 + config.gated) * d_model * config.d_ff
     source = config.num_encoder_layers * layer + config.num_decoder_layers * key_and_value
-    target = config.num_decoder_layers * (layer + query_and_output) + d_model * config.tgt_vocab_size
+    cross = query_and_output if source_tokens else 0  # A language model has no source.
+    target = config.num_decoder_layers * (layer + cross) + d_model * config.tgt_vocab_size
     return 6.0 * (source * source_tokens + target * target_tokens)

@@ -1,17 +1,85 @@
-"""A run's records, in `metrics.jsonl` and for TensorBoard."""
+"""A run's records: made from the steps' metrics, and given to `metrics.jsonl`, TensorBoard and the user's callbacks."""
 
+import collections
+import contextlib
+import dataclasses
 import json
 import math
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
+from transformer_jax.checkpoints.run_folder import METRICS
 from transformer_jax.files import write_whole
 
-METRICS = "metrics.jsonl"
+Record = dict[str, Any]
+Callback = Callable[[Record], Any]
 
 
-class MetricsLog:
-    """Appends to the records up to `step`. Later ones belong to updates that were lost and will be redone."""
+@dataclasses.dataclass
+class _Window:
+    """Sums since the last record."""
+
+    started: float = dataclasses.field(default_factory=time.perf_counter)
+    steps: int = 0
+    tokens: int = 0
+    counted_tokens: int = 0
+    flops: float = 0.0
+    sums: dict[str, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(float))
+    gradient_norm: float = math.nan
+
+
+class Meter:
+    """Sums the steps' metrics into records."""
+
+    def __init__(self, peak_flops: float | None) -> None:
+        self._peak_flops, self._window = peak_flops, _Window()
+
+    def add(self, metrics: dict[str, jax.Array], flops: float | None) -> bool:
+        """Waits for the step that gave `metrics`. Returns whether its update was skipped."""
+        means, window = jax.device_get(metrics), self._window
+        tokens, skipped, norm = int(means.pop("tokens")), bool(means.pop("skipped")), float(means.pop("gradient_norm"))
+        window.steps, window.tokens, window.flops = (
+            window.steps + 1,
+            window.tokens + tokens,
+            window.flops + (flops or 0),
+        )
+        for name, mean in means.items():
+            window.sums[name] += 0 if skipped else float(mean) * tokens
+        if not skipped:
+            window.counted_tokens, window.gradient_norm = window.counted_tokens + tokens, norm
+        return skipped
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Compiling, validation and saving do not count as training time."""
+        start = time.perf_counter()
+        yield
+        self._window.started += time.perf_counter() - start
+
+    @property
+    def has_steps(self) -> bool:
+        return self._window.steps > 0
+
+    def record(self, unit: str) -> tuple[Record, float]:
+        """The means since the last record, and the seconds that a step took."""
+        window, self._window = self._window, _Window()
+        seconds = self._window.started - window.started
+        record = {name: total / (window.counted_tokens or math.nan) for name, total in window.sums.items()}
+        record |= {"gradient_norm": window.gradient_norm, f"{unit}_per_second": window.tokens / seconds}
+        if window.flops:
+            record["tflops"] = window.flops / seconds / 1e12
+            if self._peak_flops:
+                record["flops_share"] = window.flops / seconds / self._peak_flops
+        return record, seconds / window.steps
+
+
+class RecordFiles:
+    """A callback that appends to the records up to `step`. Later ones belong to updates that will be redone."""
 
     def __init__(self, folder: Path, step: int) -> None:
         import tensorboardX
@@ -24,9 +92,7 @@ class MetricsLog:
         self._file = path.open("a")
         self._board = tensorboardX.SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
 
-    def write(self, record: dict[str, Any]) -> None:
-        # JSON has no NaN.
-        record = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in record.items()}
+    def __call__(self, record: Record) -> None:
         print(json.dumps(record), file=self._file, flush=True)
         for name, value in record.items():
             if name not in ("step", "time") and isinstance(value, int | float):
@@ -35,3 +101,31 @@ class MetricsLog:
     def close(self) -> None:
         self._file.close()
         self._board.close()
+
+
+@dataclasses.dataclass
+class Callbacks:
+    """Gives each record to the run's files and then to the user's functions, one of which may ask to stop.
+
+    A failure of the user's also asks for that. It is kept, to be raised once the run is saved.
+    """
+
+    files: RecordFiles | None
+    own: Sequence[Callback]
+    asked_to_stop: bool = False
+    failure: Exception | None = None
+
+    def __call__(self, step: int, values: Record) -> None:
+        if self.files is None:  # Only the first host has records.
+            return
+        # JSON has no NaN.
+        values = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}
+        record = {"step": step, "time": time.time(), **values}
+        self.files(record)
+        for callback in self.own if self.failure is None else ():
+            try:
+                answer = callback(dict(record))
+            except Exception as error:
+                self.failure, answer = self.failure or error, True
+            # Not any true value: a logger's `write` returns a count.
+            self.asked_to_stop |= isinstance(answer, bool | np.bool_) and bool(answer)

@@ -1,13 +1,20 @@
 """The learning rate and the optimiser (section 5.3 of the paper)."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
+from transformer_jax import registry
 from transformer_jax.config.schema import Training
-from transformer_jax.training.muon import scale_by_muon
+from transformer_jax.errors import InputError
+from transformer_jax.ops.muon import scale_by_muon
+from transformer_jax.ops.scanned_weights import SCANNED
+
+_SETTINGS = ("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
+_IN_A_STACK = ("encoder", "decoder", "layers_", SCANNED)
 
 
 def learning_rate(training: Training, d_model: int, step: Any, xp: Any = np) -> Any:
@@ -22,16 +29,46 @@ def learning_rate(training: Training, d_model: int, step: Any, xp: Any = np) -> 
 
 
 def make_optimizer(training: Training, d_model: int) -> optax.GradientTransformation:
-    """Every setting but `optimizer` leaves the state's structure alone, so it may change when a run resumes."""
-    direction = optax.scale_by_adam(training.adam_beta1, training.adam_beta2, training.adam_epsilon)
-    if training.optimizer == "muon":
+    """A registered function gets the schedule, and those of the settings that it names."""
+    make = registry.look_up("optimizer", training.optimizer)
+    settings = registry.named_by(make, **{name: getattr(training, name) for name in (*_SETTINGS, "clip_norm")})
+    for name in _SETTINGS:
+        if name not in settings and getattr(training, name) != Training.model_fields[name].default:
+            raise InputError(f"training.{name} has no effect: the optimizer {training.optimizer} has no such parameter")
+    optimizer = make(lambda count: learning_rate(training, d_model, count + 1, jax.numpy), **settings)
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise InputError(f"the optimizer {training.optimizer} must return an Optax transformation, not {optimizer!r}")
+    return optimizer if "clip_norm" in settings else optax.chain(_clip(training.clip_norm), optimizer)
+
+
+def _adam(
+    schedule: optax.Schedule,
+    adam_beta1: float,
+    adam_beta2: float,
+    adam_epsilon: float,
+    weight_decay: float,
+    clip_norm: float | None,
+    muon: bool = False,
+) -> optax.GradientTransformation:
+    """Every setting leaves the state's structure alone, so it may change when a run resumes."""
+    direction = optax.scale_by_adam(adam_beta1, adam_beta2, adam_epsilon)
+    if muon:
         direction = optax.partition({"muon": scale_by_muon(), "adam": direction}, _muon_or_adam)
     return optax.chain(
-        optax.clip_by_global_norm(training.clip_norm) if training.clip_norm else optax.identity(),
+        _clip(clip_norm),
         direction,
-        optax.add_decayed_weights(training.weight_decay, lambda params: jax.tree.map_with_path(_decays, params)),
-        optax.scale_by_learning_rate(lambda count: learning_rate(training, d_model, count + 1, jax.numpy)),
+        optax.add_decayed_weights(weight_decay, lambda params: jax.tree.map_with_path(_decays, params)),
+        optax.scale_by_learning_rate(schedule),
     )
+
+
+registry.register("optimizer", "adam")(_adam)
+registry.register("optimizer", "adamw")(_adam)
+registry.register("optimizer", "muon")(functools.update_wrapper(functools.partial(_adam, muon=True), _adam))
+
+
+def _clip(norm: float | None) -> optax.GradientTransformation:
+    return optax.clip_by_global_norm(norm) if norm else optax.identity()
 
 
 def _decays(path: tuple, _: jax.Array) -> bool:
@@ -40,7 +77,7 @@ def _decays(path: tuple, _: jax.Array) -> bool:
 
 def _muon_or_adam(params: dict) -> dict:
     def label(path: tuple, _: jax.Array) -> str:
-        in_a_layer = path[0].key in ("encoder", "decoder") and path[-2].key != "router"
+        in_a_layer = any(part.key.startswith(_IN_A_STACK) for part in path[:-1]) and path[-2].key != "router"
         return "muon" if in_a_layer and path[-1].key == "kernel" else "adam"
 
     return jax.tree.map_with_path(label, params)

@@ -1,111 +1,194 @@
-"""Which model a run trains: a new one, a pretrained one, or a checkpoint's."""
+"""Where a run starts from: its whole config, its task, and a new model, a pretrained one or a checkpoint's."""
 
 import dataclasses
+import math
 import os
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.checkpoints.run_checkpoints import bundle_of, read_record
+from transformer_jax import registry
+from transformer_jax.checkpoints import run_folder
+from transformer_jax.checkpoints.description import Bundle, describe
+from transformer_jax.checkpoints.run_checkpoints import bundle_of, new_record, read_record
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.store import Checkpoint, saved_steps
 from transformer_jax.config import defaults
-from transformer_jax.config.resuming import require_same_run
+from transformer_jax.config.resuming import require_same_run, require_same_task
 from transformer_jax.config.schema import RunConfig
-from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.inference.loading import read_bundle
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.transformer import Transformer
-from transformer_jax.tasks.corpora import Inputs
-from transformer_jax.training import run_folder
+from transformer_jax.progress import log
+from transformer_jax.tasks.task import Task
+from transformer_jax.tasks.text import BATCH_KEYS, TASK_KEYS
+from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.state import Progress
 
 
+class Given(NamedTuple):
+    """What a caller of `train` passes in place of the task's."""
+
+    batches: Iterable | None = None
+    valid_batches: Iterable | None = None
+    tokenizer: BaseTokenizer | None = None
+
+
 @dataclasses.dataclass(frozen=True)
-class Blueprint:
-    """Where a run starts from. `config` has all its defaults; `checkpoint` is None for a new run."""
+class Start:
+    """`config` has all its defaults. `bundle` has no variables, and a new run has no `checkpoint`."""
 
     config: RunConfig
+    task: Task
     bundle: Bundle
     checkpoint: Checkpoint | None
     progress: Progress
     micro_batch_is_given: bool
 
-    @classmethod
-    def draw(cls, config: RunConfig, inputs: Inputs) -> "Blueprint":
-        """Goes on from the last checkpoint if there is one, and otherwise learns a tokenizer. It writes nothing."""
-        if config.validation.patience and not inputs.valid:
-            raise InputError("validation.patience needs data.valid or data.split.valid")
-        is_given = config.training.micro_batch_tokens is not None
-        if saved_steps(config.checkpoint_dir):
-            checkpoint = Checkpoint(config.checkpoint_dir)
-            record = read_record(checkpoint)
-            config = defaults.as_stored(config, record["config"])
-            progress = Progress.from_json(record["progress"])
-            return cls(config, _resumed_bundle(config, inputs, record), checkpoint, progress, is_given)
-        run_folder.refuse_to_replace_a_model(config)
-        config = defaults.for_corpora(config, inputs.train)
-        bundle = _new_bundle(config, inputs)
-        config = defaults.for_device(config, bundle.model.config, jax.local_devices()[0])
-        return cls(config, bundle, None, Progress(), is_given)
+    @property
+    def is_finished(self) -> bool:
+        return is_finished(self.config, self.progress)
+
+    def record(self) -> dict:
+        """The part of each checkpoint's record that never changes."""
+        return new_record(
+            self.bundle, config=_resolved(self.config, self.bundle), corpora=self.task.corpora.fingerprints
+        )
 
 
-def _new_bundle(config: RunConfig, inputs: Inputs) -> Bundle:
-    """The model to train. It has variables only if they come from `training.init_from`."""
-    origin = config.training.init_from
-    if not origin:
-        _configured(config, Bundle(Transformer(TransformerConfig()), {}, None))  # Finds mistakes before slow work.
-        tokenizer = inputs.train_tokenizer(config)
-        sizes = TransformerConfig(src_vocab_size=tokenizer.vocab_size, tgt_vocab_size=tokenizer.vocab_size)
-        return _configured(config, Bundle(Transformer(sizes), {}, tokenizer))
-    start = read_bundle(origin)
-    if not isinstance(start.model, Transformer) or start.tokenizer is None:
-        raise InputError(f"training.init_from needs an encoder-decoder model with a tokenizer, which {origin} is not")
-    bundle = _configured(config, start)
-    found, expected = shapes_by_path(start.variables["params"]), shapes_by_path(weight_shapes(bundle.model))
-    check_tensors(found, expected, f"the config's model.* does not fit training.init_from ({origin})")
-    return bundle
+def is_finished(config: RunConfig, progress: Progress) -> bool:
+    return progress.step >= config.training.max_steps or progress.stale >= (config.validation.patience or math.inf)
 
 
-def _resumed_bundle(config: RunConfig, inputs: Inputs, record: dict) -> Bundle:
-    """The checkpoint's model, if the config and the text still describe that run."""
-    bundle = bundle_of(record, config.checkpoint_dir)
-    if not config.training.init_from:
-        # A key that has been taken out of the config is a change too.
-        sizes = {name: getattr(bundle.model.config, name) for name in ("src_vocab_size", "tgt_vocab_size")}
-        bundle = Bundle(Transformer(TransformerConfig(**sizes)), {}, bundle.tokenizer)
-    bundle = _configured(config, bundle)
-    require_same_run(record, resolved(config, bundle), inputs.fingerprints)
-    return bundle
-
-
-def resolved(config: RunConfig, bundle: Bundle) -> dict:
-    """The config with every default filled in, and with paths that hold in any working directory."""
-    settings = config.model_dump(mode="json")
-    settings["model"], settings["decoding"] = (
-        dataclasses.asdict(bundle.model.config),
-        dataclasses.asdict(bundle.decoding),
+def find_start(config: RunConfig, given: Given) -> tuple[Start, dict | None]:
+    """Goes on from the last checkpoint if there is one. Also returns pretrained first weights. It writes nothing."""
+    checkpoint = Checkpoint(config.checkpoint_dir) if saved_steps(config.checkpoint_dir) else None
+    record = read_record(checkpoint) if checkpoint else None
+    if record:
+        require_same_task(record, config.task, config.output_dir)
+    else:
+        run_folder.refuse_to_replace_a_model(config.folder, config.checkpoint_dir)
+    is_given = config.training.micro_batch_tokens is not None
+    task = _open_task(config, given, record)
+    if record:
+        start = Start(
+            task.config, task, _resumed(task, given, record), checkpoint, Progress(**record["progress"]), is_given
+        )
+        require_same_run(record, start.record())
+        return start, None
+    bundle = _pretrained(task, given) if config.training.init_from else _new(task, given)
+    depth = task.depth(bundle.model.config) if hasattr(bundle.model, "scan_layers") else 0
+    config = defaults.with_form_of_layers(task.config, depth, jax.local_devices()[0])
+    return Start(config, task, bundle._replace(variables={}), None, Progress(), is_given), bundle.variables.get(
+        "params"
     )
-    for section in (settings["data"], settings["checkpoint"]):
-        if section["dir"] and "://" not in section["dir"]:
-            section["dir"] = os.path.abspath(os.path.expanduser(section["dir"]))  # noqa: PTH100, PTH111
-    return settings
 
 
-def _configured(config: RunConfig, bundle: Bundle) -> Bundle:
-    model, decoding = (Transformer(_model_config(config, bundle.model.config)), _decoding(config, bundle.decoding))
-    return bundle._replace(model=model, decoding=decoding).with_source_prefix(config.data.source_prefix)
+def _open_task(config: RunConfig, given: Given, record: dict | None) -> Task:
+    kind = registry.look_up("task", config.task)
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise InputError(f"the task {config.task} must be a subclass of Task")
+    _refuse_set(
+        config,
+        [key for key in TASK_KEYS if not _is_under(key, kind.reads)],
+        f"the task {config.task} does not read it",
+        kind.reads,
+    )
+    if given.batches is not None:
+        _refuse_set(config, BATCH_KEYS, "train was given batches")
+    if given.valid_batches is not None:
+        _refuse_set(
+            config,
+            ["data.train", "data.synthetic", "data.valid"] if kind.reads else [],
+            "train was given valid_batches; give both sets in one way",
+        )
+    if given.tokenizer is not None and not record:
+        _refuse_set(config, ["tokenizer"], "train was given a tokenizer")
+    if not isinstance(given.tokenizer, BaseTokenizer | None):
+        raise InputError(
+            f"tokenizer must be a Tokenizer or one that load returned, not a {type(given.tokenizer).__name__}"
+        )
+    config = defaults.completed(defaults.as_stored(config, record["config"]) if record else config, kind.defaults)
+    make_optimizer(config.training, 1)  # These find mistakes before slow work.
+    if config.training.loss:
+        registry.look_up("loss", config.training.loss)
+    task = kind(config)
+    if not hasattr(task, "config"):
+        raise InputError(f"the __init__ of the task {config.task} must call super().__init__(config)")
+    return task
 
 
-def _model_config(config: RunConfig, base: TransformerConfig) -> TransformerConfig:
-    given = config.model.model_dump(exclude_unset=True, exclude={"src_vocab_size", "tgt_vocab_size"})  # type: ignore[attr-defined]
-    return _replace("model", base, given)
+def _refuse_set(config: RunConfig, keys: Sequence[str], reason: str, spared: Sequence[str] = ()) -> None:
+    """A key that has its default passes, for a run's stored config has them all."""
+    usual = flatten_dict(RunConfig().model_dump(), sep=".")
+    for key, value in flatten_dict(config.model_dump(), sep=".").items():
+        if _is_under(key, keys) and not _is_under(key, spared) and value != usual.get(key):
+            raise InputError(f"{key} has no effect: {reason}")
 
 
-def _decoding(config: RunConfig, base: DecodingOptions) -> DecodingOptions:
-    return _replace("decoding", base, config.decoding.model_dump(exclude_unset=True))  # type: ignore[attr-defined]
+def _is_under(key: str, sections: Sequence[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def _new(task: Task, given: Given) -> Bundle:
+    _configured(task, None, None)  # Finds mistakes before a tokenizer is learned.
+    return _configured(task, None, given.tokenizer or task.tokenizer())
+
+
+def _pretrained(task: Task, given: Given) -> Bundle:
+    origin = task.config.training.init_from or ""
+    start = read_bundle(origin)
+    bundle = _configured(task, start, start.tokenizer or given.tokenizer)
+    if given.tokenizer and start.tokenizer and given.tokenizer.files() != start.tokenizer.files():
+        raise InputError(f"training.init_from ({origin}) has its own tokenizer, and train was given another")
+    if task.corpora.train and bundle.tokenizer is None:
+        raise InputError(f"training.init_from needs a model with a tokenizer, which {origin} is not")
+    found, expected = flatten_dict(start.variables["params"], sep="/"), shapes_by_path(weight_shapes(bundle.model))
+    if type(bundle.model) is not type(start.model):  # It may have a new head, and may leave an old one out.
+        new, unused = sorted(expected.keys() - found.keys()), sorted(found.keys() - expected.keys())
+        if len(new) == len(expected):
+            raise InputError(
+                f"no weight of {origin}, such as {unused[0]}, has the path of one of the model's, such as {new[0]}"
+            )
+        for paths, fate in ((new, "are not in {}, and start anew"), (unused, "of {} are not used")):
+            if paths:
+                log.warning(
+                    "%d weights %s: %s",
+                    len(paths),
+                    fate.format(origin),
+                    ", ".join(paths[:4]) + ", ..." * (len(paths) > 4),
+                )
+        found = {path: weight for path, weight in found.items() if path in expected}
+        expected = {path: expected[path] for path in found}
+    check_tensors(shapes_by_path(found), expected, f"the config's model.* does not fit training.init_from ({origin})")
+    return bundle._replace(variables={"params": unflatten_dict(found, sep="/")})
+
+
+def _resumed(task: Task, given: Given, record: dict) -> Bundle:
+    stored = bundle_of(record, task.config.checkpoint_dir)
+    # Without `init_from`, a key that has been taken out of the config is a change too.
+    return _configured(task, stored if task.config.training.init_from else None, given.tokenizer or stored.tokenizer)
+
+
+def _configured(task: Task, base: Bundle | None, tokenizer: BaseTokenizer | None) -> Bundle:
+    """The model that the config describes. What that leaves unset is as in `base`, or the default."""
+    config = task.config
+    fields, decoding = (section.model_dump(exclude_unset=True) for section in (config.model, config.decoding))  # type: ignore[attr-defined]
+    if base or tokenizer or task.corpora.train:
+        sizes = base.model.config if base else TransformerConfig()
+        for name in ("src_vocab_size", "tgt_vocab_size"):
+            fields[name] = tokenizer.vocab_size if tokenizer and not base else getattr(sizes, name)
+    architecture = _replace("model", base.model.config if base else TransformerConfig(), fields)
+    if config.model_type:
+        model = registry.look_up("model", config.model_type)(architecture)
+    else:
+        model = task.fine_tuned(base.model, architecture) if base else task.model(architecture)
+    bundle = Bundle(model, {}, tokenizer, _replace("decoding", (base or Bundle(None, {}, None)).decoding, decoding))
+    describe(model, tokenizer, bundle.decoding)  # It refuses a model that could not be saved.
+    return bundle.with_source_prefix(config.data.source_prefix)
 
 
 def _replace(section: str, base: Any, given: dict) -> Any:
@@ -113,3 +196,13 @@ def _replace(section: str, base: Any, given: dict) -> Any:
         return dataclasses.replace(base, **given)
     except InputError as error:
         raise InputError(f"{section}.{error}") from error
+
+
+def _resolved(config: RunConfig, bundle: Bundle) -> dict:
+    """The config with every default filled in, and with paths that hold in any working directory."""
+    settings = config.model_dump(mode="json")
+    settings["model"], settings["decoding"] = map(dataclasses.asdict, (bundle.model.config, bundle.decoding))
+    for section in (settings["data"], settings["checkpoint"]):
+        if section["dir"] and "://" not in section["dir"]:
+            section["dir"] = os.path.abspath(os.path.expanduser(section["dir"]))  # noqa: PTH100, PTH111
+    return settings

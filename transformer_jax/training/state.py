@@ -1,21 +1,33 @@
 """Making a run's state, already split over the devices, and taking it to and from a checkpoint."""
 
+import copy
 import dataclasses
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.checkpoints.shapes import initial_shapes
+from transformer_jax.checkpoints.run_checkpoints import bundle_of, checkpoints_of, read_record
+from transformer_jax.checkpoints.shapes import initial_shapes, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.store import Checkpoint
-from transformer_jax.config.schema import RunConfig
-from transformer_jax.data.batching.batches import Position
-from transformer_jax.model.transformer import Transformer
-from transformer_jax.model.variants.lora import add_lora, freeze
-from transformer_jax.ops.scanned_weights import stack_layers
+from transformer_jax.config.loading import validated
+from transformer_jax.config.schema import Training
+from transformer_jax.errors import InputError
+from transformer_jax.files import PathLike
+from transformer_jax.model.variants.lora import add_lora, combine, freeze
+from transformer_jax.ops.scanned_weights import stack_layers, stack_layers_like, unstack_layers
 from transformer_jax.runtime import sharding
+from transformer_jax.runtime.mesh import mesh_over
+from transformer_jax.runtime.precision import with_fields
+from transformer_jax.tasks.task import Report
+from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.step import TrainState
 
 _TREES = ("params", "opt_state", "average", "frozen")
@@ -26,7 +38,7 @@ class Progress:
     """The part of a run's state that is not on the devices.
 
     Attributes:
-        position: The next batch's.
+        position: The next batch's, as the feed tells it.
         skipped: How many updates were not finite.
         best_score: Of the scheduled validations; higher is better.
         stale: How many of those have come since the best.
@@ -34,45 +46,47 @@ class Progress:
     """
 
     step: int = 0
-    position: Position = dataclasses.field(default_factory=Position)
+    position: Any = None
     skipped: int = 0
     best_score: float | None = None
     best_step: int | None = None
     stale: int = 0
     best_is_model: bool = False
 
-    @classmethod
-    def from_json(cls, saved: dict) -> "Progress":
-        return cls(**{**saved, "position": Position(*saved["position"])})
-
 
 @dataclasses.dataclass(frozen=True)
 class StateMaker:
-    config: RunConfig
-    bundle: Bundle
+    model: Any
+    training: Training
+    seed: int
     optimizer: optax.GradientTransformation
     mesh: Mesh
+    rules: sharding.Rules = sharding.SHARDING_RULES
 
     def abstract(self) -> TrainState:
         """The state's shapes and shardings."""
         shapes = jax.eval_shape(self._from_weights, initial_shapes(self._model))
-        placement = sharding.shardings(shapes, self.mesh)
+        placement = sharding.shardings(shapes, self.mesh, self.rules)
         return jax.tree.map(lambda shape, place: shape.update(sharding=place), shapes, placement)
 
-    def fresh(self, like: TrainState) -> TrainState:
-        placement = jax.tree.map(lambda shape: shape.sharding, like)
-        model, given = self._model, self.bundle.variables.get("params")
-        if given:
-            weights = jax.device_put(given, sharding.shardings(given, self.mesh))
-            return jax.jit(self._from_weights, out_shardings=placement)(weights)
+    def fresh(self, like: TrainState, given: dict | None = None) -> TrainState:
+        """`given` has pretrained weights. Those that it lacks are initialised."""
+        model = self._model
 
-        def initialize() -> TrainState:
-            return self._from_weights(model.init(self._key(0), *model.example_inputs())["params"])
+        def initialize(given: dict | None) -> TrainState:
+            if given and shapes_by_path(given).keys() == shapes_by_path(weight_shapes(model)).keys():
+                return self._from_weights(stack_layers_like(initial_shapes(model), given))
+            weights = model.init(self._key(0), *model.example_inputs())["params"]
+            if given:
+                merged = unflatten_dict(flatten_dict(unstack_layers(weights)) | flatten_dict(given))
+                weights = stack_layers_like(initial_shapes(model), merged)
+            return self._from_weights(weights)
 
-        return jax.jit(initialize, out_shardings=placement)()
+        placed = given and jax.device_put(given, sharding.shardings(given, self.mesh, self.rules))
+        return jax.jit(initialize, out_shardings=jax.tree.map(lambda shape: shape.sharding, like))(placed)
 
     def _from_weights(self, weights: dict) -> TrainState:
-        training = self.config.training
+        training = self.training
         if lora := training.lora:
             trained, frozen = add_lora(weights, lora.layers, lora.rank, lora.alpha, self._key(1))
         else:
@@ -82,22 +96,22 @@ class StateMaker:
         return TrainState.create(trained, self.optimizer, average=training.average_decay is not None, frozen=frozen)
 
     @property
-    def _model(self) -> Transformer:
+    def _model(self) -> Any:
         """What makes the first weights. Patterns name single layers, so they need the unrolled form."""
-        training = self.config.training
-        return self.bundle.model.clone(
-            scan_layers=bool(training.scan_layers and not (training.freeze or training.lora))
+        training = self.training
+        return with_fields(
+            self.model, scan_layers=bool(training.scan_layers and not (training.freeze or training.lora))
         )
 
     def _scanned(self, weights: dict) -> dict:
         """A stack whose layers are not all trained alike stays unrolled here, and the step stacks it."""
-        config = self.bundle.model.config
+        config = self.model.config
         depths = {"encoder": config.num_encoder_layers, "decoder": config.num_decoder_layers}
         return weights | {name: stack_layers(weights[name], depths[name]) for name in depths.keys() & weights.keys()}
 
     def _key(self, purpose: int) -> jax.Array:
         # Dropout folds the step into the same seed, so these count down from the other end.
-        return jax.random.fold_in(jax.random.key(self.config.seed), jax.numpy.uint32(2**32 - 1 - purpose))
+        return jax.random.fold_in(jax.random.key(self.seed), jax.numpy.uint32(2**32 - 1 - purpose))
 
 
 def checkpoint_parts(state: TrainState, best: dict | None) -> dict[str, Any]:
@@ -110,3 +124,78 @@ def restore(checkpoint: Checkpoint, like: TrainState) -> tuple[TrainState, dict 
     trees = checkpoint.read_trees(checkpoint_parts(like, like.params if checkpoint.has("best") else None))
     best = trees.pop("best", None)
     return like.replace(step=jax.device_put(jax.numpy.int32(checkpoint.step), like.step.sharding), **trees), best
+
+
+def model_variables(state: TrainState, best: dict | None, progress: Progress) -> dict:
+    return {"params": combine(best, state.frozen)} if best and progress.best_is_model else state.variables
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Run:
+    """What `train` and `restore_run` return.
+
+    Attributes:
+        step: How many batches it has trained on.
+        model, variables, tokenizer: As `load` gives them: the best weights by validation, else the last.
+        state: The `TrainState` at `step`, on the devices. Its layers are scanned if the run's were.
+        optimizer: The run's, with its schedule, which `state` goes on from.
+        scores: The validation record of `variables`, if this call made it.
+        samples: With those scores, a few sources, each with its translation and its reference.
+    """
+
+    step: int
+    model: Any
+    variables: dict
+    tokenizer: Any
+    state: TrainState
+    optimizer: optax.GradientTransformation
+    scores: dict[str, Any]
+    samples: Sequence[tuple[str, str, str]]
+
+    def __repr__(self) -> str:
+        return f"Run(step={self.step}, model={type(self.model).__name__}, scores={self.scores})"
+
+
+def make_run(
+    bundle: Bundle, maker: StateMaker, state: TrainState, best: dict | None, progress: Progress, report: Report | None
+) -> Run:
+    # A copy, because a step of the user's will use the state's memory up.
+    variables = unstack_layers(jax.tree.map(jax.numpy.copy, model_variables(state, best, progress)))
+    tokenizer = copy.copy(bundle.tokenizer)
+    if tokenizer:
+        tokenizer.decoding = bundle.decoding
+    return Run(
+        step=progress.step,
+        model=with_fields(bundle.model, scan_layers=bool(maker.training.scan_layers)),
+        variables=variables,
+        tokenizer=tokenizer,
+        state=state,
+        optimizer=maker.optimizer,
+        scores=report.record if report else {},
+        samples=report.samples if report else (),
+    )
+
+
+def restore_run(
+    path: PathLike, *, step: int | None = None, mesh: Mesh | None = None, rules: sharding.Rules | None = None
+) -> Run:
+    """A run's whole state, for your own loop to go on from. It writes nothing.
+
+    Args:
+        path: A run, or its checkpoints.
+        step: A checkpoint to take in place of the last. `variables` are then that step's too.
+        mesh: The devices to split the state over, whichever the run had. Unset, one.
+        rules: How to split it, as in `shardings`.
+    """
+    if rules is not None and mesh is None:
+        raise InputError("rules say how to split the state over a mesh, so pass mesh too")
+    checkpoint = Checkpoint(checkpoints_of(path if "://" in os.fspath(path) else Path(path).expanduser()), step)
+    record = read_record(checkpoint)
+    config, bundle = validated(record["config"]), bundle_of(record, str(checkpoint.path))
+    if config.training.schedule == "linear" and checkpoint.step >= config.training.max_steps:
+        warnings.warn("the run's linear schedule has ended, so its optimizer's rate is 0 from here on", stacklevel=2)
+    optimizer = make_optimizer(config.training, bundle.model.config.d_model)
+    mesh, rules = mesh or mesh_over(jax.local_devices()[:1]), sharding.SHARDING_RULES if rules is None else rules
+    maker = StateMaker(bundle.model, config.training, config.seed, optimizer, mesh, rules)
+    state, best = restore(checkpoint, maker.abstract())
+    return make_run(bundle, maker, state, best if step is None else None, Progress(**record["progress"]), None)

@@ -13,15 +13,14 @@ import optax
 from flax import struct
 from jax.sharding import Mesh
 
-from transformer_jax.data.batching.batches import Batch
+from transformer_jax import registry
 from transformer_jax.errors import InputError
-from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.lora import combine
 from transformer_jax.ops.products import true_precision
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.gathering import gathered_on_use, gathering_again, is_gathered
 from transformer_jax.runtime.mesh import traced_on
-from transformer_jax.tasks.loss import batch_loss
+from transformer_jax.tasks.loss import Loss, count, micro_batch_axes, next_token_loss, with_metrics
 
 
 class TrainState(struct.PyTreeNode):
@@ -57,7 +56,7 @@ class TrainState(struct.PyTreeNode):
 
 
 def make_train_step(
-    model: Transformer,
+    model: Any,
     optimizer: optax.GradientTransformation,
     *,
     label_smoothing: float = 0.1,
@@ -66,12 +65,14 @@ def make_train_step(
     balance_weight: float = 0.01,
     mesh: Mesh | None = None,
     rules: sharding.Rules | None = None,
-) -> Callable[[TrainState, Batch], tuple[TrainState, dict[str, jax.Array]]]:
+    loss: Loss | None = None,
+) -> Callable[[TrainState, Any], tuple[TrainState, dict[str, jax.Array]]]:
     """A jitted `step(state, batch) -> (state, metrics)`, which uses the old state's memory up.
 
-    A batch whose arrays are `[micro_batches, rows, length]` is taken one micro-batch at a time, and gives
-    the update of all its rows together. An update that is not finite is skipped. The metrics are the `loss` for
-    each target token, the number of those `tokens`, the `gradient_norm`, and whether it was `skipped`.
+    A batch is any tree of arrays that the loss takes. One whose `tgt_segments` are `[micro_batches, rows, length]` is
+    taken one micro-batch at a time, and gives the update of all its rows together. An update that is not finite is
+    skipped. The metrics are the `loss` for each target token, the number of those `tokens` (of rows, in a batch
+    without `tgt_segments`), the `gradient_norm`, whether it was `skipped`, and the loss's own.
 
     Args:
         model: How it runs applies. In float32, its products are true float32 ones on every device.
@@ -83,39 +84,50 @@ def make_train_step(
         mesh: The devices to split the batch and the state over.
         rules: How to split the state, as in `shardings`. Unset, an array that lies on the mesh keeps its
             sharding, and the others follow `SHARDING_RULES`.
+        loss: `loss(model, variables, batch, key)` gives the batch's mean loss, or that and a dict of scalar metrics.
+            `key` is for dropout. It gets `label_smoothing` and `balance_weight` if it has such parameters. Unset, the
+            cross-entropy of a `Batch`, or of a dict with its keys.
     """
     if rules is not None and mesh is None:
         raise InputError("rules say how to split the state over a mesh, so pass mesh too")
+    objective = _with_settings(loss or next_token_loss, model, label_smoothing, balance_weight)
 
-    def loss_and_gradient(state: TrainState, placement: Any, micro_batches: Batch, tokens: jax.Array) -> tuple:
+    def metrics_and_gradient(state: TrainState, placement: Any, batch: Any, tokens: jax.Array) -> tuple[dict, dict]:
         key = jax.random.fold_in(jax.random.key(seed), state.step)
         stored = (placement.params, placement.frozen) if mesh else ()
 
-        def share_of_loss(params: dict, batch: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def share_of_loss(params: dict, batch: Any, key: jax.Array) -> tuple[jax.Array, dict]:
             weights = gathered_on_use(model, combine(params, state.frozen), *stored)
-            loss, balances = batch_loss(model, weights, sharding.split_rows(batch, mesh), label_smoothing, key)
-            share = jnp.count_nonzero(batch.tgt_segments) / jnp.maximum(tokens, 1)
-            return share * (loss + balance_weight * sum(balances) / max(1, len(balances))), share * loss
+            value, metrics = objective(model, {"params": weights}, _split_rows(batch, mesh), key)
+            share = count(batch) / jnp.maximum(tokens, 1)
+            # An empty micro-batch's mean may be NaN.
+            return jax.tree.map(lambda mean: jnp.where(share > 0, share * mean, 0), (value, metrics))
 
         # Rematerialised layers gather their weights again anyway.
         gathers = any(map(is_gathered, jax.tree.leaves(stored))) and not getattr(model, "remat", False)
         gradient = jax.grad(gathering_again(share_of_loss) if gathers else share_of_loss, has_aux=True)
+        axes = micro_batch_axes(batch)
+        micro_batches = jax.tree.map(lambda array: array.reshape(-1, *array.shape[axes:]), batch) if axes else None
 
-        def one_micro_batch(number: Any) -> tuple[jax.Array, dict]:
-            batch = jax.tree.map(lambda array: array[number], micro_batches)
-            grads, loss = gradient(state.params, batch, jax.random.fold_in(key, number))
-            return loss, sharding.constrained(grads, placement and placement.params)
+        def one_micro_batch(number: Any) -> tuple[dict, dict]:
+            part = jax.tree.map(lambda array: array[number], micro_batches) if axes else batch
+            grads, metrics = gradient(state.params, part, jax.random.fold_in(key, number))
+            return metrics, sharding.constrained(grads, placement and placement.params)
 
-        count = len(micro_batches.src)
-        if count == 1:
+        parts = len(jax.tree.leaves(micro_batches)[0]) if axes else 1
+        if parts == 1:
             return one_micro_batch(0)
-        zeros = (jnp.zeros(()), optax.tree.zeros_like(state.params))
-        return jax.lax.fori_loop(0, count, lambda n, total: optax.tree.add(total, one_micro_batch(n)), zeros)
 
-    def update(state: TrainState, placement: Any, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
-        tokens = jnp.count_nonzero(batch.tgt_segments)
-        micro_batches = jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), batch)
-        loss, grads = loss_and_gradient(state, placement, micro_batches, tokens)
+        def add(total: dict, number: jax.Array) -> tuple[dict, dict]:
+            metrics, grads = one_micro_batch(number)
+            return optax.tree.add(total, grads), metrics
+
+        grads, shares = jax.lax.scan(add, optax.tree.zeros_like(state.params), jnp.arange(parts))
+        return jax.tree.map(jnp.sum, shares), grads
+
+    def update(state: TrainState, placement: Any, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
+        tokens = count(batch)
+        metrics, grads = metrics_and_gradient(state, placement, batch, tokens)
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
         new = state.replace(params=optax.apply_updates(state.params, updates), opt_state=opt_state)
         if state.average is not None:
@@ -123,18 +135,37 @@ def make_train_step(
             new = new.replace(average=optax.incremental_update(new.params, state.average, 1 - decay))
 
         gradient_norm = _norm(grads)
-        skipped = ~jnp.isfinite(loss + gradient_norm + _norm(updates))
+        skipped = ~jnp.isfinite(metrics["loss"] + gradient_norm + _norm(updates))
         new = optax.tree.where(skipped | (tokens == 0), state.replace(frozen=None), new.replace(frozen=None))
         new = new.replace(step=state.step + 1, frozen=state.frozen)
-        metrics = {"loss": loss, "tokens": tokens, "gradient_norm": gradient_norm, "skipped": skipped}
+        metrics |= {"tokens": tokens, "gradient_norm": gradient_norm, "skipped": skipped}
         return sharding.constrained(new, placement), sharding.replicate(metrics, mesh)
 
     @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
-    def step(state: TrainState, batch: Batch, shardings: tuple = ()) -> tuple[TrainState, dict[str, jax.Array]]:
+    def step(state: TrainState, batch: Any, shardings: tuple = ()) -> tuple[TrainState, dict[str, jax.Array]]:
         with traced_on(mesh), true_precision(getattr(model, "dtype", jnp.float32)):
             return update(state, mesh and jax.tree.unflatten(jax.tree.structure(state), shardings), batch)
 
     return step if mesh is None else _StepOnMesh(step, mesh, rules)
+
+
+def _with_settings(loss: Loss, model: Any, label_smoothing: float, balance_weight: float) -> Callable:
+    settings = registry.named_by(loss, label_smoothing=label_smoothing, balance_weight=balance_weight)
+    for name, value, default in (("label_smoothing", label_smoothing, 0.1), ("balance_weight", balance_weight, 0.01)):
+        if name not in settings and value not in (default, 0):
+            raise InputError(f"{name} has no effect unless your loss has a parameter of that name")
+    if (
+        "balance_weight" not in settings
+        and balance_weight
+        and getattr(getattr(model, "config", None), "num_experts", 1) > 1
+    ):
+        message = 'nothing balances the experts unless your loss adds those that apply(..., mutable="losses") returns'
+        warnings.warn(message, stacklevel=3)
+    return with_metrics(functools.partial(loss, **settings))
+
+
+def _split_rows(batch: Any, mesh: Mesh | None) -> Any:
+    return jax.tree.map(lambda array: sharding.split_rows(array, mesh) if jnp.ndim(array) else array, batch)
 
 
 def _norm(tree: Any) -> jax.Array:
@@ -153,16 +184,16 @@ class _StepOnMesh:
     mesh: Mesh
     rules: sharding.Rules | None
 
-    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
+    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
         return self.jitted(state, batch, self._shardings(state))
 
-    def trace(self, state: TrainState, batch: Batch) -> Any:
+    def trace(self, state: TrainState, batch: Any) -> Any:
         return self.jitted.trace(state, batch, self._shardings(state))
 
-    def lower(self, state: TrainState, batch: Batch) -> Any:
+    def lower(self, state: TrainState, batch: Any) -> Any:
         return self.trace(state, batch).lower()
 
-    def eval_shape(self, state: TrainState, batch: Batch) -> Any:
+    def eval_shape(self, state: TrainState, batch: Any) -> Any:
         return self.jitted.eval_shape(state, batch, self._shardings(state))
 
     def __getattr__(self, name: str) -> Any:

@@ -1,107 +1,252 @@
-"""The training loop: steps, and at their intervals records, validations and checkpoints."""
+"""From a config to a trained model: steps, and at their intervals records, validations and checkpoints."""
 
 import contextlib
 import dataclasses
+import hashlib
+import json
 import math
-import time
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
-from transformer_jax.checkpoints import model_folder
+from transformer_jax import registry
+from transformer_jax.checkpoints import model_folder, run_folder
 from transformer_jax.checkpoints.run_checkpoints import RECORD
+from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.checkpoints.store import CheckpointWriter
-from transformer_jax.config.schema import RunConfig
+from transformer_jax.config.loading import settings_of, validated
+from transformer_jax.config.schema import Training
 from transformer_jax.errors import InputError
-from transformer_jax.model.variants.lora import combine
+from transformer_jax.files import PathLike
 from transformer_jax.progress import log, progress_bar
-from transformer_jax.runtime import hosts
+from transformer_jax.runtime import hosts, memory
+from transformer_jax.runtime.attention_choice import choose_attention
+from transformer_jax.runtime.compiling import CompiledStep
+from transformer_jax.runtime.devices import peak_flops
+from transformer_jax.runtime.mesh import make_mesh
+from transformer_jax.runtime.precision import precision_name, with_fields, with_training_precision
 from transformer_jax.runtime.profiling import profiler
-from transformer_jax.tasks.feeds import Delivery
-from transformer_jax.training.assembly import Assembly
-from transformer_jax.training.callbacks import MetricsLog
-from transformer_jax.training.meter import Meter
-from transformer_jax.training.optimizer import learning_rate
-from transformer_jax.training.run_folder import MODEL
-from transformer_jax.training.start import Blueprint
-from transformer_jax.training.state import Progress, checkpoint_parts
-from transformer_jax.training.validation import Report, Validator
+from transformer_jax.tasks.feed import Feed, IteratorFeed, Loaded
+from transformer_jax.tasks.loss import has_tokens
+from transformer_jax.tasks.task import Report, Task
+from transformer_jax.training.callbacks import Callback, Callbacks, Meter, RecordFiles
+from transformer_jax.training.optimizer import learning_rate, make_optimizer
+from transformer_jax.training.start import Given, Start, find_start, is_finished
+from transformer_jax.training.state import Run, StateMaker, checkpoint_parts, make_run, model_variables, restore
+from transformer_jax.training.step import make_train_step
+from transformer_jax.training.validation import Validator
 
 _MOST_SKIPS_IN_A_ROW = 10
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """`report` is the validation of the run's model; `signal` is the one that interrupted the run."""
+def train(
+    config: Mapping[str, Any] | PathLike,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callback] = (),
+    batches: Iterable | None = None,
+    valid_batches: Iterable | None = None,
+    tokenizer: Any = None,
+) -> Run:
+    """Does what the `train` command does, and returns the `Run`. Call it again to resume.
 
-    step: int
-    report: Report | None = None
-    signal: int | None = None
+    On the main thread, Ctrl-C and SIGTERM save the run, and then raise `KeyboardInterrupt` and `SystemExit`.
+
+    Args:
+        config: A dict of config keys; or a YAML file, a run or its checkpoints.
+        overrides: Values for dotted keys, such as `{"training.max_steps": 100}`.
+        callbacks: Each gets every record of `metrics.jsonl` as a dict, on the first host. One that returns `True`
+            ends the run at that step; one that raises does so too, and its exception follows the last save.
+        batches: Trees of arrays to train on, in place of the task's. The run ends if they do. An iterator's
+            position is saved if it has `get_state` and `set_state`.
+        valid_batches: The same to validate on, once through.
+        tokenizer: One to use and to save, in place of learning one.
+    """
+    own = list(callbacks) if isinstance(callbacks, Iterable) else None
+    if own is None or not all(map(callable, own)):
+        raise InputError("callbacks must be a list of functions, such as [print]")
+    asked, given = validated(settings_of(config, overrides)), Given(batches, valid_batches, tokenizer)
+    mesh = make_mesh(**asked.mesh.model_dump())
+    with hosts.StopRequests(mesh) as stop:
+        if jax.process_count() > 1:
+            stop.listen()  # One process that died while they start would leave the others waiting.
+        with run_folder.claimed(asked.folder, asked.checkpoint_dir), memory.explained_failures():
+            start, weights = find_start(asked, given)
+            if start.is_finished:
+                return _finished_run(start, mesh)
+            trainer = Trainer(start, weights, open_feed(start, given, mesh, asked.folder / "cache"), given, mesh)
+            del weights  # They are on the devices now, and need no room on the host.
+            return trainer.run(own, stop)
 
 
-def is_finished(config: RunConfig, progress: Progress) -> bool:
-    return progress.step >= config.training.max_steps or progress.stale >= (config.validation.patience or math.inf)
+def open_feed(start: Start, given: Given, mesh: Mesh, cache_dir: Path) -> Feed:
+    """`cache_dir` serves if the config names none."""
+    record = start.record()
+    shared = [record["description"], record["corpora"], *(record["config"][name] for name in ("seed", "training"))]
+    hosts.require_agreement(hashlib.sha256(json.dumps(shared).encode()).hexdigest(), "config, text or tokenizer")
+    if given.batches is not None:
+        return IteratorFeed(given.batches, mesh)
+    named = start.config.data.cache_dir
+    return start.task.feed(start.bundle, mesh, start.progress.step, Path(named).expanduser() if named else cache_dir)
 
 
-class Loop:
-    """`record` is the part of each checkpoint's record that never changes."""
+def fit_to_device(model: Any, training: Training, mesh: Mesh, lengths: Sequence[tuple[int, int]]) -> tuple[Any, str]:
+    """The model as it will run, and words that say how."""
+    how, device = {"remat": training.remat, "scan_layers": bool(training.scan_layers)}, jax.local_devices()[0]
+    if lacking := [name for name, is_on in how.items() if is_on and not hasattr(model, name)]:
+        raise InputError(f"training.{lacking[0]} needs a field of that name, which {type(model).__name__} lacks")
+    model = with_training_precision(model, training.precision, device)
+    backend, attention = choose_attention(model, training.attention, mesh, device, lengths)
+    words = f"{precision_name(model)}, {attention}" + ", scanned layers" * how["scan_layers"]
+    return with_fields(model, attention_backend=backend, **how), words
 
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        parts: Assembly,
-        record: dict,
-        validator: Validator | None,
-        meter: Meter,
-        metrics_log: MetricsLog | None,
-        writer: CheckpointWriter,
-    ) -> None:
-        self.config, self.bundle, self.progress = blueprint.config, blueprint.bundle, blueprint.progress
-        self.parts, self.record, self.validator = parts, record, validator
-        self.meter, self.metrics_log, self.writer = meter, metrics_log, writer
+
+class Trainer:
+    """Making one compiles the step and puts the state on the devices, and writes nothing. `run` trains.
+
+    Attributes:
+        best: The best weights so far.
+        summary: A line for the model, and one for each shape of the batches.
+    """
+
+    def __init__(self, start: Start, weights: dict | None, feed: Feed, given: Given, mesh: Mesh) -> None:
+        self.start, self.config, self.progress = start, start.config, dataclasses.replace(start.progress)
+        self.mesh, self.maker, training = mesh, _state_maker(start, mesh), start.config.training
+        model, how = fit_to_device(start.bundle.model, training, mesh, feed.lengths)
+        axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+        devices = f"{mesh.size} x {jax.devices()[0].device_kind} ({axes})"
+        self.summary = {"Model": f"{count_weights(model):,} parameters on {devices}; {how}"}
+        log.info("Model: %s", self.summary["Model"])
+
+        like = self.maker.abstract()
+        if training.scan_layers:  # The state and the best weights are copied into the other form to be saved.
+            needed = 2 * memory.bytes_on_a_device((like, like.params))
+            memory.check_memory(needed, "saving scanned layers", "set training.scan_layers=false, or raise mesh.fsdp")
+        step = make_train_step(
+            model,
+            self.maker.optimizer,
+            label_smoothing=training.label_smoothing,
+            seed=start.config.seed,
+            average_decay=training.average_decay or 0.0,
+            balance_weight=training.balance_weight,
+            mesh=mesh,
+            loss=registry.look_up("loss", training.loss) if training.loss else start.task.loss,
+        )
+        log.info("Compiling the step")
+        with progress_bar("Compiling", None):
+            self.step = CompiledStep(step, model, like)
+            self.feed = feed.compiled_for(self.step, _share_of_memory(start))
+            checkpoint = start.checkpoint
+            self.state, self.best = restore(checkpoint, like) if checkpoint else (self.maker.fresh(like, weights), None)
+        for name, text in self.feed.summary().items():
+            self.summary[name] = text
+            log.info("%s: %s", name, text)
+
+        start.task.check_model(start.bundle._replace(variables=self.state.variables))
+        self.validator = self._validator(given)
+        self._record = start.record()
+        self._record["config"]["training"]["micro_batch_tokens"] = self.feed.micro_batch_tokens
         self._skips_in_a_row, self._note, self._model_step = 0, "", -1
-        self._has_checkpoint = self.progress.step > 0
+        self._saved_step, self._validated_step = self.progress.step, self.progress.step
         self._report: Report | None = None
 
-    def run(self, stop: hosts.StopRequests) -> Outcome:
+    def _validator(self, given: Given) -> Validator | None:
+        start, batches = self.start, given.valid_batches
+        if batches is None:
+            batches = start.task.validation_set(start.bundle, self.mesh, self.feed.slots_in_a_micro_batch)
+        if batches is None:
+            if self.config.validation.patience:
+                raise InputError("validation.patience needs data.valid or data.split.valid, or validation batches")
+            if type(start.task).scores is not Task.scores:
+                raise InputError(f"the task {self.config.task} has scores, which need valid_batches too")
+            return None
+        validator = Validator(start.task, start.bundle, batches, self.mesh, self.config.validation)
+        validator.require_the_metric(self.state.variables)
+        end = "lowest" if validator.lower_is_better else "highest"
+        log.info("The model will be the weights with the %s valid_%s", end, validator.metric)
+        return validator
+
+    def run(self, callbacks: Sequence[Callback], stop: hosts.StopRequests) -> Run:
         config, progress = self.config, self.progress
-        unread = None
-        stop.listen()
+        if self.start.checkpoint:
+            log.info("Resuming from step %d", progress.step)
+        run_folder.write_setup(config.folder, self._record["config"], self.start.bundle)
+        with contextlib.ExitStack() as stack:
+            self._writer = stack.enter_context(CheckpointWriter(config.checkpoint_dir, config.checkpoint.keep))
+            files = None
+            if hosts.is_leader():
+                self.start.task.write_files(config.folder)
+                files = stack.enter_context(contextlib.closing(RecordFiles(config.folder, progress.step)))
+            self._callbacks, self._has_callbacks = Callbacks(files, callbacks), hosts.leader_says(bool(callbacks))
+            peak = peak_flops(jax.local_devices()[0], config.training.peak_tflops)
+            self._meter = Meter(peak and peak * self.mesh.size)
+            stop.listen()
+            received = self._take_steps(stop)
+        if received:
+            log.info("Saved step %d. The same command resumes from there.", progress.step)
+            raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
+        if self._callbacks.failure:
+            raise self._callbacks.failure
+        log.info("The model is in %s", config.folder / run_folder.MODEL)
+        return make_run(self.start.bundle, self.maker, self.state, self.best, progress, self._report)
+
+    def _take_steps(self, stop: hosts.StopRequests) -> int | None:
+        """Until the run ends or a signal comes, which it returns."""
+        config, progress, unread = self.config, self.progress, None
         with (
             progress_bar("Training", config.training.max_steps, progress.step) as show,
-            contextlib.closing(self.parts.feed.stream(progress.position)) as deliveries,
+            contextlib.closing(self.feed.stream(progress.position)) as stream,
             profiler(config.folder / "profile", config.training.profile_step) as before_update,
         ):
-            while True:
-                before_update(progress.step + 1, self.parts.state)
-                delivery = next(deliveries)
-                self.parts.state, metrics = self.parts.step(self.parts.state, delivery.batch)
-                progress.step, progress.position = progress.step + 1, delivery.after
+            for self._loaded in stream:
+                before_update(progress.step + 1, self.state)
+                with self._meter.paused():
+                    self.step.program_for(self._loaded.batch)
+                self.state, metrics = self.step(self.state, self._loaded.batch)
+                progress.step += 1
                 # The last step's metrics are read only now, so the devices always have work queued.
                 if unread:
                     self._read(*unread)
-                unread = (progress.step, metrics, delivery)
+                unread = (progress.step, metrics, self._loaded)
                 show(progress.step, self._note)
 
-                signal = stop.signal()
+                received = stop.signal()
+                calls_back = self._has_callbacks and progress.step % config.training.log_every == 0
                 validates = self.validator and progress.step % config.validation.every_steps == 0
                 saves = progress.step % config.checkpoint.every_steps == 0
-                if signal or validates or saves or is_finished(config, progress):
+                if received or calls_back or validates or saves or is_finished(config, progress):
                     self._read(*unread)
-                    unread, paused = None, time.perf_counter()
-                    if validates:
-                        self._validate_on_schedule()
-                    if is_finished(config, progress):
-                        return self._finish()
-                    if saves or signal:
-                        self._save()
-                    if signal:
-                        return Outcome(progress.step, signal=signal)
-                    self.meter.discount(time.perf_counter() - paused)
+                    unread = None
+                    with self._meter.paused():
+                        if validates:
+                            self._validate_on_schedule()
+                        if is_finished(config, progress) or self._is_asked_to_stop():
+                            self._finish()
+                            return None
+                        if saves or received:
+                            self._save()
+                    if received:
+                        return received
+        if progress.step == self.start.progress.step:
+            raise InputError(f"there is no batch for step {progress.step + 1}: the iterator is empty or used up")
+        if unread:
+            self._read(*unread)
+        if self._meter.has_steps:
+            self._log_training(progress.step, self._loaded)
+        log.warning("the batches have ended at step %d, before training.max_steps", progress.step)
+        self._finish()
+        return None
 
-    def _read(self, step: int, metrics: dict, delivery: Delivery) -> None:
+    def _is_asked_to_stop(self) -> bool:
+        return self._has_callbacks and hosts.leader_says(self._callbacks.asked_to_stop)
+
+    def _read(self, step: int, metrics: dict, loaded: Loaded) -> None:
         training = self.config.training
-        skipped = self.meter.add(metrics, delivery.source_tokens, delivery.target_tokens)
+        skipped = self._meter.add(metrics, loaded.flops)
         self.progress.skipped += skipped
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or (step == training.max_steps and self._skips_in_a_row > 1):
@@ -113,73 +258,94 @@ class Loop:
         if skipped:
             log.warning("step %d: the loss or the update is not finite, so it is skipped", step)
         if step % training.log_every == 0 or step == training.max_steps:
-            rate = learning_rate(training, self.bundle.model.config.d_model, max(1, step - self.progress.skipped))
-            record = self.meter.record() | {"learning_rate": float(rate), "epoch": delivery.after.epoch}
-            self._note = f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s"
-            minutes = (training.max_steps - step) * delivery.target_tokens / record["tokens_per_second"] / 60
-            log.info("step %d of %d: %s, about %.0f min left", step, training.max_steps, self._note, minutes)
-            self._log(step, record)
+            self._log_training(step, loaded)
 
-    def _log(self, step: int, record: dict[str, Any]) -> None:
-        if self.metrics_log:
-            self.metrics_log.write({"step": step, "time": time.time(), **record})
+    def _log_training(self, step: int, loaded: Loaded) -> None:
+        training, unit = self.config.training, "tokens" if has_tokens(loaded.batch) else "rows"
+        record, seconds = self._meter.record(unit)
+        rate = learning_rate(training, self.start.bundle.model.config.d_model, max(1, step - self.progress.skipped))
+        record |= {"learning_rate": float(rate)} | ({} if loaded.epoch is None else {"epoch": loaded.epoch})
+        self._note = f"loss {record['loss']:.3f}, {record[f'{unit}_per_second']:,.0f} {unit}/s"
+        minutes = (training.max_steps - step) * seconds / 60
+        log.info("step %d of %d: %s, about %.0f min left", step, training.max_steps, self._note, minutes)
+        self._callbacks(step, record)
 
     def _validate(self, *, last: bool) -> tuple[Report, bool]:
         """The latest weights' report, and whether they beat the best."""
         assert self.validator
-        by_bleu, progress = self.config.validation.metric == "bleu", self.progress
-        report = self.validator(self.parts.state.variables, translate=by_bleu or last)
-        self._log(progress.step, report.record)
-        bleu = f", BLEU {report.record['valid_bleu']:.2f}" if "valid_bleu" in report.record else ""
-        log.info("step %d: validation loss %.3f%s", progress.step, report.record["valid_loss"], bleu)
-        score = self._score(report)
+        progress, report = self.progress, self.validator(self.state.variables, slow=last)
+        self._callbacks(progress.step, report.record)
+        self._validated_step = progress.step
+        log.info("step %d: validation %s", progress.step, report.describe())
+        score = self.validator.score(report)
         return report, math.isfinite(score) and (progress.best_score is None or score > progress.best_score)
 
-    def _score(self, report: Report) -> float:
-        return report.record["valid_bleu"] if self.config.validation.metric == "bleu" else -report.record["valid_loss"]
-
     def _validate_on_schedule(self) -> None:
+        assert self.validator
         progress = self.progress
         report, improved = self._validate(last=progress.step == self.config.training.max_steps)
         progress.stale = 0 if improved else progress.stale + 1
         if improved:
-            progress.best_score, progress.best_step, self._report = self._score(report), progress.step, report
-            self.parts.best = jax.tree.map(jax.numpy.copy, self.parts.state.average or self.parts.state.params)
+            progress.best_score, progress.best_step, self._report = self.validator.score(report), progress.step, report
+            self.best = jax.tree.map(jax.numpy.copy, self.state.average or self.state.params)
 
-    def _finish(self) -> Outcome:
+    def _finish(self) -> None:
         progress, latest_wins = self.progress, False
-        if progress.step < self.config.training.max_steps:
+        if progress.stale >= (self.config.validation.patience or math.inf):
             log.info("Stopping early: the best of the validations is still that of step %s", progress.best_step)
-        elif self.validator and progress.step % self.config.validation.every_steps:
+        if self.validator and self._validated_step != progress.step:
             # This one leaves the best and the patience alone, so a run that goes on equals one that never stopped.
             report, latest_wins = self._validate(last=True)
             self._report = report if latest_wins else self._report
-        self._save(latest_wins)
-        if self.validator and not (self._report and self._report.samples):
-            self._report = self.validator(self._model_variables(), translate=True)
-        return Outcome(progress.step, self._report)
-
-    def _model_variables(self) -> dict:
-        if self.parts.best and self.progress.best_is_model:
-            return {"params": combine(self.parts.best, self.parts.state.frozen)}
-        return self.parts.state.variables
+        if latest_wins or self._saved_step != progress.step:  # Batches may end just after a save.
+            self._save(latest_wins)
+        if self.validator and (self._report is None or self._report.lacks_slow_scores):
+            self._report = self.validator(model_variables(self.state, self.best, progress), slow=True)
 
     def _save(self, latest_wins: bool = False) -> None:
-        progress = self.progress
-        progress.best_is_model = self.parts.best is not None and not latest_wins
-        saved = dataclasses.asdict(progress) | {"position": list(progress.position)}
-        parts = checkpoint_parts(self.parts.state, self.parts.best) | {RECORD: self.record | {"progress": saved}}
+        progress, has_checkpoint = self.progress, self._saved_step > 0
+        progress.best_is_model = self.best is not None and not latest_wins
+        progress.position = self.feed.to_save(self._loaded.position)
+        record = self._record | {"progress": dataclasses.asdict(progress)}
         # The model folder is never older than the latest checkpoint, and never exists without one.
-        if self._has_checkpoint:
+        if has_checkpoint:
             self._save_model()
-        self.writer.save(progress.step, parts)
-        if not self._has_checkpoint:
-            self.writer.wait()
+        self._writer.save(
+            progress.step, checkpoint_parts(self.state, self.best) | {RECORD: record}, self._saved_step == progress.step
+        )
+        if not has_checkpoint:
+            self._writer.wait()
             self._save_model()
-        self._has_checkpoint = True
+        self._saved_step = progress.step
 
     def _save_model(self) -> None:
         step = self.progress.best_step if self.progress.best_is_model else self.progress.step
         if step != self._model_step:
-            model_folder.save(self.config.folder / MODEL, *self.bundle._replace(variables=self._model_variables()))
+            variables = model_variables(self.state, self.best, self.progress)
+            model_folder.save(self.config.folder / run_folder.MODEL, *self.start.bundle._replace(variables=variables))
             self._model_step = step or 0
+
+
+def _state_maker(start: Start, mesh: Mesh) -> StateMaker:
+    config, model = start.config, start.bundle.model
+    return StateMaker(model, config.training, config.seed, make_optimizer(config.training, model.config.d_model), mesh)
+
+
+def _share_of_memory(start: Start) -> float | None:
+    """A size that is given stands. One that a run has trained with stands if it can, for dropout follows it."""
+    if start.micro_batch_is_given:
+        return None
+    # A new run leaves room for the best weights, validation and saving; on a CPU, for the corpus and the system too.
+    return 1.0 if start.checkpoint else 0.5 if jax.default_backend() == "cpu" else 0.75
+
+
+def _finished_run(start: Start, mesh: Mesh) -> Run:
+    assert start.checkpoint
+    config, step, maker = start.config, start.progress.step, _state_maker(start, mesh)
+    key = "training.max_steps" if step >= config.training.max_steps else "validation.patience"
+    log.info("%s is already finished, at step %d; raise %s to go on", config.output_dir, step, key)
+    run = make_run(start.bundle, maker, *restore(start.checkpoint, maker.abstract()), start.progress, None)
+    if hosts.leader_says(not (config.folder / run_folder.MODEL).exists()):
+        run_folder.write_setup(config.folder, start.record()["config"], start.bundle)
+        model_folder.save(config.folder / run_folder.MODEL, *start.bundle._replace(variables=run.variables))
+    return run

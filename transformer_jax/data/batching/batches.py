@@ -1,15 +1,13 @@
 """An endless, seeded stream of packed batches that can start again from any point."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
 from transformer_jax.data.batching.packing import LENGTH_MULTIPLE, BatchShape, choose_shape, choose_short_shape, pack
-from transformer_jax.data.tokenizers.base import BaseTokenizer, refuse_one_string
-from transformer_jax.errors import InputError
 
 # An epoch is packed one window at a time, so that starting or resuming never waits for all of it.
 _WINDOW_PAIRS = 65_536
@@ -19,13 +17,14 @@ _WINDOW_BATCHES = 64
 class Batch(NamedTuple):
     """Rows of several pairs each. Segments number a row's pairs from 1, and are 0 on padding.
 
-    `labels` are the targets, and `tgt` is the decoder's input: each target shifted right by one.
+    `labels` are the targets, and `tgt` is the decoder's input: each target shifted right by one. For a language
+    model, `src` and `src_segments` are None.
     """
 
-    src: np.ndarray
+    src: Any
     tgt: np.ndarray
     labels: np.ndarray
-    src_segments: np.ndarray
+    src_segments: Any
     tgt_segments: np.ndarray
 
 
@@ -64,7 +63,9 @@ class Batcher:
         weights: Sequence[float] | None = None,
         shortest_row: int | None = None,
         length_multiple: int = LENGTH_MULTIPLE,
+        decoder_only: bool = False,
     ) -> None:
+        self.decoder_only = decoder_only
         self._corpora, self._start_id, self._seed = corpora, start_id, seed
         sizes = np.array([len(corpus) for corpus in corpora])
         self._firsts = np.cumsum(sizes) - sizes
@@ -95,9 +96,10 @@ class Batcher:
 
     def build(self, pairs: np.ndarray, shape: BatchShape) -> Batch:
         """The arrays for some rows of a plan."""
-        src, src_segments = self._fill(
-            pairs, [c.source for c in self._corpora], self._source_lengths, shape.source_length
-        )
+        src = src_segments = None
+        if not self.decoder_only:
+            sources = [corpus.source for corpus in self._corpora]
+            src, src_segments = self._fill(pairs, sources, self._source_lengths, shape.source_length)
         labels, tgt_segments = self._fill(
             pairs, [c.target for c in self._corpora], self._target_lengths, shape.target_length
         )
@@ -108,7 +110,7 @@ class Batcher:
     def count_tokens(self, pairs: np.ndarray) -> tuple[int, int]:
         """The real source and target tokens in some rows of a plan."""
         real = pairs[pairs >= 0]
-        return int(self._source_lengths[real].sum()), int(self._target_lengths[real].sum())
+        return 0 if self.decoder_only else int(self._source_lengths[real].sum()), int(self._target_lengths[real].sum())
 
     def _random(self, *purpose: int) -> np.random.RandomState:
         # Unlike `Generator`, `RandomState` gives the same stream in every version of NumPy.
@@ -179,29 +181,3 @@ def _deal(rows: np.ndarray, shape: BatchShape, random: np.random.RandomState) ->
 def top_up(pairs: np.ndarray, rows: int) -> np.ndarray:
     """Some rows of a plan, then empty ones up to `rows`."""
     return np.pad(pairs, [(0, rows - len(pairs)), (0, 0)], constant_values=-1)
-
-
-def make_batches(
-    sources: Iterable[str],
-    targets: Iterable[str],
-    tokenizer: BaseTokenizer,
-    *,
-    batch_tokens: int = 4096,
-    max_length: int = 256,
-    seed: int = 0,
-) -> Iterator[Batch]:
-    """Packed batches of one shape, for ever, shuffled anew in each epoch.
-
-    A batch has at most `batch_tokens` target slots. Pairs with an empty side, or a side of more than
-    `max_length` tokens, are left out.
-    """
-    refuse_one_string(sources)
-    refuse_one_string(targets)
-    sources, targets = list(sources), list(targets)
-    if len(sources) != len(targets):
-        raise InputError(f"there are {len(sources)} sources but {len(targets)} targets")
-    corpus, _ = EncodedCorpus.from_text(zip(sources, targets, strict=True), tokenizer).trainable(max_length, tokenizer)
-    if not len(corpus):
-        raise InputError(f"no pair has text on both sides and at most max_length ({max_length}) tokens")
-    batcher = Batcher([corpus], batch_tokens, tokenizer.start_id, seed)
-    return (batcher.build(pairs, shape) for pairs, shape, _ in batcher.plan())

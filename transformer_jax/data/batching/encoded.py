@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -39,15 +40,31 @@ class Sentences:
     def select(self, which: np.ndarray) -> "Sentences":
         return Sentences(self.ids, self.starts[which], self.lengths[which])
 
+    def in_windows(self, length: int) -> "Sentences":
+        """A longer sentence becomes several, in which each of its tokens stands once."""
+        counts = -(-self.lengths // length)
+        skipped = length * (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
+        left = np.repeat(self.lengths, counts) - skipped
+        return Sentences(self.ids, np.repeat(self.starts, counts) + skipped, np.minimum(left, length).astype(np.int32))
+
 
 @dataclasses.dataclass(frozen=True)
 class EncodedCorpus:
+    """A language model's texts stand on both sides, so that they are packed as pairs are."""
+
     source: Sentences
     target: Sentences
 
     @classmethod
-    def from_text(cls, pairs: Iterable[tuple[str, str]], tokenizer: BaseTokenizer) -> "EncodedCorpus":
+    def from_text(
+        cls, pairs: Iterable[tuple[str, str]], tokenizer: BaseTokenizer, decoder_only: bool = False
+    ) -> "EncodedCorpus":
         pairs = list(pairs)
+        if decoder_only:
+            texts = Sentences.from_lists(
+                [[*ids, tokenizer.eos_id] for ids in tokenizer.encode_plain(text for _, text in pairs)]
+            )
+            return cls(texts, texts)
         sources = tokenizer.encode_all(source for source, _ in pairs)
         targets = tokenizer.encode_all((target for _, target in pairs), target=True)
         return cls(Sentences.from_lists(sources), Sentences.from_lists(targets))
@@ -55,9 +72,12 @@ class EncodedCorpus:
     def __len__(self) -> int:
         return len(self.source.lengths)
 
-    def trainable(self, max_length: int, tokenizer: BaseTokenizer, max_ratio: float | None = None) -> "Trainable":
-        source = self.source.lengths - len(tokenizer.encode(""))
-        target = self.target.lengths - len(tokenizer.encode_target(""))
+    def trainable(
+        self, max_length: int, tokenizer: BaseTokenizer | None, max_ratio: float | None = None
+    ) -> "Trainable":
+        """A side is empty if it has only the tokenizer's special tokens."""
+        source = self.source.lengths - (len(tokenizer.encode("")) if tokenizer else 0)
+        target = self.target.lengths - (len(tokenizer.encode_target("")) if tokenizer else 0)
         faults = {
             "with an empty side": np.minimum(source, target) <= 0,
             f"of more than {max_length} tokens": np.maximum(self.source.lengths, self.target.lengths) > max_length,
@@ -70,6 +90,14 @@ class EncodedCorpus:
             dropped[reason], kept = int((kept & faulty).sum()), kept & ~faulty
         return Trainable(EncodedCorpus(self.source.select(kept), self.target.select(kept)), dropped)
 
+    def in_windows(self, max_length: int, shortest: int = 2) -> "Trainable":
+        """A language model's texts that have `shortest` tokens or more, with the long ones split."""
+        kept = self.target.lengths >= shortest
+        windows = self.target.select(kept).in_windows(max_length)
+        return Trainable(
+            EncodedCorpus(windows, windows), {"blank": int((~kept).sum())}, f"texts of up to {max_length} tokens"
+        )
+
     def cut(self, max_length: int) -> "EncodedCorpus":
         """Every pair, with no side longer than `max_length`."""
         sides = (self.source, self.target)
@@ -81,17 +109,23 @@ class Trainable(NamedTuple):
 
     kept: EncodedCorpus
     dropped: dict[str, int]
+    unit: str = "pairs"
 
     def __str__(self) -> str:
         reasons = " and ".join(f"{count} {reason}" for reason, count in self.dropped.items())
-        return f"kept {len(self.kept)} pairs; dropped {reasons}"
+        return f"kept {len(self.kept)} {self.unit}; dropped {reasons}"
 
 
 def encode_cached(
-    corpus: Corpus, tokenizer: BaseTokenizer, cache_dir: Path, on_progress: Callable[[int], None] = lambda done: None
+    corpus: Corpus,
+    tokenizer: BaseTokenizer,
+    cache_dir: Path,
+    on_progress: Callable[[int], None] = lambda done: None,
+    decoder_only: bool = False,
 ) -> EncodedCorpus:
     """Tokenizes `corpus` unless the cache holds this text under this tokenizer, and maps it into memory."""
-    key = f"{_CACHE_VERSION} {corpus.fingerprint} {tokenizer.fingerprint}"
+    key = f"{_CACHE_VERSION} {corpus.fingerprint} {tokenizer.fingerprint}" + " decoder-only" * decoder_only
+    sides = ("target",) if decoder_only else ("source", "target")
     folder = cache_dir / hashlib.sha256(key.encode()).hexdigest()[:32]
     dtypes = {"ids": np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4"), "lengths": np.dtype("<i4")}
     if not folder.exists():
@@ -99,28 +133,34 @@ def encode_cached(
         with filelock.FileLock(folder.with_suffix(".lock")):
             if not folder.exists():  # Another process may have built it while this one waited.
                 with staged(folder) as draft:
-                    _write(corpus, tokenizer, draft, dtypes, on_progress)
+                    encode = functools.partial(EncodedCorpus.from_text, tokenizer=tokenizer, decoder_only=decoder_only)
+                    _write(corpus, encode, draft, sides, dtypes, on_progress)
 
     def mapped(side: str, part: str) -> np.ndarray:
         return np.asarray(np.memmap(folder / f"{side}.{part}", dtypes[part], mode="r"))
 
-    sides = ("source", "target")
-    return EncodedCorpus(*(Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides))
+    found = [Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides]
+    return EncodedCorpus(found[0], found[-1])
 
 
 def _write(
-    corpus: Corpus, tokenizer: BaseTokenizer, folder: Path, dtypes: dict, on_progress: Callable[[int], None]
+    corpus: Corpus,
+    encode: Callable,
+    folder: Path,
+    sides: Sequence[str],
+    dtypes: dict,
+    on_progress: Callable[[int], None],
 ) -> None:
     folder.mkdir()
     with contextlib.ExitStack() as stack:
         files = {
             (side, part): stack.enter_context((folder / f"{side}.{part}").open("wb"))
-            for side in ("source", "target")
+            for side in sides
             for part in dtypes
         }
         pairs, done = iter(corpus), 0
         while chunk := list(itertools.islice(pairs, _PAIRS_A_CHUNK)):
-            encoded = EncodedCorpus.from_text(chunk, tokenizer)
+            encoded = encode(chunk)
             for (side, part), file in files.items():
                 file.write(getattr(getattr(encoded, side), part).astype(dtypes[part]).tobytes())
             done += len(chunk)

@@ -11,20 +11,17 @@ import yaml
 
 from transformer_jax.checkpoints.description import FORMAT_VERSION, Bundle
 from transformer_jax.checkpoints.run_checkpoints import RUN_MARKER, checkpoints_of
-from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.tokenizers.learned import FILE_NAME
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
 from transformer_jax.runtime import hosts
-from transformer_jax.training.callbacks import METRICS
 
-MODEL = "model"
+MODEL, METRICS = "model", "metrics.jsonl"
 _CONFIG = "config.yaml"
 
 
 @contextlib.contextmanager
-def claimed(config: RunConfig) -> Iterator[None]:
-    folder = config.folder
+def claimed(folder: Path, checkpoint_dir: str) -> Iterator[None]:
     if not hosts.is_leader():
         yield
         return
@@ -34,8 +31,8 @@ def claimed(config: RunConfig) -> Iterator[None]:
         locks.enter_context(_lock(folder / ".lock", folder))
         if is_new:
             locks.callback(_remove_if_unused, folder)
-        if "://" not in config.checkpoint_dir:
-            store = Path(config.checkpoint_dir).expanduser().resolve()
+        if "://" not in checkpoint_dir:
+            store = Path(checkpoint_dir).expanduser().resolve()
             locks.enter_context(_lock(store.with_name(f".{store.name}.lock"), store))
         yield
 
@@ -65,21 +62,21 @@ def _lock(path: Path, guarded: Path) -> contextlib.AbstractContextManager:
         raise InputError(f"cannot write to {guarded}: {error.strerror}") from error
 
 
-def refuse_to_replace_a_model(config: RunConfig) -> None:
+def refuse_to_replace_a_model(folder: Path, checkpoint_dir: str) -> None:
     """For a run that found no checkpoint. A model is written only after one, so they must have gone missing."""
-    if hosts.leader_says((config.folder / MODEL).exists()):
+    if hosts.leader_says((folder / MODEL).exists()):
         raise InputError(
-            f"{config.folder} has a trained model, but {config.checkpoint_dir} has no checkpoint to resume from; "
+            f"{folder} has a trained model, but {checkpoint_dir} has no checkpoint to resume from; "
             "set checkpoint.dir to where they are, or choose a new output_dir"
         )
 
 
-def write_setup(config: RunConfig, settings: dict, bundle: Bundle) -> None:
+def write_setup(folder: Path, settings: dict, bundle: Bundle) -> None:
     """Writes what does not change during a run: the resolved config and the tokenizer."""
     if not hosts.is_leader():
         return
     marker = {"format_version": FORMAT_VERSION, "checkpoints": settings["checkpoint"]["dir"]}
-    write_whole(config.folder / RUN_MARKER, json.dumps(marker).encode())
-    write_whole(config.folder / _CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
+    write_whole(folder / RUN_MARKER, json.dumps(marker).encode())
+    write_whole(folder / _CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
     for name, content in (bundle.tokenizer.files() if bundle.tokenizer else {}).items():
-        write_whole(config.folder / name, content)
+        write_whole(folder / name, content)

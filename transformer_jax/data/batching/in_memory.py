@@ -1,0 +1,97 @@
+"""Packed batches of texts or ids that the user holds in memory."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from transformer_jax.data.batching.batches import Batch, Batcher, Position
+from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
+from transformer_jax.data.tokenizers.base import BaseTokenizer, refuse_one_string
+from transformer_jax.errors import InputError
+
+Side = Iterable[str] | Iterable[Sequence[int]]
+
+
+def make_batches(
+    sources: Side | None,
+    targets: Side,
+    tokenizer: BaseTokenizer | None,
+    *,
+    batch_tokens: int = 4096,
+    max_length: int = 256,
+    seed: int = 0,
+    start_id: int | None = None,
+    start_step: int = 0,
+) -> Iterator[Batch]:
+    """Packed batches of one shape, for ever, shuffled anew in each epoch.
+
+    A batch has at most `batch_tokens` target slots. Pairs with an empty side, or a side of more than
+    `max_length` tokens, are left out. The iterator has `get_state` and `set_state`, so `train` saves its position.
+
+    Args:
+        sources, targets: Texts, or rows of ids, which are taken as they are and so need their end token. With
+            `sources=None`, the batches are a language model's, and a longer text is split.
+        tokenizer: It may be None if all are ids.
+        start_id: The decoder's first input. Unset, the tokenizer's.
+        start_step: How many batches to leave out first, such as a restored state's `step`.
+    """
+    if start_id is None and tokenizer is None:
+        raise InputError("without a tokenizer, pass start_id, the decoder's first input")
+    if start_step < 0:
+        raise InputError(f"start_step must not be negative, but is {start_step}")
+    if sources is None:
+        texts = _encoded(targets, tokenizer, "text")
+        corpus = EncodedCorpus(texts, texts).in_windows(min(max_length, batch_tokens), shortest=1).kept
+    else:
+        pairs = EncodedCorpus(_encoded(sources, tokenizer, "source"), _encoded(targets, tokenizer, "target"))
+        if len(pairs) != len(pairs.target.lengths):
+            raise InputError(f"there are {len(pairs)} sources but {len(pairs.target.lengths)} targets")
+        corpus = pairs.trainable(max_length, None).kept
+    if not len(corpus):
+        raise InputError(f"no pair has text on both sides and at most max_length ({max_length}) tokens")
+    first_id = tokenizer.start_id if tokenizer and start_id is None else start_id or 0
+    return _Batches(Batcher([corpus], batch_tokens, first_id, seed, decoder_only=sources is None), int(start_step))
+
+
+class _Batches(Iterator[Batch]):
+    def __init__(self, batcher: Batcher, start_step: int) -> None:
+        self._batcher, self._plans, self._position = batcher, batcher.plan(), Position()
+        for plan in itertools.islice(self._plans, start_step):
+            self._position = plan.after
+
+    def __next__(self) -> Batch:
+        pairs, shape, self._position = next(self._plans)
+        return self._batcher.build(pairs, shape)
+
+    def get_state(self) -> dict[str, int]:
+        return self._position._asdict()
+
+    def set_state(self, state: dict[str, int]) -> None:
+        self._position = Position(**state)
+        self._plans = self._batcher.plan(self._position)
+
+
+def _encoded(side: Any, tokenizer: BaseTokenizer | None, role: str) -> Sentences:
+    """A blank text has no ids, not even the special ones."""
+    refuse_one_string(side)
+    rows = list(side)
+    if not all(isinstance(row, str) for row in rows):
+        return Sentences.from_lists([_checked_ids(row, tokenizer, f"{role} {n}") for n, row in enumerate(rows)])
+    if tokenizer is None:
+        raise InputError(f"the {role}s are not ids, so they need a tokenizer")
+    if role == "text":
+        blank, *ids = ([*ids, tokenizer.eos_id] for ids in tokenizer.encode_plain(["", *rows]))
+    else:
+        blank, *ids = tokenizer.encode_all(["", *rows], target=role == "target")
+    return Sentences.from_lists([row if len(row) > len(blank) else [] for row in ids])
+
+
+def _checked_ids(row: Any, tokenizer: BaseTokenizer | None, name: str) -> list[int]:
+    ids, limit = np.asarray(row), tokenizer.vocab_size if tokenizer else 2**31
+    if isinstance(row, str):
+        raise InputError(f"{name} is text, but others are not; give each side as all texts or all ids")
+    if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= limit)):
+        raise InputError(f"{name} must be a text, or a row of ids from 0 to {limit - 1}, not {row!r:.60}")
+    return ids.tolist()

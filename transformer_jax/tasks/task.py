@@ -1,0 +1,104 @@
+"""What the trainer asks of a task."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+from jax.sharding import Mesh
+
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.config.defaults import completed
+from transformer_jax.config.schema import RunConfig
+from transformer_jax.errors import InputError
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.tasks.corpora import Corpora
+from transformer_jax.tasks.feed import Feed, IteratorFeed
+
+_TITLES = {"bleu": "BLEU", "chrf": "chrF"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A validation. `samples` are a few sources, each with its translation and its reference."""
+
+    record: dict[str, Any]
+    samples: Sequence[tuple[str, str, str]] = ()
+    lacks_slow_scores: bool = False
+
+    def describe(self) -> str:
+        """As in "loss 1.561, BLEU 39.75"."""
+        scores = {name.removeprefix("valid_"): value for name, value in self.record.items() if isinstance(value, float)}
+        return ", ".join(
+            f"{_TITLES.get(name, name)} {value:.{2 if name in _TITLES else 3}f}" for name, value in scores.items()
+        )
+
+
+class Task:
+    """What is learnt. Subclass it with a `model`, `batches` and a `loss`, and register it as a "task".
+
+    Attributes:
+        config: The run's config, whose keys are attributes, as in `config.training.batch_tokens`.
+        reads: Those of the keys about text and batches that the task follows, such as `("data.train", "tokenizer")`.
+            A config that sets another is refused.
+        defaults: Values for dotted keys that a config leaves unset.
+    """
+
+    reads: ClassVar[Sequence[str]] = ()
+    defaults: ClassVar[Mapping[str, Any]] = {}
+
+    # This and the methods with no docstring are for our own tasks.
+    corpora = Corpora([], None, {}, 0)
+
+    def __init__(self, config: RunConfig) -> None:
+        self.config = completed(config, {"validation.metric": "loss"})
+
+    def tokenizer(self) -> Any:
+        """The tokenizer of a new run that has no `training.init_from`. It is saved, and sets the vocabulary sizes."""
+        return None
+
+    def model(self, config: TransformerConfig) -> Any:
+        """An instance of a class that is registered as a "model"."""
+        raise InputError(f"the task {self.config.task} has no model method; add one, or set model_type")
+
+    def batches(self, tokenizer: Any, step: int) -> Iterable:
+        """Trees of arrays for the steps after `step`, which an iterator with `get_state` and `set_state` may ignore."""
+        raise InputError(f"the task {self.config.task} has no batches method; add one, or pass batches to train")
+
+    def valid_batches(self, tokenizer: Any) -> Iterable | None:
+        """The validation set, once through."""
+        return None
+
+    def loss(self, model: Any, variables: dict, batch: Any, key: jax.Array | None) -> Any:
+        """As in `make_train_step`. In validation, `key` is None, and each metric is logged as `valid_NAME`."""
+        raise InputError(f"the task {self.config.task} has no loss method")
+
+    def scores(self, model: Any, variables: dict, tokenizer: Any) -> Mapping[str, float]:
+        """More validation scores by name, such as those that need a search."""
+        return {}
+
+    def fine_tuned(self, pretrained: Any, config: TransformerConfig) -> Any:
+        return self.model(config)
+
+    def depth(self, config: TransformerConfig) -> int:
+        return config.num_encoder_layers + config.num_decoder_layers
+
+    def feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> Feed:
+        return IteratorFeed(self.batches(bundle.tokenizer, step), mesh, starts_at_the_step=True)
+
+    def validation_set(self, bundle: Bundle, mesh: Mesh, slots: int) -> Iterable | None:
+        return self.valid_batches(bundle.tokenizer)
+
+    def score_names(self, bundle: Bundle) -> Iterable[str]:
+        return self.scores(*bundle[:3])
+
+    def report(self, bundle: Bundle, losses: dict[str, float], slow: bool) -> Report:
+        scores = self.scores(*bundle[:3])
+        return Report(losses | {f"valid_{name}": float(value) for name, value in scores.items()})
+
+    def check_model(self, bundle: Bundle) -> None:
+        pass
+
+    def write_files(self, run: Path) -> None:
+        pass

@@ -1,0 +1,130 @@
+"""What translation and language modelling share: corpora, a learned tokenizer, packed rows and the loss."""
+
+import abc
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+from jax.sharding import Mesh
+
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.config import defaults
+from transformer_jax.config.schema import RunConfig
+from transformer_jax.data.batching.batches import Batcher
+from transformer_jax.data.batching.encoded import EncodedCorpus, Trainable, encode_cached
+from transformer_jax.data.batching.packing import LENGTH_MULTIPLE
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.learned import Tokenizer
+from transformer_jax.errors import InputError
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.progress import log, progress_bar
+from transformer_jax.runtime.allocator import release_freed_memory
+from transformer_jax.tasks.corpora import Corpora
+from transformer_jax.tasks.loss import next_token_loss
+from transformer_jax.tasks.packed_feed import PackedFeed
+from transformer_jax.tasks.task import Task
+
+# The keys that make batches of a text.
+BATCH_KEYS = (
+    "data.train", "data.split", "data.drop_duplicates", "data.max_length_ratio", "data.synthetic", "data.max_length",
+    "data.cache_dir", "tokenizer", "training.batch_tokens", "training.micro_batch_tokens", "training.length_multiple",
+)  # fmt: skip
+# Those, and the others that act only if a task reads them.
+TASK_KEYS = (*BATCH_KEYS, "data.valid", "data.source_prefix", "validation.tokenize", "validation.batch_size")
+
+
+class TextTask(Task, abc.ABC):
+    """Its `config` has the defaults that follow the corpus."""
+
+    decoder_only: ClassVar[bool]
+    loss = staticmethod(next_token_loss)  # type: ignore[assignment]
+
+    def __init__(self, config: RunConfig) -> None:
+        self.corpora = Corpora.open(config.data, self.decoder_only)
+        if self.corpora.train:
+            config = defaults.for_corpora(config, self.corpora.train, self.decoder_only)
+            config = defaults.with_row_lengths(config, jax.local_devices()[0])
+        super().__init__(config)
+
+    @abc.abstractmethod
+    def trainable(self, encoded: EncodedCorpus, tokenizer: BaseTokenizer, max_length: int) -> Trainable: ...
+
+    @abc.abstractmethod
+    def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus: ...
+
+    def tokenizer(self) -> Tokenizer | None:
+        if not self.corpora.train:
+            return None
+        settings, pairs = self.config.tokenizer, itertools.chain.from_iterable(self.corpora.train)
+        sentences = (pair[1] for pair in pairs) if self.decoder_only else itertools.chain.from_iterable(pairs)
+        with progress_bar("Learning pieces", None):
+            tokenizer = Tokenizer.train(sentences, **settings.model_dump(), seed=self.config.seed)
+        release_freed_memory()
+        log.info("Tokenizer: %d pieces (at most %d were asked for)", tokenizer.vocab_size, settings.vocab_size)
+        return tokenizer
+
+    def feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> PackedFeed:
+        data, training, model = self.config.data, self.config.training, bundle.model.config
+        if not self.corpora.train:
+            keys = "data.train" if self.decoder_only else "data.train.source and data.train.target, or data.train.path"
+            raise InputError(f"the config needs {keys}; or from Python, pass batches")
+        assert bundle.tokenizer
+        corpora = self._encode(bundle.tokenizer, min(data.max_length, model.max_len, training.batch_tokens), cache_dir)
+        weighted = any(files.weight for files in data.corpora)
+        batcher = Batcher(
+            [corpus.kept for corpus in corpora],
+            training.batch_tokens,
+            bundle.tokenizer.start_id,
+            self.config.seed,
+            [files.weight or 1.0 for files in data.corpora] if weighted else None,
+            shortest_row(model),
+            training.length_multiple or LENGTH_MULTIPLE,
+            self.decoder_only,
+        )
+        return PackedFeed(batcher, mesh, training.micro_batch_tokens or training.batch_tokens, model, corpora)
+
+    def validation_set(self, bundle: Bundle, mesh: Mesh, slots: int) -> Iterable | None:
+        if not self.corpora.valid:
+            return None
+        if bundle.tokenizer is None:
+            raise InputError("data.valid is text, so pass train the tokenizer of your batches")
+        encoded = EncodedCorpus.from_text(self.corpora.valid, bundle.tokenizer, self.decoder_only)
+        if not len(encoded := self.to_validate(encoded, bundle)):
+            raise InputError(f"{self.corpora.valid.name} has no text to validate on")
+        batch_tokens = max(slots, int(encoded.target.lengths.max()))
+        batcher = Batcher([encoded], batch_tokens, bundle.tokenizer.start_id, decoder_only=self.decoder_only)
+        return PackedFeed(batcher, mesh).one_epoch()
+
+    def write_files(self, run: Path) -> None:
+        self.corpora.write_held_out(run, ["txt"] if self.decoder_only else ["source", "target"])
+
+    def _require_kind(self, pretrained: Any, kind: type, words: str) -> None:
+        if not isinstance(pretrained, kind):
+            raise InputError(
+                f"task {self.config.task} needs {words}, and training.init_from ({self.config.training.init_from}) "
+                f"is a {type(pretrained).__name__}; set task to one that suits it"
+            )
+
+    def _encode(self, tokenizer: BaseTokenizer, max_length: int, cache_dir: Path) -> list[Trainable]:
+        corpora = []
+        for corpus in self.corpora.train:
+            with progress_bar(f"Tokenizing {Path(corpus.name).name}", corpus.size) as update:
+                encoded = encode_cached(corpus, tokenizer, cache_dir, update, self.decoder_only)
+            trainable = self.trainable(encoded, tokenizer, max_length)
+            if not len(trainable.kept):
+                raise InputError(
+                    f"{corpus.name} has no {'text' if self.decoder_only else 'pair'} to train on: {trainable}; "
+                    "the limit is the least of data.max_length, model.max_len and training.batch_tokens"
+                )
+            log.info("%s: %s", corpus.name, trainable)
+            if not self.decoder_only:
+                log.info("Its first source is %.60r, and its first target %.60r", *next(iter(corpus)))
+            corpora.append(trainable)
+        return corpora
+
+
+def shortest_row(config: TransformerConfig) -> int:
+    """In a row this short, attention is a small part of a layer's work, and shorter ones would only pack worse."""
+    return max(1, config.d_model // 8)
