@@ -1,3 +1,6 @@
+import dataclasses
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -5,7 +8,10 @@ import pytest
 import transformer_jax as tj
 from tests import formulas
 from tests.models import VARIANTS, random_model
-from transformer_jax.interop.huggingface_families import T5_BLOCKS
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.interop.ctranslate2_export import export_ctranslate2
+from transformer_jax.interop.families.t5 import BLOCKS as T5_BLOCKS
+from transformer_jax.interop.huggingface_export import export_huggingface
 
 SOURCE, TARGET = "The dog sees a small cat again.", "Der Hund sieht wieder eine kleine Katze."
 MODELS = VARIANTS | {
@@ -106,4 +112,35 @@ def test_a_trained_models_greedy_text_is_the_same_in_both(trained_run, translato
 )
 def test_a_model_that_the_format_cannot_express_is_refused_by_its_option(export, tmp_path, name, format, option):
     export(name, format)[0].refused(option)
+    assert not (tmp_path / "theirs").exists()
+
+
+@pytest.mark.parametrize("write", [export_huggingface, export_ctranslate2])
+def test_an_option_that_no_export_knows_is_refused_unless_at_its_default(tmp_path, tokenizer, write):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class LaterConfig(tj.TransformerConfig):
+        mixer: str = "usual"
+
+    model, variables = random_model(src_vocab_size=400, tgt_vocab_size=400)
+    changed = tj.Transformer(LaterConfig(**vars(model.config), mixer="mine"))
+    with pytest.raises(tj.InputError, match=r"cannot express model.mixer=mine \(it needs usual\);"):
+        write(Bundle(changed, variables, tokenizer), tmp_path / "new" / "theirs")
+    assert not (tmp_path / "new").exists()
+
+
+def test_options_without_effect_do_not_stand_in_the_way(tmp_path, tokenizer):
+    idle = {"token_dropout": 0.1, "final_norm": False, "d_head": 4, "rotary_base": 7.0, "experts_per_token": 1}
+    model, variables = random_model(src_vocab_size=400, tgt_vocab_size=400, **idle)
+    export_huggingface(Bundle(model, variables, tokenizer), tmp_path / "theirs")
+    assert json.loads((tmp_path / "theirs/config.json").read_text())["model_type"] == "marian"
+
+
+@pytest.mark.parametrize("write", [export_huggingface, export_ctranslate2])
+@pytest.mark.parametrize("base", [tj.Transformer, tj.LanguageModel, tj.Gpt2, tj.Bert, tj.Vit])
+def test_a_subclass_is_refused_by_name(tmp_path, tokenizer, write, base):
+    class Mine(base):
+        pass
+
+    with pytest.raises(tj.InputError, match="a Mine;"):
+        write(Bundle(Mine(tj.TransformerConfig()), {}, tokenizer), tmp_path / "theirs")
     assert not (tmp_path / "theirs").exists()

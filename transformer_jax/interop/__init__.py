@@ -1,1 +1,1 @@
-"""To and from other libraries' formats: maps between parameter trees, one file for each."""
+"""To and from other libraries' formats."""

@@ -8,20 +8,39 @@ import numpy as np
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.errors import InputError
 from transformer_jax.files import new_folder
-from transformer_jax.interop.exporting import plain_weights, require, vocabulary
+from transformer_jax.interop.expressible import faults_of, refuse
 from transformer_jax.interop.names import Tensors
+from transformer_jax.interop.plain_weights import by_path, with_every_head, with_own_tables
+from transformer_jax.interop.text_files import tokenizer_of, vocabulary
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import sines_first, sinusoidal_positions
+from transformer_jax.model.transformer import Transformer
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
+_CARRIED = (
+    "src_vocab_size", "tgt_vocab_size", "d_model", "num_heads", "num_kv_heads", "d_head", "d_ff", "num_encoder_layers",
+    "num_decoder_layers", "max_len", "relative_buckets", "relative_max_distance", "rotary_base", "scale_embeddings",
+    "padding_idx", "share_embeddings", "tie_output", "output_bias", "scale_output", "pre_norm", "norm_epsilon",
+    "embedding_norm", "use_bias", "gated", "scale_attention",
+)  # fmt: skip
+_CHOICES = {
+    "positions": ("sinusoidal", "sines_then_cosines", "learned", "relative", "rotary"),
+    "norm": ("layer", "rms"),
+    "activation": tuple(_ACTIVATIONS),
+}
 
 
 def export_ctranslate2(bundle: Bundle, path: Path) -> None:
     """The model takes plain pieces and adds the end token itself. The tokenizer's files lie beside it."""
-    config, weights, tokenizer = plain_weights(bundle)
-    require(config, "CTranslate2", num_experts=1)
-    if not config.pre_norm:
-        require(config, "CTranslate2 with post-norm", final_norm=False)
+    if type(bundle.model) is not Transformer:
+        raise InputError(
+            f"the export to CTranslate2 takes only our own encoder-decoder, not a {type(bundle.model).__name__}; "
+            "try --format huggingface"
+        )
+    config, tokenizer = bundle.model.config, tokenizer_of(bundle)
+    # It can leave out the final norm of pre-norm layers, but not add one after post-norm layers.
+    refuse("CTranslate2", faults_of(config, (*_CARRIED, "final_norm") if config.pre_norm else _CARRIED, _CHOICES))
+    weights = with_own_tables(config, with_every_head(config, by_path(bundle.variables)))
     spec = _empty_spec(config)
     _fill_stack(spec.encoder, spec.encoder.embeddings[0], "encoder", "src_embedding", config, weights)
     _fill_stack(spec.decoder, spec.decoder.embeddings, "decoder", "tgt_embedding", config, weights)

@@ -14,8 +14,9 @@ from transformer_jax.data.tokenizers.pretrained import JsonTokenizer, MarianToke
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.files import read_bytes
-from transformer_jax.interop.huggingface_families import FAMILIES, Family
-from transformer_jax.interop.names import Tensors, pick_weights
+from transformer_jax.interop.families import FAMILIES
+from transformer_jax.interop.families.family import Family, Saved
+from transformer_jax.interop.names import Tensors, to_weights
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SPIECE = "spiece.model"
@@ -33,15 +34,16 @@ def import_model(name: str) -> Bundle:
     folder = local if local.is_dir() else _download(name, ["config.json"])
     settings = read_json(folder / "config.json")
     family = _family(settings, name)
+    assert family.read
     if not local.is_dir():
         tokenizer_files = [*JsonTokenizer.file_names, *MarianTokenizer.file_names, _SPIECE]
         folder = _download(name, ["*config.json", "model*.safetensors", _INDEX, *tokenizer_files])
-    tensors = _read_weights(folder, name)
+    tensors = {key.removeprefix(family.prefix): tensor for key, tensor in _read_weights(folder, name).items()}
     generation = folder / "generation_config.json"
     generation_settings = _without_nulls(read_json(generation) if generation.exists() else settings)
     try:
-        model, tensors = family.build(settings, tensors)
         tokenizer = _tokenizer(folder, _special_ids(_without_nulls(settings) | generation_settings))
+        model, tensors = family.read(Saved(settings, tensors, tokenizer))
         check_tokenizer(model, tokenizer)
         decoding = _decoding(generation_settings, model, tokenizer)
     except KeyError as error:
@@ -49,7 +51,8 @@ def import_model(name: str) -> Bundle:
     except (InputError, TypeError) as error:
         raise InputError(f"{name}: {error}") from error
     check_depth(model, len(tensors), name)
-    weights = pick_weights(weight_shapes(model), tensors, family.renames, family.skipped, name)
+    names = {path: theirs.removeprefix(family.prefix) for path, theirs in family.names.items()}
+    weights = to_weights(weight_shapes(model), tensors, names, family.skipped, name)
     return Bundle(model, {"params": unflatten_dict(weights, sep="/")}, tokenizer, decoding)
 
 
@@ -57,8 +60,9 @@ def _family(settings: dict, name: str) -> Family:
     model_type = settings.get("model_type")
     if model_type is None:
         raise InputError(f"{name}: config.json has neither our format_version nor Hugging Face's model_type")
-    if model_type not in FAMILIES:
-        raise InputError(f"{name}: model_type {model_type} is not supported, only {', '.join(FAMILIES)}")
+    known = [key for key, family in FAMILIES.items() if family.read]
+    if model_type not in known:
+        raise InputError(f"{name}: model_type {model_type} is not supported, only {', '.join(known)}")
     for setting, value in FAMILIES[model_type].only.items():
         if settings.get(setting, value) != value:
             raise InputError(f"{name}: {setting}={settings[setting]} is not supported, only {value}")

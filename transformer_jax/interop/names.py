@@ -1,51 +1,67 @@
-"""Finding a weight of ours among PyTorch's tensors."""
+"""Between our weights and PyTorch's tensors, by one map of names.
+
+A map takes the whole path of a module, or of a single weight, to its whole name there. `*` stands for a
+layer's number. Weights that get the same name lie in one tensor, in the map's order.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path
+from transformer_jax.errors import InputError
 
 Tensors = dict[str, np.ndarray]
-Renames = Sequence[tuple[str, str]]
-
-_ENDINGS: Renames = ((r"/(kernel|scale|embedding)$", "/weight"), ("/", "."))
+Names = dict[str, str]
 
 
-def torch_name(path: str, renames: Renames) -> str:
-    """Applies each substitution in turn."""
-    for pattern, replacement in (*renames, *_ENDINGS):
-        path = re.sub(pattern, replacement, path)
-    return path
+def under(path: str, name: str, names: Names) -> Names:
+    """`names`, inside the module that we call `path` and they call `name`."""
+    return {f"{path}/{ours}": f"{name}.{theirs}" for ours, theirs in names.items()}
 
 
-def flipped(path: str, tensor: np.ndarray) -> np.ndarray:
-    """PyTorch stores a kernel as `[out, in]`."""
-    return tensor.T if path.endswith("/kernel") else tensor
+def to_tensors(weights: Tensors, names: Names) -> Tensors:
+    return {
+        name: np.concatenate([_flipped(path, weights[path]) for path in paths])
+        for name, paths in _paths_by_name(weights, names).items()
+    }
 
 
-def pick_weights(like: dict, tensors: Tensors, renames: Renames, skipped: Sequence[str], origin: str) -> Tensors:
-    """The weights of the tree `like`, by path. Every tensor must be one of them, or match a pattern in `skipped`."""
-    shapes = shapes_by_path(like)
-    names = {path: torch_name(path, renames) for path in shapes}
-    expected = {names[path]: shape[::-1] if path.endswith("/kernel") else shape for path, shape in shapes.items()}
+def to_weights(like: dict, tensors: Tensors, names: Names, skipped: Sequence[str], origin: str) -> Tensors:
+    """The weights of the tree `like`, by path. Every tensor must hold some of them, or match a pattern in `skipped`."""
+    shapes = {path: shape[::-1] if path.endswith("/kernel") else shape for path, shape in shapes_by_path(like).items()}
+    held = _paths_by_name(shapes, names)
+    rows = {name: [shapes[path][0] for path in paths] for name, paths in held.items()}
+    expected = {name: (sum(rows[name]), *shapes[paths[0]][1:]) for name, paths in held.items()}
     kept = {
         name: tensor.shape
         for name, tensor in tensors.items()
         if name in expected or not any(re.fullmatch(pattern, name) for pattern in skipped)
     }
     check_tensors(kept, expected, origin)
-    return {path: np.ascontiguousarray(flipped(path, tensors[name]), np.float32) for path, name in names.items()}
+    return {
+        path: np.ascontiguousarray(_flipped(path, part), np.float32)
+        for name, paths in held.items()
+        for path, part in zip(paths, np.split(tensors[name], np.cumsum(rows[name])[:-1]), strict=True)
+    }
 
 
-def split_fused(tensors: Tensors, pattern: str, replacement: str) -> Tensors:
-    """Cuts each matching tensor's first axis in three; `{}` in `replacement` becomes query, key and value."""
-    result = {}
-    for name, tensor in tensors.items():
-        if re.search(pattern, name):
-            for role, part in zip(("query", "key", "value"), np.array_split(tensor, 3), strict=True):
-                result[re.sub(pattern, replacement.format(role), name)] = part
-        else:
-            result[name] = tensor
-    return result
+def _paths_by_name(paths: Iterable[str], names: Names) -> dict[str, list[str]]:
+    found: dict[str, list[tuple[int, str]]] = {}
+    for path in paths:
+        layer = re.search(r"(?<=layers_)\d+", path)
+        entry, ending = re.sub(r"layers_\d+", "layers_*", path), ""
+        if entry not in names:
+            entry, _, kind = entry.rpartition("/")
+            ending = ".bias" if kind == "bias" else ".weight"
+        if entry not in names:
+            raise InputError(f"the other library's model has no place for the weight {path}; turn its option off")
+        name = names[entry].replace("*", layer[0] if layer else "") + ending
+        found.setdefault(name, []).append((list(names).index(entry), path))
+    return {name: [path for _, path in sorted(parts)] for name, parts in found.items()}
+
+
+def _flipped(path: str, tensor: np.ndarray) -> np.ndarray:
+    """PyTorch stores a kernel as `[out, in]`."""
+    return tensor.T if path.endswith("/kernel") else tensor

@@ -7,23 +7,34 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from transformer_jax.checkpoints.shapes import weight_shapes
-from transformer_jax.interop.names import pick_weights, split_fused
+from transformer_jax.interop.names import Names, to_weights, under
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
 
-_RENAMES = (
-    (r"layers_(\d+)", r"layers/\1"),
-    ("final_norm", "norm"),
-    ("self_attention_norm", "norm1"),
-    ("cross_attention_norm", "norm2"),
-    ("(encoder/.*)feed_forward_norm", r"\1norm2"),
-    ("feed_forward_norm", "norm3"),
-    ("attention/output", "attention/out_proj"),
-    ("self_attention", "self_attn"),
-    ("cross_attention", "multihead_attn"),
-    ("feed_forward/hidden", "linear1"),
-    ("feed_forward/output", "linear2"),
-)
+
+def _attention(path: str, name: str) -> Names:
+    fused = {
+        f"{path}/{role}/{ours}": f"{name}.in_proj_{theirs}"
+        for role in ("query", "key", "value")
+        for ours, theirs in (("kernel", "weight"), ("bias", "bias"))
+    }
+    return fused | {f"{path}/output": f"{name}.out_proj"}
+
+
+_LAYER = {
+    **_attention("self_attention", "self_attn"),
+    "self_attention_norm": "norm1",
+    **_attention("cross_attention", "multihead_attn"),
+    "cross_attention_norm": "norm2",
+    "feed_forward/hidden": "linear1",
+    "feed_forward/output": "linear2",
+}
+_NAMES = {
+    **under("encoder/layers_*", "encoder.layers.*", _LAYER | {"feed_forward_norm": "norm2"}),
+    "encoder/final_norm": "encoder.norm",
+    **under("decoder/layers_*", "decoder.layers.*", _LAYER | {"feed_forward_norm": "norm3"}),
+    "decoder/final_norm": "decoder.norm",
+}
 
 
 def from_torch(state_dict: Mapping[str, Any], config: TransformerConfig) -> dict:
@@ -35,8 +46,7 @@ def from_torch(state_dict: Mapping[str, Any], config: TransformerConfig) -> dict
     tensors = {
         name: np.asarray(t.detach().cpu().float() if hasattr(t, "detach") else t) for name, t in state_dict.items()
     }
-    tensors = split_fused(tensors, "in_proj_", "{}.")
     shapes = weight_shapes(Transformer(config))
     stacks = {name: shapes[name] for name in ("encoder", "decoder")}
     origin = "the state dict does not fit the config (torch.nn.Transformer has final_norm=True)"
-    return unflatten_dict(pick_weights(stacks, tensors, _RENAMES, (), origin), sep="/")
+    return unflatten_dict(to_weights(stacks, tensors, _NAMES, (), origin), sep="/")

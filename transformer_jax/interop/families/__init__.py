@@ -1,0 +1,14 @@
+"""The families of transformers' models, by `model_type`. A new one is a file here and an entry in this table."""
+
+from transformer_jax.interop.families import bart, bert, gpt2, marian, pegasus, t5, vit
+
+# A model is exported as the first that can express it.
+FAMILIES = {
+    "t5": t5.FAMILY,
+    "bart": bart.FAMILY,
+    "marian": marian.FAMILY,
+    "pegasus": pegasus.FAMILY,
+    "bert": bert.FAMILY,
+    "gpt2": gpt2.FAMILY,
+    "vit": vit.FAMILY,
+}

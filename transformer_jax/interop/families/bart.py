@@ -1,0 +1,105 @@
+"""BART, and what it shares with the families that differ from it only in positions and in where the norms stand."""
+
+from typing import Any
+
+import numpy as np
+
+from transformer_jax.errors import InputError
+from transformer_jax.interop import text_files
+from transformer_jax.interop.families.family import TIED_COPIES, Family, Saved
+from transformer_jax.interop.names import Tensors, to_tensors, under
+from transformer_jax.interop.plain_weights import SHARED_TABLE, SOURCE_TABLE, TARGET_TABLE, with_own_tables
+from transformer_jax.interop.settings import Settings, to_config
+from transformer_jax.model.transformer import Transformer
+
+_POSITION_OFFSET = 2
+BLOCKS: dict[str, Any] = {"positions": "learned", "embedding_norm": True}
+SETTINGS: Settings = {
+    "vocab_size": "tgt_vocab_size",
+    "d_model": "d_model",
+    "encoder_attention_heads": "num_heads",
+    "decoder_attention_heads": "num_heads",
+    "encoder_ffn_dim": "d_ff",
+    "decoder_ffn_dim": "d_ff",
+    "encoder_layers": "num_encoder_layers",
+    "decoder_layers": "num_decoder_layers",
+    "max_position_embeddings": "max_len",
+    "dropout": ("dropout", 0.1),
+    "attention_dropout": ("attention_dropout", 0.0),
+    "activation_function": ("activation", "gelu"),
+    "scale_embedding": ("scale_embeddings", False),
+}
+_EMBEDDING = {"tokens": "embed_tokens", "positions": "embed_positions", "norm": "layernorm_embedding"}
+_ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
+_LAYER = {
+    **under("self_attention", "self_attn", _ATTENTION),
+    "self_attention_norm": "self_attn_layer_norm",
+    **under("cross_attention", "encoder_attn", _ATTENTION),
+    "cross_attention_norm": "encoder_attn_layer_norm",
+    "feed_forward/hidden": "fc1",
+    "feed_forward/output": "fc2",
+    "feed_forward_norm": "final_layer_norm",
+}
+NAMES = {
+    "shared_embedding": "model.shared",
+    **under("src_embedding", "model.encoder", _EMBEDDING),
+    **under("encoder/layers_*", "model.encoder.layers.*", _LAYER),
+    "encoder/final_norm": "model.encoder.layer_norm",
+    **under("tgt_embedding", "model.decoder", _EMBEDDING),
+    **under("decoder/layers_*", "model.decoder.layers.*", _LAYER),
+    "decoder/final_norm": "model.decoder.layer_norm",
+    "output": "lm_head",
+    "output/bias": "final_logits_bias",
+}
+
+
+def read_with(saved: Saved, **blocks: Any) -> tuple[Transformer, Tensors]:
+    saved, settings = saved.with_shared_table(), saved.settings
+    if (settings.get("decoder_vocab_size") or settings["vocab_size"]) != settings["vocab_size"]:
+        raise InputError("a decoder_vocab_size that differs from vocab_size is not supported")
+    one_table = settings.get("share_encoder_decoder_embeddings", True) and all(
+        saved.is_copy(f"{stack}.embed_tokens.weight", "shared.weight") for stack in ("encoder", "decoder")
+    )
+    target_table = "shared.weight" if one_table else "decoder.embed_tokens.weight"
+    tied = settings.get("tie_word_embeddings", True) and saved.is_copy("lm_head.weight", target_table)
+    bias = {name: tensor.ravel() for name, tensor in saved.tensors.items() if name == "final_logits_bias"}
+    config = to_config(
+        settings, SETTINGS, **blocks, share_embeddings=one_table, tie_output=tied, output_bias=bool(bias)
+    )
+    return Transformer(config), saved.tensors | bias
+
+
+def write_as(architecture: str, model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
+    config, weights = model.config, with_own_tables(model.config, weights)
+    weights["output/bias"] = weights.get("output/bias", np.zeros(config.tgt_vocab_size))[None]
+    weights[SHARED_TABLE] = weights[SOURCE_TABLE]
+    if tied := config.share_embeddings and config.tie_output:
+        del weights[SOURCE_TABLE], weights[TARGET_TABLE], weights["output/kernel"]
+    settings = {"tie_word_embeddings": tied, "share_encoder_decoder_embeddings": tied, "forced_eos_token_id": None}
+    return {"architectures": [architecture], **settings}, to_tensors(weights, NAMES)
+
+
+def _read(saved: Saved) -> tuple[Transformer, Tensors]:
+    model, tensors = read_with(saved, **BLOCKS)
+    return model, tensors | {name: t[_POSITION_OFFSET:] for name, t in tensors.items() if "embed_positions" in name}
+
+
+def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
+    tables = {path: np.pad(w, [(_POSITION_OFFSET, 0), (0, 0)]) for path, w in weights.items() if "/positions/" in path}
+    return write_as("BartForConditionalGeneration", model, weights | tables)
+
+
+FAMILY = Family(
+    title="BART",
+    settings=SETTINGS,
+    names=NAMES,
+    read=_read,
+    prefix="model.",
+    skipped=TIED_COPIES,
+    only={"normalize_before": False, "add_final_layer_norm": False},
+    models=(Transformer,),
+    blocks=BLOCKS,
+    carried=("share_embeddings", "tie_output", "output_bias", "padding_idx"),
+    write=_write,
+    text_files=text_files.of_encoder_decoder,
+)

@@ -1,0 +1,64 @@
+"""What a family states about itself."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from transformer_jax.checkpoints.description import Bundle, Model
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.interop.names import Names, Tensors
+from transformer_jax.interop.settings import Settings
+from transformer_jax.interop.text_files import Files
+
+TIED_COPIES = (r"(en|de)coder\.embed_tokens\.weight", r"lm_head\.weight", r"shared\.weight")
+
+
+class Saved(NamedTuple):
+    """A folder of transformers: its `config.json`, its tensors without the family's prefix, and its tokenizer."""
+
+    settings: dict
+    tensors: Tensors
+    tokenizer: BaseTokenizer | None
+
+    def is_copy(self, name: str, original: str) -> bool:
+        tensors = self.tensors
+        return name not in tensors or original not in tensors or np.array_equal(tensors[name], tensors[original])
+
+    def with_shared_table(self) -> "Saved":
+        """Of a tied table's names, a file may keep any one."""
+        copies = [tensor for name, tensor in self.tensors.items() if name.endswith("embed_tokens.weight")]
+        return self._replace(tensors={"shared.weight": copies[0]} | self.tensors) if copies else self
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """
+    Attributes:
+        title: Its name in messages.
+        settings, names: Its maps of settings and of weights, for both directions.
+        read: Gives our module, and the tensors in the form that `names` expects. Unset, there is no import.
+        prefix: What a tensor's name has before it in a model with a head, and lacks in a bare one.
+        skipped: Patterns for the only tensors that may go unused: copies of tied tables, buffers, pre-training heads.
+        only: Their settings that we support only at this value.
+        models: The classes that can be exported as it. A subclass may compute anything, so it does not count.
+        blocks: Our options that must have this value, or one of a tuple of them.
+        carried: Our options, beside those in `settings`, that `write` expresses or that the model does not read.
+            Any other must be at its default.
+        write: From our module and its weights, the settings that the map does not give, and the tensors.
+        text_files: Gives the tokenizer's files and the generation settings.
+    """
+
+    title: str
+    settings: Settings
+    names: Names
+    read: Callable[[Saved], tuple[Model, Tensors]] | None = None
+    prefix: str = ""
+    skipped: tuple[str, ...] = ()
+    only: dict[str, Any] = dataclasses.field(default_factory=dict)
+    models: tuple[type, ...] = ()
+    blocks: dict[str, Any] = dataclasses.field(default_factory=dict)
+    carried: tuple[str, ...] = ()
+    write: Callable[[Model, Tensors], tuple[dict, Tensors]] = lambda model, weights: ({}, weights)
+    text_files: Callable[[Bundle], Files] = lambda bundle: {}

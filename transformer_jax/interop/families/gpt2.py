@@ -1,0 +1,64 @@
+"""GPT-2."""
+
+import re
+from typing import Any
+
+from transformer_jax.errors import InputError
+from transformer_jax.interop.families.family import Family, Saved
+from transformer_jax.interop.names import Tensors, under
+from transformer_jax.interop.settings import Settings, to_config
+from transformer_jax.model.variants.decoder_only import Gpt2
+
+BLOCKS: dict[str, Any] = {"positions": "learned", "pre_norm": True}
+SETTINGS: Settings = {
+    "vocab_size": "tgt_vocab_size",
+    "n_embd": "d_model",
+    "n_head": "num_heads",
+    "n_inner": "d_ff",
+    "n_layer": "num_decoder_layers",
+    "n_positions": "max_len",
+    "resid_pdrop": ("dropout", 0.1),
+    "attn_pdrop": ("attention_dropout", 0.1),
+    "layer_norm_epsilon": ("norm_epsilon", 1e-5),
+    "activation_function": ("activation", "gelu_new"),
+    "scale_attn_weights": ("scale_attention", True),
+}
+_LAYER = {
+    "self_attention_norm": "ln_1",
+    "self_attention/query": "attn.c_attn",
+    "self_attention/key": "attn.c_attn",
+    "self_attention/value": "attn.c_attn",
+    "self_attention/output": "attn.c_proj",
+    "feed_forward_norm": "ln_2",
+    "feed_forward/hidden": "mlp.c_fc",
+    "feed_forward/output": "mlp.c_proj",
+}
+NAMES = {
+    "embedding/tokens": "transformer.wte",
+    "embedding/positions": "transformer.wpe",
+    **under("decoder/layers_*", "transformer.h.*", _LAYER),
+    "decoder/final_norm": "transformer.ln_f",
+}
+
+
+def _turned(tensors: Tensors) -> Tensors:
+    """GPT-2 stores its kernels as `[in, out]`, unlike the rest of PyTorch."""
+    return {name: tensor.T if re.search(r"\.c_\w+\.weight$", name) else tensor for name, tensor in tensors.items()}
+
+
+def _read(saved: Saved) -> tuple[Gpt2, Tensors]:
+    if not saved.is_copy("lm_head.weight", "wte.weight"):
+        raise InputError("a GPT-2 whose lm_head is not tied to its embeddings is not supported")
+    settings = saved.settings | {"n_inner": saved.settings.get("n_inner") or 4 * saved.settings["n_embd"]}
+    return Gpt2(to_config(settings, SETTINGS, **BLOCKS)), _turned(saved.tensors)
+
+
+FAMILY = Family(
+    title="GPT-2",
+    settings=SETTINGS,
+    names=NAMES,
+    read=_read,
+    prefix="transformer.",
+    skipped=(r"h\.\d+\.attn\.(masked_)?bias", r"lm_head\.weight"),
+    only={"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False, "tie_word_embeddings": True},
+)

@@ -1,0 +1,101 @@
+"""T5 and Flan-T5."""
+
+from typing import Any
+
+from transformer_jax.interop import text_files
+from transformer_jax.interop.expressible import refuse
+from transformer_jax.interop.families.family import TIED_COPIES, Family, Saved
+from transformer_jax.interop.names import Names, Tensors, to_tensors, under
+from transformer_jax.interop.plain_weights import SHARED_TABLE, SOURCE_TABLE, TARGET_TABLE, with_own_tables
+from transformer_jax.interop.settings import Settings, our_activation, their_activation, to_config
+from transformer_jax.model.transformer import Transformer
+
+_MAX_LEN = 5000  # Relative positions have no limit of their own.
+BLOCKS: dict[str, Any] = {
+    "positions": "relative", "norm": "rms", "pre_norm": True, "use_bias": False, "scale_attention": False,
+    "scale_embeddings": False, "share_embeddings": True, "output_bias": False,
+}  # fmt: skip
+SETTINGS: Settings = {
+    "vocab_size": "tgt_vocab_size",
+    "d_model": "d_model",
+    "num_heads": "num_heads",
+    "d_kv": "d_head",
+    "d_ff": "d_ff",
+    "num_layers": "num_encoder_layers",
+    "num_decoder_layers": "num_decoder_layers",
+    "dropout_rate": ("dropout", 0.1),
+    "layer_norm_epsilon": ("norm_epsilon", 1e-6),
+    "relative_attention_num_buckets": ("relative_buckets", 32),
+    "relative_attention_max_distance": ("relative_max_distance", 128),
+}
+_ATTENTION = {"query": "q", "key": "k", "value": "v", "output": "o"}
+_FEED_FORWARD = {"gate": "wi_0", "hidden": "wi", "output": "wo"}
+
+
+def _block(path: str, place: str, name: str, parts: Names) -> Names:
+    return {f"{path}_norm": f"{place}.layer_norm", **under(path, f"{place}.{name}", parts)}
+
+
+NAMES = {
+    "shared_embedding": "shared",
+    "encoder/relative_bias": "encoder.block.0.layer.0.SelfAttention.relative_attention_bias",
+    **_block("encoder/layers_*/self_attention", "encoder.block.*.layer.0", "SelfAttention", _ATTENTION),
+    **_block("encoder/layers_*/feed_forward", "encoder.block.*.layer.1", "DenseReluDense", _FEED_FORWARD),
+    "encoder/final_norm": "encoder.final_layer_norm",
+    "decoder/relative_bias": "decoder.block.0.layer.0.SelfAttention.relative_attention_bias",
+    **_block("decoder/layers_*/self_attention", "decoder.block.*.layer.0", "SelfAttention", _ATTENTION),
+    **_block("decoder/layers_*/cross_attention", "decoder.block.*.layer.1", "EncDecAttention", _ATTENTION),
+    **_block("decoder/layers_*/feed_forward", "decoder.block.*.layer.2", "DenseReluDense", _FEED_FORWARD),
+    "decoder/final_norm": "decoder.final_layer_norm",
+    "output": "lm_head",
+}
+
+
+def _read(saved: Saved) -> tuple[Transformer, Tensors]:
+    saved, settings = saved.with_shared_table(), saved.settings
+    projection = settings.get("feed_forward_proj", "relu")
+    # transformers 5 writes tie_word_embeddings=true whatever the model is, so the tensors decide.
+    declared_tied = settings.get("tie_word_embeddings", True)
+    config = to_config(
+        settings | {"num_decoder_layers": settings.get("num_decoder_layers") or settings["num_layers"]},
+        SETTINGS,
+        **BLOCKS,
+        max_len=_MAX_LEN,
+        activation=our_activation("gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")),
+        gated=projection.startswith("gated-"),
+        tie_output=declared_tied and saved.is_copy("lm_head.weight", "shared.weight"),
+        scale_output=settings.get("scale_decoder_outputs", declared_tied),
+    )
+    return Transformer(config), {name.replace(".wi_1.", ".wi."): tensor for name, tensor in saved.tensors.items()}
+
+
+def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
+    config, weights = model.config, with_own_tables(model.config, weights)
+    if config.gated and config.activation == "gelu":  # Their "gated-gelu" means the tanh form.
+        refuse("transformers' gated T5", {"activation": "model.activation=gelu (it needs relu or gelu_tanh or silu)"})
+    weights[SHARED_TABLE] = weights.pop(SOURCE_TABLE)
+    del weights[TARGET_TABLE]
+    # T5 has one switch for tying and scaling, so any other pairing gets an output layer of its own.
+    tied, output = config.tie_output and config.scale_output, weights.pop("output/kernel")
+    if not tied:
+        weights["output/kernel"] = output * (config.d_model**-0.5 if config.scale_output else 1)
+    tensors = to_tensors(weights, NAMES)
+    if config.gated:
+        tensors = {name.replace(".wi.", ".wi_1."): tensor for name, tensor in tensors.items()}
+    projection = ("gated-" * config.gated + their_activation(config)).replace("gated-gelu_new", "gated-gelu")
+    settings = {"feed_forward_proj": projection, "tie_word_embeddings": tied}
+    return {"architectures": ["T5ForConditionalGeneration"], **settings}, tensors
+
+
+FAMILY = Family(
+    title="T5",
+    settings=SETTINGS,
+    names=NAMES,
+    read=_read,
+    skipped=(*TIED_COPIES, r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"),
+    models=(Transformer,),
+    blocks=BLOCKS,
+    carried=("max_len", "activation", "gated", "tie_output", "scale_output", "padding_idx"),
+    write=_write,
+    text_files=text_files.of_encoder_decoder,
+)

@@ -1,0 +1,61 @@
+"""ViT, with or without its classifier."""
+
+from typing import Any
+
+import numpy as np
+
+from transformer_jax.errors import InputError
+from transformer_jax.interop.families import bert
+from transformer_jax.interop.families.family import Family, Saved
+from transformer_jax.interop.names import Tensors, under
+from transformer_jax.interop.settings import to_config
+from transformer_jax.model.variants.front_ends import Vit
+
+BLOCKS: dict[str, Any] = {"positions": "learned", "pre_norm": True}
+SETTINGS = bert.ENCODER_SETTINGS
+_LAYER = {
+    "self_attention_norm": "layernorm_before",
+    "self_attention/query": "attention.attention.query",
+    "self_attention/key": "attention.attention.key",
+    "self_attention/value": "attention.attention.value",
+    "self_attention/output": "attention.output.dense",
+    "feed_forward_norm": "layernorm_after",
+    "feed_forward/hidden": "intermediate.dense",
+    "feed_forward/output": "output.dense",
+}
+NAMES = {
+    "patches": "vit.embeddings.patch_embeddings.projection",
+    "class_token": "vit.embeddings.cls_token",
+    "positions/embedding": "vit.embeddings.position_embeddings",
+    **under("encoder/layers_*", "vit.encoder.layer.*", _LAYER),
+    "encoder/final_norm": "vit.layernorm",
+    "classifier": "classifier",
+}
+
+
+def _read(saved: Saved) -> tuple[Vit, Tensors]:
+    settings, tensors = saved.settings, dict(saved.tensors)
+    size, patch = settings["image_size"], settings["patch_size"]
+    if not (isinstance(size, int) and isinstance(patch, int)):
+        raise InputError("an image_size or patch_size that is not one number is not supported")
+    config = to_config(settings, SETTINGS, **BLOCKS, max_len=(size // patch) ** 2 + 1)
+    for name, tensor in tensors.items():
+        if name == "embeddings.patch_embeddings.projection.weight":
+            tensors[name] = np.moveaxis(tensor, 1, -1).reshape(len(tensor), -1)
+        elif name in ("embeddings.cls_token", "embeddings.position_embeddings"):
+            tensors[name] = tensor.squeeze()
+    names = settings.get("id2label", {})
+    labels = tuple(names.get(str(index), f"LABEL_{index}") for index in range(len(tensors.get("classifier.bias", ()))))
+    model = Vit(config, image_size=size, patch_size=patch, channels=settings.get("num_channels", 3), labels=labels)
+    return model, tensors
+
+
+FAMILY = Family(
+    title="ViT",
+    settings=SETTINGS,
+    names=NAMES,
+    read=_read,
+    prefix="vit.",
+    skipped=(r"pooler\..*",),
+    only={"qkv_bias": True},
+)

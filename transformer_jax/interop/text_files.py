@@ -1,0 +1,74 @@
+"""What transformers needs beside the weights to take and give text: a tokenizer and generation settings."""
+
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.learned import FILE_NAME, Tokenizer
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.errors import InputError
+
+Files = dict[str, bytes | dict]  # By name. A dict is JSON, and that of `config.json` joins the family's settings.
+
+# transformers has no cap that follows the source, and would otherwise stop after 20 tokens.
+_DEFAULT_MAX_LENGTH = 512
+
+
+def of_encoder_decoder(bundle: Bundle) -> Files:
+    config, options, tokenizer = bundle.model.config, bundle.decoding, tokenizer_of(bundle)
+    files: Files = dict(tokenizer.files())
+    if isinstance(tokenizer, Tokenizer):
+        pieces = vocabulary(tokenizer, config.tgt_vocab_size)
+        files = dict.fromkeys(("source.spm", "target.spm"), files[FILE_NAME])
+        files["vocab.json"] = {piece: token for token, piece in enumerate(pieces)}
+    ids = _special_ids(tokenizer, start="decoder_start_token_id")
+    longest = min(options.max_length or _DEFAULT_MAX_LENGTH, config.max_len)
+    generation = {"max_length": 1 + longest, "min_length": 1 + options.min_length}
+    if tokenizer.forced_ids:
+        generation["forced_bos_token_id"] = tokenizer.forced_ids[0]
+    return files | {
+        "config.json": {"is_encoder_decoder": True, **ids},
+        "generation_config.json": ids | generation | _search(options, tokenizer, config.tgt_vocab_size),
+        "tokenizer_config.json": _tokenizer_settings(tokenizer, files, config.max_len),
+    }
+
+
+def tokenizer_of(bundle: Bundle) -> BaseTokenizer:
+    if bundle.tokenizer is None:
+        raise InputError("this model cannot be exported without its tokenizer; pass the tokenizer to save")
+    return bundle.tokenizer
+
+
+def vocabulary(tokenizer: BaseTokenizer, size: int) -> list[str]:
+    """Every id's piece. A table may have more rows than its tokenizer has pieces."""
+    return tokenizer.pieces(range(tokenizer.vocab_size)) + [f"<unused_{i}>" for i in range(tokenizer.vocab_size, size)]
+
+
+def _special_ids(tokenizer: BaseTokenizer, start: str) -> dict:
+    return {"pad_token_id": tokenizer.pad_id, "eos_token_id": tokenizer.eos_id, start: tokenizer.start_id}
+
+
+def _search(options: DecodingOptions, tokenizer: BaseTokenizer, rows: int) -> dict:
+    settings = {
+        "num_beams": 1 if options.samples else options.beam_size,
+        "repetition_penalty": options.repetition_penalty,
+        "no_repeat_ngram_size": options.no_repeat_ngram,
+        "suppress_tokens": [*tokenizer.unused_ids, *range(tokenizer.vocab_size, rows)] or None,
+    }
+    if options.samples:
+        settings |= {"do_sample": True, "temperature": options.temperature}
+        settings |= {"top_k": options.top_k or 0, "top_p": options.top_p}
+    elif options.beam_size > 1:
+        settings |= {"length_penalty": options.length_penalty, "early_stopping": True}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _tokenizer_settings(tokenizer: BaseTokenizer, files: Files, max_len: int) -> dict:
+    pad, end, start = tokenizer.pieces([tokenizer.pad_id, tokenizer.eos_id, tokenizer.start_id])
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast" if "tokenizer.json" in files else "MarianTokenizer",
+        "pad_token": pad,
+        "eos_token": end,
+        **({} if start in (pad, end) else {"bos_token": start}),
+        "model_max_length": max_len,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
