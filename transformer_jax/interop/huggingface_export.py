@@ -22,7 +22,8 @@ def export_huggingface(bundle: Bundle, path: Path) -> None:
         weights = with_every_head(config, weights)
     own_settings, tensors = family.write(model, weights)
     settings = {"model_type": model_type, **from_config(config, family.settings), **own_settings}
-    files = {"config.json": {}} | family.text_files(bundle)
+    files = family.text_files(bundle)
+    files.setdefault("config.json", {})
     with new_folder(path) as folder:
         write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
         for name, content in files.items():

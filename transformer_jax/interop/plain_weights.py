@@ -39,6 +39,21 @@ def with_own_tables(config: TransformerConfig, weights: Tensors) -> Tensors:
     return {"output/kernel": tables[TARGET_TABLE].T} | others | tables
 
 
+def without_scales(config: TransformerConfig, weights: Tensors, tied: bool) -> Tensors:
+    """Spells out a language model's `scale_embeddings`, `scale_output` and `padding_idx`.
+
+    It gets an output layer of its own unless it is to stay `tied`. Then the final norm undoes the table's scale.
+    """
+    table = _table(config, weights["embedding/tokens/embedding"])
+    up = config.d_model**0.5 if config.scale_embeddings else 1.0
+    down = config.d_model**-0.5 if config.scale_output else 1.0
+    if tied:
+        changed = {path: weight * (down / up) for path, weight in weights.items() if "/final_norm/" in path}
+    else:
+        changed = {"output/kernel": weights.get("output/kernel", table.T) * down}
+    return weights | changed | {"embedding/tokens/embedding": table * up}
+
+
 def with_sines_first(config: TransformerConfig, weights: Tensors) -> Tensors:
     """Turns "sinusoidal" positions into "sines_then_cosines", by reordering the axis that is the residual stream's."""
     if config.positions != "sinusoidal":

@@ -36,7 +36,8 @@ def to_config(saved: dict, settings: Settings, **others: Any) -> TransformerConf
 
 
 def from_config(config: TransformerConfig, settings: Settings) -> dict:
-    values = vars(config) | {"activation": their_activation(config), "d_head": config.head_width}
+    values = vars(config) | {"activation": their_activation(config)}
+    values |= {"d_head": config.head_width, "num_kv_heads": config.num_kv_heads or config.num_heads}
     return {key: values[field] for key, field in fields_of(settings).items()}
 
 

@@ -5,11 +5,13 @@ from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.learned import FILE_NAME, Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
+from transformer_jax.interop import tokenizer_json
 
 Files = dict[str, bytes | dict]  # By name. A dict is JSON, and that of `config.json` joins the family's settings.
 
 # transformers has no cap that follows the source, and would otherwise stop after 20 tokens.
 _DEFAULT_MAX_LENGTH = 512
+_DEFAULT_NEW_TOKENS = 50  # As in our `generate`.
 
 
 def of_encoder_decoder(bundle: Bundle) -> Files:
@@ -29,6 +31,42 @@ def of_encoder_decoder(bundle: Bundle) -> Files:
         "generation_config.json": ids | generation | _search(options, tokenizer, config.tgt_vocab_size),
         "tokenizer_config.json": _tokenizer_settings(tokenizer, files, config.max_len),
     }
+
+
+def of_language_model(bundle: Bundle) -> Files:
+    """The tokenizer makes a prompt: it has the start token if the model learned with one, and never an end token."""
+    config, options, tokenizer = bundle.model.config, bundle.decoding, tokenizer_of(bundle)
+    before = [tokenizer.start_id] if bundle.model.start_token else []
+    files: Files = {tokenizer_json.NAME: tokenizer_json.as_json(tokenizer, before, [])}
+    ids = _special_ids(tokenizer, start="bos_token_id")
+    longest = min(options.max_length or _DEFAULT_NEW_TOKENS, config.max_len)
+    generation = {"max_new_tokens": longest, "min_new_tokens": options.min_length}
+    [start] = tokenizer.pieces([tokenizer.start_id])
+    settings = {"bos_token": start, "padding_side": "left"}
+    return files | {
+        "config.json": ids,
+        "generation_config.json": ids | generation | _search(options, tokenizer, config.tgt_vocab_size),
+        "tokenizer_config.json": _tokenizer_settings(tokenizer, files, config.max_len) | settings,
+    }
+
+
+def of_encoder(bundle: Bundle) -> Files:
+    if (tokenizer := bundle.tokenizer) is None:
+        return {}
+    # A pretrained tokenizer stays as it is, since it knows how to mark a pair of texts.
+    own = tokenizer.files().get(tokenizer_json.NAME)
+    files: Files = {tokenizer_json.NAME: own or tokenizer_json.as_json(tokenizer, [], [tokenizer.eos_id])}
+    settings = _tokenizer_settings(tokenizer, files, bundle.model.config.max_len)
+    settings["model_input_names"].append("token_type_ids")
+    ids = _special_ids(tokenizer, start="bos_token_id")
+    if tokenizer.eos_id == tokenizer.pad_id:  # It has no end token, as BERT's own has none.
+        del settings["eos_token"]
+        ids = {"pad_token_id": tokenizer.pad_id}
+    return files | {"config.json": ids, "tokenizer_config.json": settings}
+
+
+def adds_start_token(tokenizer: BaseTokenizer) -> bool:
+    return tokenizer.encode("a") == [tokenizer.start_id, *tokenizer.encode_plain(["a"])[0]]
 
 
 def tokenizer_of(bundle: Bundle) -> BaseTokenizer:
@@ -64,11 +102,13 @@ def _search(options: DecodingOptions, tokenizer: BaseTokenizer, rows: int) -> di
 def _tokenizer_settings(tokenizer: BaseTokenizer, files: Files, max_len: int) -> dict:
     pad, end, start = tokenizer.pieces([tokenizer.pad_id, tokenizer.eos_id, tokenizer.start_id])
     return {
-        "tokenizer_class": "PreTrainedTokenizerFast" if "tokenizer.json" in files else "MarianTokenizer",
+        "tokenizer_class": "PreTrainedTokenizerFast" if tokenizer_json.NAME in files else "MarianTokenizer",
         "pad_token": pad,
         "eos_token": end,
         **({} if start in (pad, end) else {"bos_token": start}),
         "model_max_length": max_len,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
+        # SentencePiece takes "</s>" in a text as characters.
+        **({"split_special_tokens": True} if tokenizer_json.NAME in files.keys() - tokenizer.files().keys() else {}),
     }

@@ -1,6 +1,6 @@
 """The families of transformers' models, by `model_type`. A new one is a file here and an entry in this table."""
 
-from transformer_jax.interop.families import bart, bert, gpt2, marian, pegasus, t5, vit
+from transformer_jax.interop.families import bart, bert, gpt2, llama, marian, pegasus, t5, vit
 
 # A model is exported as the first that can express it.
 FAMILIES = {
@@ -10,5 +10,6 @@ FAMILIES = {
     "pegasus": pegasus.FAMILY,
     "bert": bert.FAMILY,
     "gpt2": gpt2.FAMILY,
+    "llama": llama.FAMILY,
     "vit": vit.FAMILY,
 }

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from transformer_jax.interop.families.family import Family, Saved
-from transformer_jax.interop.names import Tensors, under
+from transformer_jax.interop import text_files
+from transformer_jax.interop.families.family import UNREAD_BY_ENCODERS, Family, Saved
+from transformer_jax.interop.names import Tensors, to_tensors, under
 from transformer_jax.interop.settings import Settings, to_config
 from transformer_jax.model.variants.front_ends import Bert
 
@@ -48,6 +49,10 @@ def _read(saved: Saved) -> tuple[Bert, Tensors]:
     return Bert(config, num_token_types=types, has_pooler="pooler.dense.weight" in tensors), tensors
 
 
+def _write(model: Bert, weights: Tensors) -> tuple[dict, Tensors]:
+    return {"architectures": ["BertModel"], "type_vocab_size": model.num_token_types}, to_tensors(weights, NAMES)
+
+
 FAMILY = Family(
     title="BERT",
     settings=SETTINGS,
@@ -56,4 +61,9 @@ FAMILY = Family(
     prefix="bert.",
     skipped=(r"cls\..*", r"embeddings\.position_ids"),
     only={"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
+    models=(Bert,),
+    blocks=BLOCKS,
+    carried=UNREAD_BY_ENCODERS,
+    write=_write,
+    text_files=text_files.of_encoder,
 )

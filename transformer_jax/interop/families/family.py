@@ -13,6 +13,12 @@ from transformer_jax.interop.settings import Settings
 from transformer_jax.interop.text_files import Files
 
 TIED_COPIES = (r"(en|de)coder\.embed_tokens\.weight", r"lm_head\.weight", r"shared\.weight")
+# One config serves every model, so each kind of model leaves some options unread.
+UNREAD_BY_DECODERS = ("src_vocab_size", "num_encoder_layers", "share_embeddings")
+UNREAD_BY_ENCODERS = (
+    "src_vocab_size", "tgt_vocab_size", "num_decoder_layers", "scale_embeddings", "padding_idx", "share_embeddings",
+    "embedding_norm", "tie_output", "output_bias", "scale_output",
+)  # fmt: skip
 
 
 class Saved(NamedTuple):
@@ -57,8 +63,8 @@ class Family:
     prefix: str = ""
     skipped: tuple[str, ...] = ()
     only: dict[str, Any] = dataclasses.field(default_factory=dict)
-    models: tuple[type, ...] = ()
-    blocks: dict[str, Any] = dataclasses.field(default_factory=dict)
-    carried: tuple[str, ...] = ()
-    write: Callable[[Model, Tensors], tuple[dict, Tensors]] = lambda model, weights: ({}, weights)
+    models: tuple[type, ...]
+    blocks: dict[str, Any]
+    carried: tuple[str, ...]
+    write: Callable[[Model, Tensors], tuple[dict, Tensors]]
     text_files: Callable[[Bundle], Files] = lambda bundle: {}

@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from transformer_jax.errors import InputError
-from transformer_jax.interop.families.family import Family, Saved
-from transformer_jax.interop.names import Tensors, under
+from transformer_jax.interop import text_files
+from transformer_jax.interop.families.family import UNREAD_BY_DECODERS, Family, Saved
+from transformer_jax.interop.names import Tensors, to_tensors, under
+from transformer_jax.interop.plain_weights import without_scales
 from transformer_jax.interop.settings import Settings, to_config
-from transformer_jax.model.variants.decoder_only import Gpt2
+from transformer_jax.model.variants.decoder_only import Gpt2, LanguageModel
 
 BLOCKS: dict[str, Any] = {"positions": "learned", "pre_norm": True}
 SETTINGS: Settings = {
@@ -50,7 +52,13 @@ def _read(saved: Saved) -> tuple[Gpt2, Tensors]:
     if not saved.is_copy("lm_head.weight", "wte.weight"):
         raise InputError("a GPT-2 whose lm_head is not tied to its embeddings is not supported")
     settings = saved.settings | {"n_inner": saved.settings.get("n_inner") or 4 * saved.settings["n_embd"]}
-    return Gpt2(to_config(settings, SETTINGS, **BLOCKS)), _turned(saved.tensors)
+    start_token = saved.tokenizer is not None and text_files.adds_start_token(saved.tokenizer)
+    return Gpt2(to_config(settings, SETTINGS, **BLOCKS), start_token=start_token), _turned(saved.tensors)
+
+
+def _write(model: LanguageModel, weights: Tensors) -> tuple[dict, Tensors]:
+    settings = {"architectures": ["GPT2LMHeadModel"], "embd_pdrop": model.config.dropout}
+    return settings, _turned(to_tensors(without_scales(model.architecture, weights, tied=True), NAMES))
 
 
 FAMILY = Family(
@@ -61,4 +69,9 @@ FAMILY = Family(
     prefix="transformer.",
     skipped=(r"h\.\d+\.attn\.(masked_)?bias", r"lm_head\.weight"),
     only={"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False, "tie_word_embeddings": True},
+    models=(LanguageModel, Gpt2),
+    blocks=BLOCKS | {"tie_output": True, "output_bias": False},
+    carried=("scale_embeddings", "scale_output", "padding_idx", *UNREAD_BY_DECODERS),
+    write=_write,
+    text_files=text_files.of_language_model,
 )

@@ -6,8 +6,8 @@ import numpy as np
 
 from transformer_jax.errors import InputError
 from transformer_jax.interop.families import bert
-from transformer_jax.interop.families.family import Family, Saved
-from transformer_jax.interop.names import Tensors, under
+from transformer_jax.interop.families.family import UNREAD_BY_ENCODERS, Family, Saved
+from transformer_jax.interop.names import Tensors, to_tensors, under
 from transformer_jax.interop.settings import to_config
 from transformer_jax.model.variants.front_ends import Vit
 
@@ -50,6 +50,23 @@ def _read(saved: Saved) -> tuple[Vit, Tensors]:
     return model, tensors
 
 
+def _write(model: Vit, weights: Tensors) -> tuple[dict, Tensors]:
+    size, patch, tensors = model.image_size, model.patch_size, to_tensors(weights, NAMES)
+    for name, tensor in tensors.items():
+        if name == "vit.embeddings.patch_embeddings.projection.weight":
+            tensors[name] = np.moveaxis(tensor.reshape(len(tensor), patch, patch, -1), -1, 1)
+        elif name == "vit.embeddings.cls_token":
+            tensors[name] = tensor[None, None]
+        elif name == "vit.embeddings.position_embeddings":
+            tensors[name] = tensor[None, : (size // patch) ** 2 + 1]
+    settings = {"image_size": size, "patch_size": patch, "num_channels": model.channels}
+    if not model.labels:
+        bare = {name.removeprefix("vit."): tensor for name, tensor in tensors.items()}
+        return {"architectures": ["ViTModel"], **settings}, bare
+    labels = {"id2label": dict(enumerate(model.labels)), "label2id": {name: i for i, name in enumerate(model.labels)}}
+    return {"architectures": ["ViTForImageClassification"], **settings, **labels}, tensors
+
+
 FAMILY = Family(
     title="ViT",
     settings=SETTINGS,
@@ -58,4 +75,8 @@ FAMILY = Family(
     prefix="vit.",
     skipped=(r"pooler\..*",),
     only={"qkv_bias": True},
+    models=(Vit,),
+    blocks=BLOCKS,
+    carried=("max_len", *UNREAD_BY_ENCODERS),
+    write=_write,
 )

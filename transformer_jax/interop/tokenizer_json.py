@@ -1,0 +1,106 @@
+"""A tokenizer as the `tokenizer.json` of the tokenizers library, with chosen special tokens around a text."""
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.learned import FILE_NAME
+from transformer_jax.errors import InputError
+
+NAME = "tokenizer.json"
+_SPACE = "▁"
+# Spaces, a ligature, an accent that NFC joins, characters without a piece, and what looks like a special piece.
+_HARD_TEXTS = ("", " A  dog,\tand a cat. ", "\ufb01ne e\u0301\u00a0\U0001f9a9 \u732b\n1", "a<s>b </s> <0x41>")
+
+
+def as_json(tokenizer: BaseTokenizer, before: Sequence[int], after: Sequence[int]) -> bytes:
+    files = tokenizer.files()
+    if NAME in files:
+        result = tokenizers.Tokenizer.from_buffer(files[NAME])
+    elif FILE_NAME in files:
+        result = _from_sentencepiece(files[FILE_NAME])
+        _check_same_ids(result, tokenizer)
+    else:
+        raise InputError(f"a {tokenizer.kind} tokenizer cannot be written as {NAME}; train with another tokenizer")
+    # The template calls the special tokens by number, because it would misread a piece that has a colon or a space.
+    special = [
+        {"id": f"#{token}", "ids": [token], "tokens": tokenizer.pieces([token])} for token in sorted({*before, *after})
+    ]
+    first, second = ([*(f"#{t}" for t in before), text, *(f"#{t}" for t in after)] for text in ("$A", "$B"))
+    result.post_processor = processors.TemplateProcessing(first, first + second, special)
+    return result.to_str().encode()
+
+
+def _from_sentencepiece(content: bytes) -> tokenizers.Tokenizer:
+    from sentencepiece import sentencepiece_model_pb2
+
+    model: Any = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+    kinds = model.SentencePiece
+    special = [entry.piece for entry in model.pieces if entry.type in (kinds.CONTROL, kinds.UNKNOWN)]
+    whole = [entry.piece for entry in model.pieces if entry.type == kinds.USER_DEFINED]
+    unknown = next(token for token, entry in enumerate(model.pieces) if entry.type == kinds.UNKNOWN)
+    bytes_too = model.trainer_spec.byte_fallback
+    if model.trainer_spec.model_type == model.trainer_spec.BPE:
+        ids = {entry.piece: token for token, entry in enumerate(model.pieces)}
+        merges = _merges({entry.piece: entry.score for entry in model.pieces if entry.type == kinds.NORMAL})
+        options = {"unk_token": model.pieces[unknown].piece, "fuse_unk": True, "ignore_merges": bool(whole)}
+        result = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=bytes_too, **options))
+    else:
+        scores = [(entry.piece, entry.score) for entry in model.pieces]
+        result = tokenizers.Tokenizer(models.Unigram(scores, unknown, bytes_too))
+    result.normalizer = _normalizer()
+    # SentencePiece never takes a special or a byte piece from text that spells it, so such text is cut in two.
+    spelled = "|".join([*(re.escape(piece[:-1]) for piece in special), "<0x[0-9A-F][0-9A-F]"])
+    cuts = [pre_tokenizers.Split(Regex(f"(?<={spelled})>"), "merged_with_next")]
+    if whole:
+        longest_first = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
+        cuts.insert(0, pre_tokenizers.Split(Regex(longest_first), "isolated"))
+    result.pre_tokenizer = pre_tokenizers.Sequence(cuts)
+    without_first_spaces = decoders.Replace(Regex(r"\A +"), "")
+    result.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), without_first_spaces]
+    )
+    result.add_special_tokens(special)
+    return result
+
+
+def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece stores no merges: it joins the two neighbours that make the piece with the highest score."""
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(scores, key=lambda piece: -scores[piece])
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+
+
+def _normalizer() -> normalizers.Normalizer:
+    """Our `normalize`, and then SentencePiece's marks for spaces."""
+    white = "".join(f"\\x{{{code:x}}}" for code in range(sys.maxunicode) if chr(code).isspace())
+    return normalizers.Sequence(
+        [
+            normalizers.NFC(),
+            normalizers.Replace(Regex(rf"\A[{white}]+|[{white}]+\z"), ""),
+            normalizers.Replace(Regex("[ \t]+"), _SPACE),
+            normalizers.Prepend(_SPACE),
+            normalizers.Replace(Regex(rf"{_SPACE}+\z"), ""),
+        ]
+    )
+
+
+def _check_same_ids(converted: tokenizers.Tokenizer, tokenizer: BaseTokenizer) -> None:
+    """A SentencePiece model that was trained elsewhere may have rules that the conversion lacks."""
+    texts = [*_HARD_TEXTS, *(piece.replace(_SPACE, " ") for piece in tokenizer.pieces(range(tokenizer.vocab_size)))]
+    converted.encode_special_tokens = True
+    for text, ids in zip(texts, tokenizer.encode_plain(texts), strict=True):
+        # Equal scores may put the same pieces in another order.
+        if sorted(converted.encode(text).ids) != sorted(ids):
+            raise InputError(
+                f"as {NAME}, this SentencePiece model would split {text!r} differently; "
+                "train with a tokenizer from Tokenizer.train, or with a pretrained model's"
+            )
