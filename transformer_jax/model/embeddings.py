@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import Positions
 from transformer_jax.ops.dropout import Dropout
+from transformer_jax.ops.lengths import check_length, first_rows
 
 
 class TokenEmbedding(nn.Module):
@@ -76,8 +77,8 @@ class PositionalEncoding(nn.Module):
     ) -> Float[Array, "batch length d_model"]:
         """`positions` count from 0 along each row unless given. A given one past `max_len` gives NaN."""
         shape, length = (self.max_len, self.d_model), x.shape[-2]
-        if positions is None and length > self.max_len:
-            raise InputError(f"a sequence of {length} tokens is longer than max_len ({self.max_len})")
+        if positions is None:
+            check_length(length, self.max_len)
         table: Array | np.ndarray
         match self.scheme:
             case "sinusoidal":
@@ -90,7 +91,7 @@ class PositionalEncoding(nn.Module):
                 return x
             case _:
                 raise InputError(f"scheme must be one of {get_args(Positions)}, not {self.scheme!r}")
-        return x + (table[:length] if positions is None else jnp.take(table, positions, axis=0))
+        return x + (first_rows(table, length) if positions is None else jnp.take(table, positions, axis=0))
 
 
 class TransformerEmbedding(nn.Module):

@@ -53,7 +53,7 @@ class _Layer(nn.Module):
 
     def _feed_forward(self, x: Vectors, mask: Mask | None = None, train: bool = False) -> Vectors:
         config, norm = self.config, self.feed_forward_norm
-        routed = [real_tokens(mask, len(x), config.num_heads, x.shape[1])] if config.num_experts > 1 else []
+        routed = [real_tokens(mask, x.shape[0], config.num_heads, x.shape[1])] if config.num_experts > 1 else []
         return self._add_and_norm(x, self.feed_forward(self._input(x, norm), *routed), norm, train)
 
     @nn.nowrap

@@ -57,7 +57,7 @@ class MixtureOfExperts(nn.Module):
             {"params": jax.tree.map(lambda weight: jnp.asarray(weight)[owners], weights)},
             blocks.reshape(len(owners), block_size, -1),
         )
-        outputs = jnp.take(outputs.reshape(len(blocks), -1), rows, axis=0, fill_value=0)
+        outputs = jnp.take(outputs.reshape(blocks.shape), rows, axis=0, fill_value=0)
         mixed = (gates[..., None] * outputs.reshape(*gates.shape, -1)).sum(axis=1)
         return mixed.reshape(x.shape).astype(outputs.dtype)
 
@@ -71,9 +71,11 @@ def _arrange_in_blocks(
     1.5 rows for each choice, so the work follows `experts_per_token`. `lax.ragged_dot` would need no spare rows,
     but on a CPU it runs every expert on every token.
     """
-    choices, experts = len(chosen), len(loads)
+    choices, experts = chosen.shape[0], len(loads)
     block_size = 1 + choices // (2 * experts)
     blocks = (choices + experts * (block_size - 1)) // block_size
+    if jax.export.is_symbolic_dim(blocks):  # JAX cannot reason about that quotient, so take its upper bound.
+        blocks = 3 * experts
     needed = -(-loads // block_size)
     first_block = jnp.cumsum(needed) - needed
     place_in_queue = jnp.argsort(jnp.argsort(chosen)) - (jnp.cumsum(loads) - loads)[chosen]

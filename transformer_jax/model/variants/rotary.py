@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from transformer_jax.ops.lengths import numpy_for
+
 
 def rotate(
     heads: Float[Array, "batch heads length d_head"], base: float, at: Int[Array, "batch"] | None = None
@@ -16,6 +18,7 @@ def rotate(
     speeds = base ** (-np.arange(half) / half)
     speeds = np.concatenate([-speeds, speeds]).astype(np.float32)
     # Known positions go through NumPy, or XLA would take the sines anew for every row and head.
-    xp, positions = (np, np.arange(length, dtype=np.float32)[:, None]) if at is None else (jnp, at[:, None, None, None])
+    xp = numpy_for(length) if at is None else jnp
+    positions = xp.arange(length, dtype=np.float32)[:, None] if at is None else at[:, None, None, None]
     turned = heads * xp.cos(positions * speeds) + jnp.roll(heads, half, axis=-1) * xp.sin(positions * speeds)
     return turned.astype(heads.dtype)
