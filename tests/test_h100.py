@@ -14,7 +14,7 @@ from kernel_costs import kernels
 import transformer_jax as tj
 from transformer_jax.checkpoints.shapes import initial_shapes
 from transformer_jax.decoding import slot_steps
-from transformer_jax.decoding.slots import goals_of
+from transformer_jax.decoding.slots import constraints_of
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.mesh import mesh_over
 from transformer_jax.runtime.precision import rounded_weights
@@ -84,11 +84,11 @@ def test_a_decode_step_rounds_no_weight_and_keeps_a_bfloat16_cache():
     model, mesh = tuned(attention_backend="plain"), mesh_over(h100s(1))
     variables = ({"params": jax.eval_shape(functools.partial(rounded_weights, model), initial_shapes(model))},)
     program, ids = slot_steps.Program((model,), tj.DecodingOptions(), 2, 3, None), np.zeros((4, 64), np.int32)
-    goals = goals_of([None] * 48, 64, (0, 8))
+    constraints = constraints_of([None] * 48, 64, (0, 8))
     slots = slot_steps.empty_slots.eval_shape(
-        program, slot_steps.encode.eval_shape(program, variables, ids, ids), goals
+        program, slot_steps.encode.eval_shape(program, variables, ids, ids), constraints
     )
-    arguments = placed((variables, slots, goals, np.zeros(VOCAB, bool), np.int32(0)), mesh, ())
+    arguments = placed((variables, slots, constraints, np.zeros(VOCAB, bool), np.int32(0)), mesh, ())
     found = kernels(compile_for_h100(slot_steps.decode, program, *arguments).as_text())
     written = results(found, "product", "fusion")
     assert not [shape for _, shape in written if math.prod(shape) in (WIDTH * 1024, WIDTH * VOCAB)]

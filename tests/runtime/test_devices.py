@@ -13,7 +13,7 @@ from transformer_jax.checkpoints.shapes import initial_shapes, weight_shapes
 from transformer_jax.config import defaults
 from transformer_jax.config.loading import read_config
 from transformer_jax.decoding import slot_steps
-from transformer_jax.decoding.slots import goals_of
+from transformer_jax.decoding.slots import constraints_of
 from transformer_jax.runtime import attention_choice, compiling, precision
 from transformer_jax.runtime.attention_trial import failed_trial
 from transformer_jax.runtime.devices import peak_flops
@@ -50,11 +50,11 @@ def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_ca
     train = tj.make_train_step(model, optimizer).trace(state, tj.Batch(*[ids] * 5))
 
     program, variables = slot_steps.Program((model,), tj.DecodingOptions(), 2, 3, None), ({"params": params},)
-    goals = goals_of([None] * 512, 64, (0, 8))
+    constraints = constraints_of([None] * 512, 64, (0, 8))
     slots = slot_steps.empty_slots.eval_shape(
-        program, slot_steps.encode.eval_shape(program, variables, ids[0], ids[0]), goals
+        program, slot_steps.encode.eval_shape(program, variables, ids[0], ids[0]), constraints
     )
-    decode = slot_steps.decode.trace(program, variables, slots, goals, np.zeros(37000, bool), 0)
+    decode = slot_steps.decode.trace(program, variables, slots, constraints, np.zeros(37000, bool), 0)
     assert {leaf.dtype.name for leaf in jax.tree.leaves((slots.caches[0].past, slots.caches[0].memory))} == {"bfloat16"}
     for step in (train, decode):
         text = step.lower(lowering_platforms=(platform,)).as_text()

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.search import advance
-from transformer_jax.decoding.state import FREE, Goals, Hypotheses, SearchState, initial_state
+from transformer_jax.decoding.state import FREE, Constraints, Hypotheses, SearchState, initial_state
 from transformer_jax.errors import InputError
 
 Cache = TypeVar("Cache")
@@ -46,7 +46,7 @@ def beam_search(
         raise InputError("mbr compares texts, so it needs a Translator")
     batch, beams = len(start_tokens), settings.width
     forced = jnp.full((batch, max_length), FREE)
-    goals = Goals(
+    constraints = Constraints(
         max_length=jnp.full(batch, max_length),
         prefix=forced if prefix is None else forced.at[:, : prefix.shape[1]].set(prefix),
         keys=jax.random.key_data(jax.random.split(jax.random.key(settings.seed, impl="threefry2x32"), batch)),
@@ -58,11 +58,11 @@ def beam_search(
         logits, cache = step(state.last_tokens.ravel(), cache)
         log_probs = jax.nn.log_softmax(logits.astype(jnp.float32)).reshape(batch, beams, -1)
         banned = jnp.isin(jnp.arange(logits.shape[-1]), jnp.array(banned_ids, int))
-        state, parents = advance(state, log_probs, goals, settings, eos_id, banned)
+        state, parents = advance(state, log_probs, constraints, settings, eos_id, banned)
         rows = (jnp.arange(batch)[:, None] * beams + parents).ravel()
         return state, jax.tree.map(lambda array: array[rows], cache)
 
-    state = initial_state(jnp.asarray(start_tokens), goals, beams, settings.samples)
+    state = initial_state(jnp.asarray(start_tokens), constraints, beams, settings.samples)
     cache = jax.tree.map(lambda array: jnp.repeat(array, beams, axis=0), cache)
     state, _ = jax.lax.while_loop(lambda carry: ~carry[0].done.all(), take_step, (state, cache))
     return jax.tree.map(lambda array: array[:, : settings.n_best], state.finished)

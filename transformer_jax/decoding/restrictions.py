@@ -4,13 +4,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.decoding.options import DecodingOptions
-from transformer_jax.decoding.state import FREE, Goals, SearchState
+from transformer_jax.decoding.state import FREE, Constraints, SearchState
 
 LogProbs = Float[Array, "batch beams vocab"]
 
 
 def restrict(
-    log_probs: LogProbs, state: SearchState, goals: Goals, options: DecodingOptions, banned: Bool[Array, "vocab"]
+    log_probs: LogProbs,
+    state: SearchState,
+    constraints: Constraints,
+    options: DecodingOptions,
+    banned: Bool[Array, "vocab"],
 ) -> LogProbs:
     """Each next token's score, which is -inf if it is forbidden. A forced token is never forbidden."""
     vocab_size = log_probs.shape[-1]
@@ -19,12 +23,12 @@ def restrict(
         scores *= jnp.where(_would_repeat(state, 1, vocab_size), options.repetition_penalty, 1)
     if options.no_repeat_ngram:
         scores = jnp.where(_would_repeat(state, options.no_repeat_ngram, vocab_size), -jnp.inf, scores)
-    forced = forced_tokens(state, goals)[:, None, None]
+    forced = forced_tokens(state, constraints)[:, None, None]
     return jnp.where(forced == FREE, scores, jnp.where(jnp.arange(vocab_size) == forced, log_probs, -jnp.inf))
 
 
-def forced_tokens(state: SearchState, goals: Goals) -> Int[Array, "batch"]:
-    return jnp.take_along_axis(goals.prefix, state.step[:, None], axis=1, mode="clip")[:, 0]
+def forced_tokens(state: SearchState, constraints: Constraints) -> Int[Array, "batch"]:
+    return jnp.take_along_axis(constraints.prefix, state.step[:, None], axis=1, mode="clip")[:, 0]
 
 
 def _would_repeat(state: SearchState, n: int, vocab_size: int) -> Bool[Array, "batch beams vocab"]:

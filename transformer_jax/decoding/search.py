@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.restrictions import LogProbs, restrict
 from transformer_jax.decoding.sampling import draw
-from transformer_jax.decoding.state import FREE, Goals, Hypotheses, SearchState, take_beams, where_sentences
+from transformer_jax.decoding.state import FREE, Constraints, Hypotheses, SearchState, take_beams, where_sentences
 from transformer_jax.decoding.terms import all_met, choose_by_bank
 from transformer_jax.decoding.top_k import top_k
 
@@ -30,17 +30,17 @@ class _Choice(NamedTuple):
 def advance(
     state: SearchState,
     log_probs: LogProbs,
-    goals: Goals,
+    constraints: Constraints,
     options: DecodingOptions,
     eos_id: int,
     banned: Bool[Array, "vocab"],
 ) -> tuple[SearchState, Indices]:
     """The state one token later, and the old beam that each new one continues."""
-    totals = state.live.scores[..., None] + restrict(log_probs, state, goals, options, banned)
-    may_end = (state.step >= options.min_length)[:, None] & all_met(state.progress, goals.terms)
+    totals = state.live.scores[..., None] + restrict(log_probs, state, constraints, options, banned)
+    may_end = (state.step >= options.min_length)[:, None] & all_met(state.progress, constraints.terms)
     ending = jnp.where(may_end, totals[..., eos_id], -jnp.inf)
     going_on = jnp.where(jnp.arange(totals.shape[-1]) == eos_id, -jnp.inf, totals)
-    choice = (_sample if options.samples else _best)(going_on, ending, state, goals, options, eos_id)
+    choice = (_sample if options.samples else _best)(going_on, ending, state, constraints, options, eos_id)
 
     # With every other token forbidden, a hypothesis ends even if it is too short.
     stuck = jnp.isneginf(choice.scores)
@@ -51,39 +51,49 @@ def advance(
     live = _extend(state, log_probs, choice.parents, choice.tokens, choice.scores)
 
     step = state.step + 1
-    at_cap = step >= goals.max_length
-    cut_off = at_cap[:, None] & all_met(choice.progress, goals.terms)
+    at_cap = step >= constraints.max_length
+    cut_off = at_cap[:, None] & all_met(choice.progress, constraints.terms)
     if not options.samples:
         cut_off &= _among_best(choice.scores, ending)
     capped = live._replace(scores=jnp.where(cut_off, live.scores, -jnp.inf), hit_cap=cut_off)
     penalty = _length_penalty(step, options)[:, None]
     finished = _keep_best(state.finished, *(new._replace(scores=new.scores / penalty) for new in (ended, capped)))
 
-    done = at_cap | _settled(step, live, finished, goals, options)
+    done = at_cap | _settled(step, live, finished, constraints, options)
     new_state = SearchState(step, choice.tokens, live, finished, choice.progress, done)
     return jax.tree.map(lambda old, new: where_sentences(state.done, old, new), state, new_state), choice.parents
 
 
 def _best(
-    going_on: LogProbs, ending: Scores, state: SearchState, goals: Goals, options: DecodingOptions, eos_id: int
+    going_on: LogProbs,
+    ending: Scores,
+    state: SearchState,
+    constraints: Constraints,
+    options: DecodingOptions,
+    eos_id: int,
 ) -> _Choice:
     batch, beams, vocab_size = going_on.shape
-    if goals.terms.shape[1]:
-        scores, parents, tokens, progress = choose_by_bank(going_on, state.progress, goals.terms)
+    if constraints.terms.shape[1]:
+        scores, parents, tokens, progress = choose_by_bank(going_on, state.progress, constraints.terms)
     else:
         scores, places = top_k(going_on.reshape(batch, -1), beams)
         (parents, tokens), progress = jnp.divmod(places, vocab_size), state.progress
     # An end token counts only if it would have won a place in the beam, or unlikely ones would stop
     # the search early. Beams that still lack a required term are no fair rivals.
-    counts = _among_best(ending, scores) | _has_terms(goals)[:, None]
+    counts = _among_best(ending, scores) | _has_terms(constraints)[:, None]
     return _Choice(scores, parents, tokens, progress, jnp.where(counts, ending, -jnp.inf))
 
 
 def _sample(
-    going_on: LogProbs, ending: Scores, state: SearchState, goals: Goals, options: DecodingOptions, eos_id: int
+    going_on: LogProbs,
+    ending: Scores,
+    state: SearchState,
+    constraints: Constraints,
+    options: DecodingOptions,
+    eos_id: int,
 ) -> _Choice:
     totals = going_on.at[..., eos_id].set(ending)
-    tokens = draw(totals, goals.keys, state.step, options)
+    tokens = draw(totals, constraints.keys, state.step, options)
     scores = jnp.take_along_axis(going_on, tokens[..., None], axis=-1)[..., 0]
     parents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     return _Choice(scores, parents, tokens, state.progress, jnp.where(tokens == eos_id, ending, -jnp.inf))
@@ -116,16 +126,20 @@ def _length_penalty(length: Int[Array, "batch"], options: DecodingOptions) -> Fl
     return ((options.length_offset + length) / (options.length_offset + 1)) ** options.length_penalty
 
 
-def _has_terms(goals: Goals) -> Bool[Array, "batch"]:
-    return (goals.terms != FREE).any(axis=(1, 2))
+def _has_terms(constraints: Constraints) -> Bool[Array, "batch"]:
+    return (constraints.terms != FREE).any(axis=(1, 2))
 
 
 def _settled(
-    step: Int[Array, "batch"], live: Hypotheses, finished: Hypotheses, goals: Goals, options: DecodingOptions
+    step: Int[Array, "batch"],
+    live: Hypotheses,
+    finished: Hypotheses,
+    constraints: Constraints,
+    options: DecodingOptions,
 ) -> Bool[Array, "batch"]:
     # A live score can only fall, so its best case is the largest penalty that it can still reach.
-    largest = jnp.maximum(_length_penalty(step + 1, options), _length_penalty(goals.max_length, options))
+    largest = jnp.maximum(_length_penalty(step + 1, options), _length_penalty(constraints.max_length, options))
     cannot_win = live.scores.max(axis=1) / largest <= finished.scores[:, options.candidates - 1]
     if options.exact_stopping:
         return cannot_win
-    return cannot_win | (jnp.isfinite(finished.scores[:, -1]) & ~_has_terms(goals))
+    return cannot_win | (jnp.isfinite(finished.scores[:, -1]) & ~_has_terms(constraints))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.search import advance
-from transformer_jax.decoding.state import Goals, Hypotheses, SearchState, initial_state, where_sentences
+from transformer_jax.decoding.state import Constraints, Hypotheses, SearchState, initial_state, where_sentences
 from transformer_jax.model.cache import DecodingCache, KeyValues
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.ops.products import true_precision
@@ -48,7 +48,7 @@ class Slots(NamedTuple):
     caches: tuple[DecodingCache, ...]
 
 
-class Arrivals(NamedTuple):
+class NewRequests(NamedTuple):
     """The first `size` entries say which slot gets the source at which place of the packed rows."""
 
     size: Int[Array, ""]
@@ -69,8 +69,8 @@ def encode(program: Program, variables: tuple, src: Array, segments: Array) -> M
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def empty_slots(program: Program, memories: Memories, goals: Goals) -> Slots:
-    count, length = goals.prefix.shape
+def empty_slots(program: Program, memories: Memories, constraints: Constraints) -> Slots:
+    count, length = constraints.prefix.shape
     beams = program.options.width
 
     def zeros(memory: tuple[KeyValues, ...], entries: int) -> tuple[KeyValues, ...]:
@@ -87,16 +87,16 @@ def empty_slots(program: Program, memories: Memories, goals: Goals) -> Slots:
         )
         for memory in memories
     )
-    return _placed(program, Slots(_fresh(program, goals)._replace(done=jnp.ones(count, bool)), caches))
+    return _placed(program, Slots(_fresh(program, constraints)._replace(done=jnp.ones(count, bool)), caches))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def admit(program: Program, slots: Slots, memories: Memories, arrivals: Arrivals, goals: Goals) -> Slots:
+def admit(program: Program, slots: Slots, memories: Memories, requests: NewRequests, constraints: Constraints) -> Slots:
     """Starts new sentences. A slot's old past stays where it is, hidden by an empty history."""
-    count, length = goals.prefix.shape
+    count, length = constraints.prefix.shape
 
     def copy_source(index: Array, held: Memories) -> Memories:
-        slot, row, tokens = (arrivals.slots[index], arrivals.rows[index], arrivals.starts[index] + jnp.arange(length))
+        slot, row, tokens = (requests.slots[index], requests.rows[index], requests.starts[index] + jnp.arange(length))
 
         def copy(old: KeyValues, new: KeyValues) -> KeyValues:
             return KeyValues(
@@ -106,9 +106,9 @@ def admit(program: Program, slots: Slots, memories: Memories, arrivals: Arrivals
 
         return jax.tree.map(copy, held, memories, is_leaf=lambda node: isinstance(node, KeyValues))
 
-    held = jax.lax.fori_loop(0, arrivals.size, copy_source, tuple(cache.memory for cache in slots.caches))
-    targets = jnp.where(jnp.arange(count) < arrivals.size, arrivals.slots, count)
-    lengths = jnp.zeros(count, jnp.int32).at[targets].set(arrivals.lengths, mode="drop")
+    held = jax.lax.fori_loop(0, requests.size, copy_source, tuple(cache.memory for cache in slots.caches))
+    targets = jnp.where(jnp.arange(count) < requests.size, requests.slots, count)
+    lengths = jnp.zeros(count, jnp.int32).at[targets].set(requests.lengths, mode="drop")
     renew: Any = functools.partial(where_sentences, lengths > 0)
     caches = tuple(
         cache.replace(
@@ -118,19 +118,24 @@ def admit(program: Program, slots: Slots, memories: Memories, arrivals: Arrivals
         )
         for cache, memory in zip(slots.caches, held, strict=True)
     )
-    return _placed(program, Slots(jax.tree.map(renew, _fresh(program, goals), slots.search), caches))
+    return _placed(program, Slots(jax.tree.map(renew, _fresh(program, constraints), slots.search), caches))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def decode(
-    program: Program, variables: tuple, slots: Slots, goals: Goals, banned: Bool[Array, "vocab"], until_busy: Array
+    program: Program,
+    variables: tuple,
+    slots: Slots,
+    constraints: Constraints,
+    banned: Bool[Array, "vocab"],
+    until_busy: Array,
 ) -> Slots:
     """Takes steps until only `until_busy` slots are busy, or one has filled its cache."""
     variables = sharding.gathered(variables, program.mesh)
 
     def goes_on(slots: Slots) -> Array:
         busy = ~slots.search.done
-        return (busy.sum() > until_busy) & ~(busy & (slots.search.step >= goals.prefix.shape[1])).any()
+        return (busy.sum() > until_busy) & ~(busy & (slots.search.step >= constraints.prefix.shape[1])).any()
 
     def take_step(slots: Slots) -> Slots:
         def step(model: Transformer, cache: DecodingCache) -> tuple:
@@ -138,7 +143,7 @@ def decode(
 
         outputs = program.apply(variables, step, slots.caches)
         log_probs = mean_probability([logits for logits, _ in outputs])
-        search, parents = advance(slots.search, log_probs, goals, program.options, program.eos_id, banned)
+        search, parents = advance(slots.search, log_probs, constraints, program.options, program.eos_id, banned)
         return Slots(search, tuple(cache.follow(parents) for _, cache in outputs))
 
     return _placed(program, jax.lax.while_loop(goes_on, take_step, slots))
@@ -198,9 +203,9 @@ def _at(cache: DecodingCache, search: SearchState) -> DecodingCache:
     return cache.replace(position=jnp.where(search.done, 0, search.step))
 
 
-def _fresh(program: Program, goals: Goals) -> SearchState:
-    start_tokens = jnp.full(len(goals.prefix), program.start_id)
-    return initial_state(start_tokens, goals, program.options.width, program.options.samples)
+def _fresh(program: Program, constraints: Constraints) -> SearchState:
+    start_tokens = jnp.full(len(constraints.prefix), program.start_id)
+    return initial_state(start_tokens, constraints, program.options.width, program.options.samples)
 
 
 def _placed(program: Program, slots: Slots) -> Slots:

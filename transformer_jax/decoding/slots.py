@@ -2,7 +2,7 @@
 
 Sentences take turns in a fixed number of slots, longest first, and a finished slot is refilled at
 once. Sources are packed for the encoder. The cache is as long as the sentences in progress need, not
-as long as their caps. Counts and lengths come from short ladders, so a few compilations serve all inputs.
+as long as their caps. Counts and lengths come from a few buckets, so a few compilations serve all inputs.
 """
 
 import bisect
@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 from transformer_jax.decoding import slot_steps
-from transformer_jax.decoding.slot_steps import Arrivals, Memories, Program
-from transformer_jax.decoding.state import FREE, Goals, Hypotheses
+from transformer_jax.decoding.slot_steps import Memories, NewRequests, Program
+from transformer_jax.decoding.state import FREE, Constraints, Hypotheses
 
 _SHORTEST = 32
 _ENCODER_ROW = 128
@@ -27,7 +27,7 @@ _FULL_LENGTH = 128
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """One sentence to search for. `index` is the caller's name for it; the rest is as in `Goals`."""
+    """One sentence to search for. `index` is the caller's name for it; the rest is as in `Constraints`."""
 
     index: int
     source: Sequence[int]
@@ -63,12 +63,14 @@ class SlotDecoder:
     def run(self, requests: Sequence[Request]) -> Iterator[Result]:
         """Yields each request with its hypotheses, as NumPy arrays, in the order in which they finish."""
         ordered = sorted(requests, key=self.room, reverse=True)
-        for _, members in itertools.groupby(ordered, lambda request: self.steady and ladder(self.room(request))):
+        for _, members in itertools.groupby(ordered, lambda request: self.steady and bucket(self.room(request))):
             group = list(members)
             if self.lanes == 1 or len(group) <= self.batch_size:
-                yield from _Shift(self, group).work()
+                yield from _Scheduler(self, group).work()
             else:
-                yield from _side_by_side([_Shift(self, group[lane :: self.lanes]).work() for lane in range(self.lanes)])
+                yield from _side_by_side(
+                    [_Scheduler(self, group[lane :: self.lanes]).work() for lane in range(self.lanes)]
+                )
 
     def room(self, request: Request, step: int = 0) -> int:
         """How long a slot the request needs now."""
@@ -78,7 +80,7 @@ class SlotDecoder:
 
     def shape(self, room: int, sentences: int, alone: bool, length_now: int | None = None) -> tuple[int, int]:
         """How many slots, and how long. With few, the weights set a step's cost, so one length serves more."""
-        length = ladder(room)
+        length = bucket(room)
         most = max(1, self.batch_size * _FULL_LENGTH // max(length, _FULL_LENGTH))
         if alone:
             return 1, max(length, _FULL_LENGTH)
@@ -88,7 +90,7 @@ class SlotDecoder:
         return most, length if sentences > 4 * most or length == length_now else max(length, 2 * _SHORTEST)
 
 
-class _Shift:
+class _Scheduler:
     """One set of requests on its way: `waiting`, then `encoded`, then `held` in a slot."""
 
     def __init__(self, decoder: SlotDecoder, requests: list[Request]) -> None:
@@ -98,11 +100,11 @@ class _Shift:
         self.terms_shape = _terms_shape(requests)
         tokens = sum(len(request.source) for request in requests)
         full_size = max(_ENCODER_ROW, 4 * decoder.batch_size * self.program.options.width)
-        self.encoder_tokens = ladder(tokens) if tokens <= _ENCODER_ROW else full_size
+        self.encoder_tokens = bucket(tokens) if tokens <= _ENCODER_ROW else full_size
         self.memories = self._encode()
         count, self.length = decoder.shape(decoder.room(requests[0]), len(requests), self.alone)
         self.held: list[Request | None] = [None] * count
-        self.slots = slot_steps.empty_slots(self.program, self.memories, self._goals())
+        self.slots = slot_steps.empty_slots(self.program, self.memories, self._constraints())
 
     def work(self) -> Iterator[Result]:
         decoder = self.decoder
@@ -110,7 +112,7 @@ class _Shift:
             self._refill()
             # Among many slots, a few may stand idle, so that the host is needed less often.
             until_busy = np.int32(max(0, sum(map(bool, self.held)) - 1 - len(self.held) // 32))
-            arguments = (decoder.variables, self.slots, self._goals(), decoder.banned, until_busy)
+            arguments = (decoder.variables, self.slots, self._constraints(), decoder.banned, until_busy)
             self.slots = slot_steps.decode(self.program, *arguments)
             search = self.slots.search
             steps, done, finished = jax.device_get((search.step, search.done, search.finished))
@@ -123,8 +125,8 @@ class _Shift:
             if not decoder.steady:
                 self._reshape(steps.tolist())
 
-    def _goals(self) -> Goals:
-        return goals_of(self.held, self.length, self.terms_shape)
+    def _constraints(self) -> Constraints:
+        return constraints_of(self.held, self.length, self.terms_shape)
 
     def _refill(self) -> None:
         while None in self.held and (self.encoded or self.waiting):
@@ -135,12 +137,12 @@ class _Shift:
             for index, slot in enumerate(free):
                 request, row, start = self.encoded.popleft()
                 self.held[slot], table[:, index] = request, (slot, row, start, len(request.source))
-            arrivals = Arrivals(np.int32(len(free)), *table)  # type: ignore[arg-type]
-            self.slots = slot_steps.admit(self.program, self.slots, self.memories, arrivals, self._goals())
+            requests = NewRequests(np.int32(len(free)), *table)  # type: ignore[arg-type]
+            self.slots = slot_steps.admit(self.program, self.slots, self.memories, requests, self._constraints())
 
     def _encode(self) -> Memories:
         """Packs the next sources into rows and encodes them. Shorter ones jump the queue to fill the gaps."""
-        length = max(ladder(len(self.waiting[0].source)), min(self.encoder_tokens, _ENCODER_ROW))
+        length = max(bucket(len(self.waiting[0].source)), min(self.encoder_tokens, _ENCODER_ROW))
         src, segments = np.zeros((2, max(1, self.encoder_tokens // length), length), np.int32)
         for row in range(len(src)):
             used = 0
@@ -189,7 +191,7 @@ def _side_by_side(lanes: list[Iterator[Result]]) -> Iterator[Result]:
                 yield result
 
 
-def ladder(length: int) -> int:
+def bucket(length: int) -> int:
     return max(_SHORTEST, 1 << (length - 1).bit_length())
 
 
@@ -199,7 +201,7 @@ def _terms_shape(requests: Sequence[Request]) -> tuple[int, int]:
     return -(-count // 4) * 4, -(-longest // 8) * 8
 
 
-def goals_of(held: Sequence[Request | None], length: int, terms_shape: tuple[int, int]) -> Goals:
+def constraints_of(held: Sequence[Request | None], length: int, terms_shape: tuple[int, int]) -> Constraints:
     max_length, keys = np.ones(len(held), np.int32), np.zeros((len(held), 2), np.uint32)
     prefix, terms = (np.full((len(held), *shape), FREE, np.int32) for shape in ((length,), terms_shape))
     for slot, request in enumerate(held):
@@ -208,4 +210,4 @@ def goals_of(held: Sequence[Request | None], length: int, terms_shape: tuple[int
             prefix[slot, : len(request.prefix)] = request.prefix
             for number, term in enumerate(request.terms):
                 terms[slot, number, : len(term)] = term
-    return Goals(max_length, prefix, keys, terms)  # type: ignore[arg-type]
+    return Constraints(max_length, prefix, keys, terms)  # type: ignore[arg-type]

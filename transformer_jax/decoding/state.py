@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 FREE = -1
 
 
-class Goals(NamedTuple):
+class Constraints(NamedTuple):
     """What differs from sentence to sentence.
 
     Attributes:
@@ -53,9 +53,11 @@ class SearchState(NamedTuple):
     done: Bool[Array, "batch"]
 
 
-def initial_state(start_tokens: Int[Array, "batch"], goals: Goals, beams: int, independent: bool) -> SearchState:
+def initial_state(
+    start_tokens: Int[Array, "batch"], constraints: Constraints, beams: int, independent: bool
+) -> SearchState:
     """Beams start as one hypothesis, or they would all make the same choices; samples are `independent`."""
-    batch, length = goals.prefix.shape
+    batch, length = constraints.prefix.shape
     empty = Hypotheses(
         tokens=jnp.zeros((batch, beams, length), jnp.int32),
         token_scores=jnp.zeros((batch, beams, length), jnp.float32),
@@ -68,7 +70,7 @@ def initial_state(start_tokens: Int[Array, "batch"], goals: Goals, beams: int, i
         last_tokens=jnp.broadcast_to(start_tokens[:, None], (batch, beams)).astype(jnp.int32),
         live=empty._replace(scores=empty.scores.at[:, : beams if independent else 1].set(0)),
         finished=empty,
-        progress=jnp.zeros((batch, beams, goals.terms.shape[1]), jnp.int32),
+        progress=jnp.zeros((batch, beams, constraints.terms.shape[1]), jnp.int32),
         done=jnp.zeros(batch, bool),
     )
 

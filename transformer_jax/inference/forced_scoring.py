@@ -9,7 +9,7 @@ import numpy as np
 
 from transformer_jax.data.tokenizers.base import pad
 from transformer_jax.decoding.slot_steps import Program, mean_probability
-from transformer_jax.decoding.slots import ladder
+from transformer_jax.decoding.slots import bucket
 from transformer_jax.errors import InputError
 from transformer_jax.runtime import sharding
 
@@ -27,7 +27,7 @@ def token_scores(
             raise InputError(f"target {number} has {len(target)} tokens, more than the model's max_len ({max_len})")
 
     def padded_length(index: int) -> int:
-        return min(max_len, ladder(max(len(sources[index]), len(targets[index]))))
+        return min(max_len, bucket(max(len(sources[index]), len(targets[index]))))
 
     scores: list[list[float]] = [[] for _ in sources]
     for length, group in itertools.groupby(sorted(range(len(sources)), key=padded_length), padded_length):
