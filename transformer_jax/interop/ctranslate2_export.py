@@ -35,7 +35,7 @@ def export_ctranslate2(bundle: Bundle, path: Path) -> None:
     if type(bundle.model) is not Transformer:
         raise InputError(
             f"the export to CTranslate2 takes only our own encoder-decoder, not a {type(bundle.model).__name__}; "
-            "try --format huggingface"
+            "--format huggingface takes our other classes, and jax.export any"
         )
     config, tokenizer = bundle.model.config, tokenizer_of(bundle)
     # It can leave out the final norm of pre-norm layers, but not add one after post-norm layers.

@@ -24,6 +24,8 @@ def faults_of(config: TransformerConfig, carried: Collection[str], needed: dict[
         if option not in free and value not in allowed:
             wanted = " or ".join("it unset" if one is None else str(one) for one in allowed)
             faults[option] = f"model.{option}={value} (it needs {wanted})"
+    if "positions" in faults:  # Their settings go with them.
+        faults = {option: fault for option, fault in faults.items() if not option.startswith(("rotary_", "relative_"))}
     return faults
 
 
