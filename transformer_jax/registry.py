@@ -11,8 +11,8 @@ Part = TypeVar("Part")
 
 # Each kind, and the modules that register our own parts of it.
 _KINDS = {
-    "attention": ["model.layers"],
-    "feed_forward": ["model.layers"],
+    "attention": ["model.attention"],
+    "feed_forward": ["model.feed_forward", "model.variants.experts"],
     "encoder_layer": ["model.layers"],
     "decoder_layer": ["model.layers"],
     "model": ["model.transformer", "model.variants.decoder_only", "model.variants.front_ends"],

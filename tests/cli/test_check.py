@@ -15,6 +15,7 @@ from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.diagnostics import preflight
 from transformer_jax.model import layers, transformer
 from transformer_jax.model.cache import DecodingCache
+from transformer_jax.ops.masks import StructuredMask
 from transformer_jax.runtime import compiling
 
 
@@ -85,7 +86,7 @@ def test_a_sound_model_passes(variant, tmp_path, command):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "topic"),
     [
-        (transformer, "for_block", lambda _, *inputs: [x if hasattr(x, "ndim") else None for x in inputs], "Padding"),
+        (transformer, "StructuredMask", lambda *_: StructuredMask(), "Padding"),
         (layers, "with_causality", lambda mask: mask, "Causality"),
         (DecodingCache, "begin_step", lambda cache, *_: cache.replace(history=cache.history | True), "Cache"),
     ],

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.model.cache import KeyValues
-from transformer_jax.model.config import check_heads
+from transformer_jax.model.config import TransformerConfig, check_heads
 from transformer_jax.model.variants.relative_bias import Bias
 from transformer_jax.model.variants.rotary import rotate
 from transformer_jax.ops.activations import softmax
@@ -18,6 +18,7 @@ from transformer_jax.ops.dropout import Dropout
 from transformer_jax.ops.linear import Linear
 from transformer_jax.ops.masks import Mask, structured
 from transformer_jax.ops.products import matmul
+from transformer_jax.registry import register
 
 Weights = Float[Array, "batch heads queries keys"]
 
@@ -141,3 +142,27 @@ class MultiHeadAttention(nn.Module):
     def _split_heads(self, x: Array, rotary_base: float | None = None, position: Array | None = None) -> Heads:
         heads = x.reshape(*x.shape[:2], -1, self.d_k).swapaxes(1, 2)
         return (rotate(heads, rotary_base, position) if rotary_base else heads).astype(self.dtype)
+
+
+@register("attention", "multi_head")
+def multi_head(
+    config: TransformerConfig,
+    dtype: DTypeLike,
+    attention_backend: Backend,
+    activation_dtype: DTypeLike,
+    attention_dropout: float,
+    rotary_base: float | None,
+) -> MultiHeadAttention:
+    return MultiHeadAttention(
+        config.d_model,
+        config.num_heads,
+        attention_dropout,
+        dtype,
+        attention_backend,
+        d_head=config.d_head,
+        num_kv_heads=config.num_kv_heads,
+        use_bias=config.use_bias,
+        scale=None if config.scale_attention else 1.0,
+        rotary_base=rotary_base,
+        activation_dtype=activation_dtype,
+    )

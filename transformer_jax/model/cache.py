@@ -26,8 +26,8 @@ class KeyValues(struct.PyTreeNode):
         """A copy with `new`, an entry for each beam, stored at each row's `position`."""
         write_rows = jax.vmap(jax.lax.dynamic_update_slice_in_dim, in_axes=(0, 0, 0, None))
         start = position * new.values.shape[2]
-        keys = write_rows(self.transposed_keys, new.transposed_keys, start, -1)
-        return KeyValues(keys, write_rows(self.values, new.values, start, -2))
+        keys = write_rows(self.transposed_keys, new.transposed_keys.astype(self.values.dtype), start, -1)
+        return KeyValues(keys, write_rows(self.values, new.values.astype(self.values.dtype), start, -2))
 
     def for_each_of(self, heads: int) -> "KeyValues":
         """With grouped queries, each head of keys and values is repeated for its group."""
@@ -50,6 +50,8 @@ class DecodingCache(struct.PyTreeNode):
         past: Each layer's self-attention keys and values; entry `step * beams + beam`.
         memory: Each layer's keys and values of the encoder's output.
         memory_mask: The real source tokens.
+
+    With a user's blocks, `past` and `memory` hold their inputs instead; see `cached_inputs.py`.
     """
 
     position: Int[Array, "batch"]
@@ -68,10 +70,14 @@ class DecodingCache(struct.PyTreeNode):
         beams: int,
         memory: list[KeyValues | None],
         memory_mask: DenseMask | None,
+        of_inputs: bool = False,
     ) -> "DecodingCache":
         if length > config.max_len:
             raise InputError(f"a cache of {length} tokens is longer than max_len ({config.max_len})")
-        shape = (batch, config.num_kv_heads or config.num_heads, length * beams, config.head_width)
+        heads, width = (
+            (1, config.d_model) if of_inputs else (config.num_kv_heads or config.num_heads, config.head_width)
+        )
+        shape = (batch, heads, length * beams, width)
         return cls(
             position=jnp.zeros(batch, jnp.int32),
             history=jnp.zeros((batch, beams, length * beams), bool),
@@ -88,6 +94,11 @@ class DecodingCache(struct.PyTreeNode):
     def follow(self, parents: Int[Array, "batch beams"]) -> "DecodingCache":
         """The cache in which each beam continues the history of its parent, a beam of the same row."""
         return self.replace(history=jnp.take_along_axis(self.history, parents[..., None], axis=1))
+
+    def after(self, kept: list[KeyValues], lengths: Int[Array, "batch"]) -> "DecodingCache":
+        """An empty cache of one beam, once each row has taken the first `lengths` of each layer's `kept` entries."""
+        past = tuple(old.write(new, self.position) for old, new in zip(self.past, kept, strict=True))
+        return self.replace(position=lengths, history=self.entry_positions < lengths[:, None, None], past=past)
 
     def begin_step(self, batch: int, beams: int) -> "DecodingCache":
         """The cache in which each beam may also see the entry that it is about to write."""

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from transformer_jax.errors import InputError
 
-Positions = Literal["sinusoidal", "sines_then_cosines", "learned", "relative", "rotary"]
+Positions = Literal["sinusoidal", "sines_then_cosines", "learned", "relative", "rotary", "none"]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Norm = Literal["layer", "rms"]
 
@@ -37,6 +37,7 @@ class TransformerConfig:
         max_len: The longest sequence that has positions.
         positions: Added to the embeddings: "sinusoidal", "sines_then_cosines" (the same, not interleaved) or
             "learned". Inside self-attention: "relative" (a learned bias for each stack) or "rotary".
+            "none" leaves them to an attention of your own.
         scale_embeddings: Multiply token embeddings by `sqrt(d_model)`.
         padding_idx: A token whose embedding is zero and gets no gradient. It masks nothing.
         share_embeddings: One table for source and target tokens.
@@ -59,6 +60,10 @@ class TransformerConfig:
         rotary_base: Sets the longest wavelength of rotary positions.
         num_experts: Above 1, every feed-forward block is a mixture of this many.
         experts_per_token: How many of the experts each token goes to.
+        attention: The name that `register` gave the block for self- and cross-attention.
+        feed_forward: The same for the feed-forward block. With `num_experts`, the default becomes "experts".
+        encoder_layer: The same for the encoder's layers.
+        decoder_layer: The same for the decoder's layers.
     """
 
     src_vocab_size: int = 37000
@@ -95,6 +100,10 @@ class TransformerConfig:
     rotary_base: float = 10000.0
     num_experts: int = 1
     experts_per_token: int = 2
+    attention: str = "multi_head"
+    feed_forward: str = "position_wise"
+    encoder_layer: str = "standard"
+    decoder_layer: str = "standard"
 
     def __post_init__(self) -> None:
         self._check_each_field()
@@ -109,6 +118,8 @@ class TransformerConfig:
                 raise InputError(f"{name} must be a positive whole number up to {MAX_SIZES[name]:,}, not {value!r}")
             if field.type in (bool, bool | None) and value not in (True, False):
                 raise InputError(f"{name} must be true or false, not {value!r}")
+            if field.type is str and not isinstance(value, str):
+                raise InputError(f'{name} must be the name that register("{name}", NAME) gave a block, not {value!r}')
         for name in ("norm_epsilon", "rotary_base"):
             if not getattr(self, name) > 0:
                 raise InputError(f"{name} must be positive, not {getattr(self, name)}")
@@ -129,6 +140,8 @@ class TransformerConfig:
             raise InputError("relative_buckets must be at least 4 and below twice relative_max_distance")
         if 1 < self.num_experts < self.experts_per_token:
             raise InputError(f"experts_per_token must be at most num_experts ({self.num_experts})")
+        if self.feed_forward == "experts" and self.num_experts == 1:
+            raise InputError('feed_forward="experts" needs num_experts above 1')
         if self.share_embeddings and self.src_vocab_size != self.tgt_vocab_size:
             raise InputError(
                 f"share_embeddings needs one vocabulary, but src_vocab_size is {self.src_vocab_size} "
@@ -137,6 +150,13 @@ class TransformerConfig:
         smaller_vocab_size = min(self.src_vocab_size, self.tgt_vocab_size)
         if self.padding_idx is not None and not 0 <= self.padding_idx < smaller_vocab_size:
             raise InputError(f"padding_idx ({self.padding_idx}) must be an id below {smaller_vocab_size}")
+
+    @property
+    def blocks(self) -> dict[str, str]:
+        # The registered name of each kind of block.
+        names = {kind: getattr(self, kind) for kind in ("attention", "feed_forward", "encoder_layer", "decoder_layer")}
+        is_mixture = self.num_experts > 1 and self.feed_forward == TransformerConfig.feed_forward
+        return names | {"feed_forward": "experts"} if is_mixture else names
 
     @property
     def has_sinusoids(self) -> bool:

@@ -87,7 +87,7 @@ class PositionalEncoding(nn.Module):
                 table = sinusoidal_positions(*shape)[:, sines_first(self.d_model)]
             case "learned":
                 table = self.param("embedding", nn.initializers.normal(self.d_model**-0.5), shape)
-            case "relative" | "rotary":
+            case "relative" | "rotary" | "none":
                 return x
             case _:
                 raise InputError(f"scheme must be one of {get_args(Positions)}, not {self.scheme!r}")

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from transformer_jax.model.config import Activation
+from transformer_jax.model.config import Activation, TransformerConfig
 from transformer_jax.ops.activations import ACTIVATIONS
 from transformer_jax.ops.linear import Linear
+from transformer_jax.registry import register
 
 
 class FeedForward(nn.Module):
@@ -37,3 +38,9 @@ class FeedForward(nn.Module):
     def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
         activate = ACTIVATIONS[self.activation]
         return self.output(activate(self.gate(x)) * self.hidden(x) if self.gated else activate(self.hidden(x)))
+
+
+@register("feed_forward", "position_wise")
+def position_wise(config: TransformerConfig, dtype: DTypeLike, activation_dtype: DTypeLike) -> FeedForward:
+    options = (config.activation, config.gated, config.use_bias)
+    return FeedForward(config.d_model, config.d_ff, dtype, *options, activation_dtype)

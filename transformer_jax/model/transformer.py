@@ -6,12 +6,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from transformer_jax.errors import InputError
+from transformer_jax.model.blocks import call_stack
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbedding
 from transformer_jax.model.layers import Decoder, Encoder, Memory, Vectors, new_norm
 from transformer_jax.ops.attention_kernels import Backend
-from transformer_jax.ops.masks import Segments, StructuredMask, as_segments, for_block, segment_positions
+from transformer_jax.ops.masks import Segments, StructuredMask, as_segments, segment_positions
 from transformer_jax.ops.products import project
 from transformer_jax.registry import register
 
@@ -94,7 +95,7 @@ class Transformer(nn.Module):
         """The encoder's output, one vector for each source token."""
         segments = as_segments("src", src.shape, src_mask, src_segments)
         x = embed(self.src_embedding, src, segments, packed=src_segments is not None, train=train)
-        return self.encoder(*for_block(self.encoder, x, StructuredMask(src_segments, segments)), train=train)
+        return call_stack(self.encoder, x, StructuredMask(src_segments, segments), train=train)
 
     def decode(
         self,
@@ -145,7 +146,7 @@ class Transformer(nn.Module):
         memory_segments = as_segments("src", memory.shape[:-1], src_mask, src_segments)
         x = embed(self.tgt_embedding, tgt, segments, packed=tgt_segments is not None, train=train)
         mask, memory_mask = StructuredMask(tgt_segments, segments), StructuredMask(tgt_segments, memory_segments)
-        return self.decoder(*for_block(self.decoder, x, memory, mask, memory_mask), train=train)
+        return call_stack(self.decoder, x, memory, mask, memory_mask, train=train)
 
     def output_factors(self, x: Vectors) -> tuple[Vectors, Float[Array, "d_model vocab"], Array | None]:
         return self.output(x, self.tgt_embedding.tokens)

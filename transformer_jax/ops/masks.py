@@ -6,7 +6,6 @@ the row, and 0 is padding.
 
 import functools
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,13 +57,6 @@ Mask = StructuredMask | DenseMask
 
 def structured(mask: Mask | None) -> StructuredMask:
     return mask if isinstance(mask, StructuredMask) else StructuredMask(dense=mask)
-
-
-def for_block(block: Any, *inputs: Any) -> tuple:
-    """The inputs of a stack or a layer. One whose `__call__` a user wrote gets the segments' masks as arrays."""
-    if type(block).__call__.__module__.startswith("transformer_jax."):
-        return inputs
-    return tuple(own.same_sentence() if isinstance(own, StructuredMask) else own for own in inputs)
 
 
 def with_causality(mask: Mask | None) -> StructuredMask:

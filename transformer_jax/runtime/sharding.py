@@ -17,6 +17,10 @@ from transformer_jax.ops.mesh_axes import BATCH_AXES
 Tree = TypeVar("Tree")
 Rules = Sequence[tuple[str, tuple[str | None, ...]]]
 
+# A user's matrices. Those of ours that have no rule are small, and stay whole. So do vectors, which a scan stacks.
+_SMALL = r"bias|scale|lora_\w+|(router|pooler|patches|classifier)/kernel|(relative_bias|token_types)/embedding"
+_ANY_OTHER = (rf"^(?!(.*/)?({_SMALL})$)", (None, "fsdp"))
+
 # The first pattern that is found in a path names the mesh axes of the array's last dimensions.
 # Attention and feed-forward blocks widen along `tensor` and narrow again, so each needs one all-reduce.
 SHARDING_RULES: Rules = (
@@ -25,6 +29,7 @@ SHARDING_RULES: Rules = (
     (r"(query|key|value|hidden|gate)/bias$", ("tensor",)),
     (r"(tokens|shared_embedding)/embedding$", ("tensor", "fsdp")),
     (r"positions/embedding$", (None, "fsdp")),
+    _ANY_OTHER,
 )
 
 
@@ -33,6 +38,7 @@ def shardings(tree: Any, mesh: Mesh, rules: Rules = SHARDING_RULES) -> Any:
 
     An axis that the mesh lacks, or that does not divide its dimension, is replicated.
     """
+    rules = sorted(rules, key=lambda rule: rule == _ANY_OTHER)  # Rules that a user appends to ours come before it.
 
     def by_rule(path: tuple, leaf: Any) -> NamedSharding:
         name, shape = jax.tree_util.keystr(path, simple=True, separator="/"), getattr(leaf, "shape", ())

@@ -5,8 +5,10 @@ import dataclasses
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from transformer_jax.errors import InputError
+from transformer_jax.model.blocks import call_stack
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import TransformerEmbedding
@@ -66,6 +68,13 @@ class LanguageModel(nn.Module):
         """An empty cache for up to `length` calls of `decode_step`."""
         return self.decoder.init_cache(batch, length)
 
+    def prefill(self, ids: Ids, lengths: Int[Array, "batch"], length: int) -> DecodingCache:
+        """A cache with room for `length` tokens that has taken the first `lengths` ids of each row, in one pass."""
+        if ids.shape[1] > length:
+            raise InputError(f"a cache of {length} tokens has no room for rows of {ids.shape[1]}")
+        is_real = jnp.arange(ids.shape[1]) < lengths[:, None]
+        return self.decoder.prefill(embed(self.embedding, ids, is_real, packed=False, train=False), lengths, length)
+
     def decode_step(self, tokens: Array, cache: DecodingCache) -> tuple[Float[Array, "batch vocab"], DecodingCache]:
         """Takes one more token in each row. Returns the next token's logits and the new cache."""
         x, cache = self.decoder.step(self.embedding(tokens[:, None], cache.position[:, None]), cache)
@@ -74,7 +83,7 @@ class LanguageModel(nn.Module):
     def hidden_states(self, ids: Ids, mask: IsReal | None, segments: Segments | None, train: bool) -> Vectors:
         real = as_segments("ids", ids.shape, mask, segments)
         x = embed(self.embedding, ids, real, packed=segments is not None, train=train)
-        return self.decoder(x, None, StructuredMask(segments, real), train=train)
+        return call_stack(self.decoder, x, None, StructuredMask(segments, real), None, train=train)
 
     def output_factors(self, x: Vectors) -> tuple[Vectors, Float[Array, "d_model vocab"], Array | None]:
         return self.output(x, self.embedding.tokens)

@@ -5,10 +5,13 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer_jax.model.feed_forward import FeedForward
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.feed_forward import FeedForward, position_wise
 from transformer_jax.ops.linear import Linear
+from transformer_jax.registry import register
 
 
 class MixtureOfExperts(nn.Module):
@@ -60,6 +63,13 @@ class MixtureOfExperts(nn.Module):
         outputs = jnp.take(outputs.reshape(blocks.shape), rows, axis=0, fill_value=0)
         mixed = (gates[..., None] * outputs.reshape(*gates.shape, -1)).sum(axis=1)
         return mixed.reshape(x.shape).astype(outputs.dtype)
+
+
+@register("feed_forward", "experts")
+def mixture(
+    config: TransformerConfig, dtype: DTypeLike, activation_dtype: DTypeLike, num_experts: int
+) -> MixtureOfExperts:
+    return MixtureOfExperts(position_wise(config, dtype, activation_dtype), num_experts, config.experts_per_token)
 
 
 def _arrange_in_blocks(
