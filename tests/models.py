@@ -35,7 +35,7 @@ def random_variables(module, *inputs, seed=0):
     shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), *inputs))
 
     def draw(path, shape):
-        return (random.randn(*shape.shape) * 0.3 + (path[-1].key == "scale")).astype(np.float32)
+        return np.asarray(random.randn(*shape.shape) * 0.3 + (path[-1].key == "scale"), np.float32)
 
     return jax.tree.map_with_path(draw, shapes)
 

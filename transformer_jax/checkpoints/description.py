@@ -11,6 +11,7 @@ from transformer_jax.data.tokenizers.learned import Tokenizer
 from transformer_jax.data.tokenizers.pretrained import JsonTokenizer, MarianTokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
+from transformer_jax.model.blocks import require_blocks
 from transformer_jax.model.config import TransformerConfig
 
 FORMAT_VERSION = 1
@@ -41,13 +42,13 @@ def describe(model: Model, tokenizer: BaseTokenizer | None, decoding: DecodingOp
             f'a model folder cannot hold a {type(model).__name__} until register("model", NAME) names it; '
             "save_state takes its variables"
         )
+    check_model(model)
     check_tokenizer(model, tokenizer)
-    attributes = [field.name for field in dataclasses.fields(model) if field.name not in _NOT_SAVED]
     return {
         "format_version": FORMAT_VERSION,
         "family": family,
         "model": dataclasses.asdict(model.config),
-        "front_end": {name: getattr(model, name) for name in attributes},
+        "front_end": _own_fields(model),
         "tokenizer": tokenizer.description() if tokenizer else None,
         "decoding": dataclasses.asdict(decoding),
     }
@@ -57,10 +58,10 @@ def rebuild(description: dict, read: Callable[[str], bytes], origin: str) -> Bun
     """The described model, still without variables. `read` gives a tokenizer file by name."""
     check_version(description, origin)
     try:
-        attributes = {name: tuple(v) if isinstance(v, list) else v for name, v in description["front_end"].items()}
-        model = registry.look_up("model", description["family"])(
-            TransformerConfig(**description["model"]), **attributes
-        )
+        attributes = {name: _with_tuples(value) for name, value in description["front_end"].items()}
+        config = TransformerConfig(**description["model"])
+        model = registry.look_up("model", description["family"])(config=config, **attributes)
+        require_blocks(config)
         tokenizer = description["tokenizer"] and _rebuild_tokenizer(description["tokenizer"], read)
         check_tokenizer(model, tokenizer)
         return Bundle(model, {}, tokenizer, DecodingOptions(**description["decoding"]))
@@ -81,10 +82,55 @@ def check_version(saved: object, origin: str) -> None:
         )
 
 
+def check_model(model: Model) -> None:
+    """What training and saving ask of any module."""
+    name = type(model).__name__
+    if not isinstance(getattr(model, "config", None), TransformerConfig):
+        raise InputError(f"{name} needs the field `config: tj.TransformerConfig`")
+    if not callable(getattr(model, "example_inputs", None)):
+        raise InputError(
+            f"{name} needs a method `example_inputs(self)` that returns a tuple of small inputs for `init`"
+        )
+    for field in dataclasses.fields(model):
+        try:
+            hash(getattr(model, field.name) if field.name != "parent" else None)
+        except TypeError:
+            raise InputError(f"the field `{field.name}` of {name} must be hashable; make it a tuple") from None
+
+
 def check_tokenizer(model: Model, tokenizer: BaseTokenizer | None) -> None:
     rows = min(model.config.src_vocab_size, model.config.tgt_vocab_size)
     if tokenizer and tokenizer.vocab_size > rows:
         raise InputError(f"the tokenizer has {tokenizer.vocab_size} ids, but the model's vocabulary only {rows}")
+
+
+def _own_fields(model: Model) -> dict:
+    """A field that JSON cannot hold needs no saving while it has its default."""
+    name, saved = type(model).__name__, {}
+    if type(model.config) is not TransformerConfig:
+        raise InputError(f"a subclass of TransformerConfig cannot be saved; make its new fields those of {name}")
+    for field in dataclasses.fields(model):
+        value = getattr(model, field.name)
+        if field.name in _NOT_SAVED or not field.init:
+            if field.name not in ("config", "parent", "name") and field.init and field.default is dataclasses.MISSING:
+                raise InputError(f"the field `{field.name}` of {name} is not saved, so it needs a default")
+        elif _fits_json(value):
+            saved[field.name] = value
+        elif value != field.default:
+            raise InputError(
+                f"the field `{field.name}` of {name} cannot be saved: it holds {value!r}. Use a number, a string, "
+                "a bool, None or a tuple of those, or make this value the field's default"
+            )
+    return saved
+
+
+def _fits_json(value: Any) -> bool:
+    """Whether it comes back as it is, which an enum or a named tuple would not."""
+    return all(map(_fits_json, value)) if type(value) is tuple else type(value) in (int, float, str, bool, type(None))
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def _rebuild_tokenizer(description: dict, read: Callable[[str], bytes]) -> BaseTokenizer:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -38,6 +39,9 @@ def save(
         raise InputError('variables must be what model.init returns: {"params": ...}')
     params = unstack_layers(variables["params"])
     check_tensors(shapes_by_path(params), shapes_by_path(weight_shapes(model)), "variables")
+    for path, weight in flatten_dict(params, sep="/").items():
+        if not jnp.issubdtype(weight.dtype, jnp.floating):
+            raise InputError(f"a model folder holds float32 weights, and {path} is {weight.dtype}")
     if folder.is_file() or (
         any((folder / name).exists() for name in (CONFIG, WEIGHTS)) and not is_model_folder(folder)
     ):

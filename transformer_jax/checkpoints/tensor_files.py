@@ -37,7 +37,7 @@ def checksum(tensors: dict[str, np.ndarray]) -> str:
 
 def write_tensors(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
     # Safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
-    contiguous = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
+    contiguous = {name: np.asarray(tensor, np.float32, order="C") for name, tensor in tensors.items()}
     # Its own writer makes files that only their owner can read, and hides a full disk in its own error.
     path.write_bytes(safetensors.numpy.save(contiguous, metadata))
 

@@ -39,7 +39,7 @@ def is_ours(block: Any) -> bool:
 
 
 def parameters(block: Any) -> Mapping[str, inspect.Parameter]:
-    return _signature(type(block)).parameters
+    return _signature(block.__class__).parameters
 
 
 def require_blocks(config: TransformerConfig) -> None:
@@ -113,7 +113,7 @@ def needs_context(attention: Any) -> bool:
 def call_feed_forward(block: Any, x: Array, mask: Mask | None, heads: int, train: bool) -> Array:
     offers: dict[str, Any] = {"train": train}
     if "is_real" in parameters(block):
-        is_real = real_tokens(mask, len(x), heads, x.shape[1])
+        is_real = real_tokens(mask, x.shape[0], heads, x.shape[1])
         offers["is_real"] = jnp.broadcast_to(True if is_real is None else is_real, x.shape[:2])
     return _like(x, block, _call(block, "feed_forward", x, {}, {}, offers, passed_on=()))
 
@@ -122,12 +122,17 @@ def call_layer(layer: Any, x: Array, *inputs: Any, bias: Array | None, train: bo
     """`inputs` are an encoder layer's mask, or a decoder layer's memory, mask and memory mask."""
     if is_ours(layer):
         return layer(x, *inputs, bias=bias, train=train)
-    return _like(x, layer, _call_own_layer(layer, x, inputs, {"bias": bias}, train), any_length=True)
+    # A subclass of ours that took no `train` would turn the config's dropout off.
+    drops = getattr(layer, "uses_named_blocks", False) and (layer.config.dropout or layer.config.attention_dropout)
+    needed = {"bias": bias, "train": True if train and drops else None}
+    return _like(x, layer, _call_own_layer(layer, x, inputs, needed, train), any_length=True)
 
 
 def call_stack(stack: Any, x: Array, *inputs: Any, train: bool) -> Array:
     """`inputs` are as in `call_layer`."""
-    return stack(x, *inputs, train=train) if is_ours(stack) else _call_own_layer(stack, x, inputs, {}, train)
+    if is_ours(stack):
+        return stack(x, *inputs, train=train)
+    return _call_own_layer(stack, x, inputs, {"train": train or None}, train)
 
 
 def _call_own_layer(layer: Any, x: Array, inputs: tuple, needed: dict, train: bool) -> Any:
@@ -167,7 +172,7 @@ def _call(
             raise _wrong_signature(block, kind, f"it takes no `{name}`{hint}")
     keywords = {name: value for name, value in (inputs | needed | offers).items() if name in taken}
     try:
-        _signature(type(block)).bind(*arguments, **keywords)
+        _signature(block.__class__).bind(*arguments, **keywords)
     except TypeError as error:
         raise _wrong_signature(block, kind, str(error)) from None
     return block(*arguments, **keywords)
@@ -177,11 +182,11 @@ def _options(kind: str, config: TransformerConfig, is_cross: bool) -> dict[str, 
     """What only a block can carry out: its field, the value, and the setting that asks for it, if one does."""
     rotary, dropout, experts = config.positions == "rotary", config.attention_dropout, config.num_experts
     base = config.rotary_base if rotary and not is_cross else None
-    attention = {
+    attention: dict[str, tuple] = {
         "rotary_base": (base, 'positions="rotary"' if rotary else None),
         "attention_dropout": (dropout, f"attention_dropout={dropout}" if dropout else None),
     }
-    feed_forward = {"num_experts": (experts, f"num_experts={experts}" if experts > 1 else None)}
+    feed_forward: dict[str, tuple] = {"num_experts": (experts, f"num_experts={experts}" if experts > 1 else None)}
     return {"attention": attention, "feed_forward": feed_forward}.get(kind, attention | feed_forward)
 
 
@@ -189,7 +194,7 @@ def _as_array(mask: Mask | None, x: Array, keys: Array) -> Bool[Array, "#batch #
     """Padding that may see nothing sees the first key instead, so a plain softmax gives no NaN."""
     dense, length = structured(mask).dense, keys.shape[1]
     heads = dense.shape[1] if dense is not None and dense.ndim == 4 else 1
-    allowed = structured(mask).as_array((len(x), heads, x.shape[1], length))
+    allowed = structured(mask).as_array((x.shape[0], heads, x.shape[1], length))
     if allowed is None:
         return jnp.ones((1, 1, 1, length), bool)
     return allowed | (~allowed.any(axis=-1, keepdims=True) & (jnp.arange(length) == 0))

@@ -79,12 +79,14 @@ class PositionalEncoding(nn.Module):
         shape, length = (self.max_len, self.d_model), x.shape[-2]
         if positions is None:
             check_length(length, self.max_len)
+        # `init` also tells the weights' shapes, which should not cost the whole table.
+        waves = (length, self.d_model) if positions is None and self.is_initializing() else shape
         table: Array | np.ndarray
         match self.scheme:
             case "sinusoidal":
-                table = sinusoidal_positions(*shape)
+                table = sinusoidal_positions(*waves)
             case "sines_then_cosines":
-                table = sinusoidal_positions(*shape)[:, sines_first(self.d_model)]
+                table = sinusoidal_positions(*waves)[:, sines_first(self.d_model)]
             case "learned":
                 table = self.param("embedding", nn.initializers.normal(self.d_model**-0.5), shape)
             case "relative" | "rotary" | "none":

@@ -1,5 +1,7 @@
 """The whole model (figure 1 of the paper): ids in, logits out."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -93,9 +95,22 @@ class Transformer(nn.Module):
         self, src: Ids, src_mask: IsReal | None = None, *, src_segments: Segments | None = None, train: bool = False
     ) -> Memory:
         """The encoder's output, one vector for each source token."""
-        segments = as_segments("src", src.shape, src_mask, src_segments)
-        x = embed(self.src_embedding, src, segments, packed=src_segments is not None, train=train)
+        segments = as_segments("src", src.shape[:2], src_mask, src_segments)
+        x = embed(self.embed_source, src, segments, packed=src_segments is not None, train=train)
         return call_stack(self.encoder, x, StructuredMask(src_segments, segments), train=train)
+
+    def embed_source(
+        self, src: Array, positions: Int[Array, "batch length"] | None = None, *, train: bool = False
+    ) -> Vectors:
+        """The encoder's input. A subclass overrides it for another kind of source, such as `[batch, length, features]`.
+
+        `positions` are given in packed rows, for `PositionalEncoding`.
+        """
+        if src.ndim != 2:
+            raise InputError(
+                f"src must have shape [batch, length], not {list(src.shape)}; for other sources, override embed_source"
+            )
+        return self.src_embedding(src, positions, train=train)
 
     def decode(
         self,
@@ -170,9 +185,9 @@ class OutputLayer(nn.Module):
         return x * config.d_model**-0.5 if config.scale_output else x, kernel, bias
 
 
-def embed(embedding: TransformerEmbedding, ids: Ids, segments: Segments | None, packed: bool, train: bool) -> Vectors:
+def embed(embedding: Callable, ids: Array, segments: Segments | None, packed: bool, train: bool) -> Vectors:
     if segments is None:
         return embedding(ids, train=train)
     # Whatever lies under the padding is never looked up: an id like -100 must not turn into NaN.
-    ids = jnp.where(segments != 0, ids, 0)
+    ids = jnp.where(jnp.expand_dims(segments != 0, range(2, ids.ndim)), ids, 0)
     return embedding(ids, segment_positions(segments) if packed else None, train=train)

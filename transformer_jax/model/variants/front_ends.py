@@ -6,10 +6,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from transformer_jax.errors import InputError
+from transformer_jax.model.blocks import call_stack
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding
 from transformer_jax.model.layers import Encoder, Vectors, new_norm
 from transformer_jax.model.transformer import Ids, IsReal
+from transformer_jax.ops.attention_kernels import Backend
 from transformer_jax.ops.dropout import Dropout
 from transformer_jax.ops.linear import Linear
 from transformer_jax.ops.masks import StructuredMask
@@ -21,7 +23,7 @@ class Bert(nn.Module):
     """An encoder over tokens, positions and token types (Devlin et al., 2019).
 
     Attributes:
-        config, dtype: As in `Transformer`.
+        config, dtype, attention_backend, remat, activation_dtype, scan_layers: As in `Transformer`.
         num_token_types: Rows of the table that tells a pair's two sentences apart.
         has_pooler: Whether the weights of `pool` exist.
     """
@@ -30,6 +32,10 @@ class Bert(nn.Module):
     dtype: DTypeLike = jnp.float32
     num_token_types: int = 2
     has_pooler: bool = True
+    attention_backend: Backend = "plain"
+    remat: bool = False
+    activation_dtype: DTypeLike = jnp.float32
+    scan_layers: bool = False
 
     def setup(self) -> None:
         config = self.config
@@ -38,7 +44,8 @@ class Bert(nn.Module):
         self.positions = PositionalEncoding(config.d_model, config.max_len, config.positions)
         self.embedding_norm = new_norm(config)
         self.drop = Dropout(config.dropout)
-        self.encoder = Encoder(config, self.dtype)
+        how = (self.dtype, self.attention_backend, self.remat, self.activation_dtype, self.scan_layers)
+        self.encoder = Encoder(config, *how)
         self.pooler = Linear(config.d_model, self.dtype)
 
     def __call__(
@@ -47,7 +54,7 @@ class Bert(nn.Module):
         """The last layer's hidden states."""
         types = jnp.zeros_like(ids) if token_types is None else token_types
         x = self.embedding_norm(self.positions(self.tokens(ids) + self.token_types(types)))
-        hidden = self.encoder(self.drop(x, train=train), StructuredMask(None, mask), train=train)
+        hidden = call_stack(self.encoder, self.drop(x, train=train), StructuredMask(None, mask), train=train)
         if self.is_initializing() and self.has_pooler:
             self.pool(hidden)
         return hidden
@@ -68,7 +75,7 @@ class Vit(nn.Module):
     """An encoder over a class token and an image's patches, and a classifier (Dosovitskiy et al., 2021).
 
     Attributes:
-        config, dtype: As in `Transformer`.
+        config, dtype, attention_backend, remat, activation_dtype, scan_layers: As in `Transformer`.
         image_size, patch_size: The sides of an image and of a patch, in pixels.
         channels: Values for each pixel.
         labels: The classes' names. Without any, there is no classifier.
@@ -80,6 +87,10 @@ class Vit(nn.Module):
     patch_size: int = 16
     channels: int = 3
     labels: tuple[str, ...] = ()
+    attention_backend: Backend = "plain"
+    remat: bool = False
+    activation_dtype: DTypeLike = jnp.float32
+    scan_layers: bool = False
 
     def setup(self) -> None:
         config = self.config
@@ -87,7 +98,8 @@ class Vit(nn.Module):
         self.class_token = self.param("class_token", nn.initializers.zeros, (config.d_model,))
         self.positions = PositionalEncoding(config.d_model, config.max_len, config.positions)
         self.drop = Dropout(config.dropout)
-        self.encoder = Encoder(config, self.dtype)
+        how = (self.dtype, self.attention_backend, self.remat, self.activation_dtype, self.scan_layers)
+        self.encoder = Encoder(config, *how)
         self.classifier = Linear(len(self.labels), self.dtype)
 
     def __call__(self, images: Float[Array, "batch height width channels"], *, train: bool = False) -> Array:
