@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import transformer_jax
-from transformer_jax.cli import check, convert, download, train, translate
+from transformer_jax.cli import check, convert, download, generate, train, translate
 from transformer_jax.cli.plugins import with_plugins
 from transformer_jax.errors import InputError
 from transformer_jax.progress import console, log
@@ -18,6 +18,7 @@ from transformer_jax.progress import console, log
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     *(train.train, check.check, translate.translate, translate.evaluate, translate.score, translate.attention),
+    generate.generate,
     *(convert.average, convert.import_, convert.export, download.download),
 ):
     app.command(command.__name__.rstrip("_"))(with_plugins(command))

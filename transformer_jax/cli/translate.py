@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translation, Translator
 
 Source = Annotated[Path, Option(help="The source sentences, one a line.")]
+Input = Annotated[Path | None, Option("--input", "-i", help="Unset, standard input. It may be compressed.")]
 Output = Annotated[
     Path | None, Option("--output", "-o", help="Unset, standard output. It may end in .gz, .bz2 or .xz.")
 ]
@@ -30,15 +32,12 @@ def translate(
     model: ModelPath,
     loading: ModelOptions,
     search: SearchOptions,
-    input: Annotated[Path | None, Option("--input", "-i", help="Unset, standard input. It may be compressed.")] = None,
+    input: Input = None,
     output: Output = None,
     n_best: Annotated[int | None, Option(help="Write JSON Lines with this many hypotheses and their scores.")] = None,
 ) -> None:
     """Translate standard input or a file, line by line."""
-    input = None if str(input) == "-" else input
-    lines = read_lines(input) if input else decode_lines(sys.stdin.buffer, "standard input")
-    # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
-    total = sum(1 for _ in read_lines(input)) if input and not (input.is_fifo() or input.is_char_device()) else None
+    lines, total = input_lines(input)
     with line_writer(output, input, search.prefixes, search.glossary) as write:
         shown = bool(output) or not sys.stdout.isatty()
         for first, chunk in in_chunks(loading.load(model), lines, total, search, n_best or 1, shown):
@@ -131,6 +130,15 @@ def attention(
     bundle = load_bundle(model, step, source_prefix=source_prefix)
     write_whole(output, render(attention_maps(bundle, sentence, target), kind, layer, head))
     print(output)
+
+
+def input_lines(path: Path | None) -> tuple[Iterable[str], int | None]:
+    """The lines of a file or of standard input, and their number unless they come as a stream."""
+    if path is None or str(path) == "-":
+        return decode_lines(sys.stdin.buffer, "standard input"), None
+    # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
+    total = None if path.is_fifo() or path.is_char_device() else sum(1 for _ in read_lines(path))
+    return read_lines(path), total
 
 
 def _entry(translation: "Translation") -> dict:

@@ -38,11 +38,14 @@ def attention_maps(bundle: Bundle, sentence: str, target: str | None = None) -> 
     run = jax.jit(
         lambda variables: bundle.model.apply(variables, np.array([src]), np.array([tgt]), mutable="attention")
     )
-    sown = run(bundle.variables)[1]["attention"]
+    sown = run(bundle.variables)[1].get("attention", {})
 
     def weights(stack: str, name: str) -> np.ndarray:
-        layers = [sown[stack][f"layers_{index}"] for index in range(len(sown[stack]))]
-        return np.concatenate([layer[name]["weights"][0] for layer in layers])
+        depth = getattr(config, f"num_{stack}_layers")
+        layers = [jax.tree.leaves(sown.get(stack, {}).get(f"layers_{n}", {}).get(name)) for n in range(depth)]
+        if any(len(found) != 1 for found in layers):
+            raise InputError(f"a picture needs one MultiHeadAttention in the {name} of each of the {stack}'s layers")
+        return np.concatenate([found[0] for found in layers])
 
     source, inputs, outputs = (_readable(tokenizer.pieces(ids)) for ids in (src, tgt, labels))
     return [

@@ -6,63 +6,143 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer, pad
+from transformer_jax.data.tokenizers.base import BaseTokenizer, pad, refuse_one_string
 from transformer_jax.decoding.beam_search import beam_search
-from transformer_jax.decoding.options import defaults_of
+from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
-from transformer_jax.model.cache import DecodingCache
-from transformer_jax.model.variants.decoder_only import Gpt2
+from transformer_jax.inference.probes import require_cached_decoding
+from transformer_jax.model.transformer import Transformer
+from transformer_jax.model.variants.decoder_only import LanguageModel
+from transformer_jax.ops.scanned_weights import unstack_layers
+from transformer_jax.runtime import sharding
+from transformer_jax.runtime.precision import rounded_weights
+
+MAX_LENGTH = 50
+_BATCH_SIZE = 32
+_SHORTEST_BUCKET = 16
 
 
 def generate(
-    model: Gpt2,
+    model: LanguageModel,
     variables: dict,
     tokenizer: BaseTokenizer,
     prompts: Iterable[str],
     *,
-    max_length: int = 50,
+    max_length: int = MAX_LENGTH,
+    batch_size: int | None = None,
     **options: Any,
 ) -> list[str]:
-    """What a GPT-2 model writes after each prompt, in one batch: at most `max_length` new tokens.
+    """What a language model writes after each prompt: at most `max_length` new tokens, with their leading space.
 
-    `options` are fields of `DecodingOptions`, and default to the model's own.
-    Repetition controls see the new tokens only.
+    `options` are fields of `DecodingOptions`, and default to the model's own. Repetition controls see the new
+    tokens only. A sample depends on `seed` and on its prompt's place in the list, and not on `batch_size` (32).
     """
-    if not isinstance(model, Gpt2):
-        raise InputError(
-            f"generate takes a GPT-2 model, not a {type(model).__name__}; Translator runs encoder-decoders"
-        )
-    rows = [ids or [tokenizer.start_id] for ids in tokenizer.encode_all(prompts)]
-    if not rows:
-        return []
-    ids, is_real = pad(rows, tokenizer.pad_id)
-    if ids.shape[1] - 1 + max_length > model.config.max_len:
-        raise InputError(
-            f"a prompt of {ids.shape[1]} tokens and max_length ({max_length}) pass max_len ({model.config.max_len})"
-        )
-    banned = (*tokenizer.unused_ids, *range(tokenizer.vocab_size, model.config.tgt_vocab_size))
-    chosen = defaults_of(tokenizer).changed(**options, max_length=max_length)
-    settings = vars(chosen) | {"eos_id": tokenizer.eos_id, "banned_ids": banned}
-    if chosen.samples:
-        settings["beam_size"] = 1
-    found = jax.device_get(_continue(model, tuple(settings.items()), variables, ids, is_real.sum(axis=1)))
-    return [
-        tokenizer.decode(tokens[:length])
-        for tokens, length in zip(found.tokens[:, 0], found.lengths[:, 0], strict=True)
-    ]
+    settings = defaults_of(tokenizer).changed(**options, max_length=max_length)
+    return Generator(model, variables, tokenizer, settings, batch_size)(prompts)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _continue(model: Gpt2, settings: tuple, variables: dict, ids: jax.Array, lengths: jax.Array) -> Hypotheses:
+class Generator:
+    """`generate`, for prompts that come in several lists."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        variables: dict,
+        tokenizer: BaseTokenizer,
+        options: DecodingOptions,
+        batch_size: int | None = None,
+    ) -> None:
+        check_language_model(model)
+        config = model.config
+        if tokenizer is None:
+            raise InputError("the model has no tokenizer, so it cannot take text; save it with one")
+        if tokenizer.vocab_size > config.tgt_vocab_size:
+            raise InputError(
+                f"the tokenizer has {tokenizer.vocab_size} ids, but the model's vocabulary only {config.tgt_vocab_size}"
+            )
+        if batch_size is not None and batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, not {batch_size}")
+        require_cached_decoding(model, variables)
+        self._model: Any = model.clone(attention_backend="plain", remat=False, scan_layers=False)
+        self._variables = {"params": unstack_layers(rounded_weights(self._model, variables["params"]))}
+        self._tokenizer, self._batch_size = tokenizer, batch_size or _BATCH_SIZE
+        self._max_length = options.max_length or MAX_LENGTH
+        banned = (*tokenizer.unused_ids, *range(tokenizer.vocab_size, config.tgt_vocab_size))
+        settings = {"max_length": self._max_length, "eos_id": tokenizer.eos_id, "banned_ids": banned}
+        self._settings = tuple((vars(options) | settings | ({"beam_size": 1} if options.samples else {})).items())
+
+    def __call__(self, prompts: Iterable[str], first_line: int = 1) -> list[str]:
+        refuse_one_string(prompts)
+        prompts, max_len = list(prompts), self._model.config.max_len
+        rows, room = self._encode(prompts), max_len + 1 - self._max_length  # The last new token is never read.
+        for line, size in enumerate(map(len, rows), first_line):
+            if size > room:
+                raise InputError(
+                    f"line {line}: a prompt of {size} tokens and max_length ({self._max_length}) "
+                    f"pass max_len ({max_len}); shorten one of them"
+                )
+        # Counts and lengths are rounded up, so that a few compilations serve all batches.
+        count, mesh, new = min(self._batch_size, _power_of_two(len(rows))), sharding.mesh_of(self._variables), []
+        for start in range(0, len(rows), count):
+            batch = rows[start : start + count]
+            length = min(room, max(_SHORTEST_BUCKET, _power_of_two(max(map(len, batch)))))
+            ids, is_real = pad(batch + batch[-1:] * (count - len(batch)), self._tokenizer.pad_id, length)
+            inputs = (ids, is_real.sum(axis=1, dtype=np.int32), first_line - 1 + start)
+            found = jax.device_get(_continue(self._model, self._settings, mesh, self._variables, *inputs))
+            for row in range(len(batch)):
+                if not np.isfinite(found.scores[row, 0]):
+                    raise InputError(f"line {first_line + start + row} has no continuation: the model gives NaN")
+                new.append(found.tokens[row, 0, : found.lengths[row, 0]].tolist())
+        return list(map(self._text, prompts, rows, new))
+
+    def _encode(self, prompts: list[str]) -> list[list[int]]:
+        tokenizer = self._tokenizer
+        plain = tokenizer.encode_plain(prompts)
+        if self._model.start_token:
+            return [[tokenizer.start_id, *ids] for ids in plain]
+        # A pretrained tokenizer knows what goes before a text. No end token may come after it.
+        end = [tokenizer.eos_id]
+        rows = [
+            ids[:-1] if ids[-1:] == end != own[-1:] else ids
+            for ids, own in zip(tokenizer.encode_all(prompts), plain, strict=True)
+        ]
+        return [ids or [tokenizer.start_id] for ids in rows]
+
+    def _text(self, prompt: str, ids: list[int], new: list[int]) -> str:
+        """Decoded alone, the new tokens would lose their leading space."""
+        before, whole = self._tokenizer.decode(ids), self._tokenizer.decode(ids + new)
+        text = whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode(new)
+        lost_its_space = prompt[-1:].isspace() and not before[-1:].isspace()
+        return text.removeprefix(" ") if lost_its_space else text
+
+
+def check_language_model(model: Any) -> None:
+    if not isinstance(model, LanguageModel):
+        hint = "; use `translate` or Translator" if isinstance(model, Transformer) else ""
+        raise InputError(f"generate takes a language model such as GPT-2, not a {type(model).__name__}{hint}")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _continue(
+    model: LanguageModel,
+    settings: tuple,
+    mesh: Mesh | None,
+    variables: dict,
+    ids: jax.Array,
+    lengths: jax.Array,
+    first_row: jax.Array,
+) -> Hypotheses:
     options, (batch, longest) = dict(settings), ids.shape
-    step: Any = functools.partial(model.apply, variables, method="decode_step")
+    apply: Any = functools.partial(model.apply, sharding.gathered(variables, mesh))
+    # A prompt's last token is the search's first input.
+    cache = apply(ids, lengths - 1, longest - 1 + options["max_length"], method="prefill")
+    step, last_tokens = functools.partial(apply, method="decode_step"), ids[jnp.arange(batch), lengths - 1]
+    return sharding.replicate(beam_search(step, cache, last_tokens, first_row=first_row, **options), mesh)
 
-    def read_prompt(index: jax.Array, cache: DecodingCache) -> DecodingCache:
-        # A short prompt waits at its last token, whose entry the search's first step writes anew.
-        return step(ids[:, index], cache)[1].replace(position=jnp.minimum(index + 1, lengths - 1))
 
-    cache = model.apply(variables, batch, longest - 1 + options["max_length"], method="init_cache")
-    cache = jax.lax.fori_loop(0, longest - 1, read_prompt, cache)
-    return beam_search(step, cache, ids[jnp.arange(batch), lengths - 1], **options)
+def _power_of_two(least: int) -> int:
+    return 1 << max(0, least - 1).bit_length()

@@ -1,5 +1,6 @@
 """From sentences to their translations."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,8 +20,10 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.inference.forced_scoring import token_scores
 from transformer_jax.inference.loading import load_bundle
+from transformer_jax.inference.probes import require_cached_decoding, takes_ids
 from transformer_jax.inference.requests import Glossary, encode_sources, make_requests, name_lines
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.ops.scanned_weights import unstack_layers
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.precision import Precision, rounded_weights, with_precision
@@ -74,11 +77,15 @@ class Translator:
         options: DecodingOptions | None = None,
     ) -> None:
         if not isinstance(model, Transformer):
-            raise InputError(f"a {type(model).__name__} model cannot translate; that takes an encoder and a decoder")
+            hint = "use `generate`" if isinstance(model, LanguageModel) else "that takes an encoder and a decoder"
+            raise InputError(f"a {type(model).__name__} model cannot translate; {hint}")
+        if not takes_ids(model):
+            raise InputError(f"the source of {type(model).__name__} is not text; decode it with beam_search")
         if tokenizer is None:
             raise InputError("the model has no tokenizer, so it cannot take text; save it with one")
         check_tokenizer(model, tokenizer)
         self.tokenizer, self.options = tokenizer, options or defaults_of(tokenizer)
+        require_cached_decoding(model, variables)
         # Each layer's cache is written in place, which a scan could not do.
         model = model.clone(attention_backend="plain", remat=False, scan_layers=False)
         self._models: tuple[Transformer, ...] = (model,)
@@ -118,7 +125,7 @@ class Translator:
                 raise InputError(
                     f"an ensemble needs one vocabulary, but the tokenizers of models 1 and {number} differ"
                 )
-        joined = cls(first._models[0], first._variables[0], first.tokenizer, first.options)
+        joined = copy.copy(first)
         joined._models = sum((member._models for member in members), ())
         joined._variables = sum((member._variables for member in members), ())
         return joined

@@ -1,0 +1,167 @@
+"""Small trials of what must not change a model's logits. Each is compared with the full pass on one short sentence."""
+
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.errors import FlaxError
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from transformer_jax import registry
+from transformer_jax.checkpoints.description import Model
+from transformer_jax.errors import InputError
+from transformer_jax.model.transformer import Transformer
+from transformer_jax.model.variants.decoder_only import LanguageModel
+from transformer_jax.runtime import sharding
+
+TOPICS = {
+    "Padding": "padding",
+    "Causality": "a later token",
+    "Packing": "another sentence in the row",
+    "Cache": "decoding step by step",
+}
+# What a user's code raises when a trial calls it in a way that it does not expect.
+MISFITS = (TypeError, ValueError, AttributeError, IndexError, FlaxError)
+
+_LENGTH = 12
+# Of the largest logit. Rounding stays far below the first in float32, and below the second in bfloat16.
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2
+_LARGEST_LOGIT = 1e4  # Past it, a logit stands for a ban.
+_MENDS = {
+    "Cache": (
+        "A subclass that changes `__call__` or `decode` must change `decode_step` alike; a feed-forward block must "
+        "treat each position alone (make one that looks back a decoder_layer); and a block must obey its mask"
+    ),
+    "Packing": "Sources share rows, so `encode` must keep `src_segments` apart, and each block must obey its mask",
+}
+
+
+def require_cached_decoding(model: Model, variables: dict) -> None:
+    """Refuses a model whose user's parts make cached decoding differ from the full pass.
+
+    It costs nothing for our own models, and for those that do not decode. Equal models share one compilation.
+    With several hosts, all must call it.
+    """
+    if not isinstance(model, Transformer | LanguageModel) or not (parts := _own_parts(model)):
+        return
+    variables = {"params": variables["params"]}
+    for topic in (topic for topic in topics_for(model) if topic in _MENDS):
+        refusal = f"cached decoding cannot follow {' and '.join(parts)}: {TOPICS[topic]}"
+        try:
+            found, is_rounding = measure(_compiled, variables, _in_float32(model), topic, sharding.mesh_of(variables))
+        except InputError:
+            raise
+        except MISFITS as error:
+            raise InputError(f"{refusal} fails with {summary(error)}") from error
+        if not is_rounding:
+            raise InputError(f"{refusal} changes the logits by {found:.1e} of the largest. {_MENDS[topic]}")
+
+
+def topics_for(model: Model) -> list[str]:
+    """Only text is packed for decoding."""
+    if not isinstance(model, Transformer | LanguageModel):
+        return []
+    return [topic for topic in TOPICS if topic != "Packing" or (isinstance(model, Transformer) and takes_ids(model))]
+
+
+def takes_ids(model: Model) -> bool:
+    example = jax.eval_shape(lambda: model.example_inputs()[0])
+    return example.ndim == 2 and jnp.issubdtype(example.dtype, jnp.integer)
+
+
+def measure(compiled: Any, variables: dict, *static: Any) -> tuple[float, bool]:
+    """What a jitted `change` gives, and whether rounding explains it. A user's block may round to 16 bits by itself."""
+    found = float(compiled(*static, variables))
+    if _TOLERANCE < found <= _TOLERANCE_IN_16_BITS:
+        wide = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, jnp.float32), variables)
+        return found, bool(re.search(r"\bb?f16\[", str(compiled.trace(*static, wide).jaxpr)))
+    return found, found <= _TOLERANCE
+
+
+def change(model: Model, topic: str, mesh: Mesh | None, variables: dict) -> Array:
+    """How far the topic's trial moves the logits, as a share of the largest."""
+    model, variables = _in_float32(model), jax.tree.map(_awake, variables)
+    trial = _translation_trial if isinstance(model, Transformer) else _continuation_trial
+    with jax.default_matmul_precision("highest"):
+        expected, found = trial(model, variables, topic)
+    found = found[:, : expected.shape[1]]
+    # A model that gives NaN anyway has another fault, which the search and `check` name.
+    difference = jnp.where((found == expected) | jnp.isnan(expected), 0, abs(found - expected))
+    largest = jnp.where(abs(expected) < _LARGEST_LOGIT, abs(expected), 0).max()
+    return sharding.replicate(jnp.nan_to_num(difference, nan=jnp.inf).max() / jnp.maximum(largest, 1e-9), mesh)
+
+
+_compiled = jax.jit(change, static_argnums=(0, 1, 2))
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def _translation_trial(model: Any, variables: dict, topic: str) -> tuple[Array, Array]:
+    """The sentence is the first half of each row. The rest must not matter."""
+    apply, (tgt, half, is_real) = functools.partial(model.apply, variables), _random_rows(model)
+    example, random = model.example_inputs()[0], np.random.RandomState(1)
+    shape = (*tgt.shape, *example.shape[2:])
+    is_float = jnp.issubdtype(example.dtype, jnp.floating)
+    src = jnp.asarray(random.randn(*shape) if is_float else random.randint(model.config.src_vocab_size, size=shape))
+    if topic == "Padding":
+        found = apply(src, tgt, is_real, is_real)
+    elif topic == "Causality":
+        found = apply(src[:, :half], tgt)
+    elif topic == "Packing":  # The sentence comes second, where its positions start anew.
+        memory = apply(jnp.roll(src, -half, axis=1), src_segments=1 + is_real[:, ::-1], method="encode")
+        alone = apply(src[:, :half], method="encode")
+        return tuple(apply(tgt[:, :half], own[:, -half:], method="decode") for own in (alone, memory))  # type: ignore[return-value]
+    else:  # With a second beam, whose tokens must not matter either.
+        cache = apply(apply(src, is_real, method="encode"), tgt.shape[1], is_real, 2, method="init_cache")
+        found = _steps(apply, jnp.stack([tgt[:, ::-1], tgt], axis=-1)[:, :half], cache)[:, :, 1]
+    return apply(src[:, :half], tgt[:, :half]), found
+
+
+def _continuation_trial(model: Any, variables: dict, topic: str) -> tuple[Array, Array]:
+    apply, (ids, half, is_real) = functools.partial(model.apply, variables), _random_rows(model)
+    expected, read = apply(ids[:, :half]), half // 2
+    if topic != "Cache":
+        return expected, apply(ids, is_real) if topic == "Padding" else apply(ids)
+    cache = apply(ids, jnp.full(len(ids), read), ids.shape[1], method="prefill")
+    return expected[:, read:], _steps(apply, ids[:, read:half], cache)
+
+
+def _random_rows(model: Model) -> tuple[Array, int, Array]:
+    """Target ids, the length of their first half, and the mask of that."""
+    length = min(_LENGTH, model.config.max_len)
+    ids, half = np.random.RandomState(0).randint(model.config.tgt_vocab_size, size=(2, length)), max(1, length // 2)
+    return jnp.asarray(ids), half, jnp.broadcast_to(jnp.arange(length) < half, ids.shape)
+
+
+def _steps(apply: Any, ids: Array, cache: Any) -> Array:
+    _, logits = jax.lax.scan(
+        lambda cache, own: apply(own, cache, method="decode_step")[::-1], cache, ids.swapaxes(0, 1)
+    )
+    return logits.swapaxes(0, 1)
+
+
+def _own_parts(model: Model) -> list[str]:
+    blocks = model.config.blocks.items()
+    parts = {f"the {kind} {name!r}": registry.look_up(kind, name) for kind, name in blocks}
+    parts[f"the model {type(model).__name__}"] = type(model)
+    return [
+        title for title, part in parts.items() if not getattr(part, "__module__", "").startswith("transformer_jax.")
+    ]
+
+
+def _in_float32(model: Model) -> Model:
+    """In 16 bits, rounding would hide a small fault."""
+    how = {"attention_backend": "plain", "remat": False, "scan_layers": False}
+    return model.clone(dtype=jnp.float32, activation_dtype=jnp.float32, **how)
+
+
+def _awake(weight: Array) -> Array:
+    """A weight that starts at zero would hide its block's fault until it had been trained."""
+    weight = weight.astype(jnp.float32)
+    return jnp.where(weight.any(), weight, 0.1 * jnp.cos(jnp.arange(weight.size)).reshape(weight.shape))
