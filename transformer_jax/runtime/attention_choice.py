@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from transformer_jax import registry
 from transformer_jax.errors import InputError
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.ops.attention_kernels import Backend
@@ -27,8 +28,7 @@ def choose_attention(
     """The back end for rows of these source and target `lengths`, the usual ones last; and words that say why."""
     if asked == "plain":
         return "plain", "plain attention (as asked)"
-    if not (hasattr(model, "attention_backend") and hasattr(model, "dtype")):
-        lack = f"{type(model).__name__} needs the fields attention_backend and dtype for another"
+    if lack := _lacking_field(model):
         if asked != "auto":
             raise InputError(f"training.attention={asked} cannot be used: {lack}")
         return "plain", f"plain attention ({lack})"
@@ -40,6 +40,16 @@ def choose_attention(
     if reason and asked != "auto":
         raise InputError(f"training.attention={asked} cannot be used: {reason}")
     return ("plain", f"plain attention ({reason})") if reason else (backend, f"{_NAMES[backend]} attention")
+
+
+def _lacking_field(model: Transformer) -> str | None:
+    """A user's part that takes no back end would ignore the choice."""
+    if not (hasattr(model, "attention_backend") and hasattr(model, "dtype")):
+        return f"{type(model).__name__} needs the fields attention_backend and dtype for another"
+    for kind, name in model.config.blocks.items():
+        if kind != "feed_forward" and not registry.named_by(registry.look_up(kind, name), attention_backend=None):
+            return f"the {kind} {name!r} needs the field attention_backend for another"
+    return None
 
 
 def _obstacle(backend: Backend, model: Transformer, mesh: Mesh, device: Any) -> str | None:

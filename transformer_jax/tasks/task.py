@@ -97,7 +97,7 @@ class Task:
         scores = self.scores(*bundle[:3])
         return Report(losses | {f"valid_{name}": float(value) for name, value in scores.items()})
 
-    def check_model(self, bundle: Bundle) -> None:
+    def require_usable(self, bundle: Bundle) -> None:
         pass
 
     def write_files(self, run: Path) -> None:

@@ -18,6 +18,7 @@ from transformer_jax.data.batching.packing import LENGTH_MULTIPLE
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.learned import Tokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.inference.probes import require_cached_decoding
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.runtime.allocator import release_freed_memory
@@ -96,6 +97,9 @@ class TextTask(Task, abc.ABC):
         batch_tokens = max(slots, int(encoded.target.lengths.max()))
         batcher = Batcher([encoded], batch_tokens, bundle.tokenizer.start_id, decoder_only=self.decoder_only)
         return PackedFeed(batcher, mesh).one_epoch()
+
+    def require_usable(self, bundle: Bundle) -> None:
+        require_cached_decoding(bundle.model, bundle.variables)
 
     def write_files(self, run: Path) -> None:
         self.corpora.write_held_out(run, ["txt"] if self.decoder_only else ["source", "target"])

@@ -146,7 +146,7 @@ class Trainer:
             self.summary[name] = text
             log.info("%s: %s", name, text)
 
-        start.task.check_model(start.bundle._replace(variables=self.state.variables))
+        start.task.require_usable(start.bundle._replace(variables=self.state.variables))
         self.validator = self._validator(given)
         self._record = start.record()
         self._record["config"]["training"]["micro_batch_tokens"] = self.feed.micro_batch_tokens
