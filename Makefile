@@ -18,8 +18,8 @@ test: $(VENV)/.has-dev
 slow-test: $(VENV)/.has-dev
 	$(BIN)/pytest -q -n 2 -m slow
 
-# Against PyTorch, transformers and CTranslate2, and in a real browser.
-parity: $(VENV)/.has-dev $(VENV)/.has-parity
+# Against PyTorch, transformers and CTranslate2; the recipes; and in a real browser.
+parity: $(VENV)/.has-dev $(VENV)/.has-parity $(VENV)/.has-recipes
 	$(BIN)/pytest -q -n 2 -m "parity or browser"
 
 # These two compile for H100s and need no GPU.

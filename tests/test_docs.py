@@ -18,6 +18,7 @@ from transformer_jax.config.loading import validated
 ROOT = Path(__file__).parents[1]
 TUTORIAL = ROOT / "docs/first-translator.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MARKS = {"recipes.md": pytest.mark.parity, "from-python.md": pytest.mark.slow, "from-formulas.md": pytest.mark.slow}
 
 
 def blocks(page, language):
@@ -43,7 +44,7 @@ def anchors(page):
 
 
 def each(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
 
 
 @each(PAGES)
@@ -53,8 +54,11 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
 
 
-@each([page for page in PAGES if blocks(page, "python") and page != TUTORIAL])
+@each(
+    pytest.param(page, marks=MARKS.get(page.name, ())) for page in PAGES if blocks(page, "python") and page != TUTORIAL
+)
 def test_python_snippets_run(page, trained_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     shutil.copytree(trained_run, tmp_path / "runs/demo")
     monkeypatch.chdir(tmp_path)
     snippets, names = blocks(page, "python"), {}
