@@ -3,6 +3,8 @@
 import resource
 import signal
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -59,14 +61,18 @@ def test_a_full_disk_fails_the_run_and_keeps_earlier_saves(tiny_config, tmp_path
     tj.load(tmp_path / "run")
 
 
+def free_address():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
 @pytest.fixture
 def start_two(tiny_config):
     started = []
 
     def launch(*settings):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", 2, "--process-id"]
+        cluster = ["--coordinator", free_address(), "--num-processes", 2, "--process-id"]
         started.extend(start("train", tiny_config, *settings, *cluster, number) for number in (0, 1))
         return started[-2:]
 
@@ -104,6 +110,31 @@ def test_two_processes_stop_together_outlive_a_death_and_give_the_run_of_one(sta
     assert [record["step"] for record in records(run)] == list(range(1, stopped + 6))
     np.testing.assert_allclose(losses(run)[:20], losses(tmp_path / "one")[:20], atol=1e-3)
     assert saved_state(run)[1]["position"] == saved_state(tmp_path / "one")[1]["position"]
+
+
+OWN_BATCHES = """
+import sys
+import numpy as np
+import transformer_jax as tj
+from transformer_jax.runtime.hosts import join_cluster
+
+folder, address, host = sys.argv[1], sys.argv[2], int(sys.argv[3])
+join_cluster(address, 2, host)
+sizes = {"src_vocab_size": 20, "tgt_vocab_size": 20, "d_model": 8, "num_encoder_layers": 1, "num_decoder_layers": 1}
+config = {"model": sizes | {"d_ff": 8}, "training": {"max_steps": 6, "log_every": 1, "warmup_steps": 1}}
+rows = np.random.RandomState(host).randint(20, size=(200, 4))
+for name, last in (("whole", 6), ("parts", 2), ("parts", 6)):
+    batches = tj.make_batches(rows, rows, None, start_id=0, batch_tokens=64, seed=host)
+    stop = [lambda record: record["step"] == last] if host == 0 else []
+    assert tj.train(config | {"output_dir": f"{folder}/{name}"}, batches=batches, callbacks=stop).step == last
+"""
+
+
+def test_two_processes_with_their_own_batches_obey_a_callback_and_resume(tmp_path):
+    command = [sys.executable, "-c", OWN_BATCHES, tmp_path, free_address()]
+    processes = [subprocess.Popen([*command, host], stderr=subprocess.PIPE, text=True) for host in "01"]
+    assert all(result.ok() for result in [finish(process) for process in processes])
+    assert_trees_equal(saved_state(tmp_path / "parts"), saved_state(tmp_path / "whole"))
 
 
 def test_cluster_options_are_checked_before_anything_listens(tiny_config, command):
