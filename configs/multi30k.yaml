@@ -46,4 +46,4 @@ checkpoint:
   every_steps: 500
 
 decoding:
-  length_penalty: 2.5
+  length_penalty: 2.5  # Brings the output to the references' length. With exact_stopping, take 1.5.
