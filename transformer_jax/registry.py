@@ -72,6 +72,13 @@ def named_by(function: Callable, **settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in parameters}
 
 
+def own_parts(model: Any) -> list[str]:
+    """Words for each of a model's parts that a user wrote."""
+    parts = {f"the {kind} {name!r}": look_up(kind, name) for kind, name in model.config.blocks.items()}
+    parts[f"the model {type(model).__name__}"] = type(model)
+    return [title for title, part in parts.items() if not _is_ours(part)]
+
+
 def replacements() -> int:
     """How often a name has come to mean new code. It belongs in the key of whatever is cached by name."""
     return _replacements

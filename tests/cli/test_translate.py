@@ -88,6 +88,20 @@ def test_an_endless_stream_is_read_only_a_little_ahead():
     assert [next(chunks), next(chunks)] == [list(range(10)), list(range(10, 20))] and len(read) <= 31
 
 
+def test_every_reference_counts(trained_run, tmp_path, command):
+    source, first = trained_run / "split/valid.source", trained_run / "split/valid.target"
+    second, outputs = tmp_path / "second.de", command("translate", trained_run, "--input", source).ok().out
+    second.write_text("".join(line if n % 2 else "Nichts.\n" for n, line in enumerate(outputs.splitlines(True))))
+    arguments = ("evaluate", trained_run, "--source", source, "--reference", first, "--reference", second, "--json")
+    report = json.loads(command(*arguments).ok().out)
+    scorer = [sys.executable, "-m", "sacrebleu", first, second, "-m", "bleu", "chrf", "-w", "6"]
+    bleu, chrf = json.loads(subprocess.run(scorer, input=outputs, capture_output=True, text=True, check=True).stdout)
+    assert (report["bleu"], report["chrf"]) == pytest.approx((bleu["score"], chrf["score"]), abs=1e-5)
+    assert "nrefs:2" in report["bleu_signature"]
+    second.write_text("Nichts.\n")
+    command(*arguments).refused("second.de has 1")
+
+
 def test_validation_evaluate_and_the_sacrebleu_command_agree(trained_run, tmp_path, command):
     source, reference = trained_run / "split/valid.source", trained_run / "split/valid.target"
     report = json.loads(

@@ -50,3 +50,25 @@ def test_one_pass_gives_the_log_of_the_sum_of_exponentials(logits):
     log_total, sums = in_one_pass(logits, jnp.abs(logits))
     np.testing.assert_allclose(log_total, np.logaddexp.reduce(logits.astype(float), axis=-1), rtol=1e-6, atol=1e-5)
     np.testing.assert_allclose(sums, abs(logits).sum(-1), rtol=1e-5, atol=1e-30)
+
+
+def plain(labels, mask):
+    return tj.cross_entropy(X @ KERNEL + BIAS, labels, mask, label_smoothing=0.1)
+
+
+def fused(labels, mask):
+    return loss.output_cross_entropy(X, KERNEL, BIAS, labels, mask, 0.1, jnp.float32)
+
+
+@pytest.mark.parametrize("function", [plain, fused])
+def test_a_negative_label_is_left_out_and_one_past_the_vocabulary_gives_nan(function):
+    function, everywhere = jax.jit(function), np.ones_like(MASK)
+    assert function(np.where(MASK, LABELS, -100), everywhere) == pytest.approx(formula()[0] / 3, rel=1e-5)
+    assert function(np.where(MASK, LABELS, 20), MASK) == pytest.approx(formula()[0] / 3, rel=1e-5)
+    assert np.isnan(function(np.where(MASK, LABELS, 20), everywhere))
+
+
+def test_labels_and_masks_must_fit_the_logits():
+    assert plain(LABELS, MASK[1]) == pytest.approx(plain(LABELS, np.tile(MASK[1], (4, 1))))
+    with pytest.raises(tj.InputError, match=r"labels must have shape \[4\]"):
+        tj.cross_entropy(X[:, 0], LABELS[:, :1])

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.config.loading import config_keys, read_config, validated
+from transformer_jax.config.loading import config_keys, read_config, settings_of, validated
 
 
 @pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
@@ -45,6 +45,33 @@ def test_overrides_are_converted_by_the_keys_type(tiny_config):
     )
     assert config.model.pre_norm is True and config.training.freeze == ["encoder"] and config.training.clip_norm is None
     assert [files.weight for files in config.data.corpora] == [None, 2]
+
+
+@pytest.mark.parametrize("text", ["no", "On", "true", "007", "1.10", "12:30", "2026-13-01", "1_000", "2024"])
+def test_text_stays_as_it_is_written(tmp_path, text):
+    path = tmp_path / "config.yaml"
+    path.write_text(f"output_dir: {text}\ntraining: {{remat: yes, max_steps: 1_000, learning_rate: 1.0e-3}}")
+    config = read_config(str(path), ["data.train.columns=[en,no]", "data.train=pairs.csv"])
+    assert (config.output_dir, config.data.train.columns) == (text, ("en", "no"))
+    assert (config.training.remat, config.training.max_steps, config.training.learning_rate) == (True, 1000, 0.001)
+
+
+def test_dotted_keys_work_in_a_file_and_a_dict(tmp_path):
+    dotted = {"data.train.header": True, "training.max_steps": 5, "training": {"lora.rank": 2, "init_from": "a"}}
+    dotted["data"] = {"train": "pairs.csv"}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(dotted))
+    config = read_config(str(tmp_path / "config.yaml"))
+    assert (config.training.max_steps, config.training.lora.rank, config.data.train.header) == (5, 2, True)
+    assert validated(settings_of(dotted)) == config
+    with pytest.raises(tj.InputError, match=r"training\.max_steps appears twice"):
+        settings_of({"training.max_steps": 5, "training": {"max_steps": 6}})
+
+
+def test_what_is_given_twice_gets_a_warning(command):
+    with pytest.warns(UserWarning, match="data.train is given twice"):
+        assert read_config(None, ["data.train=a.csv", "data.train=b.csv"]).data.train.path == "b.csv"
+    result = command("translate", "model", "-i", "a.txt", "--input", "b.txt", "--ensemble", "c", "--ensemble", "d")
+    assert result.err.count("warning") == 1 and "--input is given 2 times" in result.err
 
 
 def test_a_config_saved_on_windows_is_the_same(tiny_config):

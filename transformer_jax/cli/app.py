@@ -12,6 +12,7 @@ import typer
 import transformer_jax
 from transformer_jax.cli import check, convert, download, generate, train, translate
 from transformer_jax.cli.plugins import with_plugins
+from transformer_jax.cli.repeats import WarnsOfRepeats
 from transformer_jax.errors import InputError
 from transformer_jax.progress import console, log
 
@@ -21,7 +22,7 @@ for command in (
     generate.generate,
     *(convert.average, convert.import_, convert.export, download.download),
 ):
-    app.command(command.__name__.rstrip("_"))(with_plugins(command))
+    app.command(command.__name__.rstrip("_"), cls=WarnsOfRepeats)(with_plugins(command))
 
 
 @app.callback(invoke_without_command=True)

@@ -53,11 +53,11 @@ def evaluate(
     loading: ModelOptions,
     search: SearchOptions,
     source: Source,
-    reference: Annotated[Path, Option(help="Their translations, which are scored as they are.")],
+    reference: Annotated[list[Path], Option(help="Their translations, which are scored as they are. Repeatable.")],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     output: Annotated[Path | None, Option("--output", "-o", help="Keep the translations in this file.")] = None,
     tokenize: Annotated[
-        str | None, Option(help="BLEU's: 13a, intl, zh, char or none. Unset, zh for Chinese, else 13a.")
+        str | None, Option(help="BLEU's, as in the key validation.tokenize. Unset, zh for Chinese, else 13a.")
     ] = None,
     lowercase: Annotated[bool, Option("--lowercase", help="Ignore letter case.")] = False,
     confidence: Annotated[bool, Option("--confidence", help="Add 95% bootstrap intervals.")] = False,
@@ -66,9 +66,9 @@ def evaluate(
     """Translate a file and score it with sacreBLEU."""
     from transformer_jax.inference import evaluation
 
-    sources, references = read_aligned(source, reference)
+    sources, *references = read_aligned(source, *reference)
     scoring: dict[str, Any] = {
-        "tokenize": evaluation.choose_bleu_tokenizer(references, tokenize),
+        "tokenize": evaluation.choose_bleu_tokenizer(references[0], tokenize),
         "lowercase": lowercase,
     }
     translator = loading.load(model)
@@ -77,14 +77,14 @@ def evaluate(
     def best_of(translator: "Translator") -> list[str]:
         return [found[0].text for _, chunk in in_chunks(translator, sources, len(sources), search) for found in chunk]
 
-    inputs = (source, reference, search.prefixes, search.glossary)
+    inputs = (source, *reference, search.prefixes, search.glossary)
     with line_writer(output, *inputs) if output else contextlib.nullcontext(list) as write:
         write(outputs := best_of(translator))
-    report = evaluation.evaluate(outputs, references, confidence=confidence, **scoring)
+    report = evaluation.evaluate(outputs, *references, confidence=confidence, **scoring)
     if rival:
         rival_outputs = best_of(rival)
-        report["compared"] = evaluation.evaluate(rival_outputs, references, confidence=confidence, **scoring)
-        report["compared"] |= evaluation.paired_p_values(outputs, rival_outputs, references, **scoring)
+        report["compared"] = evaluation.evaluate(rival_outputs, *references, confidence=confidence, **scoring)
+        report["compared"] |= evaluation.paired_p_values(outputs, rival_outputs, *references, **scoring)
     if as_json:
         print(json.dumps(report | {"sentences": len(sources)}))
         return

@@ -155,7 +155,9 @@ def _rounded(value: float, multiple: int, least: int, most: int) -> int:
 
 
 def _given(config: RunConfig) -> dict[str, Any]:
-    return flatten_dict(config.model_dump(exclude_unset=True), sep=".")
+    """`lora: {}` turns LoRA on, and flattening would drop it."""
+    settings = config.model_dump(exclude_unset=True)
+    return flatten_dict(settings, is_leaf=lambda path, _: path == ("training", "lora"), sep=".")
 
 
 def completed(config: RunConfig, defaults: Mapping[str, Any]) -> RunConfig:

@@ -1,10 +1,11 @@
 """From a YAML file or a dict, and `key=value` overrides to a validated config."""
 
-import copy
+import collections
 import difflib
 import os
 import reprlib
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,32 +29,35 @@ def read_settings(path: str | None, overrides: Sequence[str] = ()) -> dict:
     """From a command line. With no path, the overrides are the whole config if they name a corpus or a task, and
     otherwise change the demo."""
     stands_alone = any(text.startswith(("data.train", "data=", "task=")) for text in overrides)
-    settings = settings_of(path if path is not None else {} if stands_alone else DEMO)
+    values = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not (equals and key):
             raise InputError(f"{override!r} is not an override; write key=value, as in training.max_steps=100")
-        # Scalars stay text for pydantic to convert: YAML would take "task: " for a mapping and "no" for false.
-        _set(settings, key, parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text)
-    return settings
+        # Scalars stay text for pydantic to convert: YAML would take "task: " for a mapping.
+        value = parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text
+        if values.get(key, value) != value:
+            warnings.warn(f"{key} is given twice, and only the last counts; a list is written [a,b]", stacklevel=1)
+        values[key] = value
+    return settings_of(path if path is not None else {} if stands_alone else DEMO, values)
 
 
 def settings_of(config: Mapping | PathLike, overrides: Mapping[str, Any] | None = None) -> dict:
-    """A copy of a mapping; or those of a YAML file, or of a run or its checkpoints. Overrides have dotted keys."""
+    """A copy of a mapping; or those of a YAML file, or of a run or its checkpoints. Keys may be dotted."""
     if isinstance(config, Mapping):
-        settings = copy.deepcopy(dict(config))
+        settings = _nested(config)
     elif isinstance(config, str | os.PathLike):
         name, path = os.fspath(config), Path(config).expanduser()
         if "://" in name or path.is_dir():
             settings = _stored_settings(name if "://" in name else str(path))
         else:
-            settings = _file_settings(path)
+            settings = _nested(_file_settings(path))
     else:
         raise InputError(f"the config must be a dict or a path, not a {type(config).__name__}")
     if not isinstance(overrides, Mapping | None):
         raise InputError('overrides must be a dict with dotted keys, such as {"training.max_steps": 100}')
-    for key, value in (overrides or {}).items():
-        _set(settings, key, copy.deepcopy(value))
+    for key, value in _outer_first((overrides or {}).items()):
+        _set(settings, key, _nested(value))
     return settings
 
 
@@ -95,6 +99,35 @@ def _stored_settings(path: str) -> dict:
     return settings
 
 
+def _nested(value: Any) -> Any:
+    """A copy in which each dotted key has become sections."""
+    if isinstance(value, list | tuple):
+        return [_nested(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    settings: dict = {}
+    leaves = _outer_first(_leaves(value))
+    for key, count in collections.Counter(key for key, _ in leaves).items():
+        if count > 1:
+            raise InputError(f"the config key {key} appears twice")
+    for key, leaf in leaves:
+        _set(settings, key, {} if isinstance(leaf, Mapping) else _nested(leaf))
+    return settings
+
+
+def _leaves(section: Mapping, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _outer_first(items: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Set later, `data.train` would undo `data.train.columns`."""
+    return sorted(items, key=lambda item: item[0].count("."))
+
+
 def _set(settings: Any, key: str, value: Any) -> None:
     *parents, last = key.split(".")
     if len(parents) >= MAX_DEPTH:
@@ -117,8 +150,6 @@ def _explain(error: Any) -> str:
     key, given = ".".join(map(str, error["loc"])), reprlib.repr(error["input"])
     match error["type"]:
         case "extra_forbidden":
-            if "." in str(error["loc"][-1]):
-                return f"the config key {key} has a dot in it; nest the keys, as in {{training: {{max_steps: 100}}}}"
             close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.5)
             return f"unknown config key {key}" + (f"; did you mean {close[0]}?" if close else "")
         case "missing":

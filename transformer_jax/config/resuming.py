@@ -44,7 +44,10 @@ def require_same_task(record: dict, task: str, output_dir: str) -> None:
 
 def require_same_run(record: dict, new_record: dict) -> None:
     """Both are a checkpoint's: the stored one, and the one that the run would write now."""
-    _require_equal(_identity(record), _identity(new_record), new_record["config"]["output_dir"])
+    then, now = _identity(record), _identity(new_record)
+    if "tokenizer" not in new_record["config"]:  # Release 1 stored these keys even where they did nothing.
+        then = {key: value for key, value in then.items() if not key.startswith("tokenizer.")}
+    _require_equal(then, now, new_record["config"]["output_dir"])
 
 
 def _require_equal(then: dict, now: dict, output_dir: str) -> None:

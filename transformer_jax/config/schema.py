@@ -14,6 +14,9 @@ from transformer_jax.model.config import TransformerConfig
 from transformer_jax.runtime.attention_choice import AttentionChoice
 from transformer_jax.runtime.precision import Precision
 
+BleuTokenizer = Literal[
+    "13a", "intl", "zh", "char", "none", "ja-mecab", "ko-mecab", "flores101", "flores200", "spBLEU-1K"
+]
 Column = pydantic.StrictInt | str
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -238,7 +241,7 @@ class Validation(Section):
     than translation. With `loss`, nothing is translated until the end."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
-    tokenize: Literal["13a", "intl", "zh", "char", "none"] | None = None
+    tokenize: BleuTokenizer | None = None
     """sacreBLEU's tokenizer. Unset, `zh` for Chinese and `13a` otherwise."""
     batch_size: PositiveInt = 64
     """The most sentences being translated at once."""

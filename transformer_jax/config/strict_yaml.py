@@ -1,6 +1,7 @@
-"""YAML that has no key twice, and that cannot exhaust time or memory."""
+"""YAML that has no key twice, that changes no text, and that cannot exhaust time or memory."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{origin}, line {line}: {error.problem}") from error
-    except (yaml.YAMLError, ValueError) as error:  # A date such as 2026-13-01 is a ValueError.
+    except (yaml.YAMLError, ValueError) as error:  # A number of thousands of digits is a ValueError.
         raise InputError(f"{origin} is not valid YAML in UTF-8: {str(error).splitlines()[0]}") from error
 
 
@@ -32,6 +33,14 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """What YAML would change, such as `no`, `007`, `1.10` or a date, stays text for the key's own type to read."""
+        kind = node.tag.rpartition(":")[2]
+        if not isinstance(node, yaml.ScalarNode) or kind not in ("bool", "timestamp", "int", "float"):
+            return super().construct_object(node, deep)
+        number = super().construct_object(node, deep) if kind in ("int", "float") else None
+        return number if str(number) == node.value or (number and re.search("[exE]", node.value)) else node.value
 
     def construct_document(self, node: yaml.Node) -> Any:
         # An alias is one node in the text, but it may stand for any number of them, or for its own parent.

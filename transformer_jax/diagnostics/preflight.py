@@ -16,13 +16,13 @@ from transformer_jax.data.batching.encoded import Trainable
 from transformer_jax.data.diagnosis import UNEVEN_RATIO, Alignment, count_overlap, piece_fit
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.selection import even_sample
-from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.diagnostics import forecast
 from transformer_jax.findings import Finding
 from transformer_jax.runtime.memory import bytes_available, explained_failures
 from transformer_jax.runtime.mesh import make_mesh
 from transformer_jax.tasks.corpora import Corpora
 from transformer_jax.tasks.packed_feed import PackedFeed
+from transformer_jax.training.idle_keys import warn_of_idle_keys
 from transformer_jax.training.start import Given, Start, find_start
 from transformer_jax.training.trainer import Trainer, open_feed
 
@@ -37,6 +37,7 @@ def preflight(config: RunConfig) -> Iterator[Finding]:
     run_folder.require_usable(config.folder)
     with tempfile.TemporaryDirectory() as cache, explained_failures():
         start, weights = find_start(config, Given())
+        warn_of_idle_keys(config, start, Given())
         feed = open_feed(start, Given(), mesh, Path(cache))
         reading = time.perf_counter() - started
         if isinstance(feed, PackedFeed):
@@ -53,14 +54,13 @@ def preflight(config: RunConfig) -> Iterator[Finding]:
 
 def _text(start: Start, feed: PackedFeed) -> Iterator[Finding]:
     corpora, sides = start.task.corpora, _sides(feed)
-    assert start.bundle.tokenizer
     for corpus, trainable in zip(corpora.train, feed.corpora, strict=True):
         if feed.batcher.decoder_only:
             yield from (Finding("Texts", f"{corpus.name}: {trainable}"), _lengths(trainable, sides))
         else:
             yield from (_pairs(corpus, trainable), _lengths(trainable, sides), _alignment(corpus))
     yield from _selection(start.config, corpora)
-    yield from _pieces(corpora, start.bundle.tokenizer, sides)
+    yield from _pieces(start, sides)
 
 
 def _sides(feed: PackedFeed) -> tuple[str, ...]:
@@ -117,11 +117,14 @@ def _selection(config: RunConfig, corpora: Corpora) -> Iterator[Finding]:
     yield Finding("Validation", text, problem if shared > 0.01 * corpora.valid.size else None)
 
 
-def _pieces(corpora: Corpora, tokenizer: BaseTokenizer, sides: Sequence[str]) -> Iterator[Finding]:
+def _pieces(start: Start, sides: Sequence[str]) -> Iterator[Finding]:
+    corpora, tokenizer = start.task.corpora, start.bundle.tokenizer
+    assert tokenizer
+    mend = "raise tokenizer.vocab_size" if start.has_own_tokenizer else "start from another model, or from nothing"
     yield Finding("Vocabulary", f"{tokenizer.vocab_size:,} pieces")
     for side, texts in zip(sides, zip(*even_sample(corpora.train), strict=True), strict=False):
         tokens, spelled = piece_fit(texts, tokenizer, target=side == "target")
-        problem = f"many characters of the {side} have no piece; a larger tokenizer.vocab_size would give them one"
+        problem = f"many characters of the {side} have no piece; {mend}"
         text = f"{tokens:.2f} tokens for each word; {spelled:.2%} are byte pieces or unknown"
         yield Finding(f"{side.capitalize()} pieces", text, problem if spelled > 0.05 else None)
 

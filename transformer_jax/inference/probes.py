@@ -46,7 +46,7 @@ def require_cached_decoding(model: Model, variables: dict) -> None:
     It costs nothing for our own models, and for those that do not decode. Equal models share one compilation.
     With several hosts, all must call it.
     """
-    if not isinstance(model, Transformer | LanguageModel) or not (parts := _own_parts(model)):
+    if not isinstance(model, Transformer | LanguageModel) or not (parts := registry.own_parts(model)):
         return
     variables = {"params": variables["params"]}
     for topic in (topic for topic in topics_for(model) if topic in _MENDS):
@@ -144,15 +144,6 @@ def _steps(apply: Any, ids: Array, cache: Any) -> Array:
         lambda cache, own: apply(own, cache, method="decode_step")[::-1], cache, ids.swapaxes(0, 1)
     )
     return logits.swapaxes(0, 1)
-
-
-def _own_parts(model: Model) -> list[str]:
-    blocks = model.config.blocks.items()
-    parts = {f"the {kind} {name!r}": registry.look_up(kind, name) for kind, name in blocks}
-    parts[f"the model {type(model).__name__}"] = type(model)
-    return [
-        title for title, part in parts.items() if not getattr(part, "__module__", "").startswith("transformer_jax.")
-    ]
 
 
 def _in_float32(model: Model) -> Model:

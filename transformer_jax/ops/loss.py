@@ -5,9 +5,10 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Shaped
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from transformer_jax.errors import InputError
 from transformer_jax.ops.mesh_axes import BATCH_AXES, TENSOR_AXIS, axes_that_split, device_count
 from transformer_jax.ops.products import project
 
@@ -32,10 +33,18 @@ def cross_entropy(
     *,
     label_smoothing: float = 0.0,
 ) -> Float[Array, ""]:
-    """The mean loss of the tokens where `mask` is true or non-zero, in float32; 0 if there are none."""
-    is_real = jnp.ones(labels.shape, bool) if mask is None else jnp.asarray(mask, bool)
+    """The mean loss of the tokens where `mask` is true or non-zero, in float32; 0 if there are none.
+
+    A negative label, such as -100, is left out. One past the vocabulary gives NaN.
+    """
+    labels = _for_each_token("labels", labels, logits)
+    is_real = counted(labels, _for_each_token("mask", True if mask is None else mask, logits))
     losses = jnp.where(is_real, token_losses(logits, labels, label_smoothing), 0)
-    return losses.sum() / jnp.maximum(is_real.sum(), 1)
+    return losses.sum() / jnp.maximum(is_real.sum(), 1) + _nan_if_past(logits.shape[-1], labels, is_real)
+
+
+def counted(labels: Array, mask: Array) -> Bool[Array, "*batch"]:
+    return jnp.asarray(mask, bool) & (labels >= 0)
 
 
 def output_cross_entropy(
@@ -61,9 +70,23 @@ def output_cross_entropy(
         padded = jnp.pad(own, [(0, 0), (0, -tokens % (8 * count))] + [(0, 0)] * (array.ndim - 2))
         return padded.reshape(parts, count, -1, *array.shape[2:]).swapaxes(0, 1).reshape(count, -1, *array.shape[2:])
 
-    is_real = jnp.asarray(mask, bool)
+    is_real = counted(labels, mask)
     weights = (is_real / jnp.maximum(is_real.sum(), 1)).astype(jnp.float32)
-    return _chunked(label_smoothing, dtype, in_chunks(x), kernel, bias, in_chunks(labels), in_chunks(weights))
+    loss = _chunked(label_smoothing, dtype, in_chunks(x), kernel, bias, in_chunks(labels), in_chunks(weights))
+    return loss + _nan_if_past(kernel.shape[1], labels, is_real)
+
+
+def _for_each_token(name: str, values: ArrayLike, logits: Array) -> Array:
+    try:
+        return jnp.broadcast_to(jnp.asarray(values), logits.shape[:-1])
+    except ValueError:
+        shapes = f"{list(logits.shape[:-1])}, one for each row of logits, not {list(jnp.shape(values))}"
+        raise InputError(f"{name} must have shape {shapes}") from None
+
+
+def _nan_if_past(vocab_size: int, labels: Array, is_real: Array) -> Array:
+    """No error can be raised under `jit`."""
+    return jnp.where((is_real & (labels.astype(jnp.int32) >= vocab_size)).any(), jnp.nan, 0)
 
 
 def _target(labels: Array, vocab_size: int, label_smoothing: float) -> Array:

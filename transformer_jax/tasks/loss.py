@@ -1,6 +1,7 @@
 """What a loss is, what its mean is over, and ours: the cross-entropy of the next token."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,11 +12,13 @@ from transformer_jax.data.batching.batches import Batch
 from transformer_jax.errors import InputError
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
-from transformer_jax.ops.loss import cross_entropy, output_cross_entropy
+from transformer_jax.ops.loss import counted, cross_entropy, output_cross_entropy
 from transformer_jax.registry import register
 
 Loss = Callable[..., Any]
 Metrics = dict[str, jax.Array]
+
+BALANCE_WEIGHT = 0.01
 
 _RECORD_KEYS = {
     "step", "time", "epoch", "tokens", "skipped", "gradient_norm", "learning_rate", "tokens_per_second",
@@ -44,7 +47,9 @@ def with_metrics(loss: Loss) -> Callable[..., tuple[jax.Array, Metrics]]:
 def count(batch: Any) -> jax.Array:
     """What a batch's mean loss is over: its real target tokens, or without `tgt_segments`, its rows."""
     if has_tokens(batch):
-        return jnp.count_nonzero(_field(batch, "tgt_segments"))
+        segments, labels = _field(batch, "tgt_segments"), _field(batch, "labels")
+        has_ids = getattr(labels, "shape", None) == jnp.shape(segments) and jnp.issubdtype(labels.dtype, jnp.integer)
+        return jnp.count_nonzero(counted(labels, segments) if has_ids else segments)
     return jnp.int32(next((len(array) for array in jax.tree.leaves(batch) if jnp.ndim(array)), 1))
 
 
@@ -75,6 +80,8 @@ def next_token_loss(
             logits, sown = apply(batch.src, batch.tgt, **segments, train=train)
         loss = cross_entropy(logits, batch.labels, batch.tgt_segments, label_smoothing=label_smoothing)
     balances = jax.tree.leaves(sown)
+    if not balances and balance_weight not in (0, BALANCE_WEIGHT):
+        warnings.warn("balance_weight has no effect: the model has no experts", stacklevel=1)
     return loss + balance_weight * sum(balances) / max(1, len(balances)), {"loss": loss}
 
 

@@ -39,7 +39,7 @@ class Given(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    """`config` has all its defaults. `bundle` has no variables, and a new run has no `checkpoint`."""
+    """`config` has all its defaults. `bundle` has no variables. A new run has no `checkpoint` or `stored_settings`."""
 
     config: RunConfig
     task: Task
@@ -47,6 +47,8 @@ class Start:
     checkpoint: Checkpoint | None
     progress: Progress
     micro_batch_is_given: bool
+    has_own_tokenizer: bool  # One that the run has learned.
+    stored_settings: dict[str, Any]  # By dotted key.
 
     @property
     def is_finished(self) -> bool:
@@ -54,9 +56,10 @@ class Start:
 
     def record(self) -> dict:
         """The part of each checkpoint's record that never changes."""
-        return new_record(
-            self.bundle, config=_resolved(self.config, self.bundle), corpora=self.task.corpora.fingerprints
-        )
+        settings = _resolved(self.config, self.bundle)
+        if not self.has_own_tokenizer:
+            del settings["tokenizer"]
+        return new_record(self.bundle, config=settings, corpora=self.task.corpora.fingerprints)
 
 
 def is_finished(config: RunConfig, progress: Progress) -> bool:
@@ -73,18 +76,17 @@ def find_start(config: RunConfig, given: Given) -> tuple[Start, dict | None]:
         run_folder.refuse_to_replace_a_model(config.folder, config.checkpoint_dir)
     is_given = config.training.micro_batch_tokens is not None
     task = _open_task(config, given, record)
+    learns = not config.training.init_from and ("tokenizer" in record["config"] if record else not given.tokenizer)
     if record:
-        start = Start(
-            task.config, task, _resumed(task, given, record), checkpoint, Progress(**record["progress"]), is_given
-        )
+        bundle, stored = _resumed(task, given, record), flatten_dict(record["config"], sep=".")
+        start = Start(task.config, task, bundle, checkpoint, Progress(**record["progress"]), is_given, learns, stored)
         require_same_run(record, start.record())
         return start, None
     bundle = _pretrained(task, given) if config.training.init_from else _new(task, given)
     depth = task.depth(bundle.model.config) if hasattr(bundle.model, "scan_layers") else 0
     config = defaults.with_form_of_layers(task.config, depth, jax.local_devices()[0])
-    return Start(config, task, bundle._replace(variables={}), None, Progress(), is_given), bundle.variables.get(
-        "params"
-    )
+    start = Start(config, task, bundle._replace(variables={}), None, Progress(), is_given, learns, {})
+    return start, bundle.variables.get("params")
 
 
 def _open_task(config: RunConfig, given: Given, record: dict | None) -> Task:
@@ -186,6 +188,8 @@ def _configured(task: Task, base: Bundle | None, tokenizer: BaseTokenizer | None
         model = registry.look_up("model", config.model_type)(architecture)
     else:
         model = task.fine_tuned(base.model, architecture) if base else task.model(architecture)
+    if getattr(model, "architecture", architecture) != architecture:
+        model = model.clone(config=model.architecture)
     bundle = Bundle(model, {}, tokenizer, _replace("decoding", (base or Bundle(None, {}, None)).decoding, decoding))
     describe(model, tokenizer, bundle.decoding)  # It refuses a model that could not be saved.
     return bundle.with_source_prefix(config.data.source_prefix)

@@ -20,7 +20,9 @@ from transformer_jax.ops.products import true_precision
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.gathering import gathered_on_use, gathering_again, is_gathered
 from transformer_jax.runtime.mesh import traced_on
-from transformer_jax.tasks.loss import Loss, count, micro_batch_axes, next_token_loss, with_metrics
+from transformer_jax.tasks.loss import BALANCE_WEIGHT, Loss, count, micro_batch_axes, next_token_loss, with_metrics
+
+_LABEL_SMOOTHING, _AVERAGE_DECAY = 0.1, 0.999
 
 
 class TrainState(struct.PyTreeNode):
@@ -59,10 +61,10 @@ def make_train_step(
     model: Any,
     optimizer: optax.GradientTransformation,
     *,
-    label_smoothing: float = 0.1,
+    label_smoothing: float = _LABEL_SMOOTHING,
     seed: int = 0,
-    average_decay: float = 0.999,
-    balance_weight: float = 0.01,
+    average_decay: float = _AVERAGE_DECAY,
+    balance_weight: float = BALANCE_WEIGHT,
     mesh: Mesh | None = None,
     rules: sharding.Rules | None = None,
     loss: Loss | None = None,
@@ -133,6 +135,8 @@ def make_train_step(
         if state.average is not None:
             decay = jnp.minimum(average_decay, (1 + state.step) / (10 + state.step))
             new = new.replace(average=optax.incremental_update(new.params, state.average, 1 - decay))
+        elif average_decay not in (_AVERAGE_DECAY, 0):
+            warnings.warn("average_decay has no effect unless the state is created with average=True", stacklevel=1)
 
         gradient_norm = _norm(grads)
         skipped = ~jnp.isfinite(metrics["loss"] + gradient_norm + _norm(updates))
@@ -151,8 +155,9 @@ def make_train_step(
 
 def _with_settings(loss: Loss, model: Any, label_smoothing: float, balance_weight: float) -> Callable:
     settings = registry.named_by(loss, label_smoothing=label_smoothing, balance_weight=balance_weight)
-    for name, value, default in (("label_smoothing", label_smoothing, 0.1), ("balance_weight", balance_weight, 0.01)):
-        if name not in settings and value not in (default, 0):
+    is_set = {"label_smoothing": label_smoothing not in (_LABEL_SMOOTHING, 0)}
+    for name, is_asked_for in (is_set | {"balance_weight": balance_weight not in (BALANCE_WEIGHT, 0)}).items():
+        if is_asked_for and name not in settings:
             raise InputError(f"{name} has no effect unless your loss has a parameter of that name")
     if (
         "balance_weight" not in settings

@@ -34,6 +34,7 @@ from transformer_jax.tasks.feed import Feed, IteratorFeed, Loaded
 from transformer_jax.tasks.loss import has_tokens
 from transformer_jax.tasks.task import Report, Task
 from transformer_jax.training.callbacks import Callback, Callbacks, Meter, RecordFiles
+from transformer_jax.training.idle_keys import warn_of_idle_keys
 from transformer_jax.training.optimizer import learning_rate, make_optimizer
 from transformer_jax.training.start import Given, Start, find_start, is_finished
 from transformer_jax.training.state import Run, StateMaker, checkpoint_parts, make_run, model_variables, restore
@@ -76,6 +77,7 @@ def train(
             stop.listen()  # One process that died while they start would leave the others waiting.
         with run_folder.claimed(asked.folder, asked.checkpoint_dir), memory.explained_failures():
             start, weights = find_start(asked, given)
+            warn_of_idle_keys(asked, start, given)
             if start.is_finished:
                 return _finished_run(start, mesh)
             trainer = Trainer(start, weights, open_feed(start, given, mesh, asked.folder / "cache"), given, mesh)

@@ -56,10 +56,12 @@ class Corpus:
         return Corpus(self.name, lambda: itertools.compress(self, kept), int(kept.sum()), fingerprint)
 
 
-def read_aligned(source: Path, target: Path) -> tuple[list[str], list[str]]:
-    """Both sides of a corpus that fits in memory. Each file is read once, so it may be a pipe."""
-    pairs = list(_aligned(source, target))
-    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+def read_aligned(source: Path, *targets: Path) -> list[list[str]]:
+    """The lines of files that fit in memory. Each is read once, so it may be a pipe."""
+    sides = [list(read_lines(path)) for path in (source, *targets)]
+    for target, lines in zip(targets, sides[1:], strict=True):
+        _require_aligned(source, len(sides[0]), target, len(lines))
+    return sides
 
 
 def _aligned(source: Path, target: Path) -> Iterator[Pair]:
@@ -68,6 +70,10 @@ def _aligned(source: Path, target: Path) -> Iterator[Pair]:
         source_size, target_size = source_size + (left is not None), target_size + (right is not None)
         if source_size == target_size:
             yield left, right
+    _require_aligned(source, source_size, target, target_size)
+
+
+def _require_aligned(source: Path, source_size: int, target: Path, target_size: int) -> None:
     if source_size != target_size:
         raise InputError(
             f"{source} has {source_size} lines but {target} has {target_size}; "
