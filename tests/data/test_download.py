@@ -4,8 +4,10 @@ import http.server
 import io
 import tarfile
 import threading
+from pathlib import Path
 
 import pytest
+import sacrebleu
 
 from transformer_jax.data.readers import download
 
@@ -42,7 +44,7 @@ def test_multi30k_is_checked_and_fetched_once(server, tmp_path, monkeypatch, com
     assert (folder / "val.en.gz").read_bytes() == b"mine"
 
 
-def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, command):
+def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, command, monkeypatch):
     from transformer_jax.config.loading import read_config
     from transformer_jax.tasks.corpora import Corpora
 
@@ -59,7 +61,20 @@ def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, comman
                 entry = tarfile.TarInfo(member.format(language))
                 entry.size = len(text)
                 archive.addfile(entry, io.BytesIO(text.encode()))
+    for name in download.WMT14_CHECKSUMS:
+        command("download", "wmt14", folder, "--mirror", url).refused(name, "checksum")
+        assert not (folder / "archives" / Path(name).name).exists()
+        monkeypatch.setitem(download.WMT14_CHECKSUMS, name, hashlib.sha256((root / name).read_bytes()).hexdigest())
     command("download", "wmt14", folder, "--mirror", url).ok()
     inputs = Corpora.open(read_config("configs/base.yaml", [f"data.dir={folder}"]).data)
-    assert (inputs.train[0].size, inputs.valid.size) == (6, 2) and next(iter(inputs.train[0])) == ("a\ren", "a\rde")
+    assert (inputs.train[0].size, inputs.valid.size) == (6, 1) and next(iter(inputs.train[0])) == ("a\ren", "a\rde")
     assert (folder / "newstest2014.de").read_text() == "de & co\n"
+
+
+@pytest.mark.parametrize(("part", "test_set"), [("newstest2013", "wmt13"), ("newstest2014", "wmt14/full")])
+def test_wmt14s_test_sets_are_those_that_sacrebleu_lists(part, test_set):
+    [(name, member)], listed = download.WMT14_PARTS[part], sacrebleu.DATASETS[test_set]
+    assert listed.data == [f"https://statmt.org/{name}"] and download.WMT14_CHECKSUMS[name] == f"md5:{listed.md5[0]}"
+    assert [member.format(pair[:2]) for pair in ("en-de", "de-en")] == [
+        listed.langpairs[pair][0] for pair in ("en-de", "de-en")
+    ]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import transformer_jax as tj
 from transformer_jax.data.readers.tables import Table
+from transformer_jax.progress import log
 
 PAIRS = [("Well, yes; why not?", "Na ja; warum nicht?"), ('She said "go".', "Sie sagte „geh“."), ("null", "None")]
 BODY = '"Well, yes; why not?",Na ja; warum nicht?\n"She said ""go"".",Sie sagte „geh“.\nnull,None\n'
@@ -52,6 +53,8 @@ def test_a_tsvs_quotes_are_text(tmp_path):
         ('"A?" "B."', '"A?""B."'),
     ]
     assert read(tmp_path, "a.tsv", "".join(f"{a}\t{b}\n" for a, b in pairs)) == pairs
+    speech = [('"Yes, sir."', '"Ja, Herr."'), ("Well, no.", "Nun, nein."), ('"Go."', '"Geh."')]
+    assert read(tmp_path, "a.tsv", "".join(f"{a}\t{b}\n" for a, b in speech)) == speech
 
 
 def test_json_fields_go_by_name_and_a_newline_shifts_nothing(tmp_path):
@@ -69,6 +72,14 @@ def test_json_fields_go_by_name_and_a_newline_shifts_nothing(tmp_path):
         ("a.csv", "Cat,Katze\nDog,Hund\n", {"header": False}, ("Cat", "Katze")),
         ("a.csv", "Welsh,Breton\nCath.,Kazh.\n", {"header": True}, ("Cath.", "Kazh.")),
         ("a.tsv", '"Say ""hi""."\tSag hallo.\n', {"quoted": True}, ('Say "hi".', "Sag hallo.")),
+        ("a.tsv", "In France\tEn France\nDog\tChien\n", {"header": False}, ("In France", "En France")),
+        ("a.tsv", "The text\tDer Text\nI am.\tIch bin.\n", {"header": False}, ("The text", "Der Text")),
+        ("a.tsv", "English\tAnglais\nDog\tChien\n", {"header": False}, ("English", "Anglais")),
+        ("a.tsv", "Dog\tChien\nsource\ttarget\n", {"header": False}, ("Dog", "Chien")),
+        ("a.txt", 'src\ttgt\n"Yes, sir."\t"Ja, Herr."\nNo.\tNein.\n', {"quoted": True}, ("Yes, sir.", "Ja, Herr.")),
+        ("a.txt", '"So; no."\tAlso, nein.\nNo.\tNein.\n', {"quoted": True}, ("So; no.", "Also, nein.")),
+        ("a.tsv", 'src\ttgt\tn\n"Hi."\t"Hallo."\t1\n"No."\t"Nein."\t2\n', {"quoted": True}, ("Hi.", "Hallo.")),
+        ("a.tsv", 'src\ttgt\nAt six.\t"Um\nsechs."\nNo.\tNein.\n', {"quoted": True}, ("At six.", "Um sechs.")),
         ("a.tsv", '"Hi."\t"Hallo."\n"No."\t"Nein."\n', {"quoted": False}, ('"Hi."', '"Hallo."')),
         ("a.csv", '"Hi," he said.;Hallo.\n', {"quoted": False, "separator": ";"}, ('"Hi," he said.', "Hallo.")),
     ],
@@ -84,6 +95,17 @@ def test_an_ambiguous_file_names_the_key_that_settles_it(tmp_path, name, text, s
     [
         ("a.csv", "source,target\nA.,B.\nYes, sir.,Ja.\n", None, "line 3: 3 cell"),
         ("a.csv", "source,target\rA.,B.\r", None, "a CR alone"),
+        ("a.csv", "id,source,target,note\n1,A.,B.,ok\nC.,D.,ok\n3,E.,F.,ok\n", None, "line 3: 3 cell"),
+        ("a.csv", "source,target,\nA.,B.,\nYes, sir.,Ja.,\nC.,D.,\n", None, "line 3: 4 cell"),
+        ("a.csv", "source,target,note\nYes, sir.,Ja.,\n", None, "line 2: 4 cell"),
+        ("a.csv", "A.,B.,\n" * 150 + "Yes, sir.,Ja.,\n", None, "line 151: 4 cell"),
+        ("a.tsv", 'source\ttarget\tnote\nA.\t"B\nC."\tok\n', None, r"line 2.*data\.train\.quoted"),
+        ("a.csv", "source,target\nA.,B.\ntarget,source\nD.,C.\n", None, "line 3: the header again"),
+        ("a.csv", "source,target,src,tgt\nweb,de,A.,B.\n", None, r"data\.train\.columns"),
+        ("a.csv", "en-US,en-GB,de\nA.,B.,C.\n", ("en", "de"), r"'en', not one but 2.*'en-US', 'en-GB'"),
+        ("a.csv", "en_notes,de\nA.,B.\n", ("en", "de"), "'en', not one of"),
+        ("a.csv", "en,de\nA.,B.\n", ("en", 1), "'en' twice"),
+        ("a.jsonl", '{"meta": {"source": "web"}, "text": "A.", "target": "B."}', None, r"data\.train\.columns"),
         ("a.tsv", "A.\tB.\nC.\tD.\nE.\n", None, "line 3: 1 cell"),
         ("a.csv", 'A.,B.\n"C.,D.\nE.,F.\n', None, "line 2: unexpected end"),
         ("a.tsv", "A.\tB.\tC.\n", None, r"3 columns.*data\.train\.columns"),
@@ -92,13 +114,78 @@ def test_an_ambiguous_file_names_the_key_that_settles_it(tmp_path, name, text, s
         ("a.csv", "en,de,DE\nA.,B.,C.\n", ("en", "de"), "'de', not one"),
         ("a.jsonl", '{"en": "A.", "de": "B."}', None, r"line 1.*data\.train\.columns"),
         ("a.jsonl", '{"en": "A.", "de": "B."}\n{"en": "C."}', ("en", "de"), "line 2.*'de'"),
-        ("a.jsonl", '{"en": "\\ud800", "de": "B."}', ("en", "de"), "line 1: not one whole JSON"),
+        ("a.jsonl", '{"en": "\\ud800", "de": "B."}', ("en", "de"), "line 1: a text is not valid Unicode"),
         pytest.param("a.jsonl", "[" * 100_000, (1, 2), "line 1: not one whole JSON", id="deep"),
     ],
 )
 def test_a_faulty_file_is_refused_with_its_line(tmp_path, name, text, columns, message):
     with pytest.raises(tj.InputError, match=message):
         read(tmp_path, name, text, columns=columns)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "columns"),
+    [
+        ("a.csv", "target_text,source_text\nB.,A.\n", ("source_text", "target_text")),
+        ("a.csv", "Output,Input\nB.,A.\n", (2, 1)),
+        ("a.csv", "Translation,English\nB.,A.\n", (2, 1)),
+        ("a.csv", "Target language text,Source language text\nB.,A.\n", (2, 1)),
+        ("a.csv", "My pairs,exported 2024-01-02\ntarget,source\nB.,A.\n", ("source", "target")),
+        ("a.csv", "Pairs,2024\nGerman,English\nB.,A.\n", ("English", "German")),
+        ("a.csv", "no,de,en\nB.,C.,A.\n", ("en", "no")),
+        ("a.csv", "de_DE,en-us,en_notes\nB.,A.,C.\n", ("en", "de")),
+        ("a.csv", "id,translation.deu_Latn,translation.en\n1,B.,A.\n", ("en", "deu")),
+        ("a.jsonl", '{"pair": {"src": "A.", "tgt": "B."}, "meta": {"source": "web", "target": "de"}}', ("src", "tgt")),
+    ],
+)
+def test_unclear_sides_are_refused_until_columns_says_which_is_which(tmp_path, name, text, columns):
+    with pytest.raises(tj.InputError, match=r"data\.train\.columns"):
+        read(tmp_path, name, text)
+    assert read(tmp_path, name, text, columns=columns) == [("A.", "B.")]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "English,German", "en,de", "en-US,pt_BR", "English (US),French", "source_text,target_text", "Input,Output",
+        "english_sentence,hindi_sentence", "Source term,Target term", "English words/sentences,French words/sentences",
+        "translation.en,translation.de",
+    ],
+)  # fmt: skip
+def test_a_plain_header_needs_no_key_even_above_single_words(tmp_path, header):
+    assert read(tmp_path, "a.csv", f"{header}\nDog,Hund\nCat,Katze\n") == [("Dog", "Hund"), ("Cat", "Katze")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "source,target,note\nA.,B.,,\nC.,D.,ok,\n",
+        "source,target,\nA.,B.\nC.,D.,\n",
+        "source,target\nA.,B.,\nC.,D.\n",
+        "source,target,\nA.,B.,\nC.,D.,a note\n",
+        'source,target\nA.,\ufeffB.\nC.,\ufeff"D."\n',
+    ],
+)
+def test_spare_separators_and_byte_order_marks_change_nothing(tmp_path, text):
+    assert read(tmp_path, "a.csv", text) == [("A.", "B."), ("C.", "D.")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "words"),
+    [
+        ("a.csv", "source,target,note\nA.,B.\nC.,D.,ok\n", {}, "line 2: this row"),
+        ("a.csv", "English,Klingon\nA.,B.\nC.,D.\n", {}, "data.train.header"),
+        ("a.csv", "By me,today\nen,de\nA.,B.\nC.,D.\n", {"columns": ("en", "de")}, "line 2: this is the header"),
+        ("a.csv", "en,de\nA.,B.\nC.,D.\n", {"columns": ("en", "de"), "header": False}, "header=false has no effect"),
+        ("a.jsonl", '["A.", "B."]\n["C.", "D."]', {"separator": ","}, "separator has no effect"),
+    ],
+)
+def test_what_is_likely_right_is_read_with_one_warning(tmp_path, name, text, options, words, monkeypatch):
+    monkeypatch.setattr(log, "warning", lambda _, message: warnings.append(str(message)))
+    (tmp_path / name).write_text(text)
+    table, warnings = Table(tmp_path / name, **options), []
+    assert list(table) == list(table) == [("A.", "B."), ("C.", "D.")]
+    assert len(warnings) == 1 and words in warnings[0]
 
 
 sentences = st.text('ab é,;|"\t', min_size=1).map(lambda text: f"x{text}.")

@@ -27,13 +27,13 @@ def test_only_a_line_feed_ends_a_line(tmp_path, separator):
 
 def test_a_file_from_windows_is_the_same_corpus(tmp_path):
     windows, clean = (
-        corpus(tmp_path, "\ufeffa b\r\n\ufeffc\r\nd".encode()),
+        corpus(tmp_path, "\ufeffa \ufeffb\r\n\ufeffc\r\nd".encode()),
         corpus(tmp_path, b"a b\nc\nd\n", name="b"),
     )
     assert list(windows) == list(clean) and (windows.size, windows.fingerprint) == (3, clean.fingerprint)
 
 
-@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\n\r\ufeff"))))
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\n\r\0\ufeff"))))
 def test_lines_come_back_as_written(lines):
     assert list(decode_lines(io.BytesIO(encode_lines(lines)), "lines")) == lines
 
@@ -54,6 +54,9 @@ def test_a_compressed_file_is_read_and_a_cut_off_one_is_refused(tmp_path, suffix
         (b"a\nb\nc\n", b"a\nb\n", r"a\.en has 3 lines but .*a\.de has 2"),
         (b"a\nb\n", "a\ngrün\n".encode("latin-1"), r"a\.de, line 2: not valid UTF-8"),
         (b"a\n", "a\n".encode("utf-16"), r"a\.de, line 1: not valid UTF-8"),
+        (b"a\nb\n", "a\nb\n".encode("utf-16-le"), r"a\.de, line 1: a NUL.*UTF-8"),
+        (b"a\nb\n", b"a\n\0\0\0\n", r"a\.de, line 2: a NUL"),
+        (b"a\rb\r", b"a\rb\r", r"a\.en has CRs and no LF"),
         (b"", b"", "empty"),
         pytest.param(b"a\nb\n", b"a\n" + b"b\r" * 600_000, r"a\.de, line 2: longer than 1,000,000", id="long"),
     ],

@@ -48,20 +48,23 @@ DecodingSection = _section_for(DecodingOptions)
 
 class Files(Section):
     source: str | None = None
-    """A UTF-8 file with one sentence a line. Any file may end in `.gz`, `.bz2` or `.xz`."""
+    """A UTF-8 file with one sentence a line. Any file may end in `.gz`, `.bz2` or `.xz`, or be alone in a `.zip`."""
     target: str | None = None
     """The translations, line by line."""
     path: str | None = None
-    """In place of those two, one file of pairs: `.csv`, `.jsonl`, or with any other ending, TSV. For a language
-    model, one text a line."""
+    """In place of those two, one file of pairs: CSV, JSON, Parquet, a workbook, TMX or XLIFF by its ending, or
+    else TSV. For a language model, one text a line."""
     columns: tuple[Column, Column] | None = None
-    """The source's and the target's, by name or by number from 1. Unset, `source` and `target`, or the only two."""
+    """The source's and the target's, by name, language or number from 1. Unset, `source` and `target`, or the only
+    two."""
     separator: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
     """The character between cells. Unset, a tab; in a `.csv`, the one of `,` `;` `|` and tab that fits."""
     header: bool | None = None
     """Whether the first full row names the columns. It is needed only where that is unclear."""
     quoted: bool | None = None
     """Whether `"` encloses cells, as spreadsheets write them. Unset, only in a `.csv`."""
+    sheet: str | None = None
+    """The name of a workbook's sheet. Unset, the only visible one that has cells."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -75,9 +78,8 @@ class Files(Section):
 
     @pydantic.model_validator(mode="after")
     def _one_form(self) -> Self:
-        table = [
-            name for name in ("path", "columns", "separator", "header", "quoted") if getattr(self, name) is not None
-        ]
+        names = ("path", "columns", "separator", "header", "quoted", "sheet")
+        table = [name for name in names if getattr(self, name) is not None]
         if table and (self.source or self.target):
             raise ValueError(f"{table[0]} belongs to one file of pairs, and cannot be combined with source and target")
         if not (self.path or (self.source and self.target)):

@@ -1,12 +1,16 @@
 """A run's text: read once, filtered and split."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from transformer_jax.config.schema import Data, Files
+from transformer_jax.data.readers import release_1
+from transformer_jax.data.readers.archives import format_of
 from transformer_jax.data.readers.corpus import Corpus
-from transformer_jax.data.readers.tables import Table
+from transformer_jax.data.readers.tables import FORMATS, Table
 from transformer_jax.data.readers.text import encode_lines, read_lines
 from transformer_jax.data.selection import split_by_source, without_duplicates
 from transformer_jax.data.synthetic import synthetic_pairs
@@ -17,6 +21,17 @@ from transformer_jax.progress import log
 _SYNTHETIC_PAIRS = 8100
 _FEWEST_TO_SPLIT = 200
 _MOST_TO_VALIDATE = 1000
+_stored_fingerprints: contextvars.ContextVar[dict | None] = contextvars.ContextVar("fingerprints", default=None)
+
+
+@contextlib.contextmanager
+def resuming(fingerprints: dict | None) -> Iterator[None]:
+    """Tells `Corpora.open` which text a run had, past a task's constructor, which takes only the config."""
+    token = _stored_fingerprints.set(fingerprints)
+    try:
+        yield
+    finally:
+        _stored_fingerprints.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +45,34 @@ class Corpora:
 
     @classmethod
     def open(cls, data: Data, decoder_only: bool = False) -> "Corpora":
-        """With neither `data.train` nor `data.synthetic`, `train` is empty."""
-        read_files = open_texts if decoder_only else open_pairs
+        """With neither `data.train` nor `data.synthetic`, `train` is empty.
+
+        A run that resumes keeps its text, even if only the readers of release 1 get that out of its files.
+        """
+        stored = _stored_fingerprints.get()
+        try:
+            corpora = cls._read(data, open_texts if decoder_only else open_pairs, decoder_only)
+        except InputError as error:
+            if old := stored and cls._of_release_1(data, stored, f"be refused: {error}"):
+                return old
+            raise
+        if stored and corpora.fingerprints != stored:
+            return cls._of_release_1(data, stored, "read them differently") or corpora
+        return corpora
+
+    @classmethod
+    def _of_release_1(cls, data: Data, stored: dict, today: str) -> "Corpora | None":
+        try:
+            corpora = cls._read(data, _open_as_release_1, False)
+        except release_1.FAULTS:
+            return None
+        if corpora.fingerprints != stored:
+            return None
+        log.warning("This run goes on reading its files as release 1 did. A new run would %s", today)
+        return corpora
+
+    @classmethod
+    def _read(cls, data: Data, read_files: Callable[[Data, Files, str], Corpus], decoder_only: bool) -> "Corpora":
         keys = [f"data.train.{n}" if isinstance(data.train, list) else "data.train" for n in range(len(data.corpora))]
         train = [read_files(data, files, key) for files, key in zip(data.corpora, keys, strict=True)]
         if not train and data.synthetic:
@@ -65,7 +106,7 @@ class Corpora:
 def open_pairs(data: Data, files: Files, key: str) -> Corpus:
     if files.source and files.target:
         return Corpus.open(data.path(files.source), data.path(files.target))
-    table = Table(data.path(files.path or ""), files.columns, files.separator, files.header, files.quoted, key)
+    table = _table(data, files, key)
     return Corpus.of(str(table.path), lambda: table)
 
 
@@ -74,9 +115,22 @@ def open_texts(data: Data, files: Files, key: str) -> Corpus:
     if of_pairs := [name for name, value in files if value is not None and name not in ("path", "weight")]:
         raise InputError(f"{key}.{of_pairs[0]} is for pairs; a language model takes one file, as {key}=text.txt")
     path = data.path(files.path or "")
-    if {".csv", ".tsv", ".json", ".jsonl"} & set(map(str.lower, path.suffixes)):
+    if format_of(path) in FORMATS:
         raise InputError(f"{path} is a table, and a language model takes plain text, one text a line")
     return Corpus.of(str(path), lambda: ((line, line) for line in read_lines(path)))
+
+
+def _open_as_release_1(data: Data, files: Files, key: str) -> Corpus:
+    if files.source and files.target:
+        paths = data.path(files.source), data.path(files.target)
+        return Corpus.of(str(paths[0]), lambda: zip(*map(release_1.read_lines, paths), strict=True))  # type: ignore[arg-type]
+    table = _table(data, files, key)
+    return Corpus.of(str(table.path), lambda: release_1.read_table(table))
+
+
+def _table(data: Data, files: Files, key: str) -> Table:
+    path = data.path(files.path or "")
+    return Table(path, files.columns, files.separator, files.header, files.quoted, key, files.sheet)
 
 
 def _without_duplicates(corpus: Corpus) -> Corpus:

@@ -34,6 +34,7 @@ BATCH_KEYS = (
 )  # fmt: skip
 # Those, and the others that act only if a task reads them.
 TASK_KEYS = (*BATCH_KEYS, "data.valid", "data.source_prefix", "validation.tokenize", "validation.batch_size")
+_SHOWN_CHARACTERS = 100
 
 
 class TextTask(Task, abc.ABC):
@@ -44,6 +45,7 @@ class TextTask(Task, abc.ABC):
 
     def __init__(self, config: RunConfig) -> None:
         self.corpora = Corpora.open(config.data, self.decoder_only)
+        self._show_first_pairs(config)
         if self.corpora.train:
             config = defaults.for_corpora(config, self.corpora.train, self.decoder_only)
             config = defaults.with_row_lengths(config, jax.local_devices()[0])
@@ -104,6 +106,14 @@ class TextTask(Task, abc.ABC):
     def write_files(self, run: Path) -> None:
         self.corpora.write_held_out(run, ["txt"] if self.decoder_only else ["source", "target"])
 
+    def _show_first_pairs(self, config: RunConfig) -> None:
+        """Before any slow work, so that swapped or wrong columns are seen at once."""
+        given = [self.corpora.valid] if config.data.valid and self.corpora.valid else []
+        for corpus in (*self.corpora.train, *given):
+            log.info("%s starts with", corpus.name)
+            for side, text in zip(["text"] if self.decoder_only else ["source", "target"], corpus.first, strict=False):
+                log.info("  %s: %r%s", side, text[:_SHOWN_CHARACTERS], "..." * (len(text) > _SHOWN_CHARACTERS))
+
     def _require_kind(self, pretrained: Any, kind: type, words: str) -> None:
         if not isinstance(pretrained, kind):
             raise InputError(
@@ -123,8 +133,6 @@ class TextTask(Task, abc.ABC):
                     "the limit is the least of data.max_length, model.max_len and training.batch_tokens"
                 )
             log.info("%s: %s", corpus.name, trainable)
-            if not self.decoder_only:
-                log.info("Its first source is %.60r, and its first target %.60r", *next(iter(corpus)))
             corpora.append(trainable)
         return corpora
 

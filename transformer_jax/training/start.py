@@ -23,6 +23,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.inference.loading import read_bundle
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log
+from transformer_jax.tasks.corpora import resuming
 from transformer_jax.tasks.task import Task
 from transformer_jax.tasks.text import BATCH_KEYS, TASK_KEYS
 from transformer_jax.training.optimizer import make_optimizer
@@ -117,7 +118,8 @@ def _open_task(config: RunConfig, given: Given, record: dict | None) -> Task:
     make_optimizer(config.training, 1)  # These find mistakes before slow work.
     if config.training.loss:
         registry.look_up("loss", config.training.loss)
-    task = kind(config)
+    with resuming(record["corpora"] if record else None):
+        task = kind(config)
     if not hasattr(task, "config"):
         raise InputError(f"the __init__ of the task {config.task} must call super().__init__(config)")
     return task

@@ -22,23 +22,25 @@ class Corpus:
         name: What messages call it.
         size: How many pairs there are.
         fingerprint: A hash of the text, which ignores the files' names, format, compression and line endings.
+        first: The first pair as it was read, before any was dropped or held out.
     """
 
     name: str
     read: Callable[[], Iterable[Pair]]
     size: int
     fingerprint: str
+    first: Pair
 
     @classmethod
     def of(cls, name: str, read: Callable[[], Iterable[Pair]]) -> "Corpus":
         """Reads everything once, so that a fault shows before any slow work starts."""
-        size, digest = 0, hashlib.sha256()
+        size, digest, first = 0, hashlib.sha256(), None
         for source, target in read():
-            size += 1
+            size, first = size + 1, first or (source, target)
             digest.update(f"{source}\n{target}\n".encode())
-        if size == 0:
+        if first is None:
             raise InputError(f"{name} is empty")
-        return cls(name, read, size, digest.hexdigest())
+        return cls(name, read, size, digest.hexdigest(), first)
 
     @classmethod
     def open(cls, source: Path, target: Path) -> "Corpus":
@@ -53,7 +55,7 @@ class Corpus:
         if kept.all():
             return self
         fingerprint = hashlib.sha256(self.fingerprint.encode() + kept.tobytes()).hexdigest()
-        return Corpus(self.name, lambda: itertools.compress(self, kept), int(kept.sum()), fingerprint)
+        return Corpus(self.name, lambda: itertools.compress(self, kept), int(kept.sum()), fingerprint, self.first)
 
 
 def read_aligned(source: Path, *targets: Path) -> list[list[str]]:

@@ -29,15 +29,23 @@ MULTI30K_SHA256 = {
 }
 
 WMT14_URL = "https://www.statmt.org"
-# For each part, its archives and their members; {} is the language. The organisers publish no checksums.
+# For each part, its archives and their members; {} is the language.
 WMT14_PARTS = {
     "train": [
         ("wmt13/training-parallel-europarl-v7.tgz", "training/europarl-v7.de-en.{}"),
         ("wmt13/training-parallel-commoncrawl.tgz", "commoncrawl.de-en.{}"),
         ("wmt14/training-parallel-nc-v9.tgz", "training/news-commentary-v9.de-en.{}"),
     ],
-    "newstest2013": [("wmt14/dev.tgz", "dev/newstest2013.{}")],
+    "newstest2013": [("wmt13/test.tgz", "test/newstest2013-src.{}.sgm")],
     "newstest2014": [("wmt14/test-full.tgz", "test-full/newstest2014-deen-src.{}.sgm")],
+}
+# The organisers publish none. The SHA-256s are from TensorFlow Datasets 4.9.10, and the MD5s from sacreBLEU 2.6.0.
+WMT14_CHECKSUMS = {
+    "wmt13/training-parallel-europarl-v7.tgz": "0224c7c710c8a063dfd893b0cc0830202d61f4c75c17eb8e31836103d27d96e7",
+    "wmt13/training-parallel-commoncrawl.tgz": "c7a74e2ea01ac6c920123108627e35278d4ccb5701e15428ffa34de86fa3a9e5",
+    "wmt14/training-parallel-nc-v9.tgz": "cb8953f292298e6877ae433c98912b927cb0766b303f4540512ddd286c748485",
+    "wmt13/test.tgz": "md5:48eca5d02f637af44e85186847141f67",
+    "wmt14/test-full.tgz": "md5:a8cd784e006feb32ac6f3d9ec7eb389a",
 }
 
 
@@ -62,7 +70,7 @@ def download_wmt14(folder: Path, url: str = WMT14_URL) -> None:
 
 def _join(sources: list[tuple[str, str]], url: str, archives: Path, outputs: dict[str, Path]) -> None:
     for name, member in sources:
-        archive, counts = _fetch(f"{url}/{name}", archives / Path(name).name, None), []
+        archive, counts = _fetch(f"{url}/{name}", archives / Path(name).name, WMT14_CHECKSUMS[name]), []
         for language, output in outputs.items():
             with output.open("ab") as file:
                 counts.append(sum(1 for line in _member_lines(archive, member.format(language)) if file.write(line)))
@@ -85,12 +93,12 @@ def _member_lines(archive: Path, name: str) -> Iterator[bytes]:
         raise InputError(f"{archive} is damaged ({error}); delete it and try again") from error
 
 
-def _fetch(url: str, path: Path, sha256: str | None) -> Path:
+def _fetch(url: str, path: Path, checksum: str) -> Path:
     pooch.get_logger().setLevel("WARNING")
     if not path.exists():
         log.info("Fetching %s", url)
     try:
-        return Path(pooch.retrieve(url, sha256, path.name, path.parent))
+        return Path(pooch.retrieve(url, checksum, path.name, path.parent))
     except ValueError as error:
         raise InputError(f"{url} has the wrong checksum or form, so it was not kept: {error}") from error
     except OSError as error:

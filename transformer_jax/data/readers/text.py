@@ -1,32 +1,22 @@
 """Lines of UTF-8 text, in plain or compressed files."""
 
-import bz2
 import contextlib
 import functools
-import gzip
-import lzma
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from transformer_jax.data.readers.archives import COMPRESSIONS, open_bytes
 from transformer_jax.errors import InputError
 
 MAX_LINE_BYTES = 1_000_000
-COMPRESSIONS: dict[str, Callable[[IO[bytes], str], Any]] = {
-    ".gz": lambda file, mode: gzip.GzipFile("", mode, fileobj=file, mtime=0),
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
+SAVE_AS_UTF8 = 'save the file as UTF-8, and a spreadsheet as "CSV UTF-8"'
 
 
 def read_lines(path: Path) -> Iterator[str]:
     """The file's lines, without their endings."""
-    try:
-        with path.open("rb") as raw, through_compression(raw, path, "rb") as file:
-            yield from decode_lines(file, str(path))
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    with open_bytes(path) as file:
+        yield from decode_lines(file, str(path))
 
 
 def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
@@ -37,11 +27,14 @@ def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
                 f"{name}, line {number}: longer than {MAX_LINE_BYTES:,} bytes; only LF or CRLF ends a line"
             )
         try:
-            # Files joined with `cat` have a byte order mark at the start of any line.
-            line = raw.decode().lstrip("\ufeff")
+            # Files joined with `cat` or `paste` have a byte order mark at the start of any line or cell.
+            line = raw.decode().replace("\ufeff", "")
         except UnicodeDecodeError as error:
-            mend = 'save the file as UTF-8, and a spreadsheet as "CSV UTF-8"'
-            raise InputError(f"{name}, line {number}: not valid UTF-8; {mend}") from error
+            raise InputError(f"{name}, line {number}: not valid UTF-8; {SAVE_AS_UTF8}") from error
+        if "\0" in line:
+            raise InputError(f"{name}, line {number}: a NUL, as in UTF-16 or a binary or damaged file; {SAVE_AS_UTF8}")
+        if number == 1 and not line.endswith("\n") and "\r" in line.rstrip("\r"):
+            raise InputError(f"{name} has CRs and no LF, and a CR alone does not end a line; save it with LF or CRLF")
         if line:
             yield line.removesuffix("\n").removesuffix("\r")
 
