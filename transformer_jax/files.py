@@ -1,14 +1,18 @@
 """Whole files. A crash or a full disk while writing leaves either the old contents or the new, never a part."""
 
 import contextlib
+import fcntl
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from transformer_jax.errors import InputError
 
 PathLike = str | os.PathLike[str]
+
+_PARTIAL, _LOCK = ".partial", "writer.lock"
 
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
@@ -26,26 +30,22 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
 def staged(path: Path) -> Iterator[Path]:
     """Yields a path to build a file or folder at, and moves it into place once it is whole.
 
-    A folder's files replace those of the same names in an existing folder, which keeps its others.
+    A folder's files replace those of the same names in an existing folder, which keeps its others. A file that is
+    replaced passes its permissions on. Of several writers at once, the last to finish wins.
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     # An existing folder may be a mount point, into which nothing can be moved from beside it.
-    draft = path / ".partial" if path.is_dir() else path.with_name(f".partial-{path.name}")
-    _remove(draft)
-    try:
+    with _scratch_folder(path if path.is_dir() else path.parent) as scratch:
+        draft = scratch / "draft"
         yield draft
-        parts = sorted(draft.iterdir()) if draft.is_dir() else [draft]
-        for part in parts:
+        moves = {part: path / part.name for part in sorted(draft.iterdir())} if draft.is_dir() else {draft: path}
+        for part, place in moves.items():
             with part.open("rb+") as file:
                 os.fsync(file.fileno())
-        if draft.is_dir() and path.exists():
-            for part in parts:
-                part.replace(path / part.name)
-        else:
-            draft.replace(path)
-    finally:
-        _remove(draft)
+            _copy_permissions(place, part)
+        for part, place in (moves if path.exists() else {draft: path}).items():
+            part.replace(place)
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -60,15 +60,38 @@ def new_folder(path: Path) -> Iterator[Path]:
     with staged(path) as draft:
         draft.mkdir()
         yield draft
+        require_free(path)  # Another writer may have been quicker.
 
 
 def require_free(folder: Path) -> None:
-    if folder.is_file() or (folder.exists() and any(folder.iterdir())):
+    if folder.is_file() or (folder.exists() and any(not path.name.startswith(_PARTIAL) for path in folder.iterdir())):
         raise InputError(f"{folder} already exists; choose a new or empty folder")
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+@contextlib.contextmanager
+def _scratch_folder(parent: Path) -> Iterator[Path]:
+    """One writer's own. It is locked while in use, so the next writer can tell what a killed one left, and clear it."""
+    for lock in list(parent.glob(f"{_PARTIAL}-*/{_LOCK}")):
+        with contextlib.suppress(OSError), lock.open("rb+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(lock.parent)
+    scratch = Path(tempfile.mkdtemp(prefix=f"{_PARTIAL}-", dir=parent))
+    try:
+        with (scratch / "unlocked").open("wb") as file:
+            with contextlib.suppress(OSError):  # On a file system without locks, nothing is cleared.
+                fcntl.flock(file, fcntl.LOCK_EX)
+                (scratch / "unlocked").rename(scratch / _LOCK)
+            yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    if old.is_file():
+        status = old.stat()
+        # Only root may give a file away, and some file systems have no owners or modes.
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(new, owner, group)
+        with contextlib.suppress(OSError):
+            shutil.copymode(old, new)

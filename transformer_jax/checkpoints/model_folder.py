@@ -1,5 +1,9 @@
 """The model folder: `config.json`, `model.safetensors` and the tokenizer's files. Nothing is pickled."""
 
+import contextlib
+import dataclasses
+import hashlib
+import json
 from pathlib import Path
 
 import jax
@@ -9,7 +13,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax.checkpoints.description import Bundle, Model, describe, rebuild
 from transformer_jax.checkpoints.shapes import check_depth, check_tensors, shapes_by_path, weight_shapes
-from transformer_jax.checkpoints.tensor_files import checksum, read_json, read_tensors, write_json, write_tensors
+from transformer_jax.checkpoints.tensor_files import (
+    CHECKSUMS,
+    MEND,
+    read_json,
+    read_metadata,
+    read_tensors_and_metadata,
+    write_json,
+    write_tensors,
+)
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.errors import InputError
@@ -18,7 +30,17 @@ from transformer_jax.ops.scanned_weights import unstack_layers
 from transformer_jax.runtime import sharding
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-CHECKSUM = "sha256"  # In the header of the weights' own file, so that the two are replaced together.
+# In the weights' header: the config that they were saved with; and, in the first folders, their one checksum.
+_DESCRIPTION, _SHA256 = "transformer_jax.description", "sha256"
+# These change nothing that the weights compute, so a user may edit them.
+_EDITABLE = (
+    "decoding.",
+    "tokenizer.source_prefix",
+    "model.max_len",
+    "model.dropout",
+    "model.attention_dropout",
+    "model.token_dropout",
+)
 
 
 def save(
@@ -42,16 +64,13 @@ def save(
     for path, weight in flatten_dict(params, sep="/").items():
         if not jnp.issubdtype(weight.dtype, jnp.floating):
             raise InputError(f"a model folder holds float32 weights, and {path} is {weight.dtype}")
-    if folder.is_file() or (
-        any((folder / name).exists() for name in (CONFIG, WEIGHTS)) and not is_model_folder(folder)
-    ):
+    if not is_replaceable(folder):
         raise InputError(f"{folder} holds files that are not a transformer-jax model; choose another folder")
     weights = sharding.to_host(params)
     if jax.process_index() == 0:
         with staged(folder) as draft:
             draft.mkdir()
-            tensors = flatten_dict(weights, sep="/")
-            write_tensors(draft / WEIGHTS, tensors, {CHECKSUM: checksum(tensors)})
+            write_tensors(draft / WEIGHTS, flatten_dict(weights, sep="/"), {_DESCRIPTION: json.dumps(description)})
             for name, content in (tokenizer.files() if tokenizer else {}).items():
                 (draft / name).write_bytes(content)
             write_json(draft / CONFIG, description)
@@ -61,12 +80,54 @@ def is_model_folder(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and "format_version" in read_json(folder / CONFIG)
 
 
+def is_replaceable(folder: Path) -> bool:
+    """Whether saving there would replace nothing but a model of ours, or what is left of one."""
+    with contextlib.suppress(InputError):
+        if is_model_folder(folder):
+            return True
+    with contextlib.suppress(InputError):
+        return _DESCRIPTION in read_metadata(folder / WEIGHTS)
+    return not (folder.is_file() or (folder / CONFIG).exists() or (folder / WEIGHTS).exists())
+
+
+def has_checksums(folder: Path) -> bool:
+    return bool({CHECKSUMS, _SHA256} & read_metadata(folder / WEIGHTS).keys())
+
+
 def read_model_folder(folder: Path) -> Bundle:
     """The model, with its weights as NumPy arrays."""
-    bundle = rebuild(
-        read_json(folder / CONFIG), lambda name: read_bytes(folder / Path(name).name), str(folder / CONFIG)
-    )
-    return with_weights(bundle, read_tensors(folder / WEIGHTS), str(folder / WEIGHTS))
+    description = read_json(folder / CONFIG)
+    bundle = rebuild(description, lambda name: read_bytes(folder / Path(name).name), str(folder / CONFIG))
+    tensors, metadata = read_tensors_and_metadata(folder / WEIGHTS)
+    bundle = with_weights(bundle, tensors, str(folder / WEIGHTS))
+    if _SHA256 in metadata and metadata[_SHA256] != _sha256(tensors):
+        raise InputError(f"{folder / WEIGHTS} is damaged: its values differ from those that were saved; {MEND}")
+    if _DESCRIPTION in metadata:
+        # With the defaults of the fields that the file leaves out.
+        _require_unchanged(description | {"model": dataclasses.asdict(bundle.model.config)}, metadata, folder)
+    return bundle
+
+
+def _sha256(tensors: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(np.ascontiguousarray(tensors[name], "<f4").data)
+    return digest.hexdigest()
+
+
+def _require_unchanged(description: dict, metadata: dict[str, str], folder: Path) -> None:
+    """Shapes do not tell the number of heads, say, nor that the files are of two saves."""
+    try:
+        saved = flatten_dict(json.loads(metadata[_DESCRIPTION]), sep=".")
+    except (ValueError, AssertionError) as error:
+        raise InputError(f"{folder / WEIGHTS} is damaged: its header cannot be read; {MEND}") from error
+    found = flatten_dict(json.loads(json.dumps(description)), sep=".")
+    for key, value in saved.items():
+        if found.get(key) != value and not key.startswith(_EDITABLE):
+            raise InputError(
+                f"{folder / CONFIG} has {key} {json.dumps(found.get(key))}, but {WEIGHTS} was saved with "
+                f"{json.dumps(value)}; undo that. To change it on purpose, save the weights with the changed model"
+            )
 
 
 def with_weights(bundle: Bundle, tensors: dict[str, np.ndarray], origin: str) -> Bundle:

@@ -6,7 +6,8 @@ Its parts are the trees `params`, `opt_state` and, where the run has them, `aver
 
 import base64
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,12 +15,15 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 
 from transformer_jax.checkpoints.description import FORMAT_VERSION, Bundle, check_version, describe, rebuild
-from transformer_jax.checkpoints.model_folder import with_weights
-from transformer_jax.checkpoints.store import Checkpoint, saved_steps
-from transformer_jax.checkpoints.tensor_files import read_json
+from transformer_jax.checkpoints.model_folder import CONFIG, WEIGHTS, with_weights
+from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint, saved_steps
+from transformer_jax.checkpoints.tensor_files import MEND, read_json
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.model.variants.lora import combine
+from transformer_jax.runtime import hosts
+
+Result = TypeVar("Result")
 
 RECORD = "run"
 RUN_MARKER = "run.json"
@@ -28,12 +32,50 @@ RUN_MARKER = "run.json"
 def checkpoints_of(path: PathLike) -> str:
     """Where the checkpoints are, given a run folder or that place itself."""
     folder = epath.Path(os.fspath(path))
-    if (folder / RUN_MARKER).exists():
-        marker = read_json(folder / RUN_MARKER)
+    marker = read_marker(folder)
+    if marker and marker.get("checkpoints"):
+        return marker["checkpoints"]
+    if (folder / "checkpoints").exists():
+        return str(folder / "checkpoints")
+    if not marker and (folder / RUN_MARKER).exists():
+        raise InputError(f"{folder / RUN_MARKER} is damaged; give the run's checkpoint.dir in place of its folder")
+    return str(folder)
+
+
+def read_marker(folder: Any) -> dict | None:
+    """None if it is missing or damaged. It refuses a stranger's, and a newer format."""
+    try:
+        marker = read_json(folder / RUN_MARKER) if (folder / RUN_MARKER).exists() else None
+    except InputError:
+        return None
+    if marker is not None:
         check_version(marker, str(folder / RUN_MARKER))
-        if marker.get("checkpoints"):
-            return marker["checkpoints"]
-    return str(folder / "checkpoints" if (folder / "checkpoints").exists() else folder)
+    return marker
+
+
+def from_newest_sound(directory: str, use: Callable[[int | None], Result]) -> tuple[Result, dict[int, str]]:
+    """`use(step)` for the last step in which it meets no damage, or `use(None)` if there is no step at all.
+
+    Also returns the fault of each later step. With several hosts, all must call it, and all take the same step.
+    """
+    steps, faults = saved_steps(directory), {}
+    if any(other != steps for other in hosts.from_each(steps)):
+        raise InputError(f"the processes see different checkpoints in {directory}; all must share that folder")
+    for step in reversed(steps):
+        try:
+            return use(step), faults
+        except DamagedCheckpoint as error:
+            faults[step] = error.fault
+    if faults:
+        raise InputError(
+            f"{faults[steps[-1]]}, and no earlier one is sound; restore one from a copy, or choose a new output_dir "
+            "(training.init_from can take the run's model along)"
+        )
+    return use(None), faults
+
+
+def newest_sound_record(directory: str) -> dict:
+    return from_newest_sound(directory, lambda step: read_record(Checkpoint(directory, step)))[0]
 
 
 def new_record(bundle: Bundle, **entries: Any) -> dict:
@@ -63,15 +105,13 @@ def bundle_of(record: dict, origin: str) -> Bundle:
 
 def read_model(path: PathLike, step: int | None = None) -> Bundle:
     """The weights at `step`, averaged if that was on; with no step, the run's model. As NumPy arrays."""
+    if (epath.Path(os.fspath(path)) / WEIGHTS).exists() and not saved_steps(checkpoints_of(path)):
+        raise InputError(f"{path} has weights but no {CONFIG}; {MEND}")
     checkpoint = Checkpoint(checkpoints_of(path), step)
     record = read_record(checkpoint)
     current = "average" if checkpoint.has("average") else "params"
     chosen = "best" if step is None and record["progress"]["best_is_model"] else current
-    parts = [part for part in (chosen, "frozen") if checkpoint.has(part)]
-    like = {
-        part: jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), checkpoint.shapes(part)) for part in parts
-    }
-    trees = checkpoint.read_trees(like)
+    trees = checkpoint.read_to_host([chosen, "frozen"] if checkpoint.has("frozen") else [chosen])
     weights = flatten_dict(combine(trees[chosen], trees.get("frozen")), sep="/")
     return with_weights(bundle_of(record, str(checkpoint.path)), weights, str(checkpoint.path))
 

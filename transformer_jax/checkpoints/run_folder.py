@@ -1,19 +1,26 @@
-"""Claiming a run folder, so that neither a second trainer nor a stranger's files get in the way."""
+"""Claiming a run folder and writing to it, so that no second trainer, stranger's file or damage gets in the way."""
 
 import contextlib
+import itertools
 import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 import yaml
+from etils import epath
 
+from transformer_jax.checkpoints import model_folder
 from transformer_jax.checkpoints.description import FORMAT_VERSION, Bundle
-from transformer_jax.checkpoints.run_checkpoints import RUN_MARKER, checkpoints_of
+from transformer_jax.checkpoints.run_checkpoints import RUN_MARKER, read_marker
+from transformer_jax.checkpoints.store import saved_steps
+from transformer_jax.checkpoints.tensor_files import MEND
 from transformer_jax.data.tokenizers.learned import FILE_NAME
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
+from transformer_jax.progress import log
 from transformer_jax.runtime import hosts
 
 MODEL, METRICS = "model", "metrics.jsonl"
@@ -25,7 +32,7 @@ def claimed(folder: Path, checkpoint_dir: str) -> Iterator[None]:
     if not hosts.is_leader():
         yield
         return
-    require_usable(folder)
+    require_usable(folder, checkpoint_dir)
     with contextlib.ExitStack() as locks:
         is_new = not folder.exists()
         locks.enter_context(_lock(folder / ".lock", folder))
@@ -37,12 +44,14 @@ def claimed(folder: Path, checkpoint_dir: str) -> Iterator[None]:
         yield
 
 
-def require_usable(folder: Path) -> None:
+def require_usable(folder: Path, checkpoint_dir: str | None = None) -> None:
     if folder.is_file():
         raise InputError(f"output_dir {folder} is a file")
-    if (folder / RUN_MARKER).exists():
-        checkpoints_of(folder)  # It refuses a newer format.
-    elif taken := [name for name in (_CONFIG, METRICS, MODEL, FILE_NAME) if (folder / name).exists()]:
+    # Checkpoints stand in for a marker that is lost; those from elsewhere, only for one that is damaged.
+    own = checkpoint_dir if checkpoint_dir and (folder / RUN_MARKER).exists() else folder / "checkpoints"
+    if read_marker(folder) or saved_steps(own):
+        return
+    if taken := [name for name in (RUN_MARKER, _CONFIG, METRICS, MODEL, FILE_NAME) if (folder / name).exists()]:
         raise InputError(f"output_dir {folder} is not a run, and training would replace its {taken[0]}; choose another")
 
 
@@ -80,3 +89,60 @@ def write_setup(folder: Path, settings: dict, bundle: Bundle) -> None:
     write_whole(folder / _CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
     for name, content in (bundle.tokenizer.files() if bundle.tokenizer else {}).items():
         write_whole(folder / name, content)
+
+
+def has_whole_setup(folder: Path, bundle: Bundle) -> bool:
+    files = bundle.tokenizer.files() if bundle.tokenizer else {}
+    try:
+        has_config = isinstance(yaml.safe_load((folder / _CONFIG).read_bytes()), dict)
+        return has_config and bool(read_marker(folder)) and all((folder / n).read_bytes() == files[n] for n in files)
+    except (OSError, yaml.YAMLError):
+        return False
+
+
+def has_model_files(folder: Path) -> bool:
+    return hosts.leader_says(all((folder / MODEL / n).exists() for n in (model_folder.CONFIG, model_folder.WEIGHTS)))
+
+
+def save_model(folder: Path, bundle: Bundle) -> None:
+    """With several hosts, all must call it, and all fail if the first does."""
+    with _together():
+        if hosts.is_leader() and not model_folder.is_replaceable(folder / MODEL):
+            _set_aside(folder / MODEL, f"{folder / MODEL} is not a whole model folder")
+    with _together():
+        model_folder.save(folder / MODEL, *bundle)
+
+
+def set_aside_a_damaged_model(folder: Path) -> None:
+    with _together():
+        try:
+            if hosts.is_leader() and (folder / MODEL).exists():
+                model_folder.read_model_folder(folder / MODEL)
+        except InputError as error:
+            _set_aside(folder / MODEL, str(error).removesuffix(f"; {MEND}"))
+
+
+def set_aside_steps(checkpoint_dir: str, faults: dict[int, str]) -> None:
+    """They would be found again, and block the saves of their steps. With several hosts, all must call it."""
+    with _together():
+        for step, fault in faults.items() if hosts.is_leader() else ():
+            _set_aside(epath.Path(checkpoint_dir).expanduser() / str(step), fault)
+
+
+def _set_aside(path: Any, fault: str) -> None:
+    names = (f"damaged-{path.name}" + f"-{number}" * (number > 1) for number in itertools.count(1))
+    place = next(path.parent / name for name in names if not (path.parent / name).exists())
+    path.rename(place)
+    log.warning("%s; it is set aside as %s", fault, place)
+
+
+@contextlib.contextmanager
+def _together() -> Iterator[None]:
+    """Every host waits for the others at its end, and fails if one could not write."""
+    failure = None
+    try:
+        yield
+    except OSError as error:
+        failure = error
+    if reason := hosts.any_reason(failure and str(failure)):
+        raise failure or OSError(f"cannot write to the run: {reason}")

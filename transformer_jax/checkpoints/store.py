@@ -1,8 +1,10 @@
 """Numbered checkpoints in a folder, local or remote. This is the only module that talks to Orbax."""
 
 import contextlib
+import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -11,12 +13,27 @@ import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
+from transformer_jax.checkpoints.checksums import Checksums, checksums, dtype_of, first_difference, is_key, path_name
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.ops.scanned_weights import stack_layers_like, unstack_layers
+from transformer_jax.runtime import hosts
 
 Tree = TypeVar("Tree")
+
+_METADATA = "_CHECKPOINT_METADATA"  # Orbax's JSON, which names the parts and holds our checksums.
+_NOT_THE_FILES_FAULT = re.compile(
+    "RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|Too many open files"
+)
+
+
+class DamagedCheckpoint(InputError):
+    """`fault` is the message without its mend."""
+
+    def __init__(self, fault: str, mend: str = "") -> None:
+        super().__init__(fault + mend)
+        self.fault = fault
 
 
 def save_state(directory: PathLike, step: int, state: Any, *, overwrite: bool = False) -> None:
@@ -28,14 +45,16 @@ def save_state(directory: PathLike, step: int, state: Any, *, overwrite: bool = 
         raise InputError(f"{directory} already has step {step}; pass overwrite=True to replace it")
     # Orbax refuses NumPy's scalars.
     state = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic) else leaf, state)
-    ocp.save_checkpointables(folder, {"state": {"tree": unstack_layers(state)}}, overwrite=overwrite)
+    parts = {"state": {"tree": unstack_layers(state)}}
+    with _saving_context():
+        ocp.save_checkpointables(folder, parts, overwrite=overwrite, custom_metadata=_custom_metadata(parts))
 
 
 def restore_state(directory: PathLike, like: Tree, step: int | None = None) -> Tree:
     """The latest checkpoint, or that of `step`, with the structure, dtypes and shardings of `like`.
 
     `like` may hold `jax.ShapeDtypeStruct`s, may lie on other devices than the saved tree did, and may have
-    its layers scanned or unrolled, whichever that tree had.
+    its layers scanned or unrolled, whichever that tree had. A damaged checkpoint is refused.
     """
     return Checkpoint(directory, step).read_trees({"state": {"tree": like}})["state"]["tree"]
 
@@ -49,7 +68,11 @@ def saved_steps(directory: PathLike) -> list[int]:
 
 
 class Checkpoint:
-    """One saved step, for reading. It consists of named parts: trees of arrays, or JSON."""
+    """One saved step, for reading. It consists of named parts: trees of arrays, or JSON.
+
+    What is read is compared with its checksums, which only the first checkpoints lack. With several hosts, all must
+    make the same calls, and all fail if one does.
+    """
 
     def __init__(self, directory: PathLike, step: int | None = None) -> None:
         steps = saved_steps(directory)
@@ -59,38 +82,96 @@ class Checkpoint:
             raise InputError(f"{directory} has no step {step}; it has {', '.join(map(str, steps))}")
         self.step = steps[-1] if step is None else int(step)
         self.path = _absolute(directory) / str(self.step)
+        self._step_before = max((other for other in steps if other < self.step), default=None)
+        self._shapes: dict[str, Any] = {}
+        with self._reading(_METADATA):
+            metadata = json.loads((self.path / _METADATA).read_bytes())
+            self.parts, ours = sorted(metadata["item_handlers"]), metadata["custom_metadata"]
+            self.checksums: dict[str, Checksums] = dict(ours["checksums"]) if ours else {}
+        if self.checksums and sorted(self.checksums) != self.parts:
+            raise self._damaged("it lists other parts than were saved")
 
     def has(self, part: str) -> bool:
-        return (self.path / part).exists()
+        return part in self.parts
 
     def read_json(self, part: str) -> Any:
-        with self._reading():
-            return ocp.load_checkpointables(self.path, {part: None})[part]
+        with self._reading(part):
+            content = ocp.load_checkpointables(self.path, {part: None})[part]
+        self._verify(part, content)
+        return content
 
     def shapes(self, part: str) -> Any:
-        with self._reading():
-            saved = ocp.metadata(self.path, part).metadata
-        return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(getattr(leaf, "shape", ()), getattr(leaf, "dtype", float)), saved
-        )
+        if not self.has(part):
+            raise InputError(f"{self.path} has no part {part}; it has {', '.join(self.parts)}")
+        if part not in self._shapes:
+            with self._reading(part):
+                saved = ocp.metadata(self.path, part).metadata
+            if self.checksums and shapes_by_path(saved).keys() != self.checksums[part].keys():
+                raise self._damaged(f"{part} lists other tensors than were saved")
+            self._shapes[part] = jax.tree.map(
+                lambda leaf: jax.ShapeDtypeStruct(getattr(leaf, "shape", ()), getattr(leaf, "dtype", float)), saved
+            )
+        return self._shapes[part]
 
     def read_trees(self, like: dict[str, Any]) -> dict[str, Any]:
         like = jax.tree.map(_target, like)
         unrolled = unstack_layers(like)
         for part, tree in unrolled.items():
             stored = jax.tree.map(
-                lambda leaf: jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf, tree
+                lambda leaf: jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf, tree
             )
             check_tensors(shapes_by_path(self.shapes(part)), shapes_by_path(stored), str(self.path / part))
-        with self._reading():
-            return stack_layers_like(like, ocp.load_checkpointables(self.path, unrolled))
+        with self._reading(", ".join(like)):
+            targets = {part: self._in_saved_dtypes(part, tree) for part, tree in unrolled.items()}
+            trees = ocp.load_checkpointables(self.path, targets)
+        for part in targets:
+            self._verify(part, trees[part])
+        return stack_layers_like(like, jax.tree.map(_cast, unrolled, targets, trees))
+
+    def read_to_host(self, parts: Sequence[str]) -> dict[str, Any]:
+        shapes = {part: self.shapes(part) for part in parts}
+        return self.read_trees(jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes))
+
+    def _in_saved_dtypes(self, part: str, like: Any) -> Any:
+        """Orbax would cast the values before they could be compared."""
+
+        def target(path: tuple, leaf: Any) -> Any:
+            if isinstance(leaf, str) or is_key(leaf):
+                return leaf
+            dtype, sharding = dtype_of(self.checksums[part][path_name(path)]), getattr(leaf, "sharding", None)
+            if sharding and jax.dtypes.canonicalize_dtype(dtype) == dtype:
+                return leaf if leaf.dtype == dtype else jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
+            return leaf if not sharding and np.asarray(leaf).dtype == dtype else np.empty(np.shape(leaf), dtype)
+
+        return jax.tree.map_with_path(target, like) if self.checksums else like
+
+    def _verify(self, part: str, tree: Any) -> None:
+        name = first_difference(checksums(tree), self.checksums[part]) if self.checksums else None
+        if fault := hosts.any_reason(name and f"{part}/{name} differs from what was saved"):
+            raise self._damaged(fault)
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, what: str) -> Iterator[None]:
+        # Orbax's own barrier would wait for a host that has failed.
+        context, failure = ocp.Context(), None
+        context.multiprocessing.active_processes = {jax.process_index()}
+        context.multiprocessing.primary_host = jax.process_index()
         try:
-            yield
+            with context:
+                yield
         except Exception as error:  # Orbax and TensorStore report damage with many types, the base one too.
-            raise InputError(f"cannot read the checkpoint {self.path}: {_first_line(error)}") from error
+            failure = error
+        if reason := hosts.any_reason(failure and _first_line(failure)):
+            if hosts.largest(
+                isinstance(failure, MemoryError | PermissionError) or bool(_NOT_THE_FILES_FAULT.search(reason))
+            ):
+                raise InputError(f"cannot read the checkpoint {self.path}: {reason}") from failure
+            raise self._damaged(f"a file of {what} is missing, cut off or changed ({reason})") from failure
+
+    def _damaged(self, fault: str) -> DamagedCheckpoint:
+        before = self._step_before
+        mend = "; restore it from a copy" + ("" if before is None else f", or take step {before}")
+        return DamagedCheckpoint(f"the checkpoint {self.path} is damaged: {fault}", mend)
 
 
 class CheckpointWriter:
@@ -101,13 +182,17 @@ class CheckpointWriter:
         policy = ocp.training.preservation_policies.LatestN(keep)
         with self._writing():
             self._checkpointer = ocp.training.Checkpointer(
-                self._directory, preservation_policy=policy, cleanup_tmp_directories=True
+                self._directory, context=_saving_context(), preservation_policy=policy, cleanup_tmp_directories=True
             )
 
     def save(self, step: int, parts: dict[str, Any], again: bool = False) -> None:
         """Returns once the arrays are copied, so they may be donated at once."""
+        parts = unstack_layers(parts)
+        metadata = _custom_metadata(parts)
         with self._writing():
-            self._checkpointer.save_checkpointables_async(step, unstack_layers(parts), force=True, overwrite=again)
+            self._checkpointer.save_checkpointables_async(
+                step, parts, force=True, overwrite=again, custom_metadata=metadata
+            )
 
     def wait(self) -> None:
         with self._writing():
@@ -135,8 +220,15 @@ def _absolute(directory: PathLike) -> epath.Path:
     return epath.Path(name if "://" in name else Path(name).expanduser().absolute())
 
 
-def _is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def _custom_metadata(parts: dict[str, Any]) -> dict:
+    return {"checksums": {part: checksums(tree) for part, tree in parts.items()}}
+
+
+def _saving_context() -> Any:
+    """A GPU's replicas of an array can differ in their last bits, so only the one that is summed may be written."""
+    context = ocp.Context()
+    context.array.saving.use_replica_parallel = False
+    return context
 
 
 def _target(leaf: Any) -> Any:
@@ -146,7 +238,17 @@ def _target(leaf: Any) -> Any:
     return np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
 
 
+def _cast(like: Any, target: Any, leaf: Any) -> Any:
+    if target is like:
+        return leaf
+    if not hasattr(like, "dtype"):
+        return type(like)(leaf)
+    return (
+        jax.device_put(leaf.astype(like.dtype), like.sharding) if hasattr(like, "sharding") else leaf.astype(like.dtype)
+    )
+
+
 def _first_line(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return str(error).partition("\n")[0].partition(" [")[0][:300]
+    return str(error).partition("\n")[0].partition(" [")[0][:300] or type(error).__name__

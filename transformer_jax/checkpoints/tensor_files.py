@@ -1,43 +1,57 @@
 """Safetensors and JSON files, with errors that name the file."""
 
-import hashlib
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (It teaches NumPy bfloat16.)
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from transformer_jax.checkpoints.checksums import checksums, first_difference
 from transformer_jax.errors import InputError
 from transformer_jax.files import read_bytes
 
 MAX_JSON_BYTES = 16_000_000
+MEND = "copy it again, or make it anew (`train RUN` rebuilds a run's model)"
+CHECKSUMS = "transformer_jax.checksums"  # In the file's own header, so that the two are replaced together.
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
-    try:
-        return safetensors.numpy.load_file(path)
-    except (OSError, TypeError, safetensors.SafetensorError) as error:
-        raise InputError(f"cannot read {path}, which is missing, cut off or damaged: {error}") from error
+    return read_tensors_and_metadata(path)[0]
+
+
+def read_tensors_and_metadata(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Compares the checksums, if the file has ours."""
+    with _opened(path) as file:
+        tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+        saved = dict(json.loads(metadata[CHECKSUMS])) if CHECKSUMS in metadata else None
+    if saved is not None and (name := first_difference(checksums(tensors), saved)):
+        raise InputError(f"{path} is damaged: tensor {name} differs from what was saved; {MEND}")
+    return tensors, metadata
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    with safetensors.safe_open(path, "numpy") as file:
+    with _opened(path) as file:
         return file.metadata() or {}
 
 
-def checksum(tensors: dict[str, np.ndarray]) -> str:
-    """The SHA-256 of the values as float32, in the order of the tensors' names."""
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        digest.update(np.ascontiguousarray(tensors[name], "<f4").data)
-    return digest.hexdigest()
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            yield file
+    except (OSError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot read {path}, which is missing, cut off or damaged: {error}") from error
 
 
 def write_tensors(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
     # Safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
     contiguous = {name: np.asarray(tensor, np.float32, order="C") for name, tensor in tensors.items()}
+    metadata = (metadata or {}) | {CHECKSUMS: json.dumps(checksums(contiguous))}
     # Its own writer makes files that only their owner can read, and hides a full disk in its own error.
     path.write_bytes(safetensors.numpy.save(contiguous, metadata))
 

@@ -3,17 +3,24 @@
 import os
 import sys
 
-import platformdirs
-
+from transformer_jax.cli import compile_cache
+from transformer_jax.progress import log
 from transformer_jax.runtime.allocator import keep_freed_memory
 
 
 def tune_process() -> None:
     keep_freed_memory()
     # JAX reads these when it is imported. A user's own values win.
-    os.environ.setdefault(
-        "JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("transformer-jax") / "compiled")
-    )
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder := compile_cache.own_folder())
+        if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
+            compile_cache.trim(folder)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+
+
+def show_warning(message: Warning | str, *_: object) -> None:
+    """Stands in for `warnings.showwarning`."""
+    if not compile_cache.drop_unreadable(str(message)):
+        log.warning("%s", message)

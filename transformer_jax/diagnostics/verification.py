@@ -9,18 +9,23 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from transformer_jax.checkpoints.description import Bundle, Model
-from transformer_jax.checkpoints.model_folder import CHECKSUM, WEIGHTS
+from transformer_jax.checkpoints.model_folder import CONFIG, has_checksums, is_model_folder
+from transformer_jax.checkpoints.run_checkpoints import RECORD, checkpoints_of, read_record
 from transformer_jax.checkpoints.shapes import count_weights
-from transformer_jax.checkpoints.tensor_files import checksum, read_metadata
+from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint, saved_steps
 from transformer_jax.findings import Finding
 from transformer_jax.inference import probes
 from transformer_jax.inference.loading import read_bundle
 
 
 def verify(path: str) -> Iterator[Finding]:
-    """Loading itself refuses a missing file or tensor, and a tokenizer other than the saved one."""
+    """Loading itself refuses a missing file or tensor, a wrong checksum, and a tokenizer other than the saved one."""
     bundle = read_bundle(path)
-    yield _weights(bundle, Path(path).expanduser())
+    folder = Path(path).expanduser()
+    saved = next((place for place in (folder, folder / "model") if is_model_folder(place)), None)
+    yield _weights(bundle, saved)
+    if not (folder / CONFIG).exists():
+        yield from _checkpoints(checkpoints_of(path if "://" in path else folder))
     yield _tokenizer(bundle)
     model, variables = bundle.model, jax.device_put(bundle.variables)
     outputs = jax.tree.leaves(jax.jit(model.apply)(variables, *model.example_inputs()))
@@ -44,16 +49,26 @@ def _behaviour(model: Model, variables: dict, topic: str) -> Finding:
     return Finding(topic, text, None if is_rounding else f"{what} changes the logits")
 
 
-def _weights(bundle: Bundle, folder: Path) -> Finding:
+def _weights(bundle: Bundle, folder: Path | None) -> Finding:
     tensors = flatten_dict(bundle.variables["params"], sep="/")
-    file = next((path for path in (folder / WEIGHTS, folder / "model" / WEIGHTS) if path.exists()), None)
-    stored, problem = file and read_metadata(file).get(CHECKSUM), None
-    if broken := [name for name, tensor in tensors.items() if not np.isfinite(tensor).all()]:
-        problem = f"tensor {broken[0]} holds NaN or infinite values"
-    elif stored and stored != checksum(tensors):
-        problem = f"{file} is damaged: its values differ from those that were saved"
+    broken = [name for name, tensor in tensors.items() if not np.isfinite(tensor).all()]
     text = f"{count_weights(bundle.model):,} in {len(tensors)} tensors, each of the config's shape"
-    return Finding("Parameters", text + ("; checksum compared" if stored else "; no checksum is stored"), problem)
+    if folder:
+        text += "; checksum compared" if has_checksums(folder) else "; no checksum is stored"
+    return Finding("Parameters", text, f"tensor {broken[0]} holds NaN or infinite values" if broken else None)
+
+
+def _checkpoints(directory: str) -> Iterator[Finding]:
+    for step in saved_steps(directory):
+        try:
+            checkpoint = Checkpoint(directory, step)
+            read_record(checkpoint)
+            for part in set(checkpoint.parts) - {RECORD}:
+                checkpoint.read_to_host([part])
+        except DamagedCheckpoint as error:
+            yield Finding(f"Step {step}", "damaged", str(error))
+        else:
+            yield Finding(f"Step {step}", "checksums compared" if checkpoint.checksums else "no checksum is stored")
 
 
 def _tokenizer(bundle: Bundle) -> Finding:

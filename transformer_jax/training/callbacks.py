@@ -15,6 +15,7 @@ import numpy as np
 
 from transformer_jax.checkpoints.run_folder import METRICS
 from transformer_jax.files import write_whole
+from transformer_jax.progress import log
 
 Record = dict[str, Any]
 Callback = Callable[[Record], Any]
@@ -85,10 +86,7 @@ class RecordFiles:
         import tensorboardX
 
         path = folder / METRICS
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        write_whole(
-            path, b"".join(line for line in lines if line.endswith(b"}\n") and json.loads(line)["step"] <= step)
-        )
+        write_whole(path, b"".join(_lines_up_to(step, path)) if path.exists() else b"")
         self._file = path.open("a")
         self._board = tensorboardX.SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
 
@@ -101,6 +99,21 @@ class RecordFiles:
     def close(self) -> None:
         self._file.close()
         self._board.close()
+
+
+def _lines_up_to(step: int, path: Path) -> Iterator[bytes]:
+    damaged = 0
+    for line in path.read_bytes().splitlines():
+        whole = line.rpartition(b"\0")[2]  # A power cut leaves NULs, and whole records may follow them.
+        try:
+            is_kept = json.loads(whole)["step"] <= step
+            damaged += whole != line
+        except (ValueError, KeyError, TypeError):
+            is_kept, damaged = False, damaged + bool(line.strip())
+        if is_kept:
+            yield whole + b"\n"
+    if damaged:
+        log.warning("%s has %d damaged line(s); what cannot be read is dropped", path, damaged)
 
 
 @dataclasses.dataclass

@@ -67,9 +67,12 @@ def is_finished(config: RunConfig, progress: Progress) -> bool:
     return progress.step >= config.training.max_steps or progress.stale >= (config.validation.patience or math.inf)
 
 
-def find_start(config: RunConfig, given: Given) -> tuple[Start, dict | None]:
-    """Goes on from the last checkpoint if there is one. Also returns pretrained first weights. It writes nothing."""
-    checkpoint = Checkpoint(config.checkpoint_dir) if saved_steps(config.checkpoint_dir) else None
+def find_start(config: RunConfig, given: Given, step: int | None = None) -> tuple[Start, dict | None]:
+    """Goes on from checkpoint `step`, or the last, if there is one. Also returns pretrained first weights.
+
+    It writes nothing.
+    """
+    checkpoint = Checkpoint(config.checkpoint_dir, step) if saved_steps(config.checkpoint_dir) else None
     record = read_record(checkpoint) if checkpoint else None
     if record:
         require_same_task(record, config.task, config.output_dir)

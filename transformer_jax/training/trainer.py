@@ -14,12 +14,12 @@ import jax
 from jax.sharding import Mesh
 
 from transformer_jax import registry
-from transformer_jax.checkpoints import model_folder, run_folder
-from transformer_jax.checkpoints.run_checkpoints import RECORD
+from transformer_jax.checkpoints import run_folder
+from transformer_jax.checkpoints.run_checkpoints import RECORD, from_newest_sound, read_record
 from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.checkpoints.store import CheckpointWriter
 from transformer_jax.config.loading import settings_of, validated
-from transformer_jax.config.schema import Training
+from transformer_jax.config.schema import RunConfig, Training
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.progress import log, progress_bar
@@ -42,6 +42,7 @@ from transformer_jax.training.step import make_train_step
 from transformer_jax.training.validation import Validator
 
 _MOST_SKIPS_IN_A_ROW = 10
+_MODEL_IS_BEHIND = "model_is_behind"  # In the record of a step whose model could not be written.
 
 
 def train(
@@ -76,13 +77,19 @@ def train(
         if jax.process_count() > 1:
             stop.listen()  # One process that died while they start would leave the others waiting.
         with run_folder.claimed(asked.folder, asked.checkpoint_dir), memory.explained_failures():
-            start, weights = find_start(asked, given)
-            warn_of_idle_keys(asked, start, given)
-            if start.is_finished:
-                return _finished_run(start, mesh)
-            trainer = Trainer(start, weights, open_feed(start, given, mesh, asked.folder / "cache"), given, mesh)
-            del weights  # They are on the devices now, and need no room on the host.
-            return trainer.run(own, stop)
+            # Arrays are read only once, after compiling, so damage in them means preparing again.
+            prepared, faults = from_newest_sound(asked.checkpoint_dir, lambda step: _prepare(asked, given, mesh, step))
+            run_folder.set_aside_steps(asked.checkpoint_dir, faults)
+            return prepared if isinstance(prepared, Run) else prepared.run(own, stop)
+
+
+def _prepare(asked: RunConfig, given: Given, mesh: Mesh, step: int | None) -> "Trainer | Run":
+    """A trainer that goes on from `step`; or the run, if it is finished there."""
+    start, weights = find_start(asked, given, step)
+    warn_of_idle_keys(asked, start, given)
+    if start.is_finished:
+        return _finished_run(start, mesh)
+    return Trainer(start, weights, open_feed(start, given, mesh, asked.folder / "cache"), given, mesh)
 
 
 def open_feed(start: Start, given: Given, mesh: Mesh, cache_dir: Path) -> Feed:
@@ -309,12 +316,16 @@ class Trainer:
         progress.best_is_model = self.best is not None and not latest_wins
         progress.position = self.feed.to_save(self._loaded.position)
         record = self._record | {"progress": dataclasses.asdict(progress)}
-        # The model folder is never older than the latest checkpoint, and never exists without one.
-        if has_checkpoint:
-            self._save_model()
-        self._writer.save(
-            progress.step, checkpoint_parts(self.state, self.best) | {RECORD: record}, self._saved_step == progress.step
-        )
+        parts, again = checkpoint_parts(self.state, self.best), self._saved_step == progress.step
+        # The model folder never exists without a checkpoint, and is older than the latest only if that says so.
+        try:
+            if has_checkpoint:
+                self._save_model()
+        except OSError:
+            self._writer.save(progress.step, parts | {RECORD: record | {_MODEL_IS_BEHIND: True}}, again)
+            self._writer.wait()
+            raise
+        self._writer.save(progress.step, parts | {RECORD: record}, again)
         if not has_checkpoint:
             self._writer.wait()
             self._save_model()
@@ -322,9 +333,9 @@ class Trainer:
 
     def _save_model(self) -> None:
         step = self.progress.best_step if self.progress.best_is_model else self.progress.step
-        if step != self._model_step:
+        if step != self._model_step or not run_folder.has_model_files(self.config.folder):
             variables = model_variables(self.state, self.best, self.progress)
-            model_folder.save(self.config.folder / run_folder.MODEL, *self.start.bundle._replace(variables=variables))
+            run_folder.save_model(self.config.folder, self.start.bundle._replace(variables=variables))
             self._model_step = step or 0
 
 
@@ -345,9 +356,11 @@ def _finished_run(start: Start, mesh: Mesh) -> Run:
     assert start.checkpoint
     config, step, maker = start.config, start.progress.step, _state_maker(start, mesh)
     key = "training.max_steps" if step >= config.training.max_steps else "validation.patience"
-    log.info("%s is already finished, at step %d; raise %s to go on", config.output_dir, step, key)
     run = make_run(start.bundle, maker, *restore(start.checkpoint, maker.abstract()), start.progress, None)
-    if hosts.leader_says(not (config.folder / run_folder.MODEL).exists()):
+    log.info("%s is already finished, at step %d; raise %s to go on", config.output_dir, step, key)
+    if hosts.is_leader() and not run_folder.has_whole_setup(config.folder, start.bundle):
         run_folder.write_setup(config.folder, start.record()["config"], start.bundle)
-        model_folder.save(config.folder / run_folder.MODEL, *start.bundle._replace(variables=run.variables))
+    run_folder.set_aside_a_damaged_model(config.folder)
+    if not run_folder.has_model_files(config.folder) or read_record(start.checkpoint).get(_MODEL_IS_BEHIND):
+        run_folder.save_model(config.folder, start.bundle._replace(variables=run.variables))
     return run

@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import json
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +17,11 @@ import numpy as np
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.files import staged
+from transformer_jax.progress import log
 
 _CACHE_VERSION = 1
 _PAIRS_A_CHUNK = 20_000
+_CHECKSUMS = "checksums.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,24 +127,40 @@ def encode_cached(
     on_progress: Callable[[int], None] = lambda done: None,
     decoder_only: bool = False,
 ) -> EncodedCorpus:
-    """Tokenizes `corpus` unless the cache holds this text under this tokenizer, and maps it into memory."""
+    """Tokenizes `corpus` unless the cache holds this text under this tokenizer, undamaged, and maps it into memory."""
     key = f"{_CACHE_VERSION} {corpus.fingerprint} {tokenizer.fingerprint}" + " decoder-only" * decoder_only
     sides = ("target",) if decoder_only else ("source", "target")
     folder = cache_dir / hashlib.sha256(key.encode()).hexdigest()[:32]
     dtypes = {"ids": np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4"), "lengths": np.dtype("<i4")}
-    if not folder.exists():
+    names = [f"{side}.{part}" for side in sides for part in dtypes]
+    if not _is_whole(folder, names):
         cache_dir.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():  # Another process may have built it while this one waited.
+            if not _is_whole(folder, names):  # Another process may have built it while this one waited.
+                if folder.exists():
+                    log.warning("the token cache %s is damaged or has no checksums, so it is rebuilt", folder)
                 with staged(folder) as draft:
                     encode = functools.partial(EncodedCorpus.from_text, tokenizer=tokenizer, decoder_only=decoder_only)
                     _write(corpus, encode, draft, sides, dtypes, on_progress)
+                    (draft / _CHECKSUMS).write_text(json.dumps({name: _crc32(draft / name) for name in names}))
 
     def mapped(side: str, part: str) -> np.ndarray:
         return np.asarray(np.memmap(folder / f"{side}.{part}", dtypes[part], mode="r"))
 
     found = [Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides]
     return EncodedCorpus(found[0], found[-1])
+
+
+def _is_whole(folder: Path, names: Sequence[str]) -> bool:
+    try:
+        return json.loads((folder / _CHECKSUMS).read_bytes()) == {name: _crc32(folder / name) for name in names}
+    except (FileNotFoundError, ValueError):
+        return False
+
+
+def _crc32(path: Path) -> int:
+    with path.open("rb") as file:
+        return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(2**20), b""), 0)
 
 
 def _write(

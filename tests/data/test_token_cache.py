@@ -1,0 +1,25 @@
+import pytest
+
+from tests import damage
+from transformer_jax.data.batching.encoded import encode_cached
+from transformer_jax.data.readers.corpus import Corpus
+
+
+@pytest.mark.parametrize("harm", damage.KINDS)
+def test_a_cache_with_any_damaged_file_is_rebuilt_once(tmp_path, pairs, tokenizer, harm):
+    corpus, builds = Corpus.of("pairs", lambda: pairs[:40]), []
+    expected = [[tokenizer.encode(source) for source, _ in corpus], [tokenizer.encode_target(t) for _, t in corpus]]
+    encode_cached(corpus, tokenizer, tmp_path)
+    files = list(tmp_path.glob("*/*"))
+    for path in files:
+        harm(path)
+        for _ in range(2):
+            encoded = encode_cached(corpus, tokenizer, tmp_path, builds.append)
+            assert expected == [
+                [
+                    side.ids[start : start + length].tolist()
+                    for start, length in zip(side.starts, side.lengths, strict=True)
+                ]
+                for side in (encoded.source, encoded.target)
+            ]
+    assert len(builds) == len(files) == 5

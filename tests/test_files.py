@@ -1,0 +1,80 @@
+import os
+import signal
+import stat
+import subprocess
+import sys
+
+import pytest
+
+import transformer_jax as tj
+from tests.models import random_model
+from transformer_jax.cli.lines import line_writer
+from transformer_jax.files import new_folder, staged, write_whole
+
+KILLED = """
+import os, pathlib, signal, sys
+from transformer_jax.files import new_folder
+with new_folder(pathlib.Path(sys.argv[1])) as draft:
+    (draft / "model.safetensors").write_text("half")
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_two_writers_of_one_file_each_leave_it_whole(tmp_path):
+    path = tmp_path / "out.txt"
+    with line_writer(path) as slow:
+        slow(["slow 1"])
+        with line_writer(path) as quick:
+            quick(["quick 1"])
+            slow(["slow 2"])
+        assert path.read_text() == "quick 1\n"
+    assert path.read_text() == "slow 1\nslow 2\n" and list(tmp_path.iterdir()) == [path]
+
+
+def test_two_writers_of_one_new_folder_do_not_mix_their_files(tmp_path):
+    with pytest.raises(tj.InputError, match="already exists"), new_folder(tmp_path) as slow:
+        (slow / "slow").touch()
+        with new_folder(tmp_path) as quick:
+            (quick / "quick").touch()
+    assert [path.name for path in tmp_path.iterdir()] == ["quick"]
+
+
+@pytest.mark.parametrize("kept", [0o600, 0o664, 0o444])
+def test_a_replaced_file_keeps_its_mode_and_a_new_one_gets_the_usual(tmp_path, kept):
+    (tmp_path / "usual").mkdir()
+    (tmp_path / "usual/file").touch()
+    tj.save(tmp_path / "model", *random_model())
+    write_whole(tmp_path / "out", b"old")
+    paths = [tmp_path / "out", tmp_path / "model/model.safetensors"]
+    assert {mode(path) for path in paths} == {mode(tmp_path / "usual/file")}
+    assert mode(tmp_path / "model") == mode(tmp_path / "usual")
+    for path in paths:
+        path.chmod(kept)
+    tj.save(tmp_path / "model", *random_model())
+    with staged(tmp_path / "out") as draft:
+        draft.write_text("new")
+        assert mode(draft.parent) & 0o077 == 0, "others could read it while it is written"
+    assert {mode(path) for path in paths} == {kept} and paths[0].read_text() == "new"
+
+
+def test_a_link_stays_a_link_and_the_longest_name_works(tmp_path):
+    target = tmp_path / ("n" * os.pathconf(tmp_path, "PC_NAME_MAX"))
+    (tmp_path / "link").symlink_to(target)
+    write_whole(tmp_path / "link", b"new")
+    assert (tmp_path / "link").is_symlink() and target.read_bytes() == b"new"
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_killed_writer_blocks_no_retry_and_its_draft_is_cleared(tmp_path, command, exists):
+    out = tmp_path / "out"
+    if exists:
+        out.mkdir()
+    tj.save(tmp_path / "model", *random_model())
+    assert subprocess.run([sys.executable, "-c", KILLED, out]).returncode == -signal.SIGKILL
+    assert list(tmp_path.rglob(".*"))
+    command("import", tmp_path / "model", out).ok()
+    assert tj.load(out)[0] == random_model()[0] and not list(tmp_path.rglob(".*"))
