@@ -44,6 +44,7 @@ def import_model(name: str) -> Bundle:
     try:
         tokenizer = _tokenizer(folder, _special_ids(_without_nulls(settings) | generation_settings))
         model, tensors = family.read(Saved(settings, tensors, tokenizer))
+        tokenizer = tokenizer and tokenizer.within(min(model.config.src_vocab_size, model.config.tgt_vocab_size))
         check_tokenizer(model, tokenizer)
         decoding = _decoding(generation_settings, model, tokenizer)
     except KeyError as error:

@@ -79,6 +79,10 @@ class BaseTokenizer(abc.ABC):
         changed.source_prefix = prefix.strip()
         return changed
 
+    def within(self, rows: int) -> Self:
+        # The tokenizer for a table of so many rows. Only a pretrained one can give up ids.
+        return self
+
     def description(self) -> dict:
         """With `files`, all that defines the tokenizer."""
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()}

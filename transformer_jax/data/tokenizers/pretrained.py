@@ -1,25 +1,33 @@
 """The tokenizers that come with pretrained models."""
 
 import abc
+import copy
 import json
 from typing import Self
 
 import sentencepiece
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.errors import InputError
 
 
 class _Pretrained(BaseTokenizer):
     """Its special ids are not in its files, but in the model's generation settings."""
+
+    _added: dict[int, str]  # The tokens that a text gets only by spelling them out, such as <mask>.
 
     def __init__(self, files: dict[str, bytes], settings: dict) -> None:
         self._files = files
         self.pad_id, self.start_id, self.eos_id = settings["pad_id"], settings["start_id"], settings["eos_id"]
         self.unused_ids, self.forced_ids = tuple(settings["unused_ids"]), tuple(settings["forced_ids"])
         self._read_files()
+        self._all_ids, self.vocab_size = self.vocab_size, settings.get("vocab_size", self.vocab_size)
 
     @abc.abstractmethod
     def _read_files(self) -> None: ...
+
+    @abc.abstractmethod
+    def _split(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]: ...
 
     @classmethod
     def from_files(cls, files: dict[str, bytes], settings: dict) -> Self:
@@ -30,7 +38,28 @@ class _Pretrained(BaseTokenizer):
 
     def settings(self) -> dict:
         ids = {"pad_id": self.pad_id, "start_id": self.start_id, "eos_id": self.eos_id}
-        return {**ids, "unused_ids": list(self.unused_ids), "forced_ids": list(self.forced_ids)}
+        size = {"vocab_size": self.vocab_size} if self.vocab_size < self._all_ids else {}
+        return {**ids, "unused_ids": list(self.unused_ids), "forced_ids": list(self.forced_ids), **size}
+
+    def within(self, rows: int) -> Self:
+        # Publishers add tokens and leave the table as it is. An ordinary piece past it means another model's tokenizer.
+        spare = self._added.keys() - {self.pad_id, self.start_id, self.eos_id, *self.forced_ids, *self.encode("")}
+        if rows >= self.vocab_size or not spare.issuperset(range(rows, self.vocab_size)):
+            return self
+        changed = copy.copy(self)
+        changed.vocab_size, changed.unused_ids = rows, tuple(token for token in self.unused_ids if token < rows)
+        return changed
+
+    def _encode(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
+        rows = self._split(texts, target=target, whole=whole)
+        if self.vocab_size < self._all_ids:
+            for text, ids in zip(texts, rows, strict=True):
+                if (token := max(ids, default=0)) >= self.vocab_size:
+                    raise InputError(
+                        f"the text {text!r:.60} has {self._piece(token)}, whose id {token} is past the model's "
+                        f"vocabulary of {self.vocab_size}; take it out of the text"
+                    )
+        return rows
 
 
 class JsonTokenizer(_Pretrained):
@@ -46,8 +75,9 @@ class JsonTokenizer(_Pretrained):
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.vocab_size = self._tokenizer.get_vocab_size()
+        self._added = {token: added.content for token, added in self._tokenizer.get_added_tokens_decoder().items()}
 
-    def _encode(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
+    def _split(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=whole)]
 
     def _decode(self, ids: list[int]) -> str:
@@ -71,8 +101,9 @@ class MarianTokenizer(_Pretrained):
         self._pieces = {token: piece for piece, token in self._ids.items()}
         self._unknown_id = self._ids["<unk>"]
         self.vocab_size = max(self._pieces) + 1
+        self._added = {}
 
-    def _encode(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
+    def _split(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
         splitter = self._target if target else self._source
         codes, texts = [], list(texts)
         for index, text in enumerate(texts):
