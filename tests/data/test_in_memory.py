@@ -45,5 +45,5 @@ def test_an_epoch_of_a_language_model_has_each_token_once(lengths, max_length):
 
 @pytest.mark.parametrize("row", [[-1], [0.5], [400], 7, "text"])
 def test_what_is_no_row_of_ids_is_refused(tokenizer, row):
-    with pytest.raises(tj.InputError, match="target 1"):
+    with pytest.raises(tj.InputError, match=r"targets\[1\]"):
         tj.make_batches(["a", "b"], [[5], row], tokenizer)

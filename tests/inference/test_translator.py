@@ -17,9 +17,9 @@ GLOSSARY = {"Dog": "Köter", "small cat": "Mieze Katze", "cat": "Tier"}
 CONTROLS = [{}, {"beam_size": 1}, {"temperature": 1.5, "top_k": 9, "seed": 3}, {"glossary": GLOSSARY}]
 
 
-def biased(tokenizer, token):
+def biased(tokenizer, token, size=None):
     """A translator whose likeliest token is always `token`."""
-    size = tokenizer.vocab_size + 5
+    size = size or tokenizer.vocab_size + 5
     model, variables = random_model(src_vocab_size=size, tgt_vocab_size=size, num_decoder_layers=1, max_len=100)
     variables["params"]["output"]["bias"][token] = 30
     return tj.Translator(model, variables, tokenizer, tj.DecodingOptions(beam_size=1))

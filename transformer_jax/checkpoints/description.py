@@ -139,4 +139,5 @@ def _rebuild_tokenizer(description: dict, read: Callable[[str], bytes]) -> BaseT
         if hashlib.sha256(content).hexdigest() != description["sha256"][name]:
             raise InputError(f"{name} is not the tokenizer that the model was saved with")
     tokenizer = _TOKENIZERS[description["kind"]].from_files(files, description)
-    return tokenizer.with_source_prefix(description["source_prefix"])
+    tokenizer.source_prefix = description["source_prefix"].strip()  # Its spelling was checked when it was set.
+    return tokenizer

@@ -1,5 +1,6 @@
 """The commands, and how their failures reach the user."""
 
+import functools
 import logging
 import os
 import sys
@@ -37,6 +38,9 @@ def _start(
         print(context.get_help())
 
 
+_WARNINGS_KEPT = 1000
+
+
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
@@ -49,8 +53,10 @@ def run(arguments: Sequence[str]) -> int:
     log.setLevel(logging.INFO)
     # Orbax's threads log a traceback for each failure that they also raise.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    # A long input goes in chunks, and each would repeat what is said of the options.
+    warn_once = functools.lru_cache(_WARNINGS_KEPT)(lambda text: log.warning("%s", text))
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: log.warning("%s", message)
+        warnings.showwarning = lambda message, *_: warn_once(str(message))
         try:
             return app(list(arguments), prog_name="transformer-jax", standalone_mode=False) or 0
         except InputError as error:

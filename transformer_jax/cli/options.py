@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from transformer_jax.data.readers.text import read_lines
+from transformer_jax.cli.glossary_file import read_glossary
 from transformer_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 ModelPath = Annotated[str, Argument(help="A run, a model folder, or a Hugging Face name or folder.")]
 Step = Annotated[int | None, Option(help="A run's checkpoint to take, in place of its best model.")]
 SourcePrefix = Annotated[str | None, Option(help="Text to put before every source, such as T5's task.")]
+KeepSpecialTokens = Annotated[
+    bool, Option("--keep-special-tokens", help="Leave tokens such as <extra_id_0> and <unk> in the output.")
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,15 +82,14 @@ class SearchOptions:
     top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None
     seed: Annotated[int | None, Option(help="Decides the samples.")] = None
     mbr: Annotated[int | None, Option(help="Choose among this many candidates by their mean chrF.")] = None
-    glossary: Annotated[
-        Path | None, Option(help="A file with a source term, a tab and a target term on each line.")
-    ] = None
+    glossary: Annotated[Path | None, Option(help="A table with a source term and a target term in each row.")] = None
     prefixes: Annotated[Path | None, Option(help="A file with the start of each line's translation.")] = None
+    keep_special_tokens: KeepSpecialTokens = False
 
     def arguments(self) -> dict[str, Any]:
         """What `Translator.n_best` takes, less the prefixes, which belong to lines."""
         given = {name: value for name, value in vars(self).items() if value is not None and name != "prefixes"}
-        return given | ({"glossary": _read_glossary(self.glossary)} if self.glossary else {})
+        return given | ({"glossary": read_glossary(self.glossary)} if self.glossary else {})
 
 
 def settings_from(arguments: list[str]) -> dict:
@@ -119,16 +121,3 @@ def with_option_groups(command: Callable) -> Callable:
     grouped.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
     grouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return grouped
-
-
-def _read_glossary(path: Path) -> dict[str, str]:
-    entries: dict[str, str] = {}
-    for number, line in enumerate(read_lines(path), start=1):
-        terms = [term.strip() for term in line.strip().split("\t")]
-        if terms == [""]:
-            continue
-        if len(terms) != 2:
-            raise InputError(f"{path}, line {number}: expected a source term, one tab and a target term")
-        if entries.setdefault(terms[0].casefold(), terms[1]) != terms[1]:
-            raise InputError(f"{path}, line {number}: {terms[0]} already has another target term")
-    return entries

@@ -16,6 +16,7 @@ from transformer_jax.data.readers.corpus import read_aligned
 from transformer_jax.data.readers.text import decode_lines, read_lines
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
+from transformer_jax.progress import log
 
 if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translation, Translator
@@ -37,6 +38,8 @@ def translate(
     n_best: Annotated[int | None, Option(help="Write JSON Lines with this many hypotheses and their scores.")] = None,
 ) -> None:
     """Translate standard input or a file, line by line."""
+    if n_best == 0:
+        log.warning("--n-best 0 has no effect: each line gets one hypothesis")
     lines, total = input_lines(input)
     with line_writer(output, input, search.prefixes, search.glossary) as write:
         shown = bool(output) or not sys.stdout.isatty()

@@ -1,12 +1,15 @@
 """What each head attends to while a model translates one sentence."""
 
+import warnings
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.data.tokenizers.arguments import as_text
 from transformer_jax.errors import InputError
+from transformer_jax.inference.text_checks import check_input
 from transformer_jax.inference.translator import Translator
 
 # Past this, the labels cannot be read and the page grows to tens of megabytes.
@@ -27,13 +30,18 @@ def attention_maps(bundle: Bundle, sentence: str, target: str | None = None) -> 
     """
     translator = Translator(*bundle)  # type: ignore[arg-type]
     tokenizer, config = translator.tokenizer, bundle.model.config
-    if not sentence.strip():
+    if not as_text(sentence, "the sentence").strip():
         raise InputError("the sentence is empty")
+    if target is not None:  # Without one, the search checks the source.
+        check_input([sentence], tokenizer, "source")
+        check_input([as_text(target, "the target")], tokenizer, "target")
     src, limit = tokenizer.encode(sentence), min(MOST_TOKENS, config.max_len)
     labels = [] if target is None else tokenizer.encode_target(target)
     if max(len(src), len(labels)) > limit:
         raise InputError(f"a picture takes at most {limit} tokens a side, not {max(len(src), len(labels))}")
-    labels = labels or translator.search([sentence])[0].ids[:limit]
+    if len(labels := labels or translator.search([sentence])[0].ids) > limit:
+        warnings.warn(f"the picture has only the first {limit} of the translation's {len(labels)} tokens", stacklevel=2)
+        labels = labels[:limit]
     tgt = [tokenizer.start_id, *labels[:-1]]
     run = jax.jit(
         lambda variables: bundle.model.apply(variables, np.array([src]), np.array([tgt]), mutable="attention")

@@ -1,6 +1,7 @@
 """Continuing a text with a decoder-only model."""
 
 import functools
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer, pad, refuse_one_string
+from transformer_jax.data.tokenizers.arguments import as_switch, as_texts, as_whole_number
+from transformer_jax.data.tokenizers.base import BaseTokenizer, pad
 from transformer_jax.decoding.beam_search import beam_search
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
+from transformer_jax.inference.chosen_options import chosen_options
 from transformer_jax.inference.probes import require_cached_decoding
+from transformer_jax.inference.text_checks import check_input, check_output, check_special_tokens_to_keep
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.ops.scanned_weights import unstack_layers
@@ -24,6 +28,7 @@ from transformer_jax.runtime.precision import rounded_weights
 MAX_LENGTH = 50
 _BATCH_SIZE = 32
 _SHORTEST_BUCKET = 16
+_FOR_TRANSLATION = {"max_source_tokens": "a prompt is never cut"}
 
 
 def generate(
@@ -34,15 +39,19 @@ def generate(
     *,
     max_length: int = MAX_LENGTH,
     batch_size: int | None = None,
+    keep_special_tokens: bool = False,
     **options: Any,
 ) -> list[str]:
     """What a language model writes after each prompt: at most `max_length` new tokens, with their leading space.
 
     `options` are fields of `DecodingOptions`, and default to the model's own. Repetition controls see the new
     tokens only. A sample depends on `seed` and on its prompt's place in the list, and not on `batch_size` (32).
+    `keep_special_tokens` leaves those other than the start, end and padding tokens in the text.
     """
-    settings = defaults_of(tokenizer).changed(**options, max_length=max_length)
-    return Generator(model, variables, tokenizer, settings, batch_size)(prompts)
+    settings = chosen_options(defaults_of(tokenizer), {**options, "max_length": max_length}, _FOR_TRANSLATION)
+    if (options.get("n_best") or 1) > 1:
+        warnings.warn("generate returns only the best of n_best; for several samples, repeat the prompt", stacklevel=2)
+    return Generator(model, variables, tokenizer, settings, batch_size, keep_special_tokens)(prompts)
 
 
 class Generator:
@@ -55,6 +64,7 @@ class Generator:
         tokenizer: BaseTokenizer,
         options: DecodingOptions,
         batch_size: int | None = None,
+        keep_special_tokens: bool = False,
     ) -> None:
         check_language_model(model)
         config = model.config
@@ -64,8 +74,13 @@ class Generator:
             raise InputError(
                 f"the tokenizer has {tokenizer.vocab_size} ids, but the model's vocabulary only {config.tgt_vocab_size}"
             )
-        if batch_size is not None and batch_size < 1:
-            raise InputError(f"batch_size must be at least 1, not {batch_size}")
+        if batch_size is not None:
+            batch_size = as_whole_number(batch_size, "batch_size", least=1)
+        self._keep_special_tokens = as_switch(keep_special_tokens, "keep_special_tokens")
+        if self._keep_special_tokens:
+            check_special_tokens_to_keep(tokenizer)
+        if tokenizer.source_prefix and model.start_token:
+            warnings.warn("the tokenizer's source prefix has no effect; put it in each prompt", stacklevel=3)
         require_cached_decoding(model, variables)
         self._model: Any = model.clone(attention_backend="plain", remat=False, scan_layers=False)
         self._variables = {"params": unstack_layers(rounded_weights(self._model, variables["params"]))}
@@ -76,8 +91,8 @@ class Generator:
         self._settings = tuple((vars(options) | settings | ({"beam_size": 1} if options.samples else {})).items())
 
     def __call__(self, prompts: Iterable[str], first_line: int = 1) -> list[str]:
-        refuse_one_string(prompts)
-        prompts, max_len = list(prompts), self._model.config.max_len
+        prompts, max_len = as_texts(prompts, "prompts"), self._model.config.max_len
+        check_input(prompts, self._tokenizer, "prompt", first_line)
         rows, room = self._encode(prompts), max_len + 1 - self._max_length  # The last new token is never read.
         for line, size in enumerate(map(len, rows), first_line):
             if size > room:
@@ -97,6 +112,8 @@ class Generator:
                 if not np.isfinite(found.scores[row, 0]):
                     raise InputError(f"line {first_line + start + row} has no continuation: the model gives NaN")
                 new.append(found.tokens[row, 0, : found.lengths[row, 0]].tolist())
+        if not self._keep_special_tokens:
+            check_output(new, self._tokenizer, first_line)
         return list(map(self._text, prompts, rows, new))
 
     def _encode(self, prompts: list[str]) -> list[list[int]]:
@@ -114,8 +131,9 @@ class Generator:
 
     def _text(self, prompt: str, ids: list[int], new: list[int]) -> str:
         """Decoded alone, the new tokens would lose their leading space."""
-        before, whole = self._tokenizer.decode(ids), self._tokenizer.decode(ids + new)
-        text = whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode(new)
+        decode = functools.partial(self._tokenizer.decode, keep_special_tokens=self._keep_special_tokens)
+        before, whole = decode(ids), decode(ids + new)
+        text = whole[len(before) :] if whole.startswith(before) else decode(new)
         lost_its_space = prompt[-1:].isspace() and not before[-1:].isspace()
         return text.removeprefix(" ") if lost_its_space else text
 

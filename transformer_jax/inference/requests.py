@@ -1,47 +1,20 @@
-"""From a caller's sentences, prefixes and glossary to what the search takes."""
+"""From a caller's sentences, prefixes and terms to what the search takes."""
 
+import dataclasses
 import hashlib
-import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer, refuse_one_string
-from transformer_jax.data.tokenizers.learned import normalize
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.spelling import name_lines
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.slots import Request
 from transformer_jax.errors import InputError
+from transformer_jax.inference.text_checks import check_input
 
-# Words of letters and digits; in scripts written without spaces, and for punctuation, single characters.
-_WORDS = re.compile(r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+|\S")
-
-
-class Glossary:
-    """Finds source terms as whole words, in any letter case. Where terms overlap, the longest wins."""
-
-    def __init__(self, entries: Mapping[str, str], tokenizer: BaseTokenizer, options: DecodingOptions) -> None:
-        conflicts = {
-            "sampling (temperature, top_k, top_p)": options.samples,
-            "no_repeat_ngram": options.no_repeat_ngram,
-            "beam_size 1": options.width == 1,
-        }
-        if conflict := next((name for name, present in conflicts.items() if present), None):
-            raise InputError(f"a glossary cannot be combined with {conflict}")
-        self._targets = {_words(source): tuple(tokenizer.encode_phrase(target)) for source, target in entries.items()}
-        if not all(source and target for source, target in self._targets.items()):
-            raise InputError("the glossary has an entry with an empty side")
-        self._longest = max(map(len, self._targets))
-
-    def terms_for(self, sentence: str) -> list[tuple[int, ...]]:
-        words, start, terms = _words(sentence), 0, []
-        while start < len(words):
-            ends = range(min(len(words), start + self._longest), start, -1)
-            end = next((end for end in ends if words[start:end] in self._targets), None)
-            if end:
-                terms.append(self._targets[words[start:end]])
-            start = end or start + 1
-        return list(dict.fromkeys(terms))
+_SPARE_TOKENS = 50
 
 
 def make_requests(
@@ -49,51 +22,52 @@ def make_requests(
     tokenizer: BaseTokenizer,
     options: DecodingOptions,
     max_len: int,
-    prefixes: Sequence[str] | None,
-    glossary: Glossary | None,
+    prefixes: list[list[int]] | None,
     first_line: int,
 ) -> list[Request]:
     """One request for each sentence that is not blank."""
-    if prefixes is not None:
-        refuse_one_string(prefixes)
-        if len(prefixes) != len(sentences):
-            raise InputError(f"there are {len(sentences)} sentences but {len(prefixes)} prefixes")
+    if prefixes is not None and len(prefixes) != len(sentences):
+        raise InputError(f"there are {len(sentences)} sentences but {len(prefixes)} prefixes")
     if options.min_length > max_len:
         raise InputError(f"min_length ({options.min_length}) is more than the model's max_len ({max_len})")
     sources = encode_sources(sentences, tokenizer, min(options.max_source_tokens, max_len), first_line)
-    requests = []
+    requests, unused = [], []
     for index, (sentence, source) in enumerate(zip(sentences, sources, strict=True)):
+        own = prefixes[index] if prefixes else []
         if not (sentence.strip() and source):
+            unused += [first_line + index] * bool(own)
             continue
-        prefix = [*tokenizer.forced_ids, *(tokenizer.encode_phrase(prefixes[index]) if prefixes else ())]
-        terms = glossary.terms_for(sentence) if glossary else []
-        required = len(prefix) + sum(map(len, terms))
-        cap = min(options.max_length or max(len(source) * 3 // 2 + 50, required + 50, options.min_length + 1), max_len)
-        if required > cap:
-            raise InputError(
-                f"line {first_line + index}: its prefix and glossary terms need {required} tokens, "
-                f"but the maximum length is {cap}"
-            )
         digest = hashlib.sha256(repr((options.seed, source)).encode()).digest()
         first, second = np.frombuffer(digest, "<u4")[:2]
-        requests.append(Request(index, source, cap, prefix, (int(first), int(second)), terms))
+        request = Request(index, source, 0, [*tokenizer.forced_ids, *own], (int(first), int(second)))
+        requests += with_terms(request, [[]], options, max_len, first_line)
+    if unused:
+        warnings.warn(f"{name_lines(unused)}: the prefix is not used, because the source is blank", stacklevel=3)
     return requests
 
 
-def encode_sources(
-    sentences: Iterable[str], tokenizer: BaseTokenizer, limit: int, first_line: int = 1
-) -> list[list[int]]:
+def with_terms(
+    request: Request, ways: Sequence[Sequence[Sequence[int]]], options: DecodingOptions, max_len: int, first_line: int
+) -> list[Request]:
+    """A request for each way to spell the terms that fits, with a cap that leaves room for it."""
+    requests, needs = [], [len(request.prefix) + sum(map(len, terms)) for terms in ways]
+    for terms, required in zip(ways, needs, strict=True):
+        usual = max(max(len(request.source) * 3 // 2, required) + _SPARE_TOKENS, options.min_length + 1)
+        cap = min(options.max_length or usual, max_len)
+        if required <= cap:
+            requests.append(dataclasses.replace(request, max_length=cap, terms=terms))
+        elif terms is ways[0]:
+            raise InputError(
+                f"line {first_line + request.index}: its prefix and glossary terms need {required} tokens, "
+                f"but the maximum length is {cap}"
+            )
+    return requests
+
+
+def encode_sources(sentences: list[str], tokenizer: BaseTokenizer, limit: int, first_line: int = 1) -> list[list[int]]:
     """Each sentence's ids. One past `limit` is cut, keeping its end token, with a warning."""
+    check_input(sentences, tokenizer, "source", first_line)
     sources = tokenizer.encode_all(sentences)
     if too_long := [first_line + index for index, source in enumerate(sources) if len(source) > limit]:
         warnings.warn(f"{name_lines(too_long)}: the source is cut to {limit} tokens", stacklevel=3)
     return [source if len(source) <= limit else source[: limit - 1] + source[-1:] for source in sources]
-
-
-def name_lines(numbers: list[int], most: int = 10) -> str:
-    rest = f" and {len(numbers) - most} more" if len(numbers) > most else ""
-    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:most]))}{rest}"
-
-
-def _words(text: str) -> tuple[str, ...]:
-    return tuple(_WORDS.findall(normalize(text).casefold()))

@@ -1,9 +1,11 @@
 """From sentences to their translations."""
 
+import collections
 import copy
 import dataclasses
+import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,17 +13,28 @@ import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.description import check_tokenizer
-from transformer_jax.data.tokenizers.base import BaseTokenizer, refuse_one_string
+from transformer_jax.data.tokenizers.arguments import as_switch, as_texts, as_whole_number, each, texts_or_ids
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.spelling import name_lines
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.decoding.slot_steps import Program
-from transformer_jax.decoding.slots import SlotDecoder
+from transformer_jax.decoding.slots import Request, SlotDecoder
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
+from transformer_jax.inference.chosen_options import chosen_options
 from transformer_jax.inference.forced_scoring import token_scores
+from transformer_jax.inference.glossary import Glossary, Term
 from transformer_jax.inference.loading import load_bundle
 from transformer_jax.inference.probes import require_cached_decoding, takes_ids
-from transformer_jax.inference.requests import Glossary, encode_sources, make_requests, name_lines
+from transformer_jax.inference.requests import encode_sources, make_requests, with_terms
+from transformer_jax.inference.text_checks import (
+    check_input,
+    check_output,
+    check_special_tokens_to_keep,
+    encode_prefixes,
+)
+from transformer_jax.inference.words import spaces_in_unspaced_script
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.ops.scanned_weights import unstack_layers
@@ -118,6 +131,9 @@ class Translator:
     @classmethod
     def ensemble(cls, members: Sequence["Translator"]) -> "Translator":
         """A translator that follows the members' mean probability, with the first one's defaults."""
+        members = list(each(members, "members"))
+        if not members or not all(isinstance(member, Translator) for member in members):
+            raise InputError("an ensemble takes a list of one or more Translators")
         first = members[0]
         for number, member in enumerate(members[1:], start=2):
             sizes = {translator._models[0].config.tgt_vocab_size for translator in (first, member)}
@@ -136,7 +152,7 @@ class Translator:
 
     def search(self, sentences: Iterable[str], **options: Any) -> list[Translation]:
         """The best translation of each sentence, with its ids and scores. Takes the arguments of `n_best`."""
-        if (options.get("n_best") or 1) > 1:
+        if as_whole_number(1 if options.get("n_best") is None else options["n_best"], "n_best") > 1:
             raise InputError("search and translate give one output for each sentence; call n_best for more")
         return [translations[0] for translations in self.n_best(sentences, **{**options, "n_best": 1})]
 
@@ -149,6 +165,7 @@ class Translator:
         glossary: Mapping[str, str] | None = None,
         batch_size: int | None = None,
         first_line: int = 1,
+        keep_special_tokens: bool = False,
         **options: Any,
     ) -> list[list[Translation]]:
         """Up to `n_best` translations of each sentence, best first.
@@ -158,20 +175,41 @@ class Translator:
             n_best: How many to return for each.
             prefixes: For each sentence, the text that its translation must start with.
             glossary: Where a source has a key, as whole words in any letter case, the output has its value.
+                Of keys that differ only in case, the one that is written as in the source counts.
             batch_size: The most sentences in progress at once.
             first_line: The number that warnings give the first sentence.
+            keep_special_tokens: Leave tokens such as `<extra_id_0>` and `<unk>` in the text.
             **options: Fields of `DecodingOptions`, such as `beam_size`.
         """
-        refuse_one_string(sentences)
-        sentences, settings = list(sentences), self.options.changed(n_best=n_best, **options)
-        terms = Glossary(glossary, self.tokenizer, settings) if glossary else None
-        requests = make_requests(sentences, self.tokenizer, settings, self._max_len, prefixes, terms, first_line)
+        sentences, first_line = as_texts(sentences, "sentences"), as_whole_number(first_line, "first_line")
+        keep = as_switch(keep_special_tokens, "keep_special_tokens")
+        settings = chosen_options(self.options, {"n_best": n_best, **options})
+        if (options.get("max_source_tokens") or 0) > self._max_len:
+            warnings.warn(f"max_source_tokens has no effect above the model's max_len, {self._max_len}", stacklevel=2)
+        if keep:
+            check_special_tokens_to_keep(self.tokenizer)
+        starts = None
+        if prefixes is not None:
+            starts = encode_prefixes(as_texts(prefixes, "prefixes"), self.tokenizer, first_line, keep)
+        terms = Glossary(() if glossary is None else glossary, self.tokenizer, settings, keep)
+        needed = [terms.terms_for(sentence, line) for line, sentence in enumerate(sentences, first_line)]
+        requests = make_requests(sentences, self.tokenizer, settings, self._max_len, starts, first_line)
+        decoder = self._decoder(settings, batch_size)
+
         results = [[Translation("", [], 0.0, [])] for _ in sentences]
-        for request, hypotheses in self._decoder(settings, batch_size).run(requests):
-            found = self._translations(hypotheses, settings.candidates)
-            if not found:
-                raise InputError(f"line {first_line + request.index} has no translation: the model gives NaN")
-            results[request.index] = (_by_consensus(found) if settings.mbr else found)[: settings.n_best]
+        again: list[Request] = []
+        for request, found in self._run(decoder, requests, settings, keep, first_line):
+            results[request.index], own = found, needed[request.index]
+            if not all(term.is_in(one.text) for term in own for one in found):
+                again += with_terms(request, terms.constraints(own, found[0].ids), settings, self._max_len, first_line)
+        forced = collections.defaultdict(list)
+        for request, found in self._run(decoder, again, settings, keep, first_line):
+            forced[request.index] += found
+        for index, found in forced.items():
+            results[index] = _with_all(needed[index], results[index], found)[: settings.n_best]
+
+        if not keep:
+            check_output([found[0].ids for found in results], self.tokenizer, first_line)
         if capped := [first_line + index for index, found in enumerate(results) if found[0].hit_cap]:
             message = f"{len(capped)} of {len(results)} translations hit the length cap ({name_lines(capped)})"
             warnings.warn(message, stacklevel=2)
@@ -179,13 +217,24 @@ class Translator:
 
     def score(self, sources: Iterable[str], targets: Iterable[str | Sequence[int]]) -> list[Translation]:
         """How likely the model finds each given target, as text or as ids. `score` is its log-probability."""
-        refuse_one_string(targets)  # type: ignore[arg-type]
         limit = min(self.options.max_source_tokens, self._max_len)
-        source_ids = encode_sources(sources, self.tokenizer, limit)
-        target_ids = [self.tokenizer.encode_target(t) if isinstance(t, str) else [*map(int, t)] for t in targets]
+        source_ids = encode_sources(as_texts(sources, "sources"), self.tokenizer, limit)
+        given = texts_or_ids(targets, "targets")
+        check_input([target if isinstance(target, str) else "" for target in given], self.tokenizer, "target")
+        target_ids = [self.tokenizer.encode_target(target) if isinstance(target, str) else target for target in given]
         texts = [self._text(ids) for ids in target_ids]
         scores = token_scores(self._program(DecodingOptions()), self._variables, source_ids, target_ids)
         return [Translation(text, ids, sum(own), own) for text, ids, own in zip(texts, target_ids, scores, strict=True)]
+
+    def _run(
+        self, decoder: SlotDecoder, requests: list[Request], options: DecodingOptions, keep: bool, first_line: int
+    ) -> Iterator[tuple[Request, list[Translation]]]:
+        """Each request with its `n_best` translations."""
+        for request, hypotheses in decoder.run(requests):
+            found = self._translations(hypotheses, options.candidates, keep)
+            if not found:
+                raise InputError(f"line {first_line + request.index} has no translation: the model gives NaN")
+            yield request, (_by_consensus(found) if options.mbr else found)[: options.n_best]
 
     @property
     def _max_len(self) -> int:
@@ -198,27 +247,27 @@ class Translator:
         return Program(self._models, static, self.tokenizer.start_id, self.tokenizer.eos_id, mesh)
 
     def _decoder(self, options: DecodingOptions, batch_size: int | None) -> SlotDecoder:
-        if batch_size is not None and batch_size < 1:
-            raise InputError(f"batch_size must be at least 1, not {batch_size}")
+        if batch_size is not None:
+            batch_size = as_whole_number(batch_size, "batch_size", least=1)
         program = self._program(options)
         slots, lanes = _slots_and_lanes(program, batch_size)
         ids = np.arange(self._models[0].config.tgt_vocab_size)
         banned = (ids >= self.tokenizer.vocab_size) | np.isin(ids, self.tokenizer.unused_ids)
         return SlotDecoder(program, self._variables, banned, slots, self._steady, lanes)
 
-    def _translations(self, hypotheses: Hypotheses, count: int) -> list[Translation]:
+    def _translations(self, hypotheses: Hypotheses, count: int, keep: bool) -> list[Translation]:
         translations = []
         for tokens, scores, length, score, hit_cap in zip(*(array[:count] for array in hypotheses), strict=True):
             if np.isfinite(score):
                 ids = tokens[:length].tolist()
                 translations.append(
-                    Translation(self._text(ids), ids, float(score), scores[:length].tolist(), bool(hit_cap))
+                    Translation(self._text(ids, keep), ids, float(score), scores[:length].tolist(), bool(hit_cap))
                 )
         return translations
 
-    def _text(self, ids: list[int]) -> str:
+    def _text(self, ids: list[int], keep_special_tokens: bool = False) -> str:
         # A byte piece can spell a line break, which would shift every later line of an output file.
-        return " ".join(self.tokenizer.decode(ids).splitlines())
+        return " ".join(self.tokenizer.decode(ids, keep_special_tokens=keep_special_tokens).splitlines())
 
 
 class SteadyTranslator(Translator):
@@ -236,6 +285,26 @@ def _slots_and_lanes(program: Program, batch_size: int | None) -> tuple[int, int
     if program.mesh or not slots or (batch_size and batch_size <= slots):
         return batch_size or max(1, slots), 1
     return batch_size // _CPU_LANES if batch_size else slots, _CPU_LANES
+
+
+def _with_all(terms: list[Term], drafts: list[Translation], forced: list[Translation]) -> list[Translation]:
+    """The outputs that have every term, best first. If the best draft has them, it stays the best."""
+
+    def is_whole(one: Translation) -> bool:
+        return all(term.is_in(one.text) for term in terms)
+
+    def has_stray_space(one: Translation) -> bool:
+        return spaces_in_unspaced_script(one.text) > allowed
+
+    best = drafts[0]
+    # A model that puts no space beside Chinese or Thai does not get one with a term.
+    allowed = math.inf if spaces_in_unspaced_script(best.text) else sum(term.text.count(" ") for term in terms)
+    distinct = {tuple(one.ids): one for one in [*forced, *drafts]}.values()
+    found = sorted(filter(is_whole, distinct), key=lambda one: (one is not best, -one.score, one.ids))
+    if is_whole(best):
+        found = [one for one in found if one.score <= best.score]
+    # A term's pieces can be there and its text not, as when a mark joins its last letter.
+    return [one for one in found if not has_stray_space(one)] or found or sorted(forced, key=lambda one: -one.score)
 
 
 def _by_consensus(candidates: list[Translation]) -> list[Translation]:

@@ -14,6 +14,7 @@ from transformer_jax.data.tokenizers.pretrained import JsonTokenizer, MarianToke
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.files import read_bytes
+from transformer_jax.interop import added_tokens
 from transformer_jax.interop.families import FAMILIES
 from transformer_jax.interop.families.family import Family, Saved
 from transformer_jax.interop.names import Tensors, to_weights
@@ -36,7 +37,7 @@ def import_model(name: str) -> Bundle:
     family = _family(settings, name)
     assert family.read
     if not local.is_dir():
-        tokenizer_files = [*JsonTokenizer.file_names, *MarianTokenizer.file_names, _SPIECE]
+        tokenizer_files = [*JsonTokenizer.file_names, *MarianTokenizer.file_names, _SPIECE, *added_tokens.FILE_NAMES]
         folder = _download(name, ["*config.json", "model*.safetensors", _INDEX, *tokenizer_files])
     tensors = {key.removeprefix(family.prefix): tensor for key, tensor in _read_weights(folder, name).items()}
     generation = folder / "generation_config.json"
@@ -125,7 +126,7 @@ def _tokenizer(folder: Path, special_ids: dict) -> BaseTokenizer | None:
             names = [*kind.file_names, *([_SPIECE] if (folder / _SPIECE).exists() else [])]
             files = {name: read_bytes(folder / name) for name in names}
             try:
-                return kind(files, special_ids)
+                return kind(files, special_ids | {"added_tokens": added_tokens.read_added_tokens(folder)})
             except Exception as error:  # The tokenizers library raises the base type.
                 raise InputError(f"cannot read {', '.join(kind.file_names)}: {error}") from error
     if any((folder / name).exists() for name in (_SPIECE, "vocab.txt", "merges.txt")):

@@ -106,6 +106,7 @@ def _tokenizer_settings(tokenizer: BaseTokenizer, files: Files, max_len: int) ->
         "pad_token": pad,
         "eos_token": end,
         **({} if start in (pad, end) else {"bos_token": start}),
+        **({"added_tokens_decoder": added} if (added := tokenizer.settings().get("added_tokens")) else {}),
         "model_max_length": max_len,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,

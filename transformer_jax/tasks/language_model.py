@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
+
+from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.data.batching.encoded import EncodedCorpus, Trainable
@@ -11,6 +14,8 @@ from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.registry import register
+from transformer_jax.tasks.packed_feed import PackedFeed
+from transformer_jax.tasks.spelling import check_spelling
 from transformer_jax.tasks.task import Report
 from transformer_jax.tasks.text import BATCH_KEYS, TextTask
 
@@ -36,10 +41,15 @@ class LanguageModelling(TextTask):
     def depth(self, config: TransformerConfig) -> int:
         return config.num_decoder_layers
 
+    def feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> PackedFeed:
+        check_spelling(self.corpora.train, self.corpora, bundle.tokenizer, self.decoder_only)
+        return super().feed(bundle, mesh, step, cache_dir)
+
     def trainable(self, encoded: EncodedCorpus, tokenizer: BaseTokenizer, max_length: int) -> Trainable:
         return encoded.in_windows(max_length)
 
     def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus:
+        check_spelling([self.corpora.valid], self.corpora, bundle.tokenizer, self.decoder_only)
         return encoded.in_windows(min(self.config.data.max_length, bundle.model.config.max_len)).kept
 
     def score_names(self, bundle: Bundle) -> Iterable[str]:

@@ -2,7 +2,10 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
+
+from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.config import defaults
@@ -15,6 +18,8 @@ from transformer_jax.inference.translator import SteadyTranslator
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.registry import register
+from transformer_jax.tasks.packed_feed import PackedFeed
+from transformer_jax.tasks.spelling import check_spelling
 from transformer_jax.tasks.task import Report
 from transformer_jax.tasks.text import TASK_KEYS, TextTask
 
@@ -37,11 +42,16 @@ class Translation(TextTask):
         self._require_kind(pretrained, Transformer, "an encoder-decoder model with a tokenizer")
         return pretrained.clone(config=config)
 
+    def feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> PackedFeed:
+        check_spelling(self.corpora.train, self.corpora, bundle.tokenizer, self.decoder_only)
+        return super().feed(bundle, mesh, step, cache_dir)
+
     def trainable(self, encoded: EncodedCorpus, tokenizer: BaseTokenizer, max_length: int) -> Trainable:
         return encoded.trainable(max_length, tokenizer, self.config.data.max_length_ratio)
 
     def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus:
         """Every pair, however long or empty."""
+        check_spelling([self.corpora.valid], self.corpora, bundle.tokenizer, self.decoder_only)
         return encoded.cut(min(bundle.decoding.max_source_tokens, bundle.model.config.max_len))
 
     def score_names(self, bundle: Bundle) -> Iterable[str]:

@@ -7,11 +7,13 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import sentencepiece
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer, refuse_one_string
+from transformer_jax.data.tokenizers.arguments import as_whole_number, each_text
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.spelling import survey
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, write_whole
 
@@ -22,6 +24,7 @@ NORMALIZATION = "nfc-single-spaces"
 _RESERVED_PIECES = 4 + 256  # Padding, unknown, start and end, and one piece for each byte.
 MIN_VOCAB_SIZE = _RESERVED_PIECES + 4
 _LONGEST_SAMPLE = 1000  # In characters. SentencePiece would skip a longer line whole.
+_HARD_TO_SPELL = "\U0010fffd\x01\u200b²"
 _SPACES = re.compile("[ \t]{2,}|\t")
 
 
@@ -50,9 +53,12 @@ class Tokenizer(BaseTokenizer):
         self.pad_id = self._pieces.pad_id()
         self.start_id = self._pieces.bos_id()
         self.eos_id = self._pieces.eos_id()
+        self.unknown_id = self._pieces.unk_id()
         self.unused_ids = (self.pad_id, self._pieces.unk_id(), self.start_id)
         if min(self.eos_id, *self.unused_ids) < 0:
             raise InputError("the SentencePiece model needs padding, start and end pieces")
+        # A model that was trained elsewhere may lack the byte pieces, or fold and drop characters.
+        self.spells_everything = not survey([_HARD_TO_SPELL], self, target=True).lost
 
     @classmethod
     def train(
@@ -65,13 +71,16 @@ class Tokenizer(BaseTokenizer):
         seed: int = 0,
     ) -> "Tokenizer":
         """Learns up to `vocab_size` pieces from a seeded, even sample of at most `sample_size` sentences."""
-        refuse_one_string(sentences)
+        vocab_size, seed = as_whole_number(vocab_size, "vocab_size"), as_whole_number(seed, "seed")
+        sample_size = as_whole_number(sample_size, "sample_size", least=1)
+        if not isinstance(algorithm, str) or algorithm not in (*get_args(Algorithm), "char", "word"):
+            raise InputError(f"algorithm must be {' or '.join(get_args(Algorithm))}, not {algorithm!r:.60}")
         if vocab_size < MIN_VOCAB_SIZE:
             raise InputError(
                 f"vocab_size must be at least {MIN_VOCAB_SIZE}, not {vocab_size}: "
                 f"{_RESERVED_PIECES} pieces go to bytes and special tokens"
             )
-        sample = [normalize(text) for text in _reservoir_sample(sentences, sample_size, seed)]
+        sample = [normalize(text) for text in _reservoir_sample(each_text(sentences, "sentences"), sample_size, seed)]
         if not sample:
             raise InputError("there is no text to train a tokenizer on")
         model = io.BytesIO()
@@ -116,11 +125,11 @@ class Tokenizer(BaseTokenizer):
     def settings(self) -> dict:
         return {"normalization": NORMALIZATION}
 
-    def _encode(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
+    def _split(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
         threads = 1 if len(texts) < 100 else -1
         return self._pieces.encode([normalize(text) for text in texts], add_eos=whole, num_threads=threads)
 
-    def _decode(self, ids: list[int]) -> str:
+    def _decode(self, ids: list[int], keep_special: bool) -> str:
         return self._pieces.decode(ids)
 
     def _piece(self, token: int) -> str:

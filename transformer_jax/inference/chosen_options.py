@@ -1,0 +1,50 @@
+"""A call's decoding options, with a warning for each one given that cannot act beside the others."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.errors import InputError
+
+_SAMPLING = ("temperature", "top_k", "top_p")
+
+
+def chosen_options(
+    defaults: DecodingOptions, given: Mapping[str, Any], also_idle: Mapping[str, str] | None = None
+) -> DecodingOptions:
+    """`also_idle` has the options that this kind of call never follows, each with the reason."""
+    if arrays := [name for name, value in given.items() if getattr(value, "ndim", 0)]:
+        raise InputError(f"{arrays[0]} must be one value for all the texts, not an array")
+    plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
+    options = defaults.changed(**plain)
+    asked = [name for name, value in plain.items() if value is not None]
+    idle = {**_idle(options, asked), **(also_idle or {})}
+    for name in filter(idle.__contains__, asked):
+        warnings.warn(f"{name} has no effect: {idle[name]}", stacklevel=3)
+    return options
+
+
+def _idle(options: DecodingOptions, asked: list[str]) -> dict[str, str]:
+    idle = {}
+    if not options.samples:
+        idle["seed"] = "it decides samples; add temperature, top_k or top_p"
+    elif options.top_k == 1:
+        idle |= dict.fromkeys(("seed", "temperature", "top_p"), "top_k is 1, which leaves one token to draw; raise it")
+    if options.length_penalty == 0:
+        idle["length_offset"] = "length_penalty is 0"
+    if options.samples and (options.mbr or options.n_best == 1):
+        idle |= dict.fromkeys(("length_penalty", "length_offset"), "samples are drawn, and not ranked by it")
+    elif options.width == 1 and not options.exact_stopping:
+        idle |= dict.fromkeys(
+            ("length_penalty", "length_offset"), "greedy search has no beams to rank; raise beam_size"
+        )
+    if options.samples and not set(asked) & set(_SAMPLING):
+        idle["beam_size"] = "the model samples by default; top_k=1 gives greedy search"
+    elif options.mbr > options.beam_size and not options.samples:
+        idle["beam_size"] = f"mbr widens the beam to {options.mbr}"
+    if options.mbr == 1:
+        idle["mbr"] = "one candidate leaves no choice; raise it"
+    return idle

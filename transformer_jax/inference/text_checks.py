@@ -1,0 +1,72 @@
+"""What a caller is told of the texts that a tokenizer changes, on their way in or out."""
+
+import warnings
+from collections.abc import Sequence
+
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.learned import normalize
+from transformer_jax.data.tokenizers.spelling import Survey, name_lines, survey
+from transformer_jax.errors import InputError
+
+
+def check_input(texts: Sequence[str], tokenizer: BaseTokenizer, role: str, first_line: int = 1) -> None:
+    """`role` is "source", "target" or "prompt"."""
+    found = survey(texts, tokenizer, target=role != "source")
+    if found.absent:
+        raise InputError(
+            f"{found.absent.lines(first_line)}: the {role} has {found.absent}, past the model's vocabulary of "
+            f"{tokenizer.vocab_size}; take it out of the text"
+        )
+    if found.lost:
+        warnings.warn(
+            f"{found.lost.lines(first_line)}: the tokenizer cannot spell {found.lost} in the {role}, so the model "
+            "does not see it; write it another way, or use another model",
+            stacklevel=3,
+        )
+    if found.controls:
+        warnings.warn(
+            f"{found.controls.lines(first_line)}: {found.controls} in the {role} is read as a control token, "
+            "not as text; take it out, or put a space inside it",
+            stacklevel=3,
+        )
+
+
+def why_unspellable(found: Survey) -> str | None:
+    """Why an output could not have this text."""
+    if found.lost:
+        return f"the tokenizer cannot spell {found.lost}"
+    if found.controls:
+        return f"the tokenizer reads {found.controls} as a control token"
+    return f"the model's vocabulary lacks {found.absent}" if found.absent else None
+
+
+def encode_prefixes(
+    prefixes: Sequence[str], tokenizer: BaseTokenizer, first_line: int, keep_special_tokens: bool
+) -> list[list[int]]:
+    found = survey(prefixes, tokenizer, target=True)
+    if reason := why_unspellable(found):
+        lines = next(filter(None, found)).lines(first_line)
+        raise InputError(f"{lines}: {reason} in the prefix; write it another way, or use another model")
+    rows = tokenizer.encode_plain(prefixes)
+    written = [tokenizer.decode(ids, keep_special_tokens=keep_special_tokens) for ids in rows]
+    if changed := [index for index, text in enumerate(written) if normalize(text) != normalize(prefixes[index])]:
+        example = f"{prefixes[changed[0]]!r:.60} as {written[changed[0]]!r:.60}"
+        lines = name_lines([first_line + index for index in changed])
+        warnings.warn(f"{lines}: the tokenizer writes the prefix another way, such as {example}", stacklevel=3)
+    return rows
+
+
+def check_output(rows: Sequence[Sequence[int]], tokenizer: BaseTokenizer, first_line: int) -> None:
+    """The unknown token decodes to nothing, so a word would lose letters unnoticed."""
+    if lines := [line for line, ids in enumerate(rows, first_line) if tokenizer.unknown_id in ids]:
+        warnings.warn(
+            f"{name_lines(lines)}: the output lacks characters where the model wrote the unknown token; "
+            "keep_special_tokens shows the places",
+            stacklevel=3,
+        )
+
+
+def check_special_tokens_to_keep(tokenizer: BaseTokenizer) -> None:
+    writable = {*tokenizer.special_ids - tokenizer.control_tokens.keys(), tokenizer.unknown_id}
+    if not any(token is not None and token < tokenizer.vocab_size for token in writable - {*tokenizer.unused_ids}):
+        warnings.warn("keep_special_tokens has no effect: this model writes no special tokens", stacklevel=3)

@@ -1,0 +1,44 @@
+"""Where words begin and end, in any script."""
+
+import unicodedata
+
+import regex
+
+# These scripts put no spaces between words, so a word may begin at any of their characters.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Bopomofo}\p{Yi}\p{Line_Break=Complex_Context}]"
+_KATAKANA = r"[\p{Katakana}ー]"
+_LETTER = rf"[\w--{_UNSPACED}--{_KATAKANA}]"
+_JOINED = r"[\p{Mark}\p{Join_Control}]"
+# A mark belongs to the character before it. As in Unicode's rules, a run of katakana is one word.
+_WORD = regex.compile(rf"(?:{_LETTER}{_JOINED}*)+|(?:{_KATAKANA}{_JOINED}*)+|(?=\S)\X", regex.V1)
+_INSIDE_A_WORD = regex.compile(rf"(?<={_LETTER}{_JOINED}*){_LETTER}", regex.V1)
+_TIGHT = rf"[{_UNSPACED}{_KATAKANA}\u3001-\u303f\uff01-\uff65]"
+_SPACE_BESIDE_UNSPACED = regex.compile(rf"(?<={_TIGHT}) | (?={_TIGHT})", regex.V1)
+_INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}--\p{Join_Control}]", regex.V1)
+_OTHER_WIDTH = regex.compile("[\uff00-\uffef]+")
+_PLAIN = str.maketrans({"\u2019": "'", "\u2010": "-", "\u2011": "-", "\u200b": " "})
+
+
+def words_of(text: str) -> tuple[str, ...]:
+    """Punctuation and the characters of unspaced scripts come singly. Forms that only look different are made one."""
+    if not text.isascii():
+        text = _INVISIBLE.sub("", text.translate(_PLAIN))
+        text = unicodedata.normalize("NFC", _OTHER_WIDTH.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text))
+    return tuple(_WORD.findall(text))
+
+
+def without_case(words: tuple[str, ...]) -> tuple[str, ...]:
+    """Folding leaves the dot of a Turkish capital I on the small i."""
+    return tuple(word.casefold().replace("i\u0307", "i") for word in words)
+
+
+def begins_a_word(part: str, text: str) -> bool:
+    """Whether `text` has `part` at the start of a word, which may go on with an ending."""
+    place = text.find(part)
+    while place >= 0 and _INSIDE_A_WORD.match(text, place):
+        place = text.find(part, place + 1)
+    return place >= 0
+
+
+def spaces_in_unspaced_script(text: str) -> int:
+    return len(_SPACE_BESIDE_UNSPACED.findall(text))

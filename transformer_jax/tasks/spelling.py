@@ -1,0 +1,30 @@
+"""Warning of the text in a run's corpora that its tokenizer does not pass on as it is written."""
+
+from collections.abc import Iterable
+
+from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.spelling import training_warnings
+from transformer_jax.progress import log
+from transformer_jax.tasks.corpora import Corpora
+
+
+def check_spelling(
+    checked: Iterable[Corpus | None], corpora: Corpora, tokenizer: BaseTokenizer | None, decoder_only: bool
+) -> None:
+    if tokenizer is None or tokenizer.spells_everything:
+        return
+    for corpus in filter(None, checked):
+        # Once pairs have been taken out, the others' places are no longer those in the file.
+        is_whole = not (corpora.held_out or corpora.duplicates)
+        for side, role in [(1, "text")] if decoder_only else [(0, "source"), (1, "target")]:
+            _check_side(corpus, side, role, tokenizer, is_whole)
+
+
+def _check_side(corpus: Corpus, side: int, role: str, tokenizer: BaseTokenizer, is_whole: bool) -> None:
+    def name(place: int) -> str:
+        unit = "line" if role == "text" else "pair"
+        return f"{unit} {place + 1} of {corpus.name}" if is_whole else corpus.name
+
+    for message in training_warnings((pair[side] for pair in corpus), corpus.size, tokenizer, role, name):
+        log.warning("%s", message)
