@@ -150,6 +150,23 @@ def test_each_row_starts_with_its_own_prefix():
     assert found[0][1] == pytest.approx(sum(token_scores(table, found[0][0])), abs=1e-5)
 
 
+@pytest.mark.parametrize("options", [{"beam_size": 1}, {"beam_size": 3}, {"top_k": 1}], ids=str)
+def test_a_forced_end_takes_the_last_place_unless_the_prefix_needs_it(options):
+    table, prefix = constant_table([0.01, 0.9, 0.05, 0.04], 3), np.array([[C, -1, -1], [C, C, C]])
+    changes = {"force_end": True, "score_forced": False, "min_length": 3, "length_penalty": 0}
+    ended, cut = search(table, rows=2, prefix=prefix, **changes, **options)
+    assert (ended[0], cut[0]) == ([C, A, EOS], [C, C, C]) and ended[3] and cut[3]
+    assert ended[1:3] == pytest.approx(np.log([0.04 * 0.9 * 0.01, 0.9]), abs=1e-5)
+
+
+def test_renormalised_scores_leave_forbidden_tokens_out():
+    table, options = constant_table([0.4, 0.1, 0.2, 0.3], 8), {"renormalize": True, "length_penalty": 0}
+    [(tokens, raw, score, _)] = search(table, banned_ids=(C,), **options)
+    assert tokens == [B, EOS] and (raw, score) == pytest.approx(np.log([0.2 * 0.4, 2 / 3 * 4 / 7]), abs=1e-5)
+    [(tokens, _, score, _)] = search(table, banned_ids=(C,), no_repeat_ngram=1, min_length=6, **options)
+    assert tokens == [B, A, EOS] and np.isfinite(score)
+
+
 @pytest.mark.parametrize(
     ("options", "weights"),
     [
@@ -192,6 +209,7 @@ def test_top_k_in_two_stages_equals_a_sort(size):
         ({"exact_stopping": True, "temperature": 1}, "exact_stopping cannot be combined"),
         ({"min_length": 9, "max_length": 5}, "min_length .* max_length"),
         ({"temperature": float("nan")}, "temperature"),
+        ({"force_end": "no"}, "force_end must be true or false"),
         ({"beams": 2}, "unknown decoding option beams"),
     ],
 )
@@ -203,4 +221,23 @@ def test_bad_options_are_refused_by_name(options, message):
 def test_a_stored_search_setting_gives_way_to_what_is_asked():
     stored = tj.DecodingOptions(beam_size=2, exact_stopping=True)
     assert stored.changed(temperature=0.5).samples
+    assert not stored.changed(early_stopping=False).exact_stopping
     assert stored.changed(n_best=3) == tj.DecodingOptions(beam_size=3, n_best=3, exact_stopping=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seed": 3},
+        {"length_penalty": 2.0, "beam_size": 1},
+        {"length_offset": 1, "length_penalty": 0},
+        {"early_stopping": False, "top_k": 5},
+        {"renormalize": True, "beam_size": 1},
+    ],
+    ids=str,
+)
+def test_an_option_that_the_others_leave_idle_is_named(options):
+    with pytest.warns(UserWarning, match=f"{next(iter(options))} changes no text") as caught:
+        stored = tj.DecodingOptions().changed(**options)
+        stored.changed(max_length=9)
+    assert len(caught) == 1

@@ -4,6 +4,11 @@ import json
 
 import pytest
 
+import transformer_jax as tj
+from tests.models import random_model
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.interop.huggingface_export import export_huggingface
+
 ENCODER_DECODER = {
     "d_model": 16, "encoder_layers": 2, "decoder_layers": 1, "encoder_attention_heads": 2, "decoder_attention_heads": 2,
     "encoder_ffn_dim": 24, "decoder_ffn_dim": 24, "max_position_embeddings": 100, "forced_eos_token_id": None,
@@ -35,6 +40,22 @@ PEERS = {
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64} | IDS),
     "vit": ("ViTForImageClassification", ENCODER | {"image_size": 12, "patch_size": 4, "num_labels": 5}),
 }
+
+
+@pytest.fixture
+def change_json():
+    def change(path, **settings):
+        path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+    return change
+
+
+@pytest.fixture
+def marian_folder(tmp_path, tokenizer):
+    """A tiny random model in transformers' format, made without PyTorch."""
+    model, variables = random_model(src_vocab_size=400, tgt_vocab_size=400)
+    export_huggingface(Bundle(model, variables, tokenizer, tj.DecodingOptions(length_offset=0)), tmp_path / "marian")
+    return tmp_path / "marian"
 
 
 @pytest.fixture

@@ -133,5 +133,5 @@ def test_what_cannot_be_imported_is_refused_by_name(saved_peer, tmp_path, comman
     weights.write_bytes(weights.read_bytes()[:-9])
     attempt().refused("model.safetensors", "cut off")
     weights.rename(folder / "pytorch_model.bin")
-    attempt().refused("pickled", "save_pretrained")
+    attempt().refused("pytorch_model.bin", "damaged", "pickled", "save_pretrained")
     assert not (tmp_path / "ours").exists()

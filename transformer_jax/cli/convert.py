@@ -50,14 +50,15 @@ def export(
     """Write a folder that CTranslate2 or transformers loads."""
     from transformer_jax.inference.loading import read_bundle
     from transformer_jax.interop.ctranslate2_export import export_ctranslate2
+    from transformer_jax.interop.generation_export import for_ctranslate2
     from transformer_jax.interop.huggingface_export import export_huggingface
 
     require_free(out)
-    bundle = read_bundle(model, step)
+    bundle = read_bundle(model, step, inference_only=True)
     (export_ctranslate2 if format == "ctranslate2" else export_huggingface)(bundle, out)
     log.info("Wrote %s", out)
-    if format == "ctranslate2":
-        search = f"beam_size={bundle.decoding.beam_size}, length_penalty={bundle.decoding.length_penalty}"
-        log.info("The format stores no search settings; pass %s to translate_batch", search)
+    if format == "ctranslate2" and bundle.tokenizer:
+        search = for_ctranslate2(bundle.decoding, bundle.tokenizer)
+        log.warning("the format stores no search settings; pass %s to translate_batch", search)
     if bundle.tokenizer and bundle.tokenizer.source_prefix:
         log.warning("the format stores no source prefix; start each source with '%s '", bundle.tokenizer.source_prefix)

@@ -1,6 +1,7 @@
 """`generate`."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -28,6 +29,10 @@ class ContinuationOptions:
     length_penalty: Annotated[float | None, Option(help="Higher favours longer outputs.")] = None
     length_offset: Annotated[float | None, Option(help="Added to the length in the penalty.")] = None
     exact_stopping: Annotated[bool | None, Option(help="Go on until no live beam can win.")] = None
+    early_stopping: Annotated[bool | None, Option(help="Stop once as many have finished as the beam holds.")] = None
+    renormalize: Annotated[bool | None, Option(help="Share forbidden tokens' probability among the others.")] = None
+    force_end: Annotated[bool | None, Option(help="At the cap, the last token is the end token.")] = None
+    score_forced: Annotated[bool | None, Option(help="Count a forced end token when ranking hypotheses.")] = None
     min_length: Annotated[int | None, Option(help="The fewest new tokens before the end token.")] = None
     max_length: Annotated[int | None, Option(help="The most new tokens. Unset, the model's own limit or 50.")] = None
     repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages new tokens already used.")] = None
@@ -38,13 +43,18 @@ class ContinuationOptions:
     seed: Annotated[int | None, Option(help="With a prompt's line number, decides its sample.")] = None
 
     def over(self, defaults: "DecodingOptions") -> "DecodingOptions":
-        options = defaults.changed(**vars(self))
-        if self.seed is not None and not options.samples:
-            raise InputError("--seed acts only on samples; add --temperature, --top-k or --top-p")
-        has_rivals = not options.samples and (options.width > 1 or options.exact_stopping)
-        if not has_rivals and (self.length_penalty, self.length_offset) != (None, None):
-            raise InputError("--length-penalty and --length-offset rank beams, so they need --beam-size above 1")
+        from transformer_jax.decoding.options import idle_options, with_changes
+
+        options = with_changes(defaults, vars(self))
+        for name, need in idle_options(options).items():
+            if getattr(self, name) is not None:
+                flags = re.sub(r"\w+_\w+|temperature", lambda option: _flag(option[0]), need)
+                raise InputError(f"{_flag(name)} changes no text here; it needs {flags}")
         return options
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
 
 
 @with_option_groups

@@ -72,6 +72,10 @@ class SearchOptions:
     length_penalty: Annotated[float | None, Option(help="Higher favours longer outputs.")] = None
     length_offset: Annotated[float | None, Option(help="Added to the length in the penalty.")] = None
     exact_stopping: Annotated[bool | None, Option(help="Go on until no live beam can win.")] = None
+    early_stopping: Annotated[bool | None, Option(help="Stop once as many have finished as the beam holds.")] = None
+    renormalize: Annotated[bool | None, Option(help="Share forbidden tokens' probability among the others.")] = None
+    force_end: Annotated[bool | None, Option(help="At the cap, the last token is the end token.")] = None
+    score_forced: Annotated[bool | None, Option(help="Count forced tokens when ranking hypotheses.")] = None
     min_length: Annotated[int | None, Option(help="The fewest tokens before the end token.")] = None
     max_length: Annotated[int | None, Option(help="The most tokens in an output.")] = None
     max_source_tokens: Annotated[int | None, Option(help="A longer source is cut, with a warning.")] = None

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.options import DecodingOptions, with_changes
 from transformer_jax.decoding.search import advance
 from transformer_jax.decoding.state import FREE, Constraints, Hypotheses, SearchState, initial_state
 from transformer_jax.errors import InputError
@@ -43,7 +43,7 @@ def beam_search(
         first_row: When sampling, the rows draw as those from this one on would in a larger batch.
         **options: Fields of `DecodingOptions`, such as `beam_size`.
     """
-    settings = DecodingOptions().changed(max_length=max_length, **options)
+    settings = with_changes(DecodingOptions(), options | {"max_length": max_length})
     if settings.mbr:
         raise InputError("mbr compares texts, so it needs a Translator")
     batch, beams = len(start_tokens), settings.width

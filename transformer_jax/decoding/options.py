@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 from transformer_jax.errors import InputError
 
 MAX_BEAM_SIZE = 1024
 _SAMPLING = ("temperature", "top_k", "top_p")
+_SWITCHES = ("early_stopping", "renormalize", "force_end", "score_forced")
+_RANKING = ("length_penalty", "length_offset", "renormalize", "score_forced")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,11 @@ class DecodingOptions:
         seed: With the source's tokens, it decides the draws.
         mbr: Make this many candidates, and rank them by their mean chrF against the others; 0 turns it off.
         max_source_tokens: A longer source is cut, with a warning.
+        early_stopping: Stop once `beam_size` hypotheses have finished. If false, go on while a live one, at its
+            present length, outranks the worst of those. `exact_stopping` overrides it.
+        renormalize: Share the probability of forbidden tokens among the others.
+        force_end: At the cap, the last token is the end token.
+        score_forced: Forced tokens, such as a prefix, count in the score that ranks hypotheses.
     """
 
     beam_size: int = 4
@@ -48,6 +56,10 @@ class DecodingOptions:
     seed: int = 0
     mbr: int = 0
     max_source_tokens: int = 1024
+    early_stopping: bool = True
+    renormalize: bool = False
+    force_end: bool = False
+    score_forced: bool = True
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():
@@ -55,6 +67,9 @@ class DecodingOptions:
             if value is not None and not (isinstance(value, int | kind) and least <= value <= most):
                 what = "a whole number" if kind is int else "a number"
                 raise InputError(f"{name} must be {what} from {least} to {most}, not {value!r}")
+        for name in _SWITCHES:
+            if getattr(self, name) not in (True, False):
+                raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
         if self.max_length is not None and self.min_length > self.max_length:
             raise InputError(f"min_length ({self.min_length}) is more than max_length ({self.max_length})")
         if self.n_best > self.width:
@@ -79,19 +94,42 @@ class DecodingOptions:
 
     def changed(self, **changes: Any) -> "DecodingOptions":
         """These options, with what a caller asked for in place of the defaults."""
-        known = [field.name for field in dataclasses.fields(self)]
-        if unknown := [name for name in changes if name not in known]:
-            raise InputError(f"unknown decoding option {unknown[0]}; the options are {', '.join(known)}")
-        changes = {name: value for name, value in changes.items() if value is not None}
-        implied: dict[str, Any] = {}
-        if isinstance(changes.get("n_best"), int):
-            implied["beam_size"] = max(self.beam_size, changes["n_best"])
-        if changes.keys() & _SAMPLING:
-            implied["exact_stopping"] = False
-        options = dataclasses.replace(self, **implied | changes)
-        if options.samples and changes.get("beam_size", 1) > 1:
-            raise InputError("beam_size cannot be combined with sampling (temperature, top_k, top_p); use n_best")
+        options = with_changes(self, changes)
+        for name, need in idle_options(options).items():
+            if getattr(options, name) != getattr(self, name):
+                warnings.warn(f"{name} changes no text here; it needs {need}", stacklevel=2)
         return options
+
+
+def with_changes(defaults: DecodingOptions, changes: dict[str, Any]) -> DecodingOptions:
+    """`changed`, with no warning of idle options. A default that contradicts a change gives way."""
+    known = [field.name for field in dataclasses.fields(defaults)]
+    if unknown := [name for name in changes if name not in known]:
+        raise InputError(f"unknown decoding option {unknown[0]}; the options are {', '.join(known)}")
+    changes = {name: value for name, value in changes.items() if value is not None}
+    implied: dict[str, Any] = {}
+    if isinstance(changes.get("n_best"), int):
+        implied["beam_size"] = max(defaults.beam_size, changes["n_best"])
+    # transformers' early_stopping="never" is stored as exact stopping, and their beam of one is greedy all the same.
+    is_greedy = changes.get("beam_size") == 1 and not defaults.early_stopping
+    if is_greedy or changes.keys() & {*_SAMPLING, "early_stopping"}:
+        implied["exact_stopping"] = False
+    options = dataclasses.replace(defaults, **implied | changes)
+    if options.samples and changes.get("beam_size", 1) > 1:
+        raise InputError("beam_size cannot be combined with sampling (temperature, top_k, top_p); use n_best")
+    return options
+
+
+def idle_options(options: DecodingOptions) -> dict[str, str]:
+    """The options that cannot change the text, given the others, each with what it needs."""
+    idle = {} if options.samples else {"seed": "sampling (temperature, top_k or top_p)"}
+    if options.samples or options.width == 1 or options.exact_stopping:
+        idle["early_stopping"] = "a beam_size above 1, without exact_stopping"
+    if options.length_penalty == 0:
+        idle["length_offset"] = "a length_penalty other than 0"
+    if options.width == 1 and not options.exact_stopping:
+        idle |= dict.fromkeys(_RANKING, "hypotheses to rank, as with a beam_size above 1")
+    return idle
 
 
 def defaults_of(tokenizer: object) -> DecodingOptions:

@@ -1,5 +1,6 @@
-"""Controls that forbid or discourage next tokens: a forced prefix, banned ids and repetition."""
+"""Controls that forbid or discourage next tokens: forced tokens, banned ids and repetition."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -12,8 +13,9 @@ LogProbs = Float[Array, "batch beams vocab"]
 def restrict(
     log_probs: LogProbs,
     state: SearchState,
-    constraints: Constraints,
+    forced: Int[Array, "batch beams"],
     options: DecodingOptions,
+    eos_id: int,
     banned: Bool[Array, "vocab"],
 ) -> LogProbs:
     """Each next token's score, which is -inf if it is forbidden. A forced token is never forbidden."""
@@ -23,8 +25,14 @@ def restrict(
         scores *= jnp.where(_would_repeat(state, 1, vocab_size), options.repetition_penalty, 1)
     if options.no_repeat_ngram:
         scores = jnp.where(_would_repeat(state, options.no_repeat_ngram, vocab_size), -jnp.inf, scores)
-    forced = forced_tokens(state, constraints)[:, None, None]
-    return jnp.where(forced == FREE, scores, jnp.where(jnp.arange(vocab_size) == forced, log_probs, -jnp.inf))
+    ids, forced = jnp.arange(vocab_size), forced[..., None]
+    if options.renormalize:
+        scores = jnp.where((ids == eos_id) & (state.step < options.min_length)[:, None, None], -jnp.inf, scores)
+        total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+        scores -= jnp.where(jnp.isneginf(total), 0, total)
+    # Once renormalised, the only token that is allowed is certain.
+    own = log_probs if options.score_forced and not options.renormalize else 0.0
+    return jnp.where(forced == FREE, scores, jnp.where(ids == forced, own, -jnp.inf))
 
 
 def forced_tokens(state: SearchState, constraints: Constraints) -> Int[Array, "batch"]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.decoding.options import DecodingOptions
-from transformer_jax.decoding.restrictions import LogProbs, restrict
+from transformer_jax.decoding.restrictions import LogProbs, forced_tokens, restrict
 from transformer_jax.decoding.sampling import draw
 from transformer_jax.decoding.state import FREE, Constraints, Hypotheses, SearchState, take_beams, where_sentences
 from transformer_jax.decoding.terms import all_met, choose_by_bank
@@ -36,8 +36,14 @@ def advance(
     banned: Bool[Array, "vocab"],
 ) -> tuple[SearchState, Indices]:
     """The state one token later, and the old beam that each new one continues."""
-    totals = state.live.scores[..., None] + restrict(log_probs, state, constraints, options, banned)
-    may_end = (state.step >= options.min_length)[:, None] & all_met(state.progress, constraints.terms)
+    step = state.step + 1
+    at_cap = step >= constraints.max_length
+    prefix, terms_met = forced_tokens(state, constraints)[:, None], all_met(state.progress, constraints.terms)
+    # A forced end gives way to a prefix or a term that needs the last place.
+    must_end = (at_cap[:, None] & (prefix == FREE) & terms_met) if options.force_end else False
+    may_end = must_end | ((state.step >= options.min_length)[:, None] & terms_met)
+    forced = jnp.where(must_end, eos_id, prefix)
+    totals = state.live.scores[..., None] + restrict(log_probs, state, forced, options, eos_id, banned)
     ending = jnp.where(may_end, totals[..., eos_id], -jnp.inf)
     going_on = jnp.where(jnp.arange(totals.shape[-1]) == eos_id, -jnp.inf, totals)
     choice = (_sample if options.samples else _best)(going_on, ending, state, constraints, options, eos_id)
@@ -48,10 +54,9 @@ def advance(
     ending = jnp.where(stuck & ~may_end, state.live.scores + log_probs[..., eos_id], choice.ending)
     own = jnp.broadcast_to(jnp.arange(ending.shape[1]), ending.shape)
     ended = _extend(state, log_probs, own, jnp.full_like(own, eos_id), ending)
+    ended = ended._replace(hit_cap=ended.hit_cap | must_end)
     live = _extend(state, log_probs, choice.parents, choice.tokens, choice.scores)
 
-    step = state.step + 1
-    at_cap = step >= constraints.max_length
     cut_off = at_cap[:, None] & all_met(choice.progress, constraints.terms)
     if not options.samples:
         cut_off &= _among_best(choice.scores, ending)
@@ -142,4 +147,7 @@ def _settled(
     cannot_win = live.scores.max(axis=1) / largest <= finished.scores[:, options.candidates - 1]
     if options.exact_stopping:
         return cannot_win
-    return cannot_win | (jnp.isfinite(finished.scores[:, -1]) & ~_has_terms(constraints))
+    enough = jnp.isfinite(finished.scores[:, -1]) & ~_has_terms(constraints)
+    if not options.early_stopping:
+        enough &= live.scores.max(axis=1) / _length_penalty(step, options) <= finished.scores[:, -1]
+    return cannot_win | enough

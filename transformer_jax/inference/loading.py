@@ -1,6 +1,7 @@
 """One way to open a model, wherever it came from."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformer_jax.checkpoints.model_folder import CONFIG, is_model_folder, re
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.interop.huggingface_import import import_model
+from transformer_jax.interop.weight_files import refuse_adapter, weight_files
 from transformer_jax.runtime import sharding
 
 
@@ -19,7 +21,7 @@ def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -
     """The module, its variables and its tokenizer (None if it has none).
 
     Args:
-        path: A run, a run's checkpoints, a model folder, or a Hugging Face name or folder.
+        path: A run, a run's checkpoints, a model folder, or a Hugging Face folder, `NAME` or `NAME@REVISION`.
         step: A run's checkpoint to take, in place of its best model.
         mesh: Splits the weights over these devices, as `shardings` says.
     """
@@ -32,13 +34,16 @@ def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -
 def load_bundle(
     path: PathLike, step: int | None = None, mesh: Mesh | None = None, source_prefix: str | None = None
 ) -> Bundle:
-    bundle = read_bundle(path, step).with_source_prefix(source_prefix)
+    bundle = read_bundle(path, step, inference_only=True).with_source_prefix(source_prefix)
     placement = None if mesh is None else sharding.shardings(bundle.variables, mesh)
     return bundle._replace(variables=jax.device_put(bundle.variables, placement))
 
 
-def read_bundle(path: PathLike, step: int | None = None) -> Bundle:
-    """As `load`, with the decoding defaults, and with the weights left on the host."""
+def read_bundle(path: PathLike, step: int | None = None, inference_only: bool = False) -> Bundle:
+    """As `load`, with the decoding defaults, and with the weights left on the host.
+
+    `inference_only` spares the warning of imported settings that act only in training.
+    """
     name, folder = os.fspath(path), Path(path).expanduser()
     if "://" not in name:
         if folder.is_file():
@@ -46,9 +51,15 @@ def read_bundle(path: PathLike, step: int | None = None) -> Bundle:
         if (folder / CONFIG).exists() or not folder.exists():
             if step is not None and folder.exists():
                 raise InputError(f"{name} is a model, which has no steps; give a run folder")
-            return read_model_folder(folder) if is_model_folder(folder) else import_model(name)
+            bundle = read_model_folder(folder) if is_model_folder(folder) else import_model(name, inference_only)
+            if step is not None:
+                warnings.warn(f"step is ignored: {name} has no steps; NAME@REVISION picks a version", stacklevel=2)
+            return bundle
         if (folder / "model" / CONFIG).exists() and step is None:
             return read_model_folder(folder / "model")
+        refuse_adapter(folder, name)
+        if weight_files(folder):
+            raise InputError(f"{name} has weights but no {CONFIG}, which describes the model; put that beside them")
     from transformer_jax.checkpoints import run_checkpoints  # Orbax is slow to import.
 
     return run_checkpoints.read_model(name if "://" in name else folder, step)

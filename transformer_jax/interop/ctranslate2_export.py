@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.data.tokenizers.learned import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.files import new_folder
 from transformer_jax.interop.expressible import faults_of, refuse
@@ -17,6 +18,7 @@ from transformer_jax.model.embeddings import sines_first, sinusoidal_positions
 from transformer_jax.model.transformer import Transformer
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
+_NEVER = -1e4  # A bias that no logit makes up for, and that float16 can hold.
 _CARRIED = (
     "src_vocab_size", "tgt_vocab_size", "d_model", "num_heads", "num_kv_heads", "d_head", "d_ff", "num_encoder_layers",
     "num_decoder_layers", "max_len", "relative_buckets", "relative_max_distance", "rotary_base", "scale_embeddings",
@@ -41,6 +43,10 @@ def export_ctranslate2(bundle: Bundle, path: Path) -> None:
     # It can leave out the final norm of pre-norm layers, but not add one after post-norm layers.
     refuse("CTranslate2", faults_of(config, (*_CARRIED, "final_norm") if config.pre_norm else _CARRIED, _CHOICES))
     weights = with_own_tables(config, with_every_head(config, by_path(bundle.variables)))
+    # The format has no list of forbidden ids. Our own models learn to avoid theirs, and so can keep their scores.
+    if tokenizer.unused_ids and (bundle.decoding.renormalize or not isinstance(tokenizer, Tokenizer)):
+        forbidden = np.isin(np.arange(config.tgt_vocab_size), tokenizer.unused_ids)
+        weights["output/bias"] = np.where(forbidden, _NEVER, weights.get("output/bias", 0)).astype(np.float32)
     spec = _empty_spec(config)
     _fill_stack(spec.encoder, spec.encoder.embeddings[0], "encoder", "src_embedding", config, weights)
     _fill_stack(spec.decoder, spec.decoder.embeddings, "decoder", "tgt_embedding", config, weights)

@@ -3,6 +3,7 @@
 A map takes each of their keys to our field, or to our field and the value that a missing key has.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from transformer_jax.errors import InputError
@@ -14,6 +15,27 @@ _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_fast": "gelu_tanh", "silu": "silu", "swish": "silu",
 }  # fmt: skip
+# Any family's: records of its origin, matters of speed and of what is returned, and settings of heads and pipelines.
+_HARMLESS = (
+    "model_type", "architectures", "torch_dtype", "dtype", "name_or_path", "finetuning_task", "tokenizer_class",
+    "is_encoder_decoder", "initializer_range", "gradient_checkpointing", "chunk_size_feed_forward", "torchscript",
+    "use_bfloat16", "tf_legacy_loss", "attn_implementation", "return_dict", "output_past", "id2label", "label2id",
+    "num_labels", "problem_type", "classifier_dropout", "sep_token_id", "task_specific_params", "tie_word_embeddings",
+)  # fmt: skip
+_HARMLESS_WHEN_OFF = ("pruned_heads", "tie_encoder_decoder", "add_cross_attention", "is_decoder")
+
+
+def unknown_settings(saved: dict, known: Collection[str]) -> dict[str, str]:
+    """The settings that are neither `known` nor harmless in every family, each with what becomes of it."""
+    unknown = {
+        key: "ignored"
+        for key, value in saved.items()
+        if not (key in known or key in _HARMLESS or key.startswith("_") or (key in _HARMLESS_WHEN_OFF and not value))
+    }
+    # Their pipelines put it before each source.
+    if unknown.pop("prefix", None) and str(saved["prefix"]).strip():
+        unknown["prefix"] = "it is added only if you give it as the source prefix"
+    return unknown
 
 
 def fields_of(settings: Settings) -> dict[str, str]:

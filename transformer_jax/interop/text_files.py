@@ -3,9 +3,9 @@
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.learned import FILE_NAME, Tokenizer
-from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.interop import tokenizer_json
+from transformer_jax.interop.generation_export import for_transformers
 
 Files = dict[str, bytes | dict]  # By name. A dict is JSON, and that of `config.json` joins the family's settings.
 
@@ -26,9 +26,10 @@ def of_encoder_decoder(bundle: Bundle) -> Files:
     generation = {"max_length": 1 + longest, "min_length": 1 + options.min_length}
     if tokenizer.forced_ids:
         generation["forced_bos_token_id"] = tokenizer.forced_ids[0]
+    generation |= for_transformers(options, tokenizer, config.tgt_vocab_size, has_prompt=False)
     return files | {
         "config.json": {"is_encoder_decoder": True, **ids},
-        "generation_config.json": ids | generation | _search(options, tokenizer, config.tgt_vocab_size),
+        "generation_config.json": ids | generation,
         "tokenizer_config.json": _tokenizer_settings(tokenizer, files, config.max_len),
     }
 
@@ -41,11 +42,12 @@ def of_language_model(bundle: Bundle) -> Files:
     ids = _special_ids(tokenizer, start="bos_token_id")
     longest = min(options.max_length or _DEFAULT_NEW_TOKENS, config.max_len)
     generation = {"max_new_tokens": longest, "min_new_tokens": options.min_length}
+    generation |= for_transformers(options, tokenizer, config.tgt_vocab_size, has_prompt=True)
     [start] = tokenizer.pieces([tokenizer.start_id])
     settings = {"bos_token": start, "padding_side": "left"}
     return files | {
         "config.json": ids,
-        "generation_config.json": ids | generation | _search(options, tokenizer, config.tgt_vocab_size),
+        "generation_config.json": ids | generation,
         "tokenizer_config.json": _tokenizer_settings(tokenizer, files, config.max_len) | settings,
     }
 
@@ -82,21 +84,6 @@ def vocabulary(tokenizer: BaseTokenizer, size: int) -> list[str]:
 
 def _special_ids(tokenizer: BaseTokenizer, start: str) -> dict:
     return {"pad_token_id": tokenizer.pad_id, "eos_token_id": tokenizer.eos_id, start: tokenizer.start_id}
-
-
-def _search(options: DecodingOptions, tokenizer: BaseTokenizer, rows: int) -> dict:
-    settings = {
-        "num_beams": 1 if options.samples else options.beam_size,
-        "repetition_penalty": options.repetition_penalty,
-        "no_repeat_ngram_size": options.no_repeat_ngram,
-        "suppress_tokens": [*tokenizer.unused_ids, *range(tokenizer.vocab_size, rows)] or None,
-    }
-    if options.samples:
-        settings |= {"do_sample": True, "temperature": options.temperature}
-        settings |= {"top_k": options.top_k or 0, "top_p": options.top_p}
-    elif options.beam_size > 1:
-        settings |= {"length_penalty": options.length_penalty, "early_stopping": True}
-    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _tokenizer_settings(tokenizer: BaseTokenizer, files: Files, max_len: int) -> dict:

@@ -29,6 +29,12 @@ SETTINGS: Settings = {
     "activation_function": ("activation", "gelu"),
     "scale_embedding": ("scale_embeddings", False),
 }
+_DROPOUTS = ("activation_dropout", "encoder_layerdrop", "decoder_layerdrop")
+# Left by early versions of transformers, which now goes by the family and the tensors, as we do.
+_OBSOLETE = (
+    "add_bias_logits", "normalize_embedding", "static_position_embeddings", "extra_pos_embeddings", "classif_dropout",
+    "do_blenderbot_90_layernorm", "num_hidden_layers",
+)  # fmt: skip
 _EMBEDDING = {"tokens": "embed_tokens", "positions": "embed_positions", "norm": "layernorm_embedding"}
 _ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
 _LAYER = {
@@ -95,8 +101,10 @@ FAMILY = Family(
     names=NAMES,
     read=_read,
     prefix="model.",
-    skipped=TIED_COPIES,
+    skipped=(*TIED_COPIES, r"(en|de)coder\.version"),
     only={"normalize_before": False, "add_final_layer_norm": False},
+    known=("decoder_vocab_size", "share_encoder_decoder_embeddings", "init_std", *_DROPOUTS, *_OBSOLETE),
+    unlike_in_training=lambda settings: {key: "ignored" for key in _DROPOUTS if settings.get(key)},
     models=(Transformer,),
     blocks=BLOCKS,
     carried=("share_embeddings", "tie_output", "output_bias", "padding_idx"),

@@ -19,7 +19,18 @@ ENCODER_SETTINGS: Settings = {
     "layer_norm_eps": ("norm_epsilon", 1e-12),
     "hidden_act": ("activation", "gelu"),
 }
-SETTINGS: Settings = {**ENCODER_SETTINGS, "vocab_size": "src_vocab_size", "max_position_embeddings": "max_len"}
+SETTINGS: Settings = {
+    **ENCODER_SETTINGS,
+    "vocab_size": "src_vocab_size",
+    "max_position_embeddings": "max_len",
+    "hidden_dropout_prob": ("dropout", 0.1),
+    "attention_probs_dropout_prob": ("attention_dropout", 0.1),
+}
+# Left by Google's own checkpoints; transformers reads none of them.
+_OBSOLETE = (
+    "directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers", "pooler_size_per_head",
+    "pooler_type",
+)  # fmt: skip
 _LAYER = {
     "self_attention/query": "attention.self.query",
     "self_attention/key": "attention.self.key",
@@ -61,6 +72,7 @@ FAMILY = Family(
     prefix="bert.",
     skipped=(r"cls\..*", r"embeddings\.position_ids"),
     only={"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
+    known=("type_vocab_size", *_OBSOLETE),
     models=(Bert,),
     blocks=BLOCKS,
     carried=UNREAD_BY_ENCODERS,

@@ -48,6 +48,8 @@ class Family:
         prefix: What a tensor's name has before it in a model with a head, and lacks in a bare one.
         skipped: Patterns for the only tensors that may go unused: copies of tied tables, buffers, pre-training heads.
         only: Their settings that we support only at this value.
+        known: Their other settings that are read, or that change nothing in the model. Any more get a warning.
+        unlike_in_training: Of their settings, those that our training does not follow, each with how it differs.
         models: The classes that can be exported as it. A subclass may compute anything, so it does not count.
         blocks: Our options that must have this value, or one of a tuple of them.
         carried: Our options, beside those in `settings`, that `write` expresses or that the model does not read.
@@ -63,6 +65,8 @@ class Family:
     prefix: str = ""
     skipped: tuple[str, ...] = ()
     only: dict[str, Any] = dataclasses.field(default_factory=dict)
+    known: tuple[str, ...] = ()
+    unlike_in_training: Callable[[dict], dict[str, str]] = lambda settings: {}
     models: tuple[type, ...]
     blocks: dict[str, Any]
     carried: tuple[str, ...]

@@ -25,6 +25,9 @@ SETTINGS: Settings = {
     "activation_function": ("activation", "gelu_new"),
     "scale_attn_weights": ("scale_attention", True),
 }
+_OF_OTHER_HEADS = (
+    "summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout",
+)  # fmt: skip
 _LAYER = {
     "self_attention_norm": "ln_1",
     "self_attention/query": "attn.c_attn",
@@ -56,6 +59,11 @@ def _read(saved: Saved) -> tuple[Gpt2, Tensors]:
     return Gpt2(to_config(settings, SETTINGS, **BLOCKS), start_token=start_token), _turned(saved.tensors)
 
 
+def _unlike_in_training(settings: dict) -> dict[str, str]:
+    rate = settings.get("resid_pdrop", 0.1)
+    return {} if settings.get("embd_pdrop", rate) == rate else {"embd_pdrop": "the embeddings get resid_pdrop"}
+
+
 def _write(model: LanguageModel, weights: Tensors) -> tuple[dict, Tensors]:
     settings = {"architectures": ["GPT2LMHeadModel"], "embd_pdrop": model.config.dropout}
     return settings, _turned(to_tensors(without_scales(model.architecture, weights, tied=True), NAMES))
@@ -69,6 +77,8 @@ FAMILY = Family(
     prefix="transformer.",
     skipped=(r"h\.\d+\.attn\.(masked_)?bias", r"lm_head\.weight"),
     only={"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False, "tie_word_embeddings": True},
+    known=("embd_pdrop", "n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn", *_OF_OTHER_HEADS),
+    unlike_in_training=_unlike_in_training,
     models=(LanguageModel, Gpt2),
     blocks=BLOCKS | {"tie_output": True, "output_bias": False},
     carried=("scale_embeddings", "scale_output", "padding_idx", *UNREAD_BY_DECODERS),

@@ -11,6 +11,10 @@ from transformer_jax.interop.settings import Settings, our_activation, their_act
 from transformer_jax.model.transformer import Transformer
 
 _MAX_LEN = 5000  # Relative positions have no limit of their own.
+_INNER_DROPOUT = (
+    "there is none inside feed-forward blocks or after final norms, "
+    "and none on attention weights unless you set model.attention_dropout"
+)
 BLOCKS: dict[str, Any] = {
     "positions": "relative", "norm": "rms", "pre_norm": True, "use_bias": False, "scale_attention": False,
     "scale_embeddings": False, "share_embeddings": True, "output_bias": False,
@@ -54,6 +58,7 @@ NAMES = {
 def _read(saved: Saved) -> tuple[Transformer, Tensors]:
     saved, settings = saved.with_shared_table(), saved.settings
     projection = settings.get("feed_forward_proj", "relu")
+    activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
     # transformers 5 writes tie_word_embeddings=true whatever the model is, so the tensors decide.
     declared_tied = settings.get("tie_word_embeddings", True)
     config = to_config(
@@ -61,8 +66,8 @@ def _read(saved: Saved) -> tuple[Transformer, Tensors]:
         SETTINGS,
         **BLOCKS,
         max_len=_MAX_LEN,
-        activation=our_activation("gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")),
-        gated=projection.startswith("gated-"),
+        activation=our_activation(settings.get("dense_act_fn") or activation),
+        gated=settings.get("is_gated_act", projection.startswith("gated-")),
         tie_output=declared_tied and saved.is_copy("lm_head.weight", "shared.weight"),
         scale_output=settings.get("scale_decoder_outputs", declared_tied),
     )
@@ -93,6 +98,11 @@ FAMILY = Family(
     names=NAMES,
     read=_read,
     skipped=(*TIED_COPIES, r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"),
+    known=(
+        *("feed_forward_proj", "dense_act_fn", "is_gated_act", "scale_decoder_outputs"),
+        *("initializer_factor", "n_positions"),
+    ),
+    unlike_in_training=lambda settings: {"dropout_rate": _INNER_DROPOUT} if settings.get("dropout_rate") else {},
     models=(Transformer,),
     blocks=BLOCKS,
     carried=("max_len", "activation", "gated", "tie_output", "scale_output", "padding_idx"),

@@ -75,6 +75,7 @@ FAMILY = Family(
     prefix="vit.",
     skipped=(r"pooler\..*",),
     only={"qkv_bias": True},
+    known=("image_size", "patch_size", "num_channels", "encoder_stride", "pooler_act", "pooler_output_size"),
     models=(Vit,),
     blocks=BLOCKS,
     carried=("max_len", *UNREAD_BY_ENCODERS),

@@ -1,0 +1,73 @@
+"""A real summariser against transformers, each with the model's own generation defaults, in float32.
+
+An article is as many consecutive lines of a news text as make 200 tokens; the articles are spread over the file.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from measuring import in_own_process, print_table
+
+ARTICLE_TOKENS = 200
+
+
+def make_articles(name, path, count):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    lines, articles = path.read_text(encoding="utf-8").split("\n"), []
+    for number in range(count):
+        article = ""
+        for line in lines[number * len(lines) // count :]:
+            article = f"{article} {line}".strip()
+            if len(tokenizer(article).input_ids) >= ARTICLE_TOKENS:
+                break
+        articles.append(article)
+    return articles
+
+
+def with_transformers(name, articles):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model, results = transformers.AutoModelForSeq2SeqLM.from_pretrained(name), []
+    for article in articles:
+        inputs = tokenizer(article, return_tensors="pt")
+        found = model.generate(**inputs, return_dict_in_generate=True, output_scores=True)
+        ids = found.sequences[0, 1:].tolist()
+        text, score = tokenizer.decode(ids, skip_special_tokens=True), found.sequences_scores.item()
+        results.append({"source_tokens": inputs.input_ids.shape[1], "ids": ids, "text": text, "score": score})
+    return results
+
+
+def with_ours(name, articles):
+    import transformer_jax as tj
+
+    return tj.Translator.load(name, precision="float32").search(articles)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="news, with one sentence a line")
+    parser.add_argument("--model", default="facebook/bart-large-cnn")
+    parser.add_argument("--articles", type=int, default=10)
+    parser.add_argument("--store", type=Path, help="a JSON file that keeps transformers' outputs for the next run")
+    arguments = parser.parse_args()
+
+    articles = in_own_process(make_articles, arguments.model, arguments.text, arguments.articles)
+    task, store = [arguments.model, articles], arguments.store
+    stored = json.loads(store.read_text()) if store and store.exists() else {}
+    theirs = stored["outputs"] if stored.get("task") == task else in_own_process(with_transformers, *task)
+    if store:
+        store.write_text(json.dumps({"task": task, "outputs": theirs}))
+    rows = [
+        (b["source_tokens"], len(b["ids"]), a.text == b["text"], a.ids == b["ids"], f"{abs(a.score - b['score']):.0e}")
+        for a, b in zip(in_own_process(with_ours, *task), theirs, strict=True)
+    ]
+    print_table(["Article's tokens", "Summary's tokens", "Same text", "Same ids", "Difference in score"], rows)
+    print(f"{sum(row[2] for row in rows)} of {len(rows)} texts are equal")
+
+
+if __name__ == "__main__":
+    main()

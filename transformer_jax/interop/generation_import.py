@@ -1,0 +1,123 @@
+"""From transformers' generation settings to our special ids and decoding defaults."""
+
+from typing import Any
+
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.errors import InputError
+
+_SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
+# In the tables, each setting has the value that transformers gives it when it is unset.
+_SEARCH: dict[str, Any] = {
+    "num_beams": 1, "length_penalty": 1.0, "early_stopping": False, "max_length": 20, "max_new_tokens": None,
+    "min_length": 0, "min_new_tokens": None, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "do_sample": False,
+    "temperature": 1.0, "top_k": 50, "top_p": 1.0, "renormalize_logits": False, "forced_eos_token_id": None,
+    "forced_bos_token_id": None, "bad_words_ids": None, "suppress_tokens": None,
+}  # fmt: skip
+_REFUSED: dict[str, Any] = {
+    "num_beam_groups": 1, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1.0, "typical_p": 1.0,
+    "min_p": None, "penalty_alpha": None, "sequence_bias": None, "begin_suppress_tokens": None,
+    "forced_decoder_ids": None, "exponential_decay_length_penalty": None,
+}  # fmt: skip
+_LACKING_IN_SAMPLING: dict[str, Any] = {"epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": None}
+_LACKING: dict[str, Any] = {
+    "num_return_sequences": 1, "guidance_scale": 1, "token_healing": False, "remove_invalid_values": False,
+    **_LACKING_IN_SAMPLING,
+}  # fmt: skip
+# They change the speed, or what comes back beside the text. The last acts only on groups of beams, which are refused.
+_HARMLESS = (
+    "transformers_version", "use_cache", "cache_implementation", "cache_config", "max_cache_len", "low_memory",
+    "compile_config", "disable_compile", "prefill_chunk_size", "continuous_batching_config", "return_legacy_cache",
+    "output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate",
+    "is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold",
+    "assistant_early_exit", "assistant_lookbehind", "target_lookbehind", "prompt_lookup_num_tokens",
+    "max_matching_ngram_size", "diversity_penalty",
+)  # fmt: skip
+_UNSET = _SEARCH | _REFUSED | _LACKING
+# An older `config.json` holds these itself.
+KEYS = frozenset((*_SPECIAL_IDS, *_UNSET, *_HARMLESS, "force_bos_token_to_be_generated"))
+
+
+def special_ids(settings: dict, config: dict) -> dict:
+    settings = {key: config[key] for key in _SPECIAL_IDS if key in config} | settings
+    end, bad_words = _as_list(settings.get("eos_token_id", 0)), settings.get("bad_words_ids", [])
+    if len(end) != 1:
+        raise InputError("more than one eos_token_id is not supported")
+    if any(len(word) > 1 for word in bad_words):
+        raise InputError("bad_words_ids of more than one token are not supported")
+    pad = settings.get("pad_token_id", end[0])
+    return {
+        "pad_id": pad,
+        "start_id": settings.get("decoder_start_token_id", settings.get("bos_token_id", pad)),
+        "eos_id": end[0],
+        "unused_ids": sorted({*settings.get("suppress_tokens", []), *(word[0] for word in bad_words)} - {*end}),
+        "forced_ids": _forced_ids(settings),
+    }
+
+
+def decoding(settings: dict, ids: dict, max_len: int) -> DecodingOptions:
+    """`ids` are the `special_ids`."""
+    given = _UNSET | settings
+    for key, unset in _REFUSED.items():
+        if given[key] != unset:
+            raise InputError(f"the generation setting {key}={given[key]} is not supported")
+    # Their lengths count the decoder's start token, and 20 is the value that they write when none was chosen.
+    longest = given["max_new_tokens"] or (given["max_length"] - 1 if given["max_length"] != 20 else None)
+    shortest = settings.get("min_new_tokens", given["min_length"] - 1)
+    sampling = {}
+    if given["do_sample"]:
+        sampling = {"temperature": given["temperature"], "top_k": given["top_k"] or None}
+        sampling["top_p"] = settings.get("top_p")
+    return DecodingOptions(
+        beam_size=given["num_beams"],
+        length_penalty=given["length_penalty"],
+        length_offset=0.0,
+        early_stopping=given["early_stopping"] is True,
+        exact_stopping=given["early_stopping"] == "never" and given["num_beams"] > 1 and not sampling,
+        min_length=max(shortest, 1 + len(ids["forced_ids"])),
+        max_length=longest and min(longest, max_len),
+        repetition_penalty=given["repetition_penalty"],
+        no_repeat_ngram=given["no_repeat_ngram_size"],
+        renormalize=bool(given["renormalize_logits"]),
+        force_end=_as_list(given["forced_eos_token_id"]) == [ids["eos_id"]],
+        score_forced=False,
+        **sampling,
+    )
+
+
+def not_followed(settings: dict, ids: dict, has_prompt: bool) -> dict[str, str]:
+    """The settings by which our text may differ from theirs, each with the reason."""
+    given, end = _UNSET | settings, ids["eos_id"]
+    lacking = _LACKING.keys() - (() if given["do_sample"] else _LACKING_IN_SAMPLING)
+    reasons = {key: "ignored" for key in settings if key in lacking or not (key in KEYS or key.startswith("_"))}
+    if given["do_sample"]:
+        reasons["num_beams"] = "samples are drawn without beams"
+    if _as_list(given["forced_eos_token_id"]) != [end]:
+        reasons["forced_eos_token_id"] = "only the end token can be forced"
+    if end in settings.get("suppress_tokens", []):
+        reasons["suppress_tokens"] = "the end token stays allowed"
+    if given["num_beams"] == 1:
+        reasons["repetition_penalty"] = "it acts on log-probabilities, not on logits"
+    elif ids["start_id"] == end:
+        reasons["repetition_penalty"] = "it does not count the start token"
+    if has_prompt:
+        reasons |= dict.fromkeys(("repetition_penalty", "no_repeat_ngram_size"), "it does not see the prompt")
+        reasons["forced_bos_token_id"] = "ignored"
+        for limit in ("min", "max"):
+            if f"{limit}_new_tokens" not in settings:
+                reasons[f"{limit}_length"] = "it does not count the prompt"
+    return {key: reason for key, reason in reasons.items() if given.get(key) != _UNSET.get(key)}
+
+
+def overruled(config: dict, settings: dict) -> list[str]:
+    """What `config.json` asks of the search, and `generation_config.json` does not."""
+    return [key for key, value in config.items() if key in _UNSET and value not in (_UNSET[key], settings.get(key))]
+
+
+def _forced_ids(settings: dict) -> list[int]:
+    if "forced_bos_token_id" in settings:
+        return [settings["forced_bos_token_id"]]
+    return [settings["bos_token_id"]] if settings.get("force_bos_token_to_be_generated") else []
+
+
+def _as_list(ids: Any) -> list:
+    return ids if isinstance(ids, list) else [ids]

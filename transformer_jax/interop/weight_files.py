@@ -1,0 +1,76 @@
+"""The files in which transformers keeps weights: safetensors or PyTorch's own, whole or in shards."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from transformer_jax.checkpoints.tensor_files import read_json, read_tensors
+from transformer_jax.errors import InputError
+from transformer_jax.interop.names import Tensors
+
+ADAPTER = "adapter_config.json"
+_SAFE, _PICKLED, _INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
+_PREFERRED = (_SAFE, _SAFE + _INDEX, _PICKLED, _PICKLED + _INDEX)
+SAFE_PATTERNS = ["model*.safetensors", _SAFE + _INDEX]
+PICKLED_PATTERNS = ["pytorch_model*.bin", _PICKLED + _INDEX]
+_SAFE_TORCH = "2.6"  # Before it, a file could run code in spite of `weights_only` (CVE-2025-32434).
+_CONVERT = "with transformers: call from_pretrained on the model and its tokenizer, then save_pretrained on both"
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files to read, of which a shard may be missing. Empty if the folder has no weights."""
+    first = next((folder / name for name in _PREFERRED if (folder / name).exists()), None)
+    if first is None or not first.name.endswith(_INDEX):
+        return [first] if first else []
+    return [folder / Path(shard).name for shard in sorted(set(read_json(first).get("weight_map", {}).values()))]
+
+
+def require_weights(file_names: Collection[str], name: str) -> None:
+    """Refuses a model whose files, going by their names, hold no weights that we can read."""
+    first = next((file for file in _PREFERRED if file in file_names), None)
+    if first is None:
+        raise InputError(f"{name} has neither {_SAFE} nor {_PICKLED}; if it has other weights, convert them {_CONVERT}")
+    if first.startswith(_PICKLED):
+        _torch(name)
+
+
+def read_weights(folder: Path, name: str) -> Tensors:
+    require_weights([path.name for path in folder.iterdir()], name)
+    tensors: Tensors = {}
+    for path in weight_files(folder):
+        tensors |= _read_pickled(path, name) if path.suffix == ".bin" else read_tensors(path)
+    return tensors
+
+
+def refuse_adapter(folder: Path, name: str) -> None:
+    if (folder / ADAPTER).exists():
+        base = read_json(folder / ADAPTER).get("base_model_name_or_path") or "its base model"
+        raise InputError(
+            f"{name} is a PEFT adapter for {base}, not a whole model; "
+            "load it with peft, call merge_and_unload, then save_pretrained on the result and on its tokenizer"
+        )
+
+
+def _torch(name: str) -> Any:
+    try:
+        import torch
+    except ImportError:
+        torch = None  # type: ignore[assignment]
+    if torch is None or torch.__version__ < _SAFE_TORCH:  # Its version compares as a version, not as text.
+        raise InputError(
+            f"{name} has only pickled weights ({_PICKLED}), which need PyTorch: pip install 'torch>={_SAFE_TORCH}', "
+            f"or convert them elsewhere {_CONVERT}"
+        )
+    return torch
+
+
+def _read_pickled(path: Path, name: str) -> Tensors:
+    torch = _torch(name)
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        return {key: tensor.detach().float().numpy() for key, tensor in state.items()}
+    except Exception as error:  # Unpickling can raise anything, and PyTorch's message advises the unsafe way.
+        raise InputError(
+            f"cannot read {path}: it is missing, cut off or damaged, or has other pickled objects than tensors; "
+            f"fetch it again, or if you trust it, convert it {_CONVERT}"
+        ) from error
