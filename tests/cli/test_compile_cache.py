@@ -8,8 +8,8 @@ from transformer_jax.cli import compile_cache, process
 COMPILE_THRICE = """
 import os, pathlib, warnings
 import jax, numpy as np
-from transformer_jax.cli.process import show_warning
-warnings.showwarning = show_warning
+from transformer_jax.cli.app import _warn
+warnings.showwarning = lambda message, *_: _warn(str(message))
 jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and print("hit"))
 for turn in range(3):
     print(jax.jit(lambda x: x + 1)(np.float32(turn)))

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
+from transformer_jax.decoding.chosen_options import chosen_options
 from tests import formulas
 from transformer_jax.decoding.top_k import top_k
 
@@ -237,7 +238,7 @@ def test_a_stored_search_setting_gives_way_to_what_is_asked():
     ids=str,
 )
 def test_an_option_that_the_others_leave_idle_is_named(options):
-    with pytest.warns(UserWarning, match=f"{next(iter(options))} changes no text") as caught:
-        stored = tj.DecodingOptions().changed(**options)
-        stored.changed(max_length=9)
+    with pytest.warns(UserWarning, match=f"{next(iter(options))} has no effect") as caught:
+        stored = chosen_options(tj.DecodingOptions(), options)
+        chosen_options(stored, {"max_length": 9})
     assert len(caught) == 1

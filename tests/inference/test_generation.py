@@ -58,17 +58,18 @@ def test_the_command_writes_a_line_for_each_prompt_whatever_the_batch_size(token
     assert result.ok().out.splitlines() == expected[:2]
 
 
-def test_what_cannot_act_is_refused(tokenizer, tmp_path, command):
+def test_what_cannot_act_gets_a_message(tokenizer, tmp_path, command):
     tj.save(tmp_path / "lm", *language_model(tokenizer))
     tj.save(tmp_path / "translator", *random_model())
     command("translate", tmp_path / "lm").refused("cannot translate", "`generate`")
     command("generate", tmp_path / "translator").refused("Transformer", "`translate`")
     for flags, words in {
-        ("--seed", 1): "--temperature",
-        ("--beam-size", 1, "--length-penalty", 1): "--beam-size above 1",
         ("--beam-size", 2, "--top-k", 3): "cannot be combined",
         ("--batch-size", 0): "at least 1",
         ("--prompt", "A", "--input", "file"): "either",
         ("--prompt", "", "--prompt", "The dog", "--max-length", 40): "line 2: a prompt of",
     }.items():
         command("generate", tmp_path / "lm", *flags).refused(words)
+    idle = ("--seed", 1, "--beam-size", 1, "--length-penalty", 1, "--max-length", 2, "--prompt", "A")
+    said = command("generate", tmp_path / "lm", *idle).ok().err
+    assert "seed has no effect" in said and "length_penalty has no effect" in said

@@ -39,7 +39,7 @@ VALUES = {
     "data.split.valid": 9, "data.max_length_ratio": 1.05, "data.max_length": 9, "data.train.weight": 2,
     "data.train.columns": [2, 1], "data.valid.columns": [2, 1], "data.train.separator": ";",
     "data.valid.separator": ";", "tokenizer.vocab_size": 300, "tokenizer.sample_size": 20,
-    "training.length_multiple": 16, "training.clip_norm": 0.5, "training.freeze": ["*/query"],
+    "training.length_multiple": 28, "training.clip_norm": 0.5, "training.freeze": ["*/query"],
     "training.optimizer": "muon", "decoding.temperature": 0.5, "decoding.top_k": 2, "decoding.top_p": 0.5,
     "mesh.data": 2,
 }  # fmt: skip
@@ -108,6 +108,8 @@ def test_each_key_acts_or_gets_a_message(mode, tiny_config, trained_run, pairs, 
     recorded = starting.find_start(validated(base), starting.Given())[0].record()["config"]
     values, ignored = flatten_dict(validated(recorded).model_dump(), sep="."), []
     for key in (key for key in leaf_keys() if key not in OF_THE_LOOP):
+        if key == "training.balance_weight":
+            traced_loss.cache_clear()  # Its warning comes from tracing.
         value = other_value(key, values.get(key))
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:

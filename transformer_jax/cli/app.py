@@ -11,11 +11,13 @@ from typing import Annotated
 import typer
 
 import transformer_jax
-from transformer_jax.cli import check, convert, download, generate, train, translate
+from transformer_jax.cli import check, compile_cache, convert, download, generate, train, translate
 from transformer_jax.cli.plugins import with_plugins
 from transformer_jax.cli.repeats import WarnsOfRepeats
 from transformer_jax.errors import InputError
 from transformer_jax.progress import console, log
+
+_WARNINGS_KEPT = 1000
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -38,13 +40,15 @@ def _start(
         print(context.get_help())
 
 
-_WARNINGS_KEPT = 1000
-
-
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
         console.print(level + " ".join(record.getMessage().splitlines()))
+
+
+def _warn(text: str) -> None:
+    if not compile_cache.drop_unreadable(text):
+        log.warning("%s", text)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -54,7 +58,7 @@ def run(arguments: Sequence[str]) -> int:
     # Orbax's threads log a traceback for each failure that they also raise.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     # A long input goes in chunks, and each would repeat what is said of the options.
-    warn_once = functools.lru_cache(_WARNINGS_KEPT)(lambda text: log.warning("%s", text))
+    warn_once = functools.lru_cache(_WARNINGS_KEPT)(_warn)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: warn_once(str(message))
         try:

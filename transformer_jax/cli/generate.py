@@ -1,22 +1,18 @@
 """`generate`."""
 
 import dataclasses
-import re
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from typer import Option
 
 from transformer_jax.cli.lines import line_writer
-from transformer_jax.cli.options import ModelPath, Step, with_option_groups
+from transformer_jax.cli.options import KeepSpecialTokens, ModelPath, Step, with_option_groups
 from transformer_jax.cli.translate import Input, Output, input_lines
 from transformer_jax.errors import InputError
 from transformer_jax.inference.stream import chunks_as_they_come
 from transformer_jax.progress import progress_bar
-
-if TYPE_CHECKING:
-    from transformer_jax.decoding.options import DecodingOptions
 
 _CHUNK_LINES = 256
 
@@ -42,20 +38,6 @@ class ContinuationOptions:
     top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None
     seed: Annotated[int | None, Option(help="With a prompt's line number, decides its sample.")] = None
 
-    def over(self, defaults: "DecodingOptions") -> "DecodingOptions":
-        from transformer_jax.decoding.options import idle_options, with_changes
-
-        options = with_changes(defaults, vars(self))
-        for name, need in idle_options(options).items():
-            if getattr(self, name) is not None:
-                flags = re.sub(r"\w+_\w+|temperature", lambda option: _flag(option[0]), need)
-                raise InputError(f"{_flag(name)} changes no text here; it needs {flags}")
-        return options
-
-
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
-
 
 @with_option_groups
 def generate(
@@ -65,6 +47,7 @@ def generate(
     input: Input = None,
     output: Output = None,
     batch_size: Annotated[int | None, Option(help="The most prompts in progress at once. Unset, 32.")] = None,
+    keep_special_tokens: KeepSpecialTokens = False,
     step: Step = None,
     precision: Annotated[
         Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on an accelerator that has it.")
@@ -73,6 +56,7 @@ def generate(
     """Write a language model's continuation of each line of standard input or a file."""
     import jax
 
+    from transformer_jax.decoding.chosen_options import chosen_options
     from transformer_jax.inference.generation import Generator, check_language_model
     from transformer_jax.inference.loading import load_bundle
     from transformer_jax.ops.products import true_precision
@@ -86,7 +70,8 @@ def generate(
         module, variables, tokenizer, defaults = load_bundle(model, step)
         check_language_model(module)
         module = with_precision(module, precision, jax.local_devices()[0])
-        generator = Generator(module, variables, tokenizer, search.over(defaults), batch_size)  # type: ignore[arg-type]
+        options = chosen_options(defaults, vars(search))
+        generator = Generator(module, variables, tokenizer, options, batch_size, keep_special_tokens)  # type: ignore[arg-type]
         chunks = chunks_as_they_come(lines, max(_CHUNK_LINES, batch_size or 0), 0.05 if total is None else None)
         shown, done = bool(output) or not sys.stdout.isatty(), 0
         with true_precision(module.dtype), progress_bar("Generating", total, shown=shown) as update:

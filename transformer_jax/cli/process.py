@@ -4,7 +4,6 @@ import os
 import sys
 
 from transformer_jax.cli import compile_cache
-from transformer_jax.progress import log
 from transformer_jax.runtime.allocator import keep_freed_memory
 
 
@@ -18,9 +17,3 @@ def tune_process() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
-
-
-def show_warning(message: Warning | str, *_: object) -> None:
-    """Stands in for `warnings.showwarning`."""
-    if not compile_cache.drop_unreadable(str(message)):
-        log.warning("%s", message)

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from transformer_jax.decoding.options import DecodingOptions, with_changes
+from transformer_jax.decoding.chosen_options import chosen_options
+from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.search import advance
 from transformer_jax.decoding.state import FREE, Constraints, Hypotheses, SearchState, initial_state
 from transformer_jax.errors import InputError
 
 Cache = TypeVar("Cache")
+
+_WITHOUT_SOURCES = {"max_source_tokens": "the search sees no source"}
 
 
 def beam_search(
@@ -43,7 +46,7 @@ def beam_search(
         first_row: When sampling, the rows draw as those from this one on would in a larger batch.
         **options: Fields of `DecodingOptions`, such as `beam_size`.
     """
-    settings = with_changes(DecodingOptions(), options | {"max_length": max_length})
+    settings = chosen_options(DecodingOptions(), options | {"max_length": max_length}, _WITHOUT_SOURCES)
     if settings.mbr:
         raise InputError("mbr compares texts, so it needs a Translator")
     batch, beams = len(start_tokens), settings.width

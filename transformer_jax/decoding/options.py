@@ -2,15 +2,13 @@
 
 import dataclasses
 import math
-import warnings
 from typing import Any
 
 from transformer_jax.errors import InputError
 
 MAX_BEAM_SIZE = 1024
-_SAMPLING = ("temperature", "top_k", "top_p")
+SAMPLING = ("temperature", "top_k", "top_p")
 _SWITCHES = ("early_stopping", "renormalize", "force_end", "score_forced")
-_RANKING = ("length_penalty", "length_offset", "renormalize", "score_forced")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,7 +78,7 @@ class DecodingOptions:
 
     @property
     def samples(self) -> bool:
-        return any(getattr(self, name) is not None for name in _SAMPLING)
+        return any(getattr(self, name) is not None for name in SAMPLING)
 
     @property
     def candidates(self) -> int:
@@ -93,43 +91,22 @@ class DecodingOptions:
         return self.candidates if self.samples else max(self.beam_size, self.mbr)
 
     def changed(self, **changes: Any) -> "DecodingOptions":
-        """These options, with what a caller asked for in place of the defaults."""
-        options = with_changes(self, changes)
-        for name, need in idle_options(options).items():
-            if getattr(options, name) != getattr(self, name):
-                warnings.warn(f"{name} changes no text here; it needs {need}", stacklevel=2)
+        """These options, with what a caller asked for in place of the defaults. One that contradicts it gives way."""
+        known = [field.name for field in dataclasses.fields(self)]
+        if unknown := [name for name in changes if name not in known]:
+            raise InputError(f"unknown decoding option {unknown[0]}; the options are {', '.join(known)}")
+        changes = {name: value for name, value in changes.items() if value is not None}
+        implied: dict[str, Any] = {}
+        if isinstance(changes.get("n_best"), int):
+            implied["beam_size"] = max(self.beam_size, changes["n_best"])
+        # transformers' early_stopping="never" is stored as exact stopping, and their beam of one is still greedy.
+        is_greedy = changes.get("beam_size") == 1 and not self.early_stopping
+        if is_greedy or changes.keys() & {*SAMPLING, "early_stopping"}:
+            implied["exact_stopping"] = False
+        options = dataclasses.replace(self, **implied | changes)
+        if options.samples and changes.get("beam_size", 1) > 1:
+            raise InputError("beam_size cannot be combined with sampling (temperature, top_k, top_p); use n_best")
         return options
-
-
-def with_changes(defaults: DecodingOptions, changes: dict[str, Any]) -> DecodingOptions:
-    """`changed`, with no warning of idle options. A default that contradicts a change gives way."""
-    known = [field.name for field in dataclasses.fields(defaults)]
-    if unknown := [name for name in changes if name not in known]:
-        raise InputError(f"unknown decoding option {unknown[0]}; the options are {', '.join(known)}")
-    changes = {name: value for name, value in changes.items() if value is not None}
-    implied: dict[str, Any] = {}
-    if isinstance(changes.get("n_best"), int):
-        implied["beam_size"] = max(defaults.beam_size, changes["n_best"])
-    # transformers' early_stopping="never" is stored as exact stopping, and their beam of one is greedy all the same.
-    is_greedy = changes.get("beam_size") == 1 and not defaults.early_stopping
-    if is_greedy or changes.keys() & {*_SAMPLING, "early_stopping"}:
-        implied["exact_stopping"] = False
-    options = dataclasses.replace(defaults, **implied | changes)
-    if options.samples and changes.get("beam_size", 1) > 1:
-        raise InputError("beam_size cannot be combined with sampling (temperature, top_k, top_p); use n_best")
-    return options
-
-
-def idle_options(options: DecodingOptions) -> dict[str, str]:
-    """The options that cannot change the text, given the others, each with what it needs."""
-    idle = {} if options.samples else {"seed": "sampling (temperature, top_k or top_p)"}
-    if options.samples or options.width == 1 or options.exact_stopping:
-        idle["early_stopping"] = "a beam_size above 1, without exact_stopping"
-    if options.length_penalty == 0:
-        idle["length_offset"] = "a length_penalty other than 0"
-    if options.width == 1 and not options.exact_stopping:
-        idle |= dict.fromkeys(_RANKING, "hypotheses to rank, as with a beam_size above 1")
-    return idle
 
 
 def defaults_of(tokenizer: object) -> DecodingOptions:

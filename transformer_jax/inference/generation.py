@@ -16,7 +16,7 @@ from transformer_jax.decoding.beam_search import beam_search
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
-from transformer_jax.inference.chosen_options import chosen_options
+from transformer_jax.decoding.chosen_options import chosen_options, idle_options
 from transformer_jax.inference.probes import require_cached_decoding
 from transformer_jax.inference.text_checks import check_input, check_output, check_special_tokens_to_keep
 from transformer_jax.model.transformer import Transformer
@@ -88,7 +88,9 @@ class Generator:
         self._max_length = options.max_length or MAX_LENGTH
         banned = (*tokenizer.unused_ids, *range(tokenizer.vocab_size, config.tgt_vocab_size))
         settings = {"max_length": self._max_length, "eos_id": tokenizer.eos_id, "banned_ids": banned}
-        self._settings = tuple((vars(options) | settings | ({"beam_size": 1} if options.samples else {})).items())
+        idle = {*idle_options(options), *_FOR_TRANSLATION, *["beam_size"] * options.samples}
+        active = {name: value for name, value in vars(options).items() if name not in idle}
+        self._settings = tuple((active | settings).items())
 
     def __call__(self, prompts: Iterable[str], first_line: int = 1) -> list[str]:
         prompts, max_len = as_texts(prompts, "prompts"), self._model.config.max_len

@@ -22,7 +22,7 @@ from transformer_jax.decoding.slots import Request, SlotDecoder
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
-from transformer_jax.inference.chosen_options import chosen_options
+from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.inference.forced_scoring import token_scores
 from transformer_jax.inference.glossary import Glossary, Term
 from transformer_jax.inference.loading import load_bundle

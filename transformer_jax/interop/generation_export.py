@@ -5,7 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.decoding.options import DecodingOptions, idle_options
+from transformer_jax.decoding.chosen_options import idle_options
+from transformer_jax.decoding.options import DecodingOptions
 
 _CARRIED_BY_BOTH = (
     "beam_size", "length_penalty", "min_length", "max_length", "no_repeat_ngram", "temperature", "top_k", "top_p",

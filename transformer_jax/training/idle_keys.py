@@ -32,7 +32,7 @@ def warn_of_idle_keys(asked: RunConfig, start: Start, given: Given) -> None:
             if is_idle:
                 _warn([key for key in changed if any(_matches(key, own) for own in keys.split())], reason)
     for name, value in dataclasses.asdict(start.bundle.model.config).items():
-        if values.get(f"model.{name}", value) != value and not start.checkpoint:
+        if values.get(f"model.{name}", value) not in (value, start.stored_settings.get(f"model.{name}", value)):
             cause = "the tokenizer" if "vocab" in name else f"the class {type(start.bundle.model).__name__}"
             _warn([f"model.{name}"], f"{cause} makes it {value}")
 
