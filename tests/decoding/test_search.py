@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.decoding.chosen_options import chosen_options
 from tests import formulas
+from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.top_k import top_k
 
 EOS, A, B, C = range(4)

@@ -25,7 +25,7 @@ def test_it_translates_as_transformers_does_and_refuses_only_the_spare_token(pee
         translator = tj.Translator.load(tmp_path / folder)
         with pytest.warns(UserWarning, match="length cap"):
             assert translator.search(["The dog sees a cat."], max_length=6)[0].ids == expected[0, 1:].tolist()
-        with pytest.raises(tj.InputError, match="line 2: the source has .<mask>., past the model.s vocabulary of 400"):
+        with pytest.raises(tj.InputError, match=r"line 2: the source has .<mask>., past the model.s vocabulary of 400"):
             translator.translate(["A dog.", "A <mask>."])
         for target in ("Ein <mask>.", [5, 400]):
             with pytest.raises(tj.InputError, match="vocabulary of 400"):

@@ -58,7 +58,8 @@ def from_newest_sound(directory: str, use: Callable[[int | None], Result]) -> tu
 
     Also returns the fault of each later step. With several hosts, all must call it, and all take the same step.
     """
-    steps, faults = saved_steps(directory), {}
+    steps = saved_steps(directory)
+    faults: dict[int, str] = {}
     if any(other != steps for other in hosts.from_each(steps)):
         raise InputError(f"the processes see different checkpoints in {directory}; all must share that folder")
     for step in reversed(steps):

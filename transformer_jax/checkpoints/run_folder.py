@@ -144,5 +144,5 @@ def _together() -> Iterator[None]:
         yield
     except OSError as error:
         failure = error
-    if reason := hosts.any_reason(failure and str(failure)):
+    if reason := hosts.any_reason(str(failure) if failure else None):
         raise failure or OSError(f"cannot write to the run: {reason}")

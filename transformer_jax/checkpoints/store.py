@@ -161,7 +161,7 @@ class Checkpoint:
                 yield
         except Exception as error:  # Orbax and TensorStore report damage with many types, the base one too.
             failure = error
-        if reason := hosts.any_reason(failure and _first_line(failure)):
+        if reason := hosts.any_reason(_first_line(failure) if failure else None):
             if hosts.largest(
                 isinstance(failure, MemoryError | PermissionError) or bool(_NOT_THE_FILES_FAULT.search(reason))
             ):

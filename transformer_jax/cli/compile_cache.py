@@ -35,7 +35,7 @@ def drop_unreadable(warning: str) -> bool:
         return False
     import jax
 
-    entries = list(Path(jax.config.jax_compilation_cache_dir).glob(f"{glob.escape(found[1])}-*-cache"))
+    entries = list(Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"{glob.escape(found[1])}-*-cache"))
     try:
         for path in entries:
             path.unlink(missing_ok=True)

@@ -29,7 +29,7 @@ def read_settings(path: str | None, overrides: Sequence[str] = ()) -> dict:
     """From a command line. With no path, the overrides are the whole config if they name a corpus or a task, and
     otherwise change the demo."""
     stands_alone = any(text.startswith(("data.train", "data=", "task=")) for text in overrides)
-    values = {}
+    values: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not (equals and key):

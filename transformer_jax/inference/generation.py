@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 from transformer_jax.data.tokenizers.arguments import as_switch, as_texts, as_whole_number
 from transformer_jax.data.tokenizers.base import BaseTokenizer, pad
 from transformer_jax.decoding.beam_search import beam_search
+from transformer_jax.decoding.chosen_options import chosen_options, idle_options
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
-from transformer_jax.decoding.chosen_options import chosen_options, idle_options
 from transformer_jax.inference.probes import require_cached_decoding
 from transformer_jax.inference.text_checks import check_input, check_output, check_special_tokens_to_keep
 from transformer_jax.model.transformer import Transformer

@@ -16,13 +16,13 @@ from transformer_jax.checkpoints.description import check_tokenizer
 from transformer_jax.data.tokenizers.arguments import as_switch, as_texts, as_whole_number, each, texts_or_ids
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.spelling import name_lines
+from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.decoding.slot_steps import Program
 from transformer_jax.decoding.slots import Request, SlotDecoder
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
-from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.inference.forced_scoring import token_scores
 from transformer_jax.inference.glossary import Glossary, Term
 from transformer_jax.inference.loading import load_bundle
@@ -202,7 +202,7 @@ class Translator:
             results[request.index], own = found, needed[request.index]
             if not all(term.is_in(one.text) for term in own for one in found):
                 again += with_terms(request, terms.constraints(own, found[0].ids), settings, self._max_len, first_line)
-        forced = collections.defaultdict(list)
+        forced: dict[int, list[Translation]] = collections.defaultdict(list)
         for request, found in self._run(decoder, again, settings, keep, first_line):
             forced[request.index] += found
         for index, found in forced.items():

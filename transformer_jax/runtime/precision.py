@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from transformer_jax.errors import InputError
-from transformer_jax.model.transformer import Transformer
 from transformer_jax.runtime.devices import is_ampere_or_later
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -61,6 +60,6 @@ def dtype_in_use(model: Any, path: tuple) -> DTypeLike | None:
     return dtype if dtype is not None and jnp.dtype(dtype).itemsize == 2 else None
 
 
-def rounded_weights(model: Transformer, params: dict) -> dict:
+def rounded_weights(model: Any, params: dict) -> dict:
     """For inference, where every decoding step would otherwise read float32 weights and round them again."""
     return jax.tree.map_with_path(lambda path, weight: jnp.asarray(weight, dtype_in_use(model, path)), params)
