@@ -54,8 +54,9 @@ def test_input_past_each_limit_is_refused(trained_run, tmp_path):
     with (tmp_path / "endless/config.json").open("wb") as file:
         file.truncate(4 * 10**9)
     cases["larger than 16,000,000 bytes"] = ["translate", "endless"]
-    (tmp_path / "line.tsv.gz").write_bytes(gzip.compress(b"a" * 10**7) * 400)
-    cases["line 1: longer than 1,000,000 bytes"] = ["train", "data.train=line.tsv.gz"]
+    for count, words in ((20, "line 1: longer than 1,000,000 bytes"), (400, "inflates to over 256,000,000 bytes")):
+        (tmp_path / f"{count}.tsv.gz").write_bytes(gzip.compress(b"a" * 10**7) * count)
+        cases[words] = ["train", f"data.train={count}.tsv.gz"]
 
     commands = json.dumps([[*map(str, arguments)] for arguments in cases.values()])
     done = subprocess.run([sys.executable, "-c", CAPPED], input=commands, cwd=tmp_path, capture_output=True, text=True)

@@ -91,7 +91,7 @@ def _known(kind: str) -> dict[str, Any]:
 
 
 def _is_ours(part: Any) -> bool:
-    return getattr(part, "__module__", "").startswith("transformer_jax.")
+    return str(getattr(part, "__module__", "")).startswith("transformer_jax.")
 
 
 def _title(part: Any) -> str:

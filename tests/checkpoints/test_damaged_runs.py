@@ -43,9 +43,16 @@ def test_a_run_sets_damaged_steps_aside_and_ends_as_if_nothing_had_happened(run,
 
     strings = steps / "6/run/_strings.json"
     strings.write_text(strings.read_text().replace('"relu"', '"gelu"'))
-    assert "Resuming from step 4" in command("train", tiny_config, OFTEN, "checkpoint.keep=1").ok().err
+    assert "Resuming from step 4" in command("train", run, "checkpoint.keep=1").ok().err
     assert sorted(path.name for path in steps.iterdir()) == ["6", "damaged-4", "damaged-6", "damaged-6-2"]
     assert [damage.contents(steps / f"damaged-{name}") for name in "46"] == damaged
+
+
+@pytest.mark.parametrize("harm", [damage.cut, lambda path: path.write_text(path.read_text().replace("init_", "x"))])
+def test_damage_to_an_older_step_blocks_nothing(run, tiny_config, command, harm):
+    harm(run / "checkpoints/4/_CHECKPOINT_METADATA")
+    assert "Resuming from step 6" in command("train", tiny_config, OFTEN, "training.max_steps=8").ok().err
+    assert saved_steps(run / "checkpoints") == [2, 6, 8] and (run / "checkpoints/damaged-4").exists()
 
 
 def test_loading_a_damaged_step_is_refused_and_writes_nothing(copy, tmp_path, command):

@@ -7,7 +7,8 @@ import shutil
 import sys
 import threading
 
-import huggingface_hub
+import huggingface_hub.constants
+import huggingface_hub.hf_api
 import pytest
 
 import transformer_jax as tj

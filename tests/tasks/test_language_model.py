@@ -49,7 +49,7 @@ def test_gpt2_is_fine_tuned_from_its_own_weights(settings, tmp_path, tokenizer, 
     own = [setting for setting in settings if not setting.startswith("model.")]
     command("train", *own, *tuned, "task=translation", "data.train=null", "data.valid=null").refused("is a Gpt2")
     command("train", *own, *tuned).ok()
-    assert tj.load(tmp_path / "run")[0] == model.clone(start_token=True)
+    assert tj.load(tmp_path / "run")[0] == model.clone(config=model.architecture, start_token=True)
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
 
 

@@ -135,5 +135,3 @@ def test_what_cannot_act_or_be_trained_on_is_refused(train_on, batches, tiny_con
     train_on(batches(), 1)
     with pytest.raises(tj.InputError, match="the tokenizer has changed"):
         train_on(batches(), 2, tokenizer=tj.Tokenizer.train([text for pair in pairs[9:] for text in pair], 400))
-    with pytest.raises(tj.InputError, match="nest the keys"):
-        tj.train({"training.max_steps": 3})

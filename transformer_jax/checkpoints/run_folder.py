@@ -15,7 +15,7 @@ from etils import epath
 from transformer_jax.checkpoints import model_folder
 from transformer_jax.checkpoints.description import FORMAT_VERSION, Bundle
 from transformer_jax.checkpoints.run_checkpoints import RUN_MARKER, read_marker
-from transformer_jax.checkpoints.store import saved_steps
+from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint, saved_steps
 from transformer_jax.checkpoints.tensor_files import MEND
 from transformer_jax.data.tokenizers.learned import FILE_NAME
 from transformer_jax.errors import InputError
@@ -123,7 +123,12 @@ def set_aside_a_damaged_model(folder: Path) -> None:
 
 
 def set_aside_steps(checkpoint_dir: str, faults: dict[int, str]) -> None:
-    """They would be found again, and block the saves of their steps. With several hosts, all must call it."""
+    """Those with `faults`, and those that cannot be opened: all would block saves. Every host must call it."""
+    for step in sorted(set(saved_steps(checkpoint_dir)) - faults.keys()):
+        try:
+            Checkpoint(checkpoint_dir, step)
+        except DamagedCheckpoint as error:
+            faults = faults | {step: error.fault}
     with _together():
         for step, fault in faults.items() if hosts.is_leader() else ():
             _set_aside(epath.Path(checkpoint_dir).expanduser() / str(step), fault)

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 import jax
 import numpy as np
 from etils import epath
+from orbax.checkpoint import step as step_folders
 from orbax.checkpoint import v1 as ocp
 
 from transformer_jax.checkpoints.checksums import Checksums, checksums, dtype_of, first_difference, is_key, path_name
@@ -43,8 +44,8 @@ def save_state(directory: PathLike, step: int, state: Any, *, overwrite: bool = 
         raise InputError(f"step must not be negative, but is {step}")
     if folder.exists() and not overwrite:
         raise InputError(f"{directory} already has step {step}; pass overwrite=True to replace it")
-    # Orbax refuses NumPy's scalars.
-    state = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic) else leaf, state)
+    # Orbax refuses NumPy's scalars, and cannot read Python's truth values back.
+    state = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic | bool) else leaf, state)
     parts = {"state": {"tree": unstack_layers(state)}}
     with _saving_context():
         ocp.save_checkpointables(folder, parts, overwrite=overwrite, custom_metadata=_custom_metadata(parts))
@@ -64,7 +65,8 @@ def saved_steps(directory: PathLike) -> list[int]:
     folder = _absolute(directory)
     if not folder.is_dir():
         return []
-    return sorted(found.step for found in ocp.path.step.standard_name_format().find_all(folder))
+    # The same call of Orbax's v1 also reads each step's metadata, and fails for all if that of one is damaged.
+    return sorted(found.step for found in step_folders.standard_name_format().find_all(folder))
 
 
 class Checkpoint:
@@ -85,6 +87,7 @@ class Checkpoint:
         self._step_before = max((other for other in steps if other < self.step), default=None)
         self._shapes: dict[str, Any] = {}
         with self._reading(_METADATA):
+            ocp.path.step.standard_name_format().find_step(self.path.parent, self.step)  # As a writer will.
             metadata = json.loads((self.path / _METADATA).read_bytes())
             self.parts, ours = sorted(metadata["item_handlers"]), metadata["custom_metadata"]
             self.checksums: dict[str, Checksums] = dict(ours["checksums"]) if ours else {}
@@ -141,7 +144,8 @@ class Checkpoint:
             dtype, sharding = dtype_of(self.checksums[part][path_name(path)]), getattr(leaf, "sharding", None)
             if sharding and jax.dtypes.canonicalize_dtype(dtype) == dtype:
                 return leaf if leaf.dtype == dtype else jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
-            return leaf if not sharding and np.asarray(leaf).dtype == dtype else np.empty(np.shape(leaf), dtype)
+            fits = not (sharding or isinstance(leaf, bool)) and np.asarray(leaf).dtype == dtype
+            return leaf if fits else np.empty(np.shape(leaf), dtype)
 
         return jax.tree.map_with_path(target, like) if self.checksums else like
 

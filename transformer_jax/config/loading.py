@@ -11,8 +11,7 @@ from typing import Any
 
 import pydantic
 
-from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, read_record
-from transformer_jax.checkpoints.store import Checkpoint
+from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, newest_sound_record
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.config.strict_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
 from transformer_jax.errors import InputError
@@ -91,7 +90,7 @@ def _file_settings(file: Path) -> dict:
 
 def _stored_settings(path: str) -> dict:
     directory = checkpoints_of(path)
-    settings = read_record(Checkpoint(directory))["config"]
+    settings = newest_sound_record(directory)["config"]
     if "://" not in path and ("://" in directory or not Path(directory).samefile(path)):
         settings["output_dir"] = path
     else:

@@ -24,7 +24,7 @@ def chosen_options(
     if options.samples and not set(asked) & set(SAMPLING):
         idle["beam_size"] = "the model samples by default; top_k=1 gives greedy search"
     for name in filter(idle.__contains__, asked):
-        warnings.warn(f"{name} has no effect: {idle[name]}", stacklevel=3)
+        warnings.warn(f"{name} has no effect on the text: {idle[name]}", stacklevel=3)
     return options
 
 

@@ -68,6 +68,7 @@ def topics_for(model: Model) -> list[str]:
     return [topic for topic in TOPICS if topic != "Packing" or (isinstance(model, Transformer) and takes_ids(model))]
 
 
+@functools.lru_cache(maxsize=4)
 def takes_ids(model: Model) -> bool:
     example = jax.eval_shape(lambda: model.example_inputs()[0])
     return example.ndim == 2 and jnp.issubdtype(example.dtype, jnp.integer)
