@@ -7,6 +7,7 @@ load from a disk has a smaller share.
 """
 
 import argparse
+import gc
 import statistics
 import tempfile
 import time
@@ -51,6 +52,7 @@ def measure(operation, folder):
             arguments = (folder / "model", model, filled(variables))
         else:
             arguments = (folder / "steps", 0, filled(state)) if operation == "save_state" else (folder / "steps", state)
+    gc.collect()  # The one that importing has made due would fall on some part by chance, and outlast the checksums.
     start = time.perf_counter()
     jax.block_until_ready(function(*arguments))
     return time.perf_counter() - start, sum(spent)

@@ -6,7 +6,9 @@ It guards against accidents, not against forgery.
 """
 
 import functools
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -16,11 +18,14 @@ from transformer_jax.runtime import hosts
 
 Checksums = dict[str, str]  # By path, such as "float32[512, 2048] 09f3a1c47be2d850".
 
+_MOST_THREADS = 8
+
 
 def checksums(tree: Any) -> Checksums:
     """If an array lies on several hosts, all must call it. Each reads only its own blocks."""
     leaves = {path_name(path): _as_array(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
-    sums = {name: _own_sum(leaf) for name, leaf in leaves.items()}
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:  # NumPy lets them run at once.
+        sums = dict(zip(leaves, threads.map(_own_sum, leaves.values()), strict=True))
     if spread := [name for name, leaf in leaves.items() if not getattr(leaf, "is_fully_addressable", True)]:
         shares = zip(*hosts.from_each([sums[name] for name in spread]), strict=True)
         sums |= dict(zip(spread, map(sum, shares), strict=True))
