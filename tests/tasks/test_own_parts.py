@@ -136,7 +136,8 @@ def test_an_own_loss_gives_the_same_means_in_micro_batches(pairs, tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("result", "words"), [(np.ones(2), "scalar"), ((1.0, {"step": 1}), "step"), ((1.0, 2), "dict")]
+    ("result", "words"),
+    [(np.ones(2), "scalar"), ((1.0, {"step": 1}), "step"), ((1.0, 2), "dict"), ((1.0, {"a": {"b": 1}}), "scalar")],
 )
 def test_a_malformed_loss_is_refused(result, words):
     step = tj.make_train_step(Line(tj.TransformerConfig()), optax.sgd(0.1), loss=lambda *_: result)

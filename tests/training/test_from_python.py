@@ -111,6 +111,32 @@ def test_dicts_with_a_state_in_bytes_follow_a_list_that_ends(train_on, batches, 
         train_on(iter(some), 5)
 
 
+def test_a_loader_that_refills_its_arrays_and_then_fails_loses_nothing(train_on, batches, tmp_path):
+    some = list(itertools.islice(batches(), 4))
+
+    def refilled():
+        arrays = jax.tree.map(np.array, some[0])
+        for batch in some:
+            jax.tree.map(np.copyto, arrays, batch)
+            yield arrays
+
+    def failing():
+        yield from refilled()
+        raise OSError("the disk has gone")
+
+    clean = train_on(some, 4, "clean", valid_batches=some)
+    with pytest.raises(OSError, match="the disk has gone"):
+        train_on(failing(), 9, valid_batches=refilled())
+    assert_trees_equal(tj.restore_run(tmp_path / "run").state, clean.state)
+    assert records(tmp_path / "run", "valid_loss")[0]["valid_loss"] == clean.scores["valid_loss"]
+
+
+def test_an_id_past_the_vocabulary_and_a_field_that_nothing_reads_are_named(train_on, batches):
+    one = next(batches())
+    with pytest.warns(UserWarning, match="'weights'] has no effect"), pytest.raises(tj.InputError, match="no id in"):
+        train_on([one._asdict() | {"labels": one.labels + 10_000, "weights": one.labels}] * 2, 2)
+
+
 def test_own_batches_are_validated_on_text(train_on, batches, settings):
     valid = {"data.dir": settings["data"]["dir"], "data.valid": {"source": "valid.en", "target": "valid.de"}}
     assert "valid_bleu" in train_on(batches(), 1, overrides=valid | {"decoding": settings["decoding"]}).scores

@@ -107,9 +107,14 @@ def iterate(batches: Any, name: str) -> Any:
     return iter(batches)
 
 
+def copied(batch: Any) -> Any:
+    """As arrays of our own. JAX reads NumPy's memory later, and by then a loader may have filled it again."""
+    return jax.tree.map_with_path(_as_array, batch, is_leaf=_is_list_of_values)
+
+
 def place(batch: Any, mesh: Mesh) -> Any:
     """Splits each array's rows over the devices."""
-    batch = jax.tree.map_with_path(_as_array, batch, is_leaf=_is_list_of_values)
+    batch = copied(batch)
     row_axis, devices = micro_batch_axes(batch), sharding.batch_devices(mesh)
 
     def put(array: Any) -> jax.Array:
@@ -140,7 +145,7 @@ def _is_list_of_values(node: Any) -> bool:
 def _as_array(path: tuple, value: Any) -> Any:
     name = f"batch{jax.tree_util.keystr(path)}"
     try:
-        array = value if isinstance(value, jax.Array) else np.asarray(value)
+        array = value if isinstance(value, jax.Array) else np.asarray(value).copy()
     except ValueError as error:
         raise InputError(f"{name} has rows of different lengths; pad them") from error
     if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from transformer_jax.data.batching.batches import Batch
 from transformer_jax.errors import InputError
@@ -37,8 +38,9 @@ def with_metrics(loss: Loss) -> Callable[..., tuple[jax.Array, Metrics]]:
         if taken := sorted(_RECORD_KEYS & metrics.keys()):
             raise InputError(f"a loss cannot name a metric {taken[0]}, which the records have already")
         for name, scalar in (("the loss", value), *metrics.items()):
-            if scalar is None or jnp.shape(scalar):
-                raise InputError(f"{name} must be a scalar, the batch's mean, not {scalar!r:.80}")
+            if not isinstance(scalar, (jax.Array, np.ndarray, np.generic, float, int)) or jnp.shape(scalar):
+                found = f"of shape {list(scalar.shape)}" if hasattr(scalar, "shape") else f"a {type(scalar).__name__}"
+                raise InputError(f"{name} must be a scalar, the batch's mean, not {found}")
         return jax.tree.map(jnp.float32, (value, {"loss": value, **metrics}))
 
     return checked
@@ -67,6 +69,9 @@ def next_token_loss(
     model: Any, variables: dict, batch: Any, key: jax.Array | None, label_smoothing: float, balance_weight: float
 ) -> tuple[jax.Array, Metrics]:
     """The logged `loss` leaves out the losses that blocks have sown. A `key` turns dropout on."""
+    # In validation, other fields may be there for the loss that trains.
+    if key is not None and isinstance(batch, Mapping) and (unread := sorted(batch.keys() - Batch._fields)):
+        warnings.warn(f"batch[{unread[0]!r}] has no effect: only a loss of your own can read it", stacklevel=1)
     batch, train = _as_batch(batch, model), key is not None
     rngs = None if key is None else {"dropout": key}
     apply: Any = functools.partial(model.apply, variables, rngs=rngs, mutable="losses")

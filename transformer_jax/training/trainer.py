@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import signal
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -162,6 +162,7 @@ class Trainer:
         self._skips_in_a_row, self._note, self._model_step = 0, "", -1
         self._saved_step, self._validated_step = self.progress.step, self.progress.step
         self._report: Report | None = None
+        self._feed_failure: Exception | None = None
 
     def _validator(self, given: Given) -> Validator | None:
         start, batches = self.start, given.valid_batches
@@ -198,8 +199,8 @@ class Trainer:
         if received:
             log.info("Saved step %d. The same command resumes from there.", progress.step)
             raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
-        if self._callbacks.failure:
-            raise self._callbacks.failure
+        if failure := self._feed_failure or self._callbacks.failure:
+            raise failure
         log.info("The model is in %s", config.folder / run_folder.MODEL)
         return make_run(self.start.bundle, self.maker, self.state, self.best, progress, self._report)
 
@@ -211,7 +212,7 @@ class Trainer:
             contextlib.closing(self.feed.stream(progress.position)) as stream,
             profiler(config.folder / "profile", config.training.profile_step) as before_update,
         ):
-            for self._loaded in stream:
+            for self._loaded in self._until_a_failure(stream):
                 before_update(progress.step + 1, self.state)
                 with self._meter.paused():
                     self.step.program_for(self._loaded.batch)
@@ -246,9 +247,19 @@ class Trainer:
             self._read(*unread)
         if self._meter.has_steps:
             self._log_training(progress.step, self._loaded)
-        log.warning("the batches have ended at step %d, before training.max_steps", progress.step)
+        if not self._feed_failure:
+            log.warning("the batches have ended at step %d, before training.max_steps", progress.step)
         self._finish()
         return None
+
+    def _until_a_failure(self, stream: Iterator[Loaded]) -> Iterator[Loaded]:
+        """That is kept, to be raised once the steps before it are saved. One host of several cannot save alone."""
+        try:
+            yield from stream
+        except Exception as error:
+            if jax.process_count() > 1 or self.progress.step == self.start.progress.step:
+                raise
+            self._feed_failure = error
 
     def _is_asked_to_stop(self) -> bool:
         return self._has_callbacks and hosts.leader_says(self._callbacks.asked_to_stop)
@@ -259,9 +270,10 @@ class Trainer:
         self.progress.skipped += skipped
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or (step == training.max_steps and self._skips_in_a_row > 1):
+            ids = "check that no id in the batches is past the vocabulary, " * isinstance(self.feed, IteratorFeed)
             raise InputError(
                 f"the loss or the update was NaN or infinite in {self._skips_in_a_row} steps in a row, "
-                f"up to step {step}, and those were skipped; lower training.learning_rate, "
+                f"up to step {step}, and those were skipped; {ids}lower training.learning_rate, "
                 "raise training.warmup_steps, set training.clip_norm, or try training.precision=float32"
             )
         if skipped:

@@ -18,7 +18,7 @@ from transformer_jax.runtime import hosts, sharding
 from transformer_jax.runtime.gathering import gathered_on_use
 from transformer_jax.runtime.mesh import traced_on
 from transformer_jax.runtime.precision import with_precision
-from transformer_jax.tasks.feed import iterate, place
+from transformer_jax.tasks.feed import copied, iterate, place
 from transformer_jax.tasks.loss import count, micro_batch_axes, with_metrics
 from transformer_jax.tasks.task import Report, Task
 
@@ -74,7 +74,7 @@ def _all(batches: Iterable) -> list:
     found = (
         batches
         if isinstance(batches, list)
-        else list(itertools.islice(iterate(batches, "valid_batches"), MOST_OWN_BATCHES + 1))
+        else list(map(copied, itertools.islice(iterate(batches, "valid_batches"), MOST_OWN_BATCHES + 1)))
     )
     if not found or (found is not batches and len(found) > MOST_OWN_BATCHES):
         raise InputError(f"valid_batches must give at least one batch, and end within {MOST_OWN_BATCHES:,}")
