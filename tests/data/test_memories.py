@@ -82,6 +82,12 @@ def test_an_xliff_gives_its_sources_and_targets_and_nothing_else(tmp_path, text)
         assert read(tmp_path, "a.xlf", text, columns=columns) == [pair[::-1] for pair in pairs]
 
 
+@pytest.mark.parametrize(("state", "target"), [("needs-translation", ""), ("final", "New.")])
+def test_a_copy_of_the_source_is_a_translation_unless_its_state_says_otherwise(tmp_path, state, target):
+    text = XLIFF_1.replace("New.</source>", f'New.</source><target state="{state}">New.</target>')
+    assert read(tmp_path, "a.xlf", text)[1] == ("New.", target)
+
+
 def test_an_xliff_with_two_target_languages_needs_columns(tmp_path):
     french = '<file source-language="en-US" target-language="fr"><trans-unit><source>A.</source><target>F.</target>'
     text = XLIFF_1.replace("</xliff>", f"{french}</trans-unit></file></xliff>")

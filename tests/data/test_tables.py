@@ -197,3 +197,11 @@ def test_what_a_spreadsheet_writes_comes_back(tmp_path_factory, pairs, separator
     writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL)
     writer.writerows([("Source", "Target"), *pairs])
     assert read(tmp_path_factory.mktemp("table"), "a.csv", file.getvalue()) == pairs
+
+
+@pytest.mark.parametrize(("header", "start"), [(",0\n", 0), ("id,text\n", 0), ("id,text\n", 1)])
+def test_a_column_of_row_numbers_is_named(tmp_path, monkeypatch, header, start):
+    said = []
+    monkeypatch.setattr(log, "warning", lambda _, fault: said.append(str(fault)))
+    pairs = read(tmp_path, "a.csv", header + "".join(f"{start + row},A dog runs fast.\n" for row in range(20)))
+    assert len(pairs) >= 20 and len(said) == 1 and "the source column holds row numbers" in said[0]

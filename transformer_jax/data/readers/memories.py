@@ -13,6 +13,8 @@ from transformer_jax.data.readers.xml_units import read_units
 _ROLES = ("source", "target")
 # The attributes that hold an empty tag's text.
 _EQUIVALENTS = ("equiv-text", "equiv")
+# XLIFF 1.2's states of a target that tools fill with a copy of the source.
+_UNTRANSLATED = ("new", "needs-translation")
 
 
 class _Unit(NamedTuple):
@@ -56,7 +58,10 @@ def _xliff_units(file: TableFile) -> Iterator[_Unit]:
             sides = [element.find(role) for role in _ROLES]
             # XLIFF 1.2 may name the target's language only here.
             own = _language(sides[1], "xml:lang") if target == "target" and sides[1] is not None else ""
-            yield _Unit(line, source, (source, own or target), [_text(side) for side in sides])
+            texts = [_text(side) for side in sides]
+            if sides[1] is not None and sides[1].get("state") in _UNTRANSLATED and texts[0] == texts[1]:
+                texts[1] = ""
+            yield _Unit(line, source, (source, own or target), texts)
 
 
 def _language(element: Element, *attributes: str) -> str:
