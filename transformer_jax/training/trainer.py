@@ -212,16 +212,17 @@ class Trainer:
             contextlib.closing(self.feed.stream(progress.position)) as stream,
             profiler(config.folder / "profile", config.training.profile_step) as before_update,
         ):
-            for self._loaded in self._until_a_failure(stream):
+            for loaded in self._until_a_failure(stream):
+                self._loaded = loaded
                 before_update(progress.step + 1, self.state)
                 with self._meter.paused():
-                    self.step.program_for(self._loaded.batch)
-                self.state, metrics = self.step(self.state, self._loaded.batch)
+                    self.step.program_for(loaded.batch)
+                self.state, metrics = self.step(self.state, loaded.batch)
                 progress.step += 1
                 # The last step's metrics are read only now, so the devices always have work queued.
                 if unread:
                     self._read(*unread)
-                unread = (progress.step, metrics, self._loaded)
+                unread = (progress.step, metrics, loaded)
                 show(progress.step, self._note)
 
                 received = stop.signal()
