@@ -35,6 +35,11 @@ def test_gzipped_files_and_n_best_as_json_lines(trained_run, translator, tmp_pat
     assert record["hypotheses"][0].keys() == {"text", "ids", "score", "token_scores", "log_probability", "hit_cap"}
 
 
+def test_a_table_as_input_gets_a_warning(trained_run, tmp_path, command):
+    (tmp_path / "pairs.csv").write_text(f"{DOG},Der Hund sieht eine Katze.\n")
+    assert "read as one text a line" in command("translate", trained_run, "-i", tmp_path / "pairs.csv").ok().err
+
+
 def test_a_glossary_and_prefixes_come_from_files(trained_run, tmp_path, command):
     (tmp_path / "terms").write_bytes("\ufeffdog\tKöter \r\n\r\n".encode())
     (tmp_path / "starts").write_text("Heute\n")

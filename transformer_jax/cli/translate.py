@@ -12,7 +12,9 @@ from typer import Argument, Option
 
 from transformer_jax.cli.lines import in_chunks, line_writer
 from transformer_jax.cli.options import ModelOptions, ModelPath, SearchOptions, SourcePrefix, Step, with_option_groups
+from transformer_jax.data.readers.archives import format_of
 from transformer_jax.data.readers.corpus import read_aligned
+from transformer_jax.data.readers.tables import FORMATS
 from transformer_jax.data.readers.text import decode_lines, read_lines
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
@@ -139,6 +141,8 @@ def input_lines(path: Path | None) -> tuple[Iterable[str], int | None]:
     """The lines of a file or of standard input, and their number unless they come as a stream."""
     if path is None or str(path) == "-":
         return decode_lines(sys.stdin.buffer, "standard input"), None
+    if (ending := format_of(path)) in FORMATS:
+        log.warning("%s is read as one text a line, not as a %s file; save the texts alone", path, ending)
     # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
     total = None if path.is_fifo() or path.is_char_device() else sum(1 for _ in read_lines(path))
     return read_lines(path), total
