@@ -85,8 +85,8 @@ def _for_each_token(name: str, values: ArrayLike, logits: Array) -> Array:
 
 
 def _nan_if_past(vocab_size: int, labels: Array, is_real: Array) -> Array:
-    """No error can be raised under `jit`."""
-    return jnp.where((is_real & (labels.astype(jnp.int32) >= vocab_size)).any(), jnp.nan, 0)
+    """No error can be raised under `jit`. On a mesh, a count joins the other sums in one collective."""
+    return jnp.where((is_real & (labels.astype(jnp.int32) >= vocab_size)).sum() > 0, jnp.nan, 0)
 
 
 def _target(labels: Array, vocab_size: int, label_smoothing: float) -> Array:
