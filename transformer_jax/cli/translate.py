@@ -65,30 +65,37 @@ def evaluate(
         str | None, Option(help="BLEU's, as in the key validation.tokenize. Unset, zh for Chinese, else 13a.")
     ] = None,
     lowercase: Annotated[bool, Option("--lowercase", help="Ignore letter case.")] = False,
+    rouge: Annotated[bool, Option("--rouge", help="Add ROUGE-1, ROUGE-2 and ROUGE-L, for summaries.")] = False,
     confidence: Annotated[bool, Option("--confidence", help="Add 95% bootstrap intervals.")] = False,
     compare: Annotated[str | None, Option(help="A second model, to score and to test the difference against.")] = None,
 ) -> None:
     """Translate a file and score it with sacreBLEU."""
     from transformer_jax.inference import evaluation
+    from transformer_jax.inference.rouge import Rouge
 
     sources, *references = read_aligned(source, *reference)
     scoring: dict[str, Any] = {
         "tokenize": evaluation.choose_bleu_tokenizer(references[0], tokenize),
         "lowercase": lowercase,
     }
+    rouge_scores = Rouge() if rouge else None
     translator = loading.load(model)
     rival = compare and dataclasses.replace(loading, ensemble=None, step=None).load(compare)
 
     def best_of(translator: "Translator") -> list[str]:
         return [found[0].text for _, chunk in in_chunks(translator, sources, len(sources), search) for found in chunk]
 
+    def scores_of(outputs: list[str]) -> dict[str, Any]:
+        scores = evaluation.evaluate(outputs, *references, confidence=confidence, **scoring)
+        return scores | (rouge_scores(outputs, *references) if rouge_scores else {})
+
     inputs = (source, *reference, search.prefixes, search.glossary)
     with line_writer(output, *inputs) if output else contextlib.nullcontext(list) as write:
         write(outputs := best_of(translator))
-    report = evaluation.evaluate(outputs, *references, confidence=confidence, **scoring)
+    report = scores_of(outputs)
     if rival:
         rival_outputs = best_of(rival)
-        report["compared"] = evaluation.evaluate(rival_outputs, *references, confidence=confidence, **scoring)
+        report["compared"] = scores_of(rival_outputs)
         report["compared"] |= evaluation.paired_p_values(outputs, rival_outputs, *references, **scoring)
     if as_json:
         print(json.dumps(report | {"sentences": len(sources)}))
@@ -161,3 +168,5 @@ def _print_scores(report: dict) -> None:
         interval = f" ± {report[f'{key}_interval']:.2f}" if f"{key}_interval" in report else ""
         p_value = f", p = {report[f'{key}_p_value']:.4f}" if f"{key}_p_value" in report else ""
         print(f"{name} {report[key]:.2f}{interval}{p_value} ({report[f'{key}_signature']})")
+    for key in (key for key in report if key.startswith("rouge")):
+        print(f"ROUGE-{key.removeprefix('rouge')} {report[key]:.2f}")
