@@ -7,13 +7,20 @@ import transformer_jax as tj
 from tests import formulas
 from tests.commands import assert_trees_close
 from tests.models import random_model, random_variables, random_vectors
+from transformer_jax.ops import attention_kernels, block_attention
 from transformer_jax.ops.attention_kernels import fused_attention
 from transformer_jax.ops.masks import StructuredMask
 from transformer_jax.runtime.mesh import traced_on
 from transformer_jax.runtime.sharding import replicated
 
 
-@pytest.mark.parametrize("backend", ["xla", pytest.param("cudnn", marks=pytest.mark.gpu)])
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(block_attention, "_LARGEST_BLOCK", 3)
+    monkeypatch.setattr(attention_kernels, "MOST_PLAIN_SCORES", 0)
+
+
+@pytest.mark.parametrize("backend", ["xla", "blocks", pytest.param("cudnn", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("queries", "keys", "with_bias", "kv_heads"), [(5, 7, True, None), (8, 3, False, 2), (1, 6, False, None)]
 )
@@ -37,7 +44,7 @@ def test_fused_attention_has_the_outputs_and_gradients_of_plain(backend, queries
     assert_trees_close(output_and_gradients(plain.clone(backend=backend)), expected, atol=tolerance * float(scale))
 
 
-KERNELS = pytest.mark.parametrize("backend", ["xla", "splash", pytest.param("cudnn", marks=pytest.mark.gpu)])
+KERNELS = pytest.mark.parametrize("backend", ["xla", "splash", "blocks", pytest.param("cudnn", marks=pytest.mark.gpu)])
 # A packed row, and one whose second target has no source.
 TARGET, SOURCE = np.array([[1, 1, 2, 2, 2, 3, 0], [1, 1, 1, 2, 2, 0, 0]]), np.array([[1, 2, 2, 3, 3], [1, 1, 0, 0, 0]])
 LATER = np.arange(7) > np.arange(7)[:, None]
@@ -85,7 +92,7 @@ def test_each_kernel_follows_the_formula_for_each_structure(backend, structure):
     check_against_the_formula(backend, structure)
 
 
-@pytest.mark.parametrize(("backend", "tensor"), [("xla", 2), ("xla", 4), ("splash", 2)])
+@pytest.mark.parametrize(("backend", "tensor"), [("xla", 2), ("xla", 4), ("splash", 2), ("blocks", 2)])
 def test_a_kernel_is_split_over_rows_and_over_heads_where_they_divide(backend, tensor, use_devices):
     use_devices(2 * tensor)
     check_against_the_formula(backend, "packed", tj.make_mesh(tensor=tensor))

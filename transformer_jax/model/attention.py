@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.model.cache import KeyValues
 from transformer_jax.model.config import TransformerConfig, check_heads
-from transformer_jax.model.variants.relative_bias import Bias
+from transformer_jax.model.variants.relative_bias import Bias, as_scores
 from transformer_jax.model.variants.rotary import rotate
 from transformer_jax.ops.activations import softmax
-from transformer_jax.ops.attention_kernels import Backend, Heads, fused_attention
+from transformer_jax.ops.attention_kernels import Backend, Heads, fused_attention, prefers_plain
 from transformer_jax.ops.dropout import Dropout
 from transformer_jax.ops.linear import Linear
 from transformer_jax.ops.masks import Mask, structured
@@ -34,7 +34,7 @@ def attend(
     """Equation 1, `softmax(Q Kᵀ / sqrt(d_k)) V`, and its weights. `scale` is the `1 / sqrt(d_k)`."""
     scores = matmul(queries, to.transposed_keys, queries.dtype) * scale
     if bias is not None:
-        scores += bias
+        scores += as_scores(bias)
     weights = softmax(scores, structured(mask).as_array(scores.shape))
     return matmul(dropout(weights) if dropout else weights, to.values, queries.dtype, queries.dtype), weights
 
@@ -125,7 +125,8 @@ class MultiHeadAttention(nn.Module):
         dropout = functools.partial(self.drop, train=True) if train and self.dropout else None
         sows = self.is_mutable_collection("attention") and not self.is_initializing()
 
-        if self.backend == "plain" or dropout or return_weights or sows or position is not None:
+        is_plain = prefers_plain(self.backend, queries.shape[2], to.values.shape[2])
+        if is_plain or dropout or return_weights or sows or position is not None:
             heads, weights = attend(queries, to.for_each_of(self.num_heads), mask, bias, scale, dropout)
         else:
             heads = fused_attention(self.backend, queries, to.transposed_keys.mT, to.values, mask, bias, scale)

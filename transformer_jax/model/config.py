@@ -159,6 +159,12 @@ class TransformerConfig:
         return names | {"feed_forward": "experts"} if is_mixture else names
 
     @property
+    def has_our_attention(self) -> bool:
+        # Whether a bias on the scores passes through no block of a user's.
+        kinds = ("attention", "encoder_layer", "decoder_layer")
+        return all(getattr(self, kind) == getattr(TransformerConfig, kind) for kind in kinds)
+
+    @property
     def has_sinusoids(self) -> bool:
         return self.positions in ("sinusoidal", "sines_then_cosines")
 

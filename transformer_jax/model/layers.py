@@ -1,5 +1,7 @@
 """The layers of the encoder and the decoder, and their stacks (section 3.1 of the paper). They take vectors."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -142,7 +144,9 @@ class _Stack(nn.Module):
         self.final_norm = new_norm(config) if config.has_final_norm else None
         self.relative_bias = relative_bias_of(config, bidirectional)
 
-    def _bias(self, length: int) -> Bias | None:
+    def _bias(self, length: int) -> Any:
+        if self.relative_bias and self.attention_backend == "blocks" and self.config.has_our_attention:
+            return self.relative_bias.by_distance(length)
         positions = jnp.arange(length)
         return self.relative_bias(positions[None], positions) if self.relative_bias else None
 

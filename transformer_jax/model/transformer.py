@@ -33,7 +33,7 @@ class Transformer(nn.Module):
     Attributes:
         config: What the model is.
         dtype: What the factors of matrix products are rounded to.
-        attention_backend: "plain", or a fused kernel: "cudnn", "splash" or "xla".
+        attention_backend: "plain", or a fused kernel: "cudnn", "splash", "blocks" or "xla".
         remat: Recompute each layer in the backward pass, which trades time for memory.
         activation_dtype: What passes from one operation to the next. Weights, the statistics of norms, the
             softmax and the logits are float32 whatever it is.

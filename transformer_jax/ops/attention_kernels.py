@@ -8,26 +8,36 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from transformer_jax.errors import InputError
+from transformer_jax.ops.block_attention import HIDDEN, DistanceBias, Heads, attend_in_blocks
 from transformer_jax.ops.masks import Mask, StructuredMask, structured
 from transformer_jax.ops.mesh_axes import BATCH_AXES, TENSOR_AXIS, axes_that_split, device_count
 
-Backend = Literal["plain", "cudnn", "splash", "xla"]
-Heads = Float[Array, "batch heads length d_head"]
+Backend = Literal["plain", "cudnn", "splash", "blocks", "xla"]
 
 SPLASH_BLOCK = 128
 _LARGEST_SPLASH_BLOCK = 512
+MOST_PLAIN_SCORES = 256**2  # Of a head. So few stay in a CPU's cache, and blocks would only do their work twice.
+
+
+def prefers_plain(backend: Backend, queries: int, keys: int) -> bool:
+    return backend == "plain" or (backend == "blocks" and queries * keys <= MOST_PLAIN_SCORES)
 
 
 def fused_attention(
-    backend: Backend, queries: Heads, keys: Heads, values: Heads, mask: Mask | None, bias: Array | None, scale: float
+    backend: Backend, queries: Heads, keys: Heads, values: Heads, mask: Mask | None, bias: Any, scale: float
 ) -> Heads:
-    """`softmax(scale Q Kᵀ + bias) V`. Keys and values may have fewer heads, each for a group of queries."""
+    """`softmax(scale Q Kᵀ + bias) V`. Keys and values may have fewer heads, each for a group of queries.
+
+    Only "blocks" takes a `DistanceBias`.
+    """
     if backend not in get_args(Backend):
         raise InputError(f"the attention back end must be one of {get_args(Backend)}, not {backend!r}")
     mask = structured(mask)
+    if backend == "blocks":
+        return _blocks(queries, keys, values, mask, bias, scale)
     if backend == "splash":
         output = _splash(queries, keys, values, mask, bias, scale)
     else:
@@ -65,19 +75,37 @@ def _dot_product_attention(
     return _on_each_device(kernel, *inputs, bias, allowed)[:, :, :length]
 
 
+def _blocks(queries: Heads, keys: Heads, values: Heads, mask: StructuredMask, bias: Any, scale: float) -> Heads:
+    shape, by_distance = (*queries.shape[:3], keys.shape[2]), isinstance(bias, DistanceBias)
+    if mask.dense is not None:
+        hidden = jnp.where(StructuredMask(dense=mask.dense).as_array(shape), 0.0, HIDDEN)  # type: ignore[arg-type]
+        bias, by_distance = hidden if bias is None else hidden + (bias.as_array() if by_distance else bias), False
+    if by_distance:
+        bias, shape = bias.values[:, None], (*shape[:2], 1, bias.values.shape[-1])
+    wide = [jnp.repeat(x.astype(jnp.float32), queries.shape[1] // x.shape[1], axis=1) for x in (queries, keys, values)]
+    bias = None if bias is None else jnp.broadcast_to(bias, shape).astype(jnp.float32)
+    kernel = functools.partial(attend_in_blocks, mask.causal, by_distance)
+    output = _on_each_device(kernel, wide[0] * scale, wide[1], wide[2], bias, *_ids(mask, queries, keys))
+    return output.astype(queries.dtype)
+
+
+def _ids(mask: StructuredMask, queries: Heads, keys: Heads) -> list[Array]:
+    """Segments for both sides, as `[batch, 1, length]`, whichever of them the mask has."""
+    query_ids, key_ids = mask.query_segments, mask.key_segments
+    if query_ids is None or key_ids is None:
+        query_ids, key_ids = jnp.ones(1), jnp.ones(1) if key_ids is None else key_ids != 0
+    sides = (query_ids, queries), (key_ids, keys)
+    return [jnp.broadcast_to(ids, (len(x), x.shape[2])).astype(jnp.int32)[:, None] for ids, x in sides]
+
+
 def _splash(
     queries: Heads, keys: Heads, values: Heads, mask: StructuredMask, bias: Array | None, scale: float
 ) -> Heads:
     """It compares segment ids itself, and skips the blocks that causality hides."""
     if bias is not None or mask.dense is not None:
         raise InputError("splash attention takes neither a bias nor a dense mask; use the plain back end")
-    query_ids, key_ids = (jnp.ones((len(x), x.shape[2]), jnp.int32) for x in (queries, keys))
-    if mask.key_segments is not None and mask.query_segments is not None:
-        query_ids, key_ids = mask.query_segments.astype(jnp.int32), mask.key_segments.astype(jnp.int32)
-    elif mask.key_segments is not None:
-        key_ids = (mask.key_segments != 0).astype(jnp.int32)
     scaled = (queries.astype(jnp.float32) * scale).astype(queries.dtype)
-    inputs = [_padded(x, SPLASH_BLOCK, axes=(2,)) for x in (scaled, keys, values, query_ids[:, None], key_ids[:, None])]
+    inputs = [_padded(x, SPLASH_BLOCK, axes=(2,)) for x in (scaled, keys, values, *_ids(mask, queries, keys))]
 
     def kernel(*inputs: Array) -> Heads:
         compiled, interpreted = (functools.partial(_splash_rows, mask.causal, interpret) for interpret in (False, True))

@@ -9,15 +9,16 @@ from jax.sharding import Mesh
 from transformer_jax import registry
 from transformer_jax.errors import InputError
 from transformer_jax.model.transformer import Transformer
-from transformer_jax.ops.attention_kernels import Backend
+from transformer_jax.ops.attention_kernels import Backend, prefers_plain
 from transformer_jax.ops.mesh_axes import TENSOR_AXIS
 from transformer_jax.runtime import hosts
 from transformer_jax.runtime.attention_trial import failed_trial
 from transformer_jax.runtime.devices import is_ampere_or_later
 
-AttentionChoice = Literal["auto", "plain", "cudnn", "splash"]
+AttentionChoice = Literal["auto", "plain", "cudnn", "splash", "blocks"]
 
-_NAMES = {"cudnn": "cuDNN", "splash": "splash"}
+_NAMES = {"cudnn": "cuDNN", "splash": "splash", "blocks": "block"}
+_OF_PLATFORMS: dict[str, Backend] = {"tpu": "splash", "cpu": "blocks"}
 # The scores of shorter rows take little memory, so a kernel has little to save.
 _SHORTEST_FOR_SPLASH = 512
 
@@ -25,18 +26,23 @@ _SHORTEST_FOR_SPLASH = 512
 def choose_attention(
     model: Transformer, asked: AttentionChoice, mesh: Mesh, device: Any, lengths: Sequence[tuple[int, int]]
 ) -> tuple[Backend, str]:
-    """The back end for rows of these source and target `lengths`, the usual ones last; and words that say why."""
+    """The back end for rows of these source and target `lengths`, the shortest last; and words that say why."""
     if asked == "plain":
         return "plain", "plain attention (as asked)"
     if lack := _lacking_field(model):
         if asked != "auto":
             raise InputError(f"training.attention={asked} cannot be used: {lack}")
         return "plain", f"plain attention ({lack})"
-    backend: Backend = asked if asked != "auto" else "splash" if device.platform == "tpu" else "cudnn"
+    backend: Backend = asked if asked != "auto" else _OF_PLATFORMS.get(device.platform, "cudnn")
     reason = _obstacle(backend, model, mesh, device)
     if asked == "auto" and backend == "splash" and max(lengths[-1]) < _SHORTEST_FOR_SPLASH:
         reason = reason or f"splash gains only on rows of {_SHORTEST_FOR_SPLASH} slots or more"
-    reason = hosts.any_reason(reason) or failed_trial(backend, model.config, model.dtype, mesh, lengths)
+    if backend == "blocks":  # It is plain JAX, which needs no trial.
+        longest = max((max(pair) for pair in lengths), default=0)
+        if asked == "auto" and prefers_plain(backend, longest, longest):
+            reason = "the rows are short"
+    else:
+        reason = hosts.any_reason(reason) or failed_trial(backend, model.config, model.dtype, mesh, lengths)
     if reason and asked != "auto":
         raise InputError(f"training.attention={asked} cannot be used: {reason}")
     return ("plain", f"plain attention ({reason})") if reason else (backend, f"{_NAMES[backend]} attention")
@@ -67,6 +73,7 @@ def _obstacle(backend: Backend, model: Transformer, mesh: Mesh, device: Any) -> 
             "needs bfloat16": model.dtype == jnp.bfloat16,
             "takes no relative bias": config.positions != "relative",
         },
+        "blocks": {},
     }
     conditions = own[backend] | {
         "has no attention dropout": not config.attention_dropout,

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.model.config import TransformerConfig
+from transformer_jax.ops.block_attention import DistanceBias
 
 Bias = Float[Array, "#batch #heads queries keys"]
 
@@ -32,6 +33,10 @@ class RelativeBias(nn.Module):
         by_offset = jnp.asarray(table)[self._buckets(np.arange(-reach, reach + 1))]
         return jnp.moveaxis(by_offset[offsets + reach], -1, 1)
 
+    def by_distance(self, length: int) -> DistanceBias:
+        """The same for a whole row, without its square."""
+        return DistanceBias(self(jnp.array([[length - 1]]), jnp.arange(2 * length - 1))[0, :, 0])
+
     @nn.nowrap
     def _buckets(self, offsets: np.ndarray) -> np.ndarray:
         count = self.buckets // 2 if self.bidirectional else self.buckets
@@ -41,6 +46,10 @@ class RelativeBias(nn.Module):
         growth = np.log(np.maximum(distance, near) / near) / np.log(self.max_distance / near) + 1e-9
         far = np.minimum(near + (growth * (count - near)).astype(int), count - 1)
         return np.where(distance < near, distance, far) + count * (self.bidirectional & (offsets > 0))
+
+
+def as_scores(bias: Bias | DistanceBias) -> Bias:
+    return bias.as_array() if isinstance(bias, DistanceBias) else bias
 
 
 def relative_bias_of(config: TransformerConfig, bidirectional: bool) -> RelativeBias | None:
