@@ -25,14 +25,20 @@ def enter(checkout):
     assert Path(transformer_jax.__file__).is_relative_to(checkout)
 
 
-def start_training(data, size, steps):
+def multi30k(data):
+    from training_speed import tokenized
+
+    return tokenized([data / "train.en.gz", data / "train.de.gz"], 4000)
+
+
+def start_training(pairs, size, steps):
     global _work
     import training_speed
 
     settings = argparse.Namespace(
-        data=data, size=size, precision="float32", wmt_lengths=False, vocab_size=4000, batch_tokens=2304, steps=steps
+        size=size, precision="float32", wmt_lengths=False, vocab_size=4000, batch_tokens=2304, steps=steps
     )
-    _work, (_, tokens), _ = training_speed.our_trainer(settings, *training_speed.multi30k(settings))
+    _work, (_, tokens), _ = training_speed.our_trainer(settings, *pairs)
     _work()
     return tokens
 
@@ -81,8 +87,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     given = parser.parse_args()
     print_machine()
+    pairs = multi30k(given.data)
     work = {
-        "training, target tokens a second": (start_training, given.data, given.size, given.steps),
+        "training, target tokens a second": (start_training, pairs, given.size, given.steps),
         "greedy search, sentences a second": (start_decoding, given.data, given.model, 1, given.sentences),
         "beam 4, sentences a second": (start_decoding, given.data, given.model, 4, given.sentences),
     }

@@ -49,11 +49,10 @@ def packing(settings, sources, targets, multiple):
     """The batcher of the `train` command, and its first plans."""
     from transformer_jax.data.batching.batches import Batcher
     from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
-    from transformer_jax.tasks.text import shortest_row
 
     corpus = EncodedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
-    shortest = shortest_row(model_config(settings))
-    batcher = Batcher([corpus], settings.batch_tokens, 2, shortest_row=shortest, length_multiple=multiple)
+    d_model = SIZES[settings.size]["d_model"]
+    batcher = Batcher([corpus], settings.batch_tokens, 2, d_model=d_model, length_multiple=multiple)
     plans = (plan for plan in batcher.plan() if not settings.wmt_lengths or plan.shape == batcher.shapes[-1])
     plans = list(itertools.islice(plans, settings.steps))
     batcher.shapes = tuple(shape for shape in batcher.shapes if any(plan.shape == shape for plan in plans))
@@ -65,6 +64,7 @@ def our_trainer(settings, sources, targets):
     import jax
 
     import transformer_jax as tj
+    from transformer_jax.cli.process import tune_for_training
     from transformer_jax.config.schema import RunConfig
     from transformer_jax.runtime.allocator import keep_freed_memory
     from transformer_jax.runtime.compiling import CompiledStep
@@ -76,6 +76,7 @@ def our_trainer(settings, sources, targets):
     from transformer_jax.training.trainer import fit_to_device
 
     keep_freed_memory()
+    tune_for_training()
     run = RunConfig(data={"synthetic": True}, training={"precision": settings.precision})
     device, plain = jax.devices()[0], tj.Transformer(model_config(settings))
     batcher, plans = packing(settings, sources, targets, length_multiple(device, settings.batch_tokens))
@@ -158,12 +159,20 @@ def measure(settings, pairs, rate):
             )
 
 
-def multi30k(settings):
+def real_pairs(settings):
+    files = settings.texts or [settings.data / "train.en.gz", settings.data / "train.de.gz"]
+    sides = tokenized(files, settings.vocab_size)
+    ends = np.random.RandomState(0).randint(1, settings.paragraphs + 1, len(sides[0])).cumsum()
+    spans = list(itertools.pairwise([0, *ends[ends <= len(sides[0])]]))
+    return [[[*itertools.chain(*side[start:end])] for start, end in spans] for side in sides]
+
+
+def tokenized(files, vocab_size):
     from transformer_jax.data.readers.corpus import read_aligned
     from transformer_jax.data.tokenizers.learned import Tokenizer
 
-    sides = read_aligned(settings.data / "train.en.gz", settings.data / "train.de.gz")
-    tokenizer = Tokenizer.train(itertools.chain(*sides), settings.vocab_size)
+    sides = read_aligned(*files)
+    tokenizer = Tokenizer.train(itertools.chain(*sides), vocab_size)
     return [tokenizer.encode_all(side) for side in sides]
 
 
@@ -185,6 +194,8 @@ def main():
     parser.add_argument(
         "--wmt-lengths", action="store_true", help="synthetic pairs as long as WMT's, in batches of the usual shape"
     )
+    parser.add_argument("--texts", nargs=2, type=Path, metavar=("SOURCE", "TARGET"), help="in place of Multi30k")
+    parser.add_argument("--paragraphs", type=int, default=1, metavar="N", help="join from 1 to N sentences at random")
     parser.add_argument("--lengths", nargs="+", type=int, help="of synthetic sentences, up to 2,048")
     settings = parser.parse_args()
     rate = print_machine(*["torch"][: len(settings.peers)])
@@ -200,10 +211,9 @@ def main():
         rows = [(n, *row) for n in settings.lengths for row in measure(settings, synthetic(settings, n), rate)]
         print_table(["Length", *header], rows)
     else:
-        tokens = (
-            max(40, 2 * settings.steps) * settings.batch_tokens
-        )  # Fewer would all get the rows of the longest pair.
-        pairs = random_pairs(tokens, settings.vocab_size) if settings.wmt_lengths else multi30k(settings)
+        # Fewer would all get the rows of the longest pair.
+        tokens = max(40, 2 * settings.steps) * settings.batch_tokens
+        pairs = random_pairs(tokens, settings.vocab_size) if settings.wmt_lengths else real_pairs(settings)
         print_table(header, list(measure(settings, pairs, rate)))
 
 

@@ -9,8 +9,9 @@ import transformer_jax as tj
 from tests.commands import assert_trees_equal, write_pairs
 from transformer_jax.data.batching import batches
 from transformer_jax.data.batching.batches import Batcher
+from transformer_jax.data.batching.buckets import choose_buckets
 from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences, encode_cached
-from transformer_jax.data.batching.packing import choose_shape
+from transformer_jax.data.batching.long_rows import LongRowBatcher
 from transformer_jax.data.readers.corpus import Corpus
 
 
@@ -46,7 +47,7 @@ def test_an_epoch_has_every_pair_once_and_whole_in_batches_of_one_shape(lengths,
 @given(st.lists(st.tuples(st.integers(1, 90), st.integers(1, 90)), max_size=9), st.integers(90, 200), st.integers(0, 9))
 def test_long_pairs_get_full_batches_of_their_own_shape_and_none_is_lost(long, batch_tokens, seed):
     lengths = [(3, 80), *long, *np.random.RandomState(seed).randint(4, 12, (900, 2)).tolist()]
-    batcher = Batcher([numbered_corpus(lengths)], batch_tokens, 2, seed, shortest_row=8)
+    batcher = LongRowBatcher([numbered_corpus(lengths)], batch_tokens, 2, seed, d_model=64)
     epoch = list(first_epoch(batcher))
     expected = [([10 + i] * s, [2] + [10 + i] * (t - 1), [10 + i] * t) for i, (s, t) in enumerate(lengths)]
     assert sorted(pair for batch in epoch for pair in unpack(batch)) == expected
@@ -54,13 +55,13 @@ def test_long_pairs_get_full_batches_of_their_own_shape_and_none_is_lost(long, b
     assert all(batch.tgt_segments[:, 0].all() for batch in epoch if batch.tgt.shape[1] >= 80)
 
 
-@pytest.mark.parametrize("shortest_row", [None, 16])
+@pytest.mark.parametrize("d_model", [None, 128])
 @pytest.mark.parametrize(("mean", "spread"), [(16, 0.35), (28, 0.6)])
-def test_sentences_of_natural_lengths_fill_nine_tenths_of_the_slots(mean, spread, shortest_row):
+def test_sentences_of_natural_lengths_fill_nine_tenths_of_the_slots(mean, spread, d_model):
     random = np.random.RandomState(0)
     sources = random.lognormal(np.log(mean), spread, 8000)
     lengths = np.stack([sources, sources * random.lognormal(0.05, 0.15, 8000)], axis=1).clip(2, 200).astype(int)
-    epoch = list(first_epoch(Batcher([numbered_corpus(lengths)], 2304, start_id=2, shortest_row=shortest_row)))
+    epoch = list(first_epoch(Batcher([numbered_corpus(lengths)], 2304, start_id=2, d_model=d_model)))
     assert np.mean([np.mean(batch.tgt_segments > 0) for batch in epoch]) > 0.9
 
 
@@ -119,7 +120,7 @@ def test_the_cache_follows_text_and_tokenizer_and_an_interrupted_build_is_not_us
 @given(st.lists(st.tuples(st.integers(1, 300), st.integers(1, 300)), min_size=1), st.sampled_from([8, 128]))
 def test_row_lengths_are_the_devices_multiples_and_hold_every_pair(lengths, multiple):
     sources, targets = np.array(lengths).T
-    shape = choose_shape(sources, targets, 25_000, multiple)
+    [shape] = choose_buckets(sources, targets, 25_000, multiple, most=1)
     assert shape.source_length >= sources.max() and shape.target_length >= targets.max()
     assert shape.source_length % multiple == 0 and shape.rows * shape.target_length <= 25_000
     assert shape.target_length % multiple == 0

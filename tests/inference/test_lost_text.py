@@ -107,9 +107,8 @@ def test_fine_tuning_warns_of_training_and_validation_text(folder, tiny_config, 
     write_pairs(tmp_path / "train", [*PAIRS[:4], *[("The dog.", "Der Hundñ í.")] * 16])
     write_pairs(tmp_path / "valid", [PAIRS[0], ("The <s>dog</s>.", "Der Hund.")])
     settings = ("model={}", "tokenizer={}", f"training.init_from={folder}", "training.max_steps=1", *VALID)
-    [lost, control] = [
-        line for line in command("train", tiny_config, *settings).ok().err.splitlines() if " of 2" in line
-    ]
+    said = command("train", tiny_config, *settings).ok().err.splitlines()
+    [lost, control] = [line for line in said if line.startswith("warning") and " of 2" in line]
     assert "16 of 20 targets (80%) lose" in lost and "'ñ', 'í', as in pair 5 of" in lost and "start from" in lost
     assert "1 of 2 sources (50%) have '<s>', '</s>'" in control and "pair 2 of" in control
 

@@ -39,7 +39,7 @@ VALUES = {
     "data.split.valid": 9, "data.max_length_ratio": 1.05, "data.max_length": 9, "data.train.weight": 2,
     "data.train.columns": [2, 1], "data.valid.columns": [2, 1], "data.train.separator": ";",
     "data.valid.separator": ";", "tokenizer.vocab_size": 300, "tokenizer.sample_size": 20,
-    "training.length_multiple": 28, "training.clip_norm": 0.5, "training.freeze": ["*/query"],
+    "training.length_multiple": 23, "training.clip_norm": 0.5, "training.freeze": ["*/query"],
     "training.optimizer": "muon", "decoding.temperature": 0.5, "decoding.top_k": 2, "decoding.top_p": 0.5,
     "mesh.data": 2,
 }  # fmt: skip

@@ -178,6 +178,7 @@ def test_a_batch_that_cannot_fit_fails_before_the_first_step(tiny_config, tmp_pa
     assert not records(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_corpus_with_a_few_long_pairs_trains_in_two_shapes_and_resumes_to_the_bit(
     tiny_config, tmp_path, pairs, command
 ):
@@ -185,10 +186,7 @@ def test_a_corpus_with_a_few_long_pairs_trains_in_two_shapes_and_resumes_to_the_
         tmp_path / "train", [*pairs, *[(" ".join([pair[0]] * 4), " ".join([pair[1]] * 4)) for pair in pairs[:3]]]
     )
     settings = ["training.batch_tokens=64", "training.max_steps=70", "data.split.valid=0"]
-    assert (
-        "Batches with long pairs"
-        in command("train", tiny_config, *settings, f"output_dir={tmp_path / 'whole'}").ok().err
-    )
+    assert "Batches 2" in command("train", tiny_config, *settings, f"output_dir={tmp_path / 'whole'}").ok().err
     command("train", tiny_config, *settings, "training.max_steps=7").ok()
     command("train", tiny_config, *settings).ok()
     assert_trees_equal(saved_state(tmp_path / "run"), saved_state(tmp_path / "whole"))
@@ -206,6 +204,7 @@ def test_a_profiler_trace_is_recorded_even_if_the_run_ends_first(tiny_config, tm
 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "paper"])
+@pytest.mark.slow
 def test_each_option_trains_from_a_config(tiny_config, tmp_path, command, variant):
     options = [f"model.{name}={value}" for name, value in VARIANTS[variant].items()]
     how = ["training.precision=bfloat16", "training.remat=true"] if variant == "rotary" else []

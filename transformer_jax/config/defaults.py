@@ -9,6 +9,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax.config.loading import validated
 from transformer_jax.config.schema import RunConfig
+from transformer_jax.data.batching.buckets import SOURCE_SLOTS
+from transformer_jax.data.batching.packing import round_up
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.selection import even_sample
 from transformer_jax.runtime.devices import length_multiple
@@ -38,6 +40,7 @@ KEYS = (
 )  # fmt: skip
 # These follow the device that a run starts on. Runs of format 1 that lack them had the values here.
 DEVICE_KEYS = {"training.micro_batch_tokens": None, "training.length_multiple": 4, "training.scan_layers": False}
+OLD_BATCHING = {"training.batching": "long_rows"}  # What a stored config means that lacks the key.
 # A scan copies all that each layer keeps, which slows every step. Up to this depth, compiling is the lesser cost.
 _MOST_UNROLLED_LAYERS = 24
 
@@ -71,12 +74,14 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus], decoder_only: bool
     given = _given(config)
     if given.keys() >= set(KEYS):  # As when a run resumes.
         return config
-    tokens, characters = _measure(corpora)
+    tokens, source_tokens, longest, characters = _measure(corpora)
     size, fine_tunes = next(size for size in _SIZES if tokens <= size.most_tokens), bool(config.training.init_from)
     chooses_model = not fine_tunes and not given.keys() >= _OWN_MODEL - (_OF_TWO_STACKS if decoder_only else set())
-    batch_tokens = given.get("training.batch_tokens", _rounded(tokens / 50, 256, 512, size.batch_tokens))
+    room = round_up(min(config.data.max_length, longest), 256)
+    batch_tokens = given.get("training.batch_tokens", max(_rounded(tokens / 50, 256, 512, size.batch_tokens), room))
+    batches = max(tokens, source_tokens / SOURCE_SLOTS) / batch_tokens
     # The warm-up and the decay ignore a given `max_steps`, so that raising that extends the same run.
-    steps = _rounded(tokens * (_FINE_TUNING_EPOCHS if fine_tunes else _EPOCHS) / batch_tokens, 100, 300, 100_000)
+    steps = _rounded(batches * (_FINE_TUNING_EPOCHS if fine_tunes else _EPOCHS), 100, 300, 100_000)
 
     defaults = _schedule(given, batch_tokens, steps) | _optimizer(given, size, steps, chooses_model)
     if not fine_tunes:
@@ -91,8 +96,9 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus], decoder_only: bool
 
 def as_stored(config: RunConfig, stored: dict) -> RunConfig:
     """`config` for a run that resumes. It keeps the defaults that it started with, whichever release chose them."""
-    values = DEVICE_KEYS | flatten_dict(stored, sep=".")
-    return _with_device_keys(completed(config, {key: values[key] for key in KEYS if key in values}), values)
+    values = DEVICE_KEYS | OLD_BATCHING | flatten_dict(stored, sep=".")
+    kept = {key: values[key] for key in (*KEYS, *OLD_BATCHING) if key in values}
+    return _with_device_keys(completed(config, kept), values)
 
 
 def with_row_lengths(config: RunConfig, device: Any) -> RunConfig:
@@ -143,11 +149,12 @@ def _model(size: _Size, d_model: int) -> dict[str, Any]:
     }
 
 
-def _measure(corpora: Sequence[Corpus]) -> tuple[float, int]:
-    """About how many target tokens there are, and how many different characters, before there is a tokenizer."""
+def _measure(corpora: Sequence[Corpus]) -> tuple[float, float, int, int]:
+    """About how many target and source tokens there are, the most that a text could have, and the characters."""
     pairs, sample = sum(corpus.size for corpus in corpora), even_sample(corpora)
-    tokens = sum(len(target.encode()) / _BYTES_A_TOKEN + 1 for _, target in sample)
-    return tokens * pairs / len(sample), len(set("".join(itertools.chain(*sample))))
+    sizes = [[len(text.encode()) for text in side] for side in zip(*sample, strict=True)]
+    source, target = (sum(size / _BYTES_A_TOKEN + 1 for size in side) * pairs / len(sample) for side in sizes)
+    return target, source, max(map(max, sizes)) + 1, len(set("".join(itertools.chain(*sample))))
 
 
 def _rounded(value: float, multiple: int, least: int, most: int) -> int:

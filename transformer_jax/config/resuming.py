@@ -6,7 +6,7 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict
 
-from transformer_jax.config.defaults import DEVICE_KEYS
+from transformer_jax.config.defaults import DEVICE_KEYS, OLD_BATCHING
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
 
@@ -22,6 +22,7 @@ _FIXED_KEYS = (
     "data.split.",
     "data.source_prefix",
     "training.batch_tokens",
+    "training.batching",
     "training.length_multiple",
     "training.optimizer",
     "training.init_from",
@@ -63,7 +64,7 @@ def _require_equal(then: dict, now: dict, output_dir: str) -> None:
 
 def _identity(record: dict) -> dict[str, Any]:
     settings, corpora, description = record["config"], record["corpora"], record["description"]
-    flat = _IMPLIED | DEVICE_KEYS | flatten_dict(settings, sep=".")
+    flat = _IMPLIED | DEVICE_KEYS | OLD_BATCHING | flatten_dict(settings, sep=".")
     identity = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS}
     train = settings["data"]["train"]
     return identity | {

@@ -60,8 +60,9 @@ class PackedFeed:
         return self.rows_in_a_micro_batch(full) * full.target_length
 
     def summary(self) -> dict[str, str]:
-        lines = {}
-        for name, shape in zip(("Batches", "Batches with long pairs"), reversed(self.batcher.shapes), strict=False):
+        lines: dict[str, str] = {}
+        for shape in reversed(self.batcher.shapes):
+            name = f"Batches {len(lines) + 1}" if len(self.batcher.shapes) > 1 else "Batches"
             sides = "" if self.batcher.decoder_only else f"{shape.source_length} source and "
             slots = f"{sides}{shape.target_length} target slots"
             lines[name] = f"{shape.rows} rows of {slots}, in {self.micro_batches(shape)} micro-batch(es)"

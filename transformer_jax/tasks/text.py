@@ -14,12 +14,12 @@ from transformer_jax.config import defaults
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.batching.batches import Batcher
 from transformer_jax.data.batching.encoded import EncodedCorpus, Trainable, encode_cached
+from transformer_jax.data.batching.long_rows import LongRowBatcher
 from transformer_jax.data.batching.packing import LENGTH_MULTIPLE
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.learned import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.inference.probes import require_cached_decoding
-from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.runtime.allocator import release_freed_memory
 from transformer_jax.tasks.corpora import Corpora
@@ -31,6 +31,7 @@ from transformer_jax.tasks.task import Task
 BATCH_KEYS = (
     "data.train", "data.split", "data.drop_duplicates", "data.max_length_ratio", "data.synthetic", "data.max_length",
     "data.cache_dir", "tokenizer", "training.batch_tokens", "training.micro_batch_tokens", "training.length_multiple",
+    "training.batching",
 )  # fmt: skip
 # Those, and the others that act only if a task reads them.
 TASK_KEYS = (*BATCH_KEYS, "data.valid", "data.source_prefix", "validation.tokenize", "validation.batch_size")
@@ -76,13 +77,13 @@ class TextTask(Task, abc.ABC):
         assert bundle.tokenizer
         corpora = self._encode(bundle.tokenizer, min(data.max_length, model.max_len, training.batch_tokens), cache_dir)
         weighted = any(files.weight for files in data.corpora)
-        batcher = Batcher(
+        batcher = (LongRowBatcher if training.batching == "long_rows" else Batcher)(
             [corpus.kept for corpus in corpora],
             training.batch_tokens,
             bundle.tokenizer.start_id,
             self.config.seed,
             [files.weight or 1.0 for files in data.corpora] if weighted else None,
-            shortest_row(model),
+            model.d_model,
             training.length_multiple or LENGTH_MULTIPLE,
             self.decoder_only,
         )
@@ -135,8 +136,3 @@ class TextTask(Task, abc.ABC):
             log.info("%s: %s", corpus.name, trainable)
             corpora.append(trainable)
         return corpora
-
-
-def shortest_row(config: TransformerConfig) -> int:
-    """In a row this short, attention is a small part of a layer's work, and shorter ones would only pack worse."""
-    return max(1, config.d_model // 8)

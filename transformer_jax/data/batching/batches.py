@@ -1,13 +1,16 @@
 """An endless, seeded stream of packed batches that can start again from any point."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from transformer_jax.data.batching.buckets import choose_buckets
 from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
-from transformer_jax.data.batching.packing import LENGTH_MULTIPLE, BatchShape, choose_shape, choose_short_shape, pack
+from transformer_jax.data.batching.packing import LENGTH_MULTIPLE, BatchShape, dealt_to_pools, pack
 
 # An epoch is packed one window at a time, so that starting or resuming never waits for all of it.
 _WINDOW_PAIRS = 65_536
@@ -50,8 +53,7 @@ class Batcher:
     The plan is cheap and the same on every host; each host builds only its own rows. Without
     `weights`, an epoch has every pair once. With them, it has as many pairs, shared out by weight.
 
-    `shapes[0]` holds any pair. With `shortest_row`, there may be a second shape with shorter rows, where
-    attention costs less. Most batches then take that one.
+    `shapes[0]` holds any pair. With the `d_model` of a model to train, shapes with shorter rows may follow.
     """
 
     def __init__(
@@ -61,7 +63,7 @@ class Batcher:
         start_id: int,
         seed: int = 0,
         weights: Sequence[float] | None = None,
-        shortest_row: int | None = None,
+        d_model: int | None = None,
         length_multiple: int = LENGTH_MULTIPLE,
         decoder_only: bool = False,
     ) -> None:
@@ -72,10 +74,7 @@ class Batcher:
         self._draws = sizes if weights is None else np.ceil(sizes.sum() * np.array(weights) / sum(weights)).astype(int)
         self._source_lengths = np.concatenate([corpus.source.lengths for corpus in corpora])
         self._target_lengths = np.concatenate([corpus.target.lengths for corpus in corpora])
-        lengths = self._source_lengths, self._target_lengths
-        full = choose_shape(*lengths, batch_tokens, length_multiple)
-        short = shortest_row and choose_short_shape(*lengths, full, shortest_row, length_multiple)
-        self.shapes = (full, short) if short else (full,)
+        self.shapes = self._choose_shapes(batch_tokens, length_multiple, d_model)
         window = max(_WINDOW_PAIRS, _WINDOW_BATCHES * batch_tokens / self._target_lengths.mean())
         self._windows = max(1, int(self._draws.sum() / window))
 
@@ -112,6 +111,10 @@ class Batcher:
         real = pairs[pairs >= 0]
         return 0 if self.decoder_only else int(self._source_lengths[real].sum()), int(self._target_lengths[real].sum())
 
+    def _choose_shapes(self, batch_tokens: int, multiple: int, d_model: int | None) -> tuple[BatchShape, ...]:
+        choose = functools.partial(choose_buckets, self._source_lengths, self._target_lengths, batch_tokens, multiple)
+        return choose(d_model) if d_model else choose(most=1)
+
     def _random(self, *purpose: int) -> np.random.RandomState:
         # Unlike `Generator`, `RandomState` gives the same stream in every version of NumPy.
         return np.random.RandomState([self._seed, *purpose])
@@ -127,25 +130,29 @@ class Batcher:
         return parts[0] if len(parts) == 1 else self._random(epoch, 0).permutation(np.concatenate(parts))
 
     def _batches(self, pairs: np.ndarray, random: np.random.RandomState) -> list[tuple[np.ndarray, BatchShape]]:
-        full, usual = self.shapes[0], self.shapes[-1]
-        is_long = (self._source_lengths[pairs] > usual.source_length) | (
-            self._target_lengths[pairs] > usual.target_length
-        )
-        long_rows = self._rows_for_long_pairs(pairs, is_long) if is_long.any() else np.zeros((0, 1), int)
-        others = np.delete(pairs, long_rows[long_rows >= 0])
-        batches = _deal(_look_up(pairs, long_rows), full, random)
-        if len(others):
-            batches += _deal(_look_up(others, self._pack(others, usual)), usual, random)
-        return [batches[index] for index in random.permutation(len(batches))] if is_long.any() else batches
+        batches = []
+        for shape, shorter in itertools.pairwise(self.shapes):
+            is_long = ~shorter.holds(self._source_lengths[pairs], self._target_lengths[pairs])
+            if is_long.any():
+                rows = self._rows_for_long_pairs(pairs, is_long, shape)
+                batches += _deal(_look_up(pairs, rows), shape, random)
+                pairs = np.delete(pairs, rows[rows >= 0])
+        is_mixed, shortest = bool(batches), self.shapes[-1]
+        if len(pairs):
+            batches += _deal(_look_up(pairs, self._pack(pairs, shortest)), shortest, random)
+        return [batches[index] for index in random.permutation(len(batches))] if is_mixed else batches
 
-    def _rows_for_long_pairs(self, pairs: np.ndarray, is_long: np.ndarray) -> np.ndarray:
+    def _rows_for_long_pairs(self, pairs: np.ndarray, is_long: np.ndarray, shape: BatchShape) -> np.ndarray:
         """Whole batches of rows, as places in `pairs`. Other pairs fill them up, so no update has few tokens."""
-        full = self.shapes[0]
-        pairs_a_batch = full.rows * full.target_length / self._target_lengths.mean()
+        pairs_a_batch = shape.rows * shape.target_length / self._target_lengths.mean()
         offered = np.argsort(~is_long, kind="stable")[: int(3 * is_long.sum() + 2 * pairs_a_batch)]
-        rows = _look_up(offered, self._pack(pairs[offered], full))
+        offered = self._spread_over_pools(offered)
+        rows = _look_up(offered, self._pack(pairs[offered], shape))
         needed = (is_long[rows] & (rows >= 0)).any(axis=1)
-        return rows[np.argsort(~needed, kind="stable")[: math.ceil(needed.sum() / full.rows) * full.rows]]
+        return rows[np.argsort(~needed, kind="stable")[: math.ceil(needed.sum() / shape.rows) * shape.rows]]
+
+    def _spread_over_pools(self, offered: np.ndarray) -> np.ndarray:
+        return dealt_to_pools(offered)
 
     def _pack(self, pairs: np.ndarray, shape: BatchShape) -> np.ndarray:
         return pack(self._source_lengths[pairs], self._target_lengths[pairs], shape)

@@ -7,12 +7,6 @@ import numpy as np
 
 from transformer_jax.errors import InputError
 
-# Longer rows pack tighter, but attention's cost grows with their square.
-_PAIRS_A_ROW = 3.5
-_PAIRS_A_SHORT_ROW = 2.3
-_SHARE_IN_SHORT_ROWS = 0.98
-# A second shape is a second compilation, which a corpus of few batches would not repay.
-_BATCHES_FOR_TWO_SHAPES = 32
 LENGTH_MULTIPLE = 4
 # How many pairs compete for a place in a row. The packer's work for each pair grows with it.
 _POOL_SIZE = 1024
@@ -23,43 +17,24 @@ class BatchShape(NamedTuple):
     source_length: int
     target_length: int
 
+    def holds(self, source_lengths: np.ndarray, target_lengths: np.ndarray) -> np.ndarray:
+        return (source_lengths <= self.source_length) & (target_lengths <= self.target_length)
 
-def choose_shape(
-    source_lengths: np.ndarray, target_lengths: np.ndarray, batch_tokens: int, multiple: int = LENGTH_MULTIPLE
-) -> BatchShape:
-    """At most `batch_tokens` target slots, in rows that hold any pair and whose two sides fill up together."""
-    longest_source, longest_target = int(source_lengths.max()), int(target_lengths.max())
-    if longest_target > batch_tokens:
+
+def require_room(target_lengths: np.ndarray, batch_tokens: int, multiple: int) -> None:
+    if (longest := int(target_lengths.max())) > batch_tokens:
         raise InputError(
-            f"batch_tokens ({batch_tokens}) is less than the longest target ({longest_target} tokens); "
+            f"batch_tokens ({batch_tokens}) is less than the longest target ({longest} tokens); "
             "raise it, or lower max_length"
         )
     if multiple > max(batch_tokens, LENGTH_MULTIPLE):
         raise InputError(f"length_multiple ({multiple}) must be at most batch_tokens ({batch_tokens})")
-    ratio = source_lengths.mean() / target_lengths.mean()
-    wanted = max(longest_target, longest_source / ratio, _PAIRS_A_ROW * target_lengths.mean())
-    rows, source_length, target_length = _shape_near(wanted, ratio, batch_tokens, multiple)
-    return BatchShape(rows, max(source_length, _round_up(longest_source, multiple)), max(target_length, longest_target))
 
 
-def choose_short_shape(
-    source_lengths: np.ndarray, target_lengths: np.ndarray, full: BatchShape, shortest_row: int, multiple: int
-) -> BatchShape | None:
-    """Rows for all but the longest pairs, if they are much shorter than those of `full`."""
-    slots, ratio = full.rows * full.target_length, source_lengths.mean() / target_lengths.mean()
-    usual = max(np.quantile(lengths, _SHARE_IN_SHORT_ROWS) for lengths in (source_lengths / ratio, target_lengths))
-    wanted = max(usual, _PAIRS_A_SHORT_ROW * target_lengths.mean(), shortest_row)
-    short = _shape_near(wanted, ratio, slots, multiple)
-    pays = short.target_length <= 0.8 * full.target_length and target_lengths.sum() >= _BATCHES_FOR_TWO_SHAPES * slots
-    return short if pays else None
-
-
-def _shape_near(target_length: float, ratio: float, batch_tokens: int, multiple: int) -> BatchShape:
-    rows = max(1, batch_tokens // _round_up(target_length, multiple))
-    target_length = batch_tokens // rows // multiple * multiple
-    # A large multiple is met by rounding to the nearest, or a source of 130 slots would get 256.
-    leeway = max(0, multiple - LENGTH_MULTIPLE) / 2
-    return BatchShape(rows, _round_up(max(target_length * ratio - leeway, 1), multiple), target_length)
+def dealt_to_pools(pairs: np.ndarray) -> np.ndarray:
+    """In an order that gives each of `pack`'s pools an even share of the first pairs, and of the later ones."""
+    pools = math.ceil(len(pairs) / _POOL_SIZE)
+    return pairs[np.argsort(np.arange(len(pairs)) % pools, kind="stable")]
 
 
 def pack(source_lengths: np.ndarray, target_lengths: np.ndarray, shape: BatchShape) -> np.ndarray:
@@ -103,5 +78,5 @@ def pack(source_lengths: np.ndarray, target_lengths: np.ndarray, shape: BatchSha
     return packed
 
 
-def _round_up(length: float, multiple: int) -> int:
+def round_up(length: float, multiple: int) -> int:
     return math.ceil(length / multiple) * multiple

@@ -1,0 +1,44 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from tests.commands import losses, write_pairs
+from transformer_jax.config.loading import validated
+from transformer_jax.ops import attention_kernels, block_attention
+from transformer_jax.runtime.mesh import make_mesh
+from transformer_jax.training.start import Given, find_start
+from transformer_jax.training.trainer import open_feed
+
+RELEASED = Path(__file__).parents[1] / "released/format-1"
+
+
+def test_the_defaults_keep_pairs_shaped_like_summaries_and_count_both_sides(tmp_path, pairs):
+    articles = [(" ".join(pair[0] for pair in pairs[n : n + 62]), " ".join(pairs[n][1:] * 3)) for n in range(40)]
+    write_pairs(tmp_path / "train", articles)
+    data = {"dir": str(tmp_path), "train": {"source": "train.en", "target": "train.de"}, "max_length": 700}
+    start, _ = find_start(validated({"output_dir": str(tmp_path / "run"), "data": data}), Given())
+    feed = open_feed(start, Given(), make_mesh(), tmp_path / "cache")
+    [kept], [shape] = (corpus.kept for corpus in feed.corpora), feed.batcher.shapes
+    assert len(kept) == 40 and 512 < kept.source.lengths.max() <= shape.source_length <= 700
+    assert shape.rows * shape.source_length <= 2 * start.config.training.batch_tokens
+
+
+def test_a_run_of_release_1_records_its_batching_and_keeps_it(tmp_path, command):
+    run = shutil.copytree(RELEASED / "run", tmp_path / "run")
+    settings = ("train", run, f"data.dir={RELEASED}", "training.max_steps=404")
+    command(*settings, "training.batching=buckets").refused("training.batching was long_rows, not buckets")
+    command(*settings).ok()
+    assert yaml.safe_load((run / "config.yaml").read_text())["training"]["batching"] == "long_rows"
+
+
+@pytest.mark.slow
+def test_long_rows_train_in_blocks_to_the_losses_of_plain_attention(tiny_config, tmp_path, command, monkeypatch):
+    monkeypatch.setattr(block_attention, "_LARGEST_BLOCK", 8)
+    monkeypatch.setattr(attention_kernels, "MOST_PLAIN_SCORES", 64)
+    settings = ("train", tiny_config, "model.positions=relative", "model.num_kv_heads=2")
+    assert "block attention" in command(*settings).ok().err
+    command(*settings, "training.attention=plain", f"output_dir={tmp_path / 'plain'}").ok()
+    np.testing.assert_allclose(losses(tmp_path / "run"), losses(tmp_path / "plain"), atol=1e-4)
