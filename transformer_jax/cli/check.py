@@ -28,9 +28,11 @@ def check(
         if problems := _show(verify(arguments[0]), "FAILED"):
             raise InputError(f"{arguments[0]}: {problems[0]}")
     else:
+        from transformer_jax.cli.process import tune_for_training
         from transformer_jax.config.loading import validated
         from transformer_jax.diagnostics.preflight import preflight
 
+        tune_for_training()
         log.setLevel(logging.WARNING)  # The report says all that the messages of `train` would.
         problems = _show(preflight(validated(settings_from(arguments))), "warning")
     print(f"{len(problems)} warning(s)" if problems else "No problem found")

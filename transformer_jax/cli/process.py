@@ -17,3 +17,10 @@ def tune_process() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+
+
+def tune_for_training() -> None:
+    """Before JAX's first use. A CPU's queued steps would each hold their own buffers, and gain no time."""
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)

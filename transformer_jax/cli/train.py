@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from transformer_jax.cli.options import settings_from
+from transformer_jax.cli.process import tune_for_training
 from transformer_jax.progress import log
 
 
@@ -28,6 +29,7 @@ def train(
     """
     from transformer_jax.runtime import hosts
 
+    tune_for_training()
     if distributed or (coordinator, num_processes, process_id) != (None, None, None):
         hosts.join_cluster(coordinator, num_processes, process_id)
         log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
