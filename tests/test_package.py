@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import transformer_jax as tj
 from tests.commands import write_pairs
 
@@ -21,6 +23,7 @@ def test_every_exported_name_exists_and_is_documented():
     assert len(tj.__all__) > 25 and all(getattr(tj, name).__doc__ for name in tj.__all__)
 
 
+@pytest.mark.slow
 def test_the_example_script_trains_saves_and_translates(tmp_path, pairs):
     script = Path("examples/own_training_loop.py").resolve()
     files = write_pairs(tmp_path / "text", pairs[:8])

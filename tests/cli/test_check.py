@@ -77,6 +77,7 @@ def test_each_fault_in_the_settings_gives_its_warning(tiny_config, command, monk
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_a_sound_model_passes(variant, tmp_path, command):
     tj.save(tmp_path / "a=b", *random_model(**VARIANTS[variant]))
     report = command("check", tmp_path / "a=b").ok().out

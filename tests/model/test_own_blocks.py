@@ -61,6 +61,7 @@ def test_cached_steps_equal_the_full_pass_while_beams_are_reordered(options):
         cache, histories = cache.follow(parents), np.take_along_axis(histories, parents[..., None], axis=1)
 
 
+@pytest.mark.slow
 def test_own_blocks_train_scanned_and_split_in_bfloat16_and_come_back(use_devices, tmp_path):
     use_devices(2)
     options = BLOCKS["layers"] | {"attention": "test_naive", "feed_forward": "test_squared"}

@@ -21,6 +21,7 @@ def settings(tmp_path, pairs):
     ]  # fmt: skip
 
 
+@pytest.mark.slow
 def test_perplexity_is_that_of_each_window_alone_and_a_run_resumes_to_the_bit(settings, tmp_path, command):
     result = command("train", *settings).ok()
     assert "dropped 1 blank" in result.err and losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1

@@ -34,6 +34,7 @@ def batches(pairs, tokenizer):
     return lambda **options: tj.make_batches(*zip(*pairs[:40], strict=True), tokenizer, batch_tokens=128, **options)
 
 
+@pytest.mark.slow
 def test_a_dict_in_a_thread_with_an_event_loop_gives_the_commands_run(tiny_config, settings, tmp_path, command):
     command("train", tiny_config, f"output_dir={tmp_path / 'command'}").ok()
     seen, before = [], repr(settings)
@@ -63,6 +64,7 @@ def test_a_callback_ends_the_run_at_its_step_and_loses_nothing(tiny_config, tmp_
     assert [record["step"] for record in records(tmp_path / "run")] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_own_batches_resume_from_their_state_and_an_own_loop_goes_on_alike(train_on, batches, tmp_path, use_devices):
     whole = train_on(batches(), 12, "whole")
     train_on(batches(), 5)
@@ -99,6 +101,7 @@ class InBytes:
         self.done = state[1]
 
 
+@pytest.mark.slow
 def test_dicts_with_a_state_in_bytes_follow_a_list_that_ends(train_on, batches, tmp_path, caplog):
     some = list(itertools.islice(batches(), 4))
     every = {"checkpoint.every_steps": 2, "training.log_every": 3}
