@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 DATA ?= data/multi30k
+SCRIPT ?= h100_estimate
 BIN = $(VENV)/bin
 # XLA's GPU compiler and NVIDIA's assembler, apart from the rest, because JAX warns if it finds them without a GPU.
 H100 = $(VENV)/h100
@@ -14,7 +15,7 @@ demo: $(VENV)/.has-dev
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -q -n 2 -m "not slow and not parity and not browser and not h100"
 
-# Whole runs on meshes and in several processes.
+# Whole runs, also on meshes and in several processes.
 slow-test: $(VENV)/.has-dev
 	$(BIN)/pytest -q -n 2 -m slow
 
@@ -27,7 +28,7 @@ h100-test: $(H100)/.installed
 	$(WITH_H100) $(BIN)/pytest -q -n 2 -m h100
 
 estimate: $(H100)/.installed
-	$(WITH_H100) $(BIN)/python benchmarks/h100_estimate.py $(ARGS)
+	$(WITH_H100) $(BIN)/python benchmarks/$(SCRIPT).py $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -26,18 +26,19 @@ CONFIGS = Path(__file__).parents[1] / "configs"
 ROW_LENGTH = 96  # About what packing gives WMT's sentences.
 
 
-def compile_step(config, axes):
-    """The tuned step on one micro-batch of all the config's `batch_tokens`."""
+def compile_step(config, axes, shape=None):
+    """The tuned step on one micro-batch: of this `BatchShape`, or of all the config's `batch_tokens`."""
     training, mesh = config.training, mesh_over(h100s(math.prod(axes.values())), **axes)
     model = tj.Transformer(tj.TransformerConfig(**config.model.model_dump()))
     optimizer = make_optimizer(training, model.config.d_model)
     state = StateMaker(model, training, config.seed, optimizer, mesh).abstract()
-    rows = math.ceil(training.batch_tokens // ROW_LENGTH / batch_devices(mesh)) * batch_devices(mesh)
-    ids = jax.ShapeDtypeStruct((rows, ROW_LENGTH), jnp.int32, sharding=batch_sharding(mesh))
+    rows, *lengths = shape or (training.batch_tokens // ROW_LENGTH, ROW_LENGTH, ROW_LENGTH)
+    rows = math.ceil(rows / batch_devices(mesh)) * batch_devices(mesh)
+    src, tgt = (jax.ShapeDtypeStruct((rows, length), jnp.int32, sharding=batch_sharding(mesh)) for length in lengths)
     dtype = jnp.float32 if training.precision == "float32" else jnp.bfloat16
     backend = "plain" if training.attention == "plain" or dtype == jnp.float32 else "cudnn"
     model = tj.Transformer(model.config, dtype, backend, training.remat, dtype, bool(training.scan_layers))
-    return compile_for_h100(tj.make_train_step(model, optimizer, mesh=mesh), state, tj.Batch(*[ids] * 5))
+    return compile_for_h100(tj.make_train_step(model, optimizer, mesh=mesh), state, tj.Batch(src, tgt, tgt, src, tgt))
 
 
 def summary(compiled):
