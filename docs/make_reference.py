@@ -115,7 +115,7 @@ def key_sections():
     for key, field in config_keys().items():
         if (
             field.description
-            and not key.startswith("data.valid.")
+            and (not key.startswith("data.valid.") or key == "data.valid.name")
             and not isinstance(field.default, pydantic.BaseModel)
         ):
             default = "" if field.default is None else f"`{json.dumps(field.default)}`"

@@ -84,7 +84,7 @@ def test_a_train_step_compiles_for_a_tensor_axis(tensor):
 def test_a_decode_step_rounds_no_weight_and_keeps_a_bfloat16_cache():
     model, mesh = tuned(attention_backend="plain"), mesh_over(h100s(1))
     variables = ({"params": jax.eval_shape(functools.partial(rounded_weights, model), initial_shapes(model))},)
-    program, ids = slot_steps.Program((model,), tj.DecodingOptions(), 2, 3, None), np.zeros((4, 64), np.int32)
+    program, ids = slot_steps.Program((model,), tj.DecodingOptions(), 3, None), np.zeros((4, 64), np.int32)
     constraints = constraints_of([None] * 48, 64, (0, 8))
     slots = slot_steps.empty_slots.eval_shape(
         program, slot_steps.encode.eval_shape(program, variables, ids, ids), constraints

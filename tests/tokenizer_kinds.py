@@ -8,7 +8,8 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import transformer_jax as tj
-from transformer_jax.data.tokenizers.pretrained import JsonTokenizer, MarianTokenizer
+from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
+from transformer_jax.data.tokenizers.piece_tables import MarianTokenizer
 
 SPECIAL = ["<pad>", "<unk>", "<s>", "</s>", "<mask>"]
 IDS = {"pad_id": 0, "start_id": 2, "eos_id": 3, "unused_ids": [], "forced_ids": []}

@@ -1,3 +1,5 @@
+import itertools
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,14 +15,14 @@ def corpus(pairs):
 
 @given(pairs, pairs, st.integers(0, 9), st.integers(0, 9))
 def test_a_split_loses_no_pair_shares_no_source_and_ignores_the_order(first, second, test_size, valid_size):
-    rest, held = split_by_source([corpus(first), corpus(second)], [test_size, valid_size])
-    parts = [[*rest[0], *rest[1]], *(list(part or ()) for part in held)]
+    *held, rest = split_by_source([corpus(first), corpus(second)], [test_size, valid_size])
+    parts = [[*rest[0], *rest[1]], *([*itertools.chain(*part)] for part in held)]
     assert sorted(pair for part in parts for pair in part) == sorted(first + second)
     sources = [{source.lower() for source, _ in part} for part in parts]
     assert sum(map(len, sources)) == len(set.union(*sources))
     assert len(parts[1]) >= min(test_size, len(first + second)) and len(sources[1]) <= test_size
-    _, again = split_by_source([corpus((first + second)[::-1])], [test_size, valid_size])
-    assert [sorted(part or ()) for part in again] == [sorted(part) for part in parts[1:]]
+    *again, _ = split_by_source([corpus((first + second)[::-1])], [test_size, valid_size])
+    assert [sorted(itertools.chain(*part)) for part in again] == [sorted(part) for part in parts[1:]]
 
 
 @given(pairs)

@@ -21,7 +21,7 @@ def random_sources(lengths):
 
 
 def slot_search(model, variables, requests, batch_size, steady=False, lanes=1, **options):
-    program = Program((model,), tj.DecodingOptions(**options), START, EOS, None)
+    program = Program((model,), tj.DecodingOptions(**options), EOS, None)
     decoder = SlotDecoder(program, (variables,), np.zeros(23, bool), batch_size, steady, lanes)
     found = {request.index: hypotheses for request, hypotheses in decoder.run(requests)}
     return [found[index].tokens[0, : found[index].lengths[0]].tolist() for index in range(len(requests))]
@@ -46,7 +46,7 @@ def test_refilled_slots_give_what_the_plain_search_does(variant, beam_size):
     variables["params"]["output"]["bias"][EOS] += 1
     sources = random_sources([*range(1, 20), 7, 7])
     expected = plain_search(model, variables, sources, 20, beam_size=beam_size)
-    requests = [Request(index, source, 20) for index, source in enumerate(sources)]
+    requests = [Request(index, source, START, 20) for index, source in enumerate(sources)]
     for lanes in (1, 2):
         assert slot_search(model, variables, requests, 3, lanes=lanes, beam_size=beam_size) == expected
 
@@ -56,7 +56,9 @@ def test_growing_shrinking_and_restarting_change_nothing(steady):
     model, variables = random_model(max_len=300, num_decoder_layers=1)
     variables["params"]["output"]["bias"][EOS] = -20
     sources, caps = random_sources([20, 19, 18, 17, 5, 4, 3, 2]), [140, 135, 40, 131, 3, 20, 70, 9]
-    requests = [Request(index, *request) for index, request in enumerate(zip(sources, caps, strict=True))]
+    requests = [
+        Request(index, source, START, cap) for index, (source, cap) in enumerate(zip(sources, caps, strict=True))
+    ]
     expected = [
         tokens[:cap]
         for tokens, cap in zip(plain_search(model, variables, sources, 140, beam_size=1), caps, strict=True)
@@ -68,7 +70,7 @@ def test_required_terms_appear_and_leave_other_sentences_alone():
     model, variables = random_model(num_decoder_layers=1)
     random, sources = np.random.RandomState(1), random_sources(range(1, 25))
     terms = [[random.randint(3, 7, random.randint(1, 4)).tolist() for _ in range(index % 4)] for index in range(24)]
-    requests = [Request(index, sources[index], 12, terms=terms[index]) for index in range(24)]
+    requests = [Request(index, sources[index], START, 12, terms=terms[index]) for index in range(24)]
     found = slot_search(model, variables, requests, 3, beam_size=2)
     assert all(bytes(term) in bytes(tokens) for tokens, own in zip(found, terms, strict=True) for term in own)
     assert found[::4] == plain_search(model, variables, sources[::4], 12, beam_size=2)

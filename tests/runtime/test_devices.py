@@ -49,7 +49,7 @@ def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_ca
     )
     train = tj.make_train_step(model, optimizer).trace(state, tj.Batch(*[ids] * 5))
 
-    program, variables = slot_steps.Program((model,), tj.DecodingOptions(), 2, 3, None), ({"params": params},)
+    program, variables = slot_steps.Program((model,), tj.DecodingOptions(), 3, None), ({"params": params},)
     constraints = constraints_of([None] * 512, 64, (0, 8))
     slots = slot_steps.empty_slots.eval_shape(
         program, slot_steps.encode.eval_shape(program, variables, ids[0], ids[0]), constraints
@@ -67,7 +67,7 @@ def test_float32_products_are_float32_in_training_and_decoding_unless_the_user_s
     model, variables = random_model(num_decoder_layers=1)
     ids, optimizer = np.ones((2, 8), np.int32), optax.contrib.muon(1.0)
     state, batch = jax.eval_shape(lambda: tj.TrainState.create(variables["params"], optimizer)), tj.Batch(*[ids] * 5)
-    program = slot_steps.Program((model,), tj.DecodingOptions(), 2, 3, None)
+    program = slot_steps.Program((model,), tj.DecodingOptions(), 3, None)
     for step in (
         tj.make_train_step(model, optimizer).trace(state, batch),
         slot_steps.encode.trace(program, (variables,), ids, ids),

@@ -19,6 +19,7 @@ from transformer_jax.config.loading import config_keys, settings_of, validated
 from transformer_jax.config.schema import Section
 from transformer_jax.model.variants.lora import freeze
 from transformer_jax.runtime.mesh import make_mesh
+from transformer_jax.tasks.languages import tokenizer_for
 from transformer_jax.training import start as starting
 from transformer_jax.training.idle_keys import warn_of_idle_keys
 from transformer_jax.training.optimizer import make_optimizer
@@ -28,7 +29,8 @@ from transformer_jax.training.trainer import open_feed
 OF_THE_LOOP = {
     "output_dir", "data.cache_dir", "training.log_every", "training.profile_step", "training.peak_tflops",
     "training.average_decay", "training.precision", "training.attention", "training.scan_layers", "training.remat",
-    "training.lora.rank", "training.lora.alpha", "training.lora.layers", "training.max_steps",
+    "training.lora.rank", "training.lora.alpha", "training.lora.layers", "training.lora.unfrozen",
+    "training.max_steps",
     "training.micro_batch_tokens", "validation.every_steps", "validation.metric", "validation.patience",
     "validation.tokenize", "validation.batch_size", "validation.precision", "checkpoint.every_steps",
     "checkpoint.keep", "checkpoint.dir",
@@ -41,7 +43,9 @@ VALUES = {
     "data.valid.separator": ";", "tokenizer.vocab_size": 300, "tokenizer.sample_size": 20,
     "training.length_multiple": 23, "training.clip_norm": 0.5, "training.freeze": ["*/query"],
     "training.optimizer": "muon", "decoding.temperature": 0.5, "decoding.top_k": 2, "decoding.top_p": 0.5,
-    "mesh.data": 2,
+    "mesh.data": 2, "data.sampling_temperature": 3, "tokenizer.reserved": ["Hund"], "tokenizer.path": "none_such",
+    **{f"data.{part}.{key}": "xx" for part in ("train", "valid") for key in ("source_lang", "target_lang")},
+    "data.valid.name": "mine",
 }  # fmt: skip
 
 
@@ -81,10 +85,13 @@ def behaviour(settings, cache):
     training, model, feed = start.config.training, start.bundle.model, open_feed(start, given, mesh, cache)
     batches = [feed.batcher.build(*plan[:2]) for plan in itertools.islice(feed.batcher.plan(), 3)]
     weights, optimizer = {"encoder": {"query": {"kernel": np.eye(2)}}}, make_optimizer(training, 16)
+    for corpus in start.task.corpora.valid.values():
+        tokenizer_for(corpus, start.bundle.tokenizer)
     return (
         [array.tobytes() for array in jax.tree.leaves(batches)],
         start.task.corpora.fingerprints,
         start.bundle.decoding,
+        start.bundle.tokenizer.languages,
         traced_loss(model, start.task.loss, training.label_smoothing, training.balance_weight),
         str(jax.make_jaxpr(lambda: optimizer.update(weights, optimizer.init(weights), weights))()),
         jax.tree.structure(freeze(weight_shapes(model), training.freeze)),
@@ -94,7 +101,7 @@ def behaviour(settings, cache):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["new", "init_from", "language_model", "resume"])
 def test_each_key_acts_or_gets_a_message(mode, tiny_config, trained_run, pairs, tmp_path, command):
-    write_pairs(tmp_path / "train", [*pairs[:101], pairs[0]])
+    write_pairs(tmp_path / "train", [*pairs[:101], pairs[0], ("A piñata.", "Eine Piñata.")])
     base = settings_of(tiny_config, {"data.valid": {"source": "valid.en", "target": "valid.de"}})
     if mode == "init_from":
         base = settings_of(base, {"model": {}, "tokenizer": {}, "training.init_from": trained_run})

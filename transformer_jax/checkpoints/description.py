@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 
 from transformer_jax import registry
 from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.byte_tokenizer import ByteTokenizer
+from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
+from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.data.tokenizers.learned import Tokenizer
-from transformer_jax.data.tokenizers.pretrained import JsonTokenizer, MarianTokenizer
+from transformer_jax.data.tokenizers.piece_tables import MarianTokenizer, TableTokenizer
+from transformer_jax.data.tokenizers.separate import SeparateTokenizers
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.model.blocks import require_blocks
@@ -18,7 +22,10 @@ FORMAT_VERSION = 1
 
 Model = Any  # A Flax module with a `config` field and an `example_inputs` method.
 
-_TOKENIZERS = {kind.kind: kind for kind in (Tokenizer, JsonTokenizer, MarianTokenizer)}
+_TOKENIZERS = {
+    kind.kind: kind
+    for kind in (Tokenizer, JsonTokenizer, MarianTokenizer, TableTokenizer, ByteTokenizer, SeparateTokenizers)
+}
 _NOT_SAVED = ("config", "dtype", "attention_backend", "remat", "activation_dtype", "scan_layers", "parent", "name")
 
 
@@ -99,9 +106,11 @@ def check_model(model: Model) -> None:
 
 
 def check_tokenizer(model: Model, tokenizer: BaseTokenizer | None) -> None:
-    rows = min(model.config.src_vocab_size, model.config.tgt_vocab_size)
-    if tokenizer and tokenizer.vocab_size > rows:
-        raise InputError(f"the tokenizer has {tokenizer.vocab_size} ids, but the model's vocabulary only {rows}")
+    if tokenizer is None:
+        return
+    for side, rows in ((tokenizer.source_side, model.config.src_vocab_size), (tokenizer, model.config.tgt_vocab_size)):
+        if side.vocab_size > rows:
+            raise InputError(f"the tokenizer has {side.vocab_size} ids, but the model's vocabulary only {rows}")
 
 
 def _own_fields(model: Model) -> dict:
@@ -140,4 +149,4 @@ def _rebuild_tokenizer(description: dict, read: Callable[[str], bytes]) -> BaseT
             raise InputError(f"{name} is not the tokenizer that the model was saved with")
     tokenizer = _TOKENIZERS[description["kind"]].from_files(files, description)
     tokenizer.source_prefix = description["source_prefix"].strip()  # Its spelling was checked when it was set.
-    return tokenizer
+    return tokenizer.speaking(Languages.from_json(description.get("languages", {})))

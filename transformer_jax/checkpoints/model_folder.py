@@ -12,6 +12,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax.checkpoints.description import Bundle, Model, describe, rebuild
+from transformer_jax.checkpoints.mapped_arrays import Place, load_all, on_the_host
 from transformer_jax.checkpoints.shapes import check_depth, check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.tensor_files import (
     CHECKSUMS,
@@ -94,18 +95,17 @@ def has_checksums(folder: Path) -> bool:
     return bool({CHECKSUMS, _SHA256} & read_metadata(folder / WEIGHTS).keys())
 
 
-def read_model_folder(folder: Path) -> Bundle:
-    """The model, with its weights as NumPy arrays."""
+def read_model_folder(folder: Path, place: Place = on_the_host) -> Bundle:
     description = read_json(folder / CONFIG)
     bundle = rebuild(description, lambda name: read_bytes(folder / Path(name).name), str(folder / CONFIG))
     tensors, metadata = read_tensors_and_metadata(folder / WEIGHTS)
-    bundle = with_weights(bundle, tensors, str(folder / WEIGHTS))
+    _check_weights(bundle, tensors, str(folder / WEIGHTS))
     if _SHA256 in metadata and metadata[_SHA256] != _sha256(tensors):
         raise InputError(f"{folder / WEIGHTS} is damaged: its values differ from those that were saved; {MEND}")
     if _DESCRIPTION in metadata:
         # With the defaults of the fields that the file leaves out.
         _require_unchanged(description | {"model": dataclasses.asdict(bundle.model.config)}, metadata, folder)
-    return bundle
+    return bundle._replace(variables={"params": unflatten_dict(load_all(tensors, place), sep="/")})
 
 
 def _sha256(tensors: dict[str, np.ndarray]) -> str:
@@ -132,7 +132,11 @@ def _require_unchanged(description: dict, metadata: dict[str, str], folder: Path
 
 def with_weights(bundle: Bundle, tensors: dict[str, np.ndarray], origin: str) -> Bundle:
     """Adds `tensors`, named by their paths, if they are exactly the model's."""
-    check_depth(bundle.model, len(tensors), origin)
-    check_tensors(shapes_by_path(tensors), shapes_by_path(weight_shapes(bundle.model)), origin)
+    _check_weights(bundle, tensors, origin)
     weights = {name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()}
     return bundle._replace(variables={"params": unflatten_dict(weights, sep="/")})
+
+
+def _check_weights(bundle: Bundle, tensors: dict[str, np.ndarray], origin: str) -> None:
+    check_depth(bundle.model, len(tensors), origin)
+    check_tensors(shapes_by_path(tensors), shapes_by_path(weight_shapes(bundle.model)), origin)

@@ -6,18 +6,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (It teaches NumPy bfloat16.)
+import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from transformer_jax.checkpoints.checksums import checksums, first_difference
+from transformer_jax.checkpoints.mapped_arrays import map_file
 from transformer_jax.errors import InputError
 from transformer_jax.files import read_bytes
 
 MAX_JSON_BYTES = 16_000_000
 MEND = "copy it again, or make it anew (`train RUN` rebuilds a run's model)"
 CHECKSUMS = "transformer_jax.checksums"  # In the file's own header, so that the two are replaced together.
+_DTYPES = {
+    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "I64": "<i8", "I32": "<i4", "I16": "<i2",
+    "I8": "i1", "U8": "u1", "BOOL": "?",
+}  # fmt: skip
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
@@ -25,9 +30,18 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_tensors_and_metadata(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Compares the checksums, if the file has ours."""
-    with _opened(path) as file:
-        tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    """The tensors stay in the file; see `mapped_arrays`. Compares the checksums, if the file has ours."""
+    with _opened(path):  # The library checks the header against the file, but it could only copy the tensors.
+        content = map_file(path)
+        start = 8 + int.from_bytes(content[:8], "little")
+        header = json.loads(content[8:start])
+        metadata = header.pop("__metadata__", None) or {}
+        if others := sorted({entry["dtype"] for entry in header.values()} - _DTYPES.keys()):
+            raise TypeError(f"its tensors of type {others[0]} are not supported")
+        tensors = {
+            name: np.ndarray(entry["shape"], _DTYPES[entry["dtype"]], content, start + entry["data_offsets"][0])
+            for name, entry in header.items()
+        }
         saved = dict(json.loads(metadata[CHECKSUMS])) if CHECKSUMS in metadata else None
     if saved is not None and (name := first_difference(checksums(tensors), saved)):
         raise InputError(f"{path} is damaged: tensor {name} differs from what was saved; {MEND}")

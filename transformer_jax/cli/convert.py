@@ -50,7 +50,7 @@ def export(
     """Write a folder that CTranslate2 or transformers loads."""
     from transformer_jax.inference.loading import read_bundle
     from transformer_jax.interop.ctranslate2_export import export_ctranslate2
-    from transformer_jax.interop.generation_export import for_ctranslate2
+    from transformer_jax.interop.generation_export import for_ctranslate2, how_to_choose_languages
     from transformer_jax.interop.huggingface_export import export_huggingface
 
     require_free(out)
@@ -60,5 +60,7 @@ def export(
     if format == "ctranslate2" and bundle.tokenizer:
         search = for_ctranslate2(bundle.decoding, bundle.tokenizer)
         log.warning("the format stores no search settings; pass %s to translate_batch", search)
+    if advice := bundle.tokenizer and how_to_choose_languages(bundle.tokenizer.languages, format):
+        log.warning("the model must be told its languages: %s", advice)
     if bundle.tokenizer and bundle.tokenizer.source_prefix:
         log.warning("the format stores no source prefix; start each source with '%s '", bundle.tokenizer.source_prefix)

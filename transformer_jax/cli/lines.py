@@ -1,13 +1,17 @@
 """Lines through a translator in chunks, and out to a file or a stream."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformer_jax.cli.options import SearchOptions
+from transformer_jax.cli.journal import journal_of
+from transformer_jax.cli.options import LanguageOptions, SearchOptions
 from transformer_jax.data.readers.text import encode_lines, read_lines, through_compression
 from transformer_jax.errors import InputError
 from transformer_jax.files import staged
@@ -18,27 +22,53 @@ if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translation, Translator
 
 _CHUNK_LINES = 2048
+_STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 
 
-def in_chunks(
+def translated_lines(
     translator: "Translator",
     lines: Iterable[str],
     total: int | None,
     search: SearchOptions,
-    n_best: int = 1,
+    languages: LanguageOptions,
+    n_best: int | None = None,
+    output: Path | None = None,
     shown: bool = True,
-) -> Iterator[tuple[int, list[list["Translation"]]]]:
-    """Each chunk's first line number and its translations. With no `total`, lines are answered as they come."""
-    arguments, first = search.arguments(), 1
-    translator.n_best([], n_best, **arguments)  # Refuses bad options before any input is waited for.
+) -> Iterator[list[str]]:
+    """Each chunk's best texts, or with `n_best` its JSON. With no `total`, lines are answered as they come.
+
+    With an `output`, a run of several chunks keeps a journal beside it until the iterator ends.
+    """
+    arguments, first = search.arguments() | vars(languages), 1
+    translator.n_best([], n_best or 1, **arguments)  # Refuses bad options before any input is waited for.
     pairs = zip(lines, itertools.repeat("")) if search.prefixes is None else _with_prefixes(lines, search.prefixes)
-    with progress_bar("Translating", total, shown=shown) as update:
+
+    def translate(chunk: list[tuple[str, str]], first: int) -> list[str]:
+        sentences, prefixes = zip(*chunk, strict=True)
+        prefixes = prefixes if search.prefixes else None  # type: ignore[assignment]
+        results = translator.n_best(sentences, n_best or 1, prefixes=prefixes, first_line=first, **arguments)
+        if n_best is None:
+            return [found[0].text for found in results]
+        return [as_json({"line": n, "hypotheses": [*map(entry, found)]}) for n, found in enumerate(results, first)]
+
+    with contextlib.ExitStack() as stack:
+        update, journal = stack.enter_context(progress_bar("Translating", total, shown=shown)), None
+        if output and _is_file(output) and total and total > _CHUNK_LINES:
+            settings = {name: value for name, value in arguments.items() if name != "batch_size"}
+            journal = stack.enter_context(journal_of(output, (translator.identity(), settings, n_best)))
         for chunk in chunks_as_they_come(pairs, _CHUNK_LINES, patience=0.05 if total is None else None):
-            sentences, prefixes = zip(*chunk, strict=True)
-            prefixes = prefixes if search.prefixes else None  # type: ignore[assignment]
-            yield (first, translator.n_best(sentences, n_best, prefixes=prefixes, first_line=first, **arguments))
+            work = functools.partial(translate, chunk, first)
+            yield journal.lines(first, chunk, work) if journal else work()
             first += len(chunk)
             update(first - 1)
+
+
+def entry(translation: "Translation") -> dict:
+    return dataclasses.asdict(translation) | {"log_probability": translation.log_probability}
+
+
+def as_json(record: dict) -> str:
+    return json.dumps(record, ensure_ascii=False)
 
 
 def _with_prefixes(lines: Iterable[str], path: Path) -> Iterator[tuple[str, str]]:
@@ -55,11 +85,15 @@ def line_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[[I
         raise InputError(f"--output would replace an input, {path}")
     with contextlib.ExitStack() as stack:
         file: Any = sys.stdout.buffer
-        if path and str(path) not in ("-", "/dev/stdout", "/dev/fd/1"):
+        if path and str(path) not in _STANDARD_OUTPUT:
             try:
-                is_device = path.exists() and not path.is_file()
-                file = stack.enter_context((path if is_device else stack.enter_context(staged(path))).open("wb"))
+                file = stack.enter_context((stack.enter_context(staged(path)) if _is_file(path) else path).open("wb"))
             except OSError as error:
                 raise InputError(f"cannot write {path}: {error.strerror}") from error
             file = stack.enter_context(through_compression(file, path, "wb"))
         yield lambda lines: (file.write(encode_lines(lines)), file.flush())
+
+
+def _is_file(path: Path) -> bool:
+    """Or will be one: not a device or a pipe."""
+    return str(path) not in _STANDARD_OUTPUT and (path.is_file() or not path.exists())

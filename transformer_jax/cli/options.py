@@ -64,6 +64,14 @@ class ModelOptions:
 
 
 @dataclasses.dataclass(frozen=True)
+class LanguageOptions:
+    """A side that has one language, or a default, needs none."""
+
+    source_lang: Annotated[str | None, Option(help="The sources' language, as a code such as en.")] = None
+    target_lang: Annotated[str | None, Option(help="The language to translate into.")] = None
+
+
+@dataclasses.dataclass(frozen=True)
 class SearchOptions:
     """How to search. What is unset follows the model's own defaults."""
 

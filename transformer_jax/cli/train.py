@@ -43,3 +43,6 @@ def train(
             print(f"source:      {source}\ntranslation: {output}\nreference:   {reference}\n")
         bleu = "BLEU {valid_bleu:.2f} ({valid_bleu_signature})"
         print("Validation", bleu.format(**run.scores) if run.samples else Report(run.scores).describe())
+        of_sets = {key: value for key, value in run.scores.items() if key.endswith("_bleu") and key != "valid_bleu"}
+        if of_sets and run.samples:
+            print("That is the mean of", Report(of_sets).describe())

@@ -1,4 +1,4 @@
-"""The commands that run a model on text: `translate`, `evaluate`, `score` and `attention`."""
+"""The commands that run a model on text: `translate`, `evaluate` and `attention`."""
 
 import contextlib
 import dataclasses
@@ -10,8 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from transformer_jax.cli.lines import in_chunks, line_writer
-from transformer_jax.cli.options import ModelOptions, ModelPath, SearchOptions, SourcePrefix, Step, with_option_groups
+from transformer_jax.cli.lines import line_writer, translated_lines
+from transformer_jax.cli.options import (
+    LanguageOptions,
+    ModelOptions,
+    ModelPath,
+    SearchOptions,
+    SourcePrefix,
+    Step,
+    with_option_groups,
+)
 from transformer_jax.data.readers.archives import format_of
 from transformer_jax.data.readers.corpus import read_aligned
 from transformer_jax.data.readers.tables import FORMATS
@@ -21,7 +29,7 @@ from transformer_jax.files import write_whole
 from transformer_jax.progress import log
 
 if TYPE_CHECKING:
-    from transformer_jax.inference.translator import Translation, Translator
+    from transformer_jax.inference.translator import Translator
 
 Source = Annotated[Path, Option(help="The source sentences, one a line.")]
 Input = Annotated[Path | None, Option("--input", "-i", help="Unset, standard input. It may be compressed.")]
@@ -34,28 +42,30 @@ Output = Annotated[
 def translate(
     model: ModelPath,
     loading: ModelOptions,
+    languages: LanguageOptions,
     search: SearchOptions,
     input: Input = None,
     output: Output = None,
     n_best: Annotated[int | None, Option(help="Write JSON Lines with this many hypotheses and their scores.")] = None,
 ) -> None:
-    """Translate standard input or a file, line by line."""
+    """Translate standard input or a file, line by line.
+
+    From a large file to a file, the same command goes on where a killed one stopped.
+    """
     if n_best == 0:
         log.warning("--n-best 0 has no effect: each line gets one hypothesis")
     lines, total = input_lines(input)
     with line_writer(output, input, search.prefixes, search.glossary) as write:
         shown = bool(output) or not sys.stdout.isatty()
-        for first, chunk in in_chunks(loading.load(model), lines, total, search, n_best or 1, shown):
-            if n_best is None:
-                write(found[0].text for found in chunk)
-            else:
-                write(_json({"line": n, "hypotheses": [*map(_entry, found)]}) for n, found in enumerate(chunk, first))
+        for chunk in translated_lines(loading.load(model), lines, total, search, languages, n_best, output, shown):
+            write(chunk)
 
 
 @with_option_groups
 def evaluate(
     model: ModelPath,
     loading: ModelOptions,
+    languages: LanguageOptions,
     search: SearchOptions,
     source: Source,
     reference: Annotated[list[Path], Option(help="Their translations, which are scored as they are. Repeatable.")],
@@ -83,7 +93,8 @@ def evaluate(
     rival = compare and dataclasses.replace(loading, ensemble=None, step=None).load(compare)
 
     def best_of(translator: "Translator") -> list[str]:
-        return [found[0].text for _, chunk in in_chunks(translator, sources, len(sources), search) for found in chunk]
+        chunks = translated_lines(translator, sources, len(sources), search, languages)
+        return [text for chunk in chunks for text in chunk]
 
     def scores_of(outputs: list[str]) -> dict[str, Any]:
         scores = evaluation.evaluate(outputs, *references, confidence=confidence, **scoring)
@@ -107,22 +118,9 @@ def evaluate(
 
 
 @with_option_groups
-def score(
-    model: ModelPath,
-    loading: ModelOptions,
-    source: Source,
-    target: Annotated[Path, Option(help="The translations to score, line by line.")],
-    output: Output = None,
-) -> None:
-    """Write each pair's log-probability, and its tokens', as JSON Lines."""
-    sources, targets = read_aligned(source, target)
-    with line_writer(output, source, target) as write:
-        scored = loading.load(model).score(sources, targets)
-        write(_json({"line": number, **_entry(pair)}) for number, pair in enumerate(scored, start=1))
-
-
 def attention(
     model: ModelPath,
+    languages: LanguageOptions,
     sentence: Annotated[str, Argument(help="The source.")],
     output: Annotated[Path, Option("--output", "-o", help="A .png, .svg or .html file.")] = Path("attention.html"),
     target: Annotated[str | None, Option(help="A translation to use in place of the model's own.")] = None,
@@ -140,7 +138,7 @@ def attention(
     if kind not in FORMATS:
         raise InputError(f"--output must end in .png, .svg or .html, not {output.name}")
     bundle = load_bundle(model, step, source_prefix=source_prefix)
-    write_whole(output, render(attention_maps(bundle, sentence, target), kind, layer, head))
+    write_whole(output, render(attention_maps(bundle, sentence, target, **vars(languages)), kind, layer, head))
     print(output)
 
 
@@ -153,14 +151,6 @@ def input_lines(path: Path | None) -> tuple[Iterable[str], int | None]:
     # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
     total = None if path.is_fifo() or path.is_char_device() else sum(1 for _ in read_lines(path))
     return read_lines(path), total
-
-
-def _entry(translation: "Translation") -> dict:
-    return dataclasses.asdict(translation) | {"log_probability": translation.log_probability}
-
-
-def _json(record: dict) -> str:
-    return json.dumps(record, ensure_ascii=False)
 
 
 def _print_scores(report: dict) -> None:

@@ -84,10 +84,12 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus], decoder_only: bool
     steps = _rounded(batches * (_FINE_TUNING_EPOCHS if fine_tunes else _EPOCHS), 100, 300, 100_000)
 
     defaults = _schedule(given, batch_tokens, steps) | _optimizer(given, size, steps, chooses_model)
-    if not fine_tunes:
+    if not (fine_tunes or config.tokenizer.path):
         defaults["tokenizer.vocab_size"] = _rounded(5.5 * tokens**0.5 + characters, 500, 500, 32_000)
     if chooses_model:
         defaults |= _model(size, given.get("model.d_model", size.d_model))
+        if config.tokenizer.is_separate:
+            defaults["model.share_embeddings"] = False
         if decoder_only:
             defaults = {key: value for key, value in defaults.items() if key not in _OF_TWO_STACKS}
             defaults["model.num_decoder_layers"] = size.encoder_layers + size.decoder_layers

@@ -7,6 +7,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 
 from transformer_jax.config.defaults import DEVICE_KEYS, OLD_BATCHING
+from transformer_jax.config.schema import TokenizerSection
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
 
@@ -21,6 +22,7 @@ _FIXED_KEYS = (
     "data.drop_duplicates",
     "data.split.",
     "data.source_prefix",
+    "data.sampling_temperature",
     "training.batch_tokens",
     "training.batching",
     "training.length_multiple",
@@ -36,6 +38,7 @@ _FREE_KEYS = ("model.dropout", "model.attention_dropout", "model.token_dropout")
 _IMPLIED = {"task": "translation"} | {
     f"model.{field.name}": field.default for field in dataclasses.fields(TransformerConfig)
 }
+_IMPLIED |= {f"tokenizer.{name}": value for name, value in TokenizerSection()}
 
 
 def require_same_task(record: dict, task: str, output_dir: str) -> None:
@@ -47,7 +50,7 @@ def require_same_run(record: dict, new_record: dict) -> None:
     """Both are a checkpoint's: the stored one, and the one that the run would write now."""
     then, now = _identity(record), _identity(new_record)
     if "tokenizer" not in new_record["config"]:  # Release 1 stored these keys even where they did nothing.
-        then = {key: value for key, value in then.items() if not key.startswith("tokenizer.")}
+        then |= {key: value for key, value in now.items() if key.startswith("tokenizer.")}
     _require_equal(then, now, new_record["config"]["output_dir"])
 
 
@@ -66,14 +69,20 @@ def _identity(record: dict) -> dict[str, Any]:
     settings, corpora, description = record["config"], record["corpora"], record["description"]
     flat = _IMPLIED | DEVICE_KEYS | OLD_BATCHING | flatten_dict(settings, sep=".")
     identity = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS}
-    train = settings["data"]["train"]
+    train, valid = (own if isinstance(own, list) else [own] for own in map(settings["data"].get, ("train", "valid")))
     return identity | {
         "the model's class or its fields": json.dumps(
             [description["family"], description["front_end"]], sort_keys=True
         ),
         "the tokenizer": description["tokenizer"] and description["tokenizer"]["sha256"],
         "the use of training.average_decay": settings["training"]["average_decay"] is None,
+        "the choice of languages in data.train": _languages(train),
+        "the choice of languages in data.valid": _languages(valid),
         "the corpus in data.train": corpora["train"],
         "the corpus in data.valid": corpora["valid"],
-        "the weights in data.train": [files["weight"] for files in train] if len(corpora["train"]) > 1 else None,
+        "the weights in data.train": [files["weight"] for files in train] if len(train) > 1 else None,
     }
+
+
+def _languages(corpora: list[dict | None]) -> list[list]:
+    return [[(files or {}).get(key) for key in ("source_lang", "target_lang")] for files in corpora]

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from transformer_jax.data.tokenizers.language_codes import CODE
 from transformer_jax.data.tokenizers.learned import MIN_VOCAB_SIZE, Algorithm
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.model.config import TransformerConfig
@@ -18,6 +19,7 @@ BleuTokenizer = Literal[
     "13a", "intl", "zh", "char", "none", "ja-mecab", "ko-mecab", "flores101", "flores200", "spBLEU-1K"
 ]
 Column = pydantic.StrictInt | str
+Code = Annotated[str, Field(pattern=f"^{CODE}$", max_length=40)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -65,6 +67,12 @@ class Files(Section):
     """Whether `"` encloses cells, as spreadsheets write them. Unset, only in a `.csv`."""
     sheet: str | None = None
     """The name of a workbook's sheet. Unset, the only visible one that has cells."""
+    source_lang: Code | None = None
+    """The sources' language, as a code such as `en`. With no `columns`, a column of that name is the source."""
+    target_lang: Code | None = None
+    """The same for the targets."""
+    both_ways: bool = False
+    """Take each pair in the other direction too. It needs both languages."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -88,12 +96,19 @@ class Files(Section):
             raise ValueError("columns count from 1")
         if self.columns and self.columns[0] == self.columns[1]:
             raise ValueError("columns must be two different ones")
+        if self.both_ways and not (self.source_lang and self.target_lang and self.source_lang != self.target_lang):
+            raise ValueError("both_ways needs a source_lang and another target_lang")
         return self
 
 
 class TrainingFiles(Files):
     weight: PositiveFloat | None = None
     """This corpus's share of the pairs drawn, against the others' (1 if unset). With no weights, size decides."""
+
+
+class ValidationFiles(Files):
+    name: Code | None = None
+    """Among several validation sets, what its scores are called. Unset, its languages, or else its file's name."""
 
 
 class Split(Section):
@@ -108,8 +123,10 @@ class Data(Section):
     """Where relative data paths start."""
     train: TrainingFiles | list[TrainingFiles] | None = None
     """One corpus, or a list of them."""
-    valid: Files | None = None
-    """The validation set. Without one, `split` takes it from `train`."""
+    sampling_temperature: PositiveFloat | None = None
+    """Draw from each corpus in proportion to its size to the power of 1 over this, so that higher is more even."""
+    valid: ValidationFiles | list[ValidationFiles] | None = None
+    """The validation set, or a list of them. Without one, `split` takes it from `train`."""
     split: Split = Split()
     """Holds source sentences out, with all their translations. They are written to the run's `split` folder."""
     drop_duplicates: bool = False
@@ -125,26 +142,33 @@ class Data(Section):
     cache_dir: str | None = None
     """Where the tokenized corpus is kept; runs may share it. Unset, `cache` in the run folder."""
 
-    @pydantic.field_validator("train", mode="plain")
+    @pydantic.field_validator("train", "valid", mode="plain")
     @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
+    def _one_or_many(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
         # A plain union would report every mistake twice, once for each of its forms.
-        many = Annotated[list[TrainingFiles], Field(min_length=1)]
-        return pydantic.TypeAdapter(many if isinstance(value, list) else TrainingFiles | None).validate_python(value)
+        one: Any = TrainingFiles if info.field_name == "train" else ValidationFiles
+        many = Annotated[list[one], Field(min_length=1)]
+        return pydantic.TypeAdapter(many if isinstance(value, list) else one | None).validate_python(value)
 
-    @pydantic.field_serializer("train")
+    @pydantic.field_serializer("train", "valid")
     def _as_given(self, value: Any) -> Any:
         return value
 
     @pydantic.model_validator(mode="after")
-    def _one_validation_set(self) -> Self:
+    def _consistent(self) -> Self:
         if self.valid and self.split.valid:
             raise ValueError("split.valid cannot be combined with data.valid")
+        if self.sampling_temperature and any(files.weight for files in self.corpora):
+            raise ValueError("sampling_temperature cannot be combined with a corpus's weight")
         return self
 
     @property
     def corpora(self) -> list[TrainingFiles]:
         return self.train if isinstance(self.train, list) else [self.train] if self.train else []
+
+    @property
+    def validation_sets(self) -> list[ValidationFiles]:
+        return self.valid if isinstance(self.valid, list) else [self.valid] if self.valid else []
 
     def path(self, name: str) -> Path:
         return Path(self.dir).expanduser() / Path(name).expanduser()
@@ -152,11 +176,37 @@ class Data(Section):
 
 class TokenizerSection(Section):
     vocab_size: int = Field(default=8000, ge=MIN_VOCAB_SIZE, le=1_000_000)
-    """The most pieces, for both languages together. A small corpus may give fewer."""
+    """The most pieces, for both sides together unless `shared` is false. A small corpus may give fewer."""
     algorithm: Algorithm = "bpe"
     """SentencePiece's way to choose the pieces."""
     sample_size: PositiveInt = 1_000_000
     """The most sentences to learn them from, drawn evenly from the whole corpus."""
+    path: str | tuple[str, str] | None = None
+    """A SentencePiece model to take in place of learning one; or two, the source's and the target's."""
+    shared: bool = True
+    """One vocabulary for both sides. If false, each learns its own."""
+    reserved: list[str] = []
+    """Texts that are one token wherever they stand, such as `<br>`."""
+    extend: bool = False
+    """Add what the corpus needs to the tokenizer of `training.init_from` or `path`: characters, longer pieces that
+    have them, language tags and `reserved`."""
+    new_pieces: NonNegativeInt = 4000
+    """With `extend`, the most of those longer pieces for each side."""
+
+    @pydantic.field_validator("path", mode="before")
+    @classmethod
+    def _each_path_as_text(cls, value: Any) -> Any:
+        return [*map(_as_text, value)] if isinstance(value, list | tuple) else value
+
+    @pydantic.model_validator(mode="after")
+    def _a_model_for_each_side(self) -> Self:
+        if isinstance(self.path, str) and not self.shared:
+            raise ValueError("shared=false needs two models in path, as in [source.model, target.model]")
+        return self
+
+    @property
+    def is_separate(self) -> bool:
+        return not self.shared or isinstance(self.path, tuple)
 
 
 class Lora(Section):
@@ -166,6 +216,8 @@ class Lora(Section):
     """The update is scaled by `alpha / rank`."""
     layers: list[str] = Field(default=["*attention/query", "*attention/value"], min_length=1)
     """Patterns for the paths of the linear layers to update."""
+    unfrozen: list[str] | None = None
+    """Patterns for weights to train whole beside them. Unset, with `tokenizer.extend`, the vocabulary's tables."""
 
 
 class Training(Section):
@@ -182,7 +234,8 @@ class Training(Section):
     loss: str | None = None
     """A registered loss to train with. Unset, the task's, which validation always takes."""
     optimizer: str = "adam"
-    """`adam`, `adamw`, `muon` or a registered one. Muon takes the layers' kernels, and leaves the rest to AdamW."""
+    """`adam`, `adamw`, `muon`, `adafactor` or a registered one. Muon takes the layers' kernels, and leaves the rest to
+    AdamW. Adafactor's rate is relative to each weight's size, which suits T5."""
     learning_rate: PositiveFloat | None = None
     """The rate at the end of the warm-up. With null, the paper's: `(d_model * warmup_steps)^-0.5`."""
     schedule: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"
@@ -242,7 +295,8 @@ class Validation(Section):
     """Updates between validations. There is one at the end too."""
     metric: str = "bleu"
     """The score that chooses the best weights, such as `bleu`, `chrf` or `loss`, which is the default of other tasks
-    than translation. With `loss`, nothing is translated until the end."""
+    than translation. With `loss`, nothing is translated until the end. Of several sets it is the mean, or one's, as in
+    `en-de_bleu`."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
     tokenize: BleuTokenizer | None = None

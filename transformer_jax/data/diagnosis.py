@@ -79,6 +79,7 @@ def piece_fit(texts: Sequence[str], tokenizer: BaseTokenizer, *, target: bool) -
     """Tokens for each word, and the share of the tokens that are single bytes or unknown."""
     empty, *rows = tokenizer.encode_all(["", *texts], target=target)
     ids, counts = np.unique(np.concatenate(rows), return_counts=True)
-    spelled = counts[[bool(_SPELLING_PIECE.fullmatch(piece)) for piece in tokenizer.pieces(ids)]].sum()
+    pieces = (tokenizer if target else tokenizer.source_side).pieces(ids)
+    spelled = counts[[bool(_SPELLING_PIECE.fullmatch(piece)) for piece in pieces]].sum()
     tokens, words = counts.sum() - len(empty) * len(rows), sum(len(text.split()) for text in texts)
     return tokens / max(1, words), spelled / max(1, tokens)

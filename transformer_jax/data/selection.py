@@ -19,25 +19,22 @@ def without_duplicates(corpus: Corpus) -> Corpus:
     return corpus.select(np.isin(np.arange(corpus.size), firsts))
 
 
-def split_by_source(corpora: Sequence[Corpus], sizes: Sequence[int]) -> tuple[list[Corpus], list[Corpus | None]]:
-    """What is left of each corpus, and for each size a held-out part of about that many pairs.
+def split_by_source(corpora: Sequence[Corpus], sizes: Sequence[int]) -> list[list[Corpus]]:
+    """For each size, every corpus's share of a held-out part of about that many pairs; then what is left of each.
 
     All pairs with one source, in any letter case, go to one part. The sources with the lowest hashes are
     held out, so the parts depend neither on a seed nor on the order of the pairs.
     """
     if not (corpora and any(sizes)):
-        return list(corpora), [None] * len(sizes)
+        return [*([] for _ in sizes), list(corpora)]
     hashes = [_hashes(normalize(source).casefold() for source, _ in corpus) for corpus in corpora]
     ordered = np.sort(np.concatenate(hashes))
     # A source belongs to the part in which its first pair falls.
     parts = [np.searchsorted(np.cumsum(sizes), np.searchsorted(ordered, own), side="right") for own in hashes]
-
-    def held_out(number: int) -> Corpus | None:
-        pairs = [pair for corpus, own in zip(corpora, parts, strict=True) for pair in corpus.select(own == number)]
-        return Corpus.of("the held-out pairs", lambda: pairs) if pairs else None
-
-    rest = [corpus.select(own == len(sizes)) for corpus, own in zip(corpora, parts, strict=True)]
-    return rest, [held_out(number) if size else None for number, size in enumerate(sizes)]
+    return [
+        [corpus.select(own == number) for corpus, own in zip(corpora, parts, strict=True)]
+        for number in range(len(sizes) + 1)
+    ]
 
 
 def even_sample(corpora: Sequence[Corpus], size: int = 30_000) -> list[Pair]:

@@ -53,6 +53,7 @@ def beam_search(
     forced = jnp.full((batch, max_length), FREE)
     key = jax.random.key(settings.seed, impl="threefry2x32")
     constraints = Constraints(
+        start=jnp.asarray(start_tokens),
         max_length=jnp.full(batch, max_length),
         prefix=forced if prefix is None else forced.at[:, : prefix.shape[1]].set(prefix),
         keys=jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, first_row + jnp.arange(batch))),
@@ -68,7 +69,7 @@ def beam_search(
         rows = (jnp.arange(batch)[:, None] * beams + parents).ravel()
         return state, jax.tree.map(lambda array: array[rows], cache)
 
-    state = initial_state(jnp.asarray(start_tokens), constraints, beams, settings.samples)
+    state = initial_state(constraints, beams, settings.samples)
     cache = jax.tree.map(lambda array: jnp.repeat(array, beams, axis=0), cache)
     state, _ = jax.lax.while_loop(lambda carry: ~carry[0].done.all(), take_step, (state, cache))
     return jax.tree.map(lambda array: array[:, : settings.n_best], state.finished)

@@ -28,7 +28,6 @@ class Program:
 
     models: tuple[Transformer, ...]
     options: DecodingOptions
-    start_id: int
     eos_id: int
     mesh: Mesh | None
 
@@ -204,8 +203,7 @@ def _at(cache: DecodingCache, search: SearchState) -> DecodingCache:
 
 
 def _fresh(program: Program, constraints: Constraints) -> SearchState:
-    start_tokens = jnp.full(len(constraints.prefix), program.start_id)
-    return initial_state(start_tokens, constraints, program.options.width, program.options.samples)
+    return initial_state(constraints, program.options.width, program.options.samples)
 
 
 def _placed(program: Program, slots: Slots) -> Slots:

@@ -31,6 +31,7 @@ class Request:
 
     index: int
     source: Sequence[int]
+    start: int
     max_length: int
     prefix: Sequence[int] = ()
     key: tuple[int, int] = (0, 0)
@@ -202,12 +203,13 @@ def _terms_shape(requests: Sequence[Request]) -> tuple[int, int]:
 
 
 def constraints_of(held: Sequence[Request | None], length: int, terms_shape: tuple[int, int]) -> Constraints:
+    start = np.zeros(len(held), np.int32)
     max_length, keys = np.ones(len(held), np.int32), np.zeros((len(held), 2), np.uint32)
     prefix, terms = (np.full((len(held), *shape), FREE, np.int32) for shape in ((length,), terms_shape))
     for slot, request in enumerate(held):
         if request:
-            max_length[slot], keys[slot] = request.max_length, request.key
+            start[slot], max_length[slot], keys[slot] = request.start, request.max_length, request.key
             prefix[slot, : len(request.prefix)] = request.prefix
             for number, term in enumerate(request.terms):
                 terms[slot, number, : len(term)] = term
-    return Constraints(max_length, prefix, keys, terms)  # type: ignore[arg-type]
+    return Constraints(start, max_length, prefix, keys, terms)  # type: ignore[arg-type]

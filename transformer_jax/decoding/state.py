@@ -12,12 +12,14 @@ class Constraints(NamedTuple):
     """What differs from sentence to sentence.
 
     Attributes:
+        start: The decoder's first input.
         max_length: The cap.
         prefix: The tokens that the output must start with, then `FREE`.
         keys: Random keys for sampling.
         terms: Token sequences that the output must contain, padded with `FREE`.
     """
 
+    start: Int[Array, "batch"]
     max_length: Int[Array, "batch"]
     prefix: Int[Array, "batch length"]
     keys: UInt32[Array, "batch 2"]
@@ -53,9 +55,7 @@ class SearchState(NamedTuple):
     done: Bool[Array, "batch"]
 
 
-def initial_state(
-    start_tokens: Int[Array, "batch"], constraints: Constraints, beams: int, independent: bool
-) -> SearchState:
+def initial_state(constraints: Constraints, beams: int, independent: bool) -> SearchState:
     """Beams start as one hypothesis, or they would all make the same choices; samples are `independent`."""
     batch, length = constraints.prefix.shape
     empty = Hypotheses(
@@ -67,7 +67,7 @@ def initial_state(
     )
     return SearchState(
         step=jnp.zeros(batch, jnp.int32),
-        last_tokens=jnp.broadcast_to(start_tokens[:, None], (batch, beams)).astype(jnp.int32),
+        last_tokens=jnp.broadcast_to(constraints.start[:, None], (batch, beams)).astype(jnp.int32),
         live=empty._replace(scores=empty.scores.at[:, : beams if independent else 1].set(0)),
         finished=empty,
         progress=jnp.zeros((batch, beams, constraints.terms.shape[1]), jnp.int32),

@@ -10,8 +10,11 @@ import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.selection import even_sample
 from transformer_jax.errors import InputError
+from transformer_jax.tasks.languages import tokenizer_for
 from transformer_jax.tasks.loss import count, has_tokens
 from transformer_jax.tasks.translation import Translation
 from transformer_jax.training.trainer import Trainer
@@ -53,22 +56,27 @@ def validation_seconds(trainer: Trainer) -> float:
     assert trainer.validator
     config, task, variables = trainer.config, trainer.start.task, trainer.state.variables
     validator = copy.copy(trainer.validator)
-    validator.batches = validator.batches[:_VALIDATION_BATCHES]
+    validator.sets = {name: batches[:_VALIDATION_BATCHES] for name, batches in validator.sets.items()}
+    whole, part = (sum(map(len, own.sets.values())) for own in (trainer.validator, validator))
     compiling, once = _first_and_later(lambda: validator.losses(variables))
     every = config.validation.every_steps
     left = math.ceil(config.training.max_steps / every) - trainer.progress.step // every
-    total = compiling + left * once * len(trainer.validator.batches) / len(validator.batches)
-    if isinstance(task, Translation) and task.corpora.valid:
-        bundle, sample = validator.bundle, even_sample([task.corpora.valid], _VALIDATION_PAIRS)
-        assert bundle.tokenizer
-        # An untrained model would stop at once or never, so its outputs are held to the references' mean length.
-        length = round(statistics.mean(map(len, bundle.tokenizer.encode_all((p[1] for p in sample), target=True))))
-        held = dataclasses.replace(bundle.decoding, min_length=length, max_length=length)
-        compiling, once = _first_and_later(
-            lambda: task.translate(bundle._replace(variables=variables, decoding=held), sample)
-        )
-        total += compiling + (1 if validator.metric == "loss" else left) * once * task.corpora.valid.size / len(sample)
+    total = compiling + left * once * whole / part
+    if isinstance(task, Translation):
+        for name, corpus in task.corpora.valid.items():
+            compiling, once = _translating(task, validator.bundle._replace(variables=variables), name, corpus)
+            total += compiling + (left if validator.needs_slow_scores else 1) * once
     return total
+
+
+def _translating(task: Translation, bundle: Bundle, name: str, corpus: Corpus) -> tuple[float, float]:
+    assert bundle.tokenizer
+    sample, tokenizer = even_sample([corpus], _VALIDATION_PAIRS), tokenizer_for(corpus, bundle.tokenizer)
+    # An untrained model would stop at once or never, so its outputs are held to the references' mean length.
+    length = round(statistics.mean(map(len, tokenizer.encode_all((pair[1] for pair in sample), target=True))))
+    held = dataclasses.replace(bundle.decoding, min_length=length, max_length=length)
+    compiling, once = _first_and_later(lambda: task.translate(bundle._replace(decoding=held), name, sample))
+    return compiling, once * corpus.size / len(sample)
 
 
 def _first_and_later(work: Callable[[], object]) -> tuple[float, float]:

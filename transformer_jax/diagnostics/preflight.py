@@ -16,6 +16,7 @@ from transformer_jax.data.batching.encoded import Trainable
 from transformer_jax.data.diagnosis import UNEVEN_RATIO, Alignment, count_overlap, piece_fit
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.selection import even_sample
+from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.diagnostics import forecast
 from transformer_jax.findings import Finding
 from transformer_jax.runtime.memory import bytes_available, explained_failures
@@ -110,20 +111,22 @@ def _selection(config: RunConfig, corpora: Corpora) -> Iterator[Finding]:
         yield Finding("Held out", ", ".join(f"{part.size} pairs as {name}" for name, part in corpora.held_out.items()))
     if not corpora.valid:
         yield Finding("Validation", "none", "nothing will show how good the model is; set data.split.valid")
-        return
-    shared = count_overlap(corpora.valid, corpora.train)
     problem = "training and validation overlap, so the scores will be too high; unset data.valid to split one off"
-    text = f"{corpora.valid.size} pairs, {shared} of them with a source that is trained on too"
-    yield Finding("Validation", text, problem if shared > 0.01 * corpora.valid.size else None)
+    for name, valid in corpora.valid.items():
+        same_way = [corpus for corpus in corpora.train if corpus.direction == valid.direction]
+        shared, label = count_overlap(valid, same_way or corpora.train), f"{name}: " * (len(corpora.valid) > 1)
+        text = f"{label}{valid.size} pairs, {shared} of them with a source that is trained on too"
+        yield Finding("Validation", text, problem if shared > 0.01 * valid.size else None)
 
 
 def _pieces(start: Start, sides: Sequence[str]) -> Iterator[Finding]:
     corpora, tokenizer = start.task.corpora, start.bundle.tokenizer
     assert tokenizer
-    mend = "raise tokenizer.vocab_size" if start.has_own_tokenizer else "start from another model, or from nothing"
-    yield Finding("Vocabulary", f"{tokenizer.vocab_size:,} pieces")
+    mend = "raise tokenizer.vocab_size" if "vocab_size" in start.tokenizer_keys else "set tokenizer.extend=true"
+    sizes = dict.fromkeys(f"{own.vocab_size:,}" for own in (tokenizer.source_side, tokenizer))
+    yield Finding("Vocabulary", f"{' and '.join(sizes)} pieces")
     for side, texts in zip(sides, zip(*even_sample(corpora.train), strict=True), strict=False):
-        tokens, spelled = piece_fit(texts, tokenizer, target=side == "target")
+        tokens, spelled = piece_fit(texts, tokenizer.speaking(Languages()), target=side == "target")
         problem = f"many characters of the {side} have no piece; {mend}"
         text = f"{tokens:.2f} tokens for each word; {spelled:.2%} are byte pieces or unknown"
         yield Finding(f"{side.capitalize()} pieces", text, problem if spelled > 0.05 else None)

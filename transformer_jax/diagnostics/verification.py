@@ -13,6 +13,7 @@ from transformer_jax.checkpoints.model_folder import CONFIG, has_checksums, is_m
 from transformer_jax.checkpoints.run_checkpoints import RECORD, checkpoints_of, read_record
 from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint, saved_steps
+from transformer_jax.data.tokenizers import language_codes
 from transformer_jax.findings import Finding
 from transformer_jax.inference import probes
 from transformer_jax.inference.loading import read_bundle
@@ -77,4 +78,6 @@ def _tokenizer(bundle: Bundle) -> Finding:
         return Finding("Tokenizer", "none")
     special = (tokenizer.pad_id, tokenizer.start_id, tokenizer.eos_id, *tokenizer.forced_ids)
     problem = None if all(0 <= token < rows for token in special) else "a special id is outside the vocabulary"
-    return Finding("Tokenizer", f"{tokenizer.vocab_size:,} ids, for a vocabulary of {rows:,}", problem)
+    sides = {"from": tokenizer.source_languages, "into": tokenizer.target_languages}
+    languages = "".join(f"; {word} {language_codes.listed(codes)}" for word, codes in sides.items() if codes)
+    return Finding("Tokenizer", f"{tokenizer.vocab_size:,} ids, for a vocabulary of {rows:,}{languages}", problem)

@@ -1,7 +1,7 @@
 """What each head attends to while a model translates one sentence."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.data.tokenizers.arguments import as_text
 from transformer_jax.errors import InputError
+from transformer_jax.inference.directions import tokenizers_for
 from transformer_jax.inference.text_checks import check_input
 from transformer_jax.inference.translator import Translator
 
@@ -23,15 +24,15 @@ class AttentionMap(NamedTuple):
     weights: np.ndarray  # [layers, heads, queries, keys]
 
 
-def attention_maps(bundle: Bundle, sentence: str, target: str | None = None) -> list[AttentionMap]:
+def attention_maps(bundle: Bundle, sentence: str, target: str | None = None, **languages: Any) -> list[AttentionMap]:
     """Encoder, decoder and cross attention, for `target` or else for the model's own translation.
 
     A decoder row is labelled with the token that it predicts.
     """
     translator = Translator(*bundle)  # type: ignore[arg-type]
-    tokenizer, config = translator.tokenizer, bundle.model.config
     if not as_text(sentence, "the sentence").strip():
         raise InputError("the sentence is empty")
+    [tokenizer], config = tokenizers_for([sentence], translator.tokenizer, **languages), bundle.model.config
     if target is not None:  # Without one, the search checks the source.
         check_input([sentence], tokenizer, "source")
         check_input([as_text(target, "the target")], tokenizer, "target")
@@ -39,7 +40,7 @@ def attention_maps(bundle: Bundle, sentence: str, target: str | None = None) -> 
     labels = [] if target is None else tokenizer.encode_target(target)
     if max(len(src), len(labels)) > limit:
         raise InputError(f"a picture takes at most {limit} tokens a side, not {max(len(src), len(labels))}")
-    if len(labels := labels or translator.search([sentence])[0].ids) > limit:
+    if len(labels := labels or translator.search([sentence], **languages)[0].ids) > limit:
         warnings.warn(f"the picture has only the first {limit} of the translation's {len(labels)} tokens", stacklevel=2)
         labels = labels[:limit]
     tgt = [tokenizer.start_id, *labels[:-1]]
@@ -55,7 +56,8 @@ def attention_maps(bundle: Bundle, sentence: str, target: str | None = None) -> 
             raise InputError(f"a picture needs one MultiHeadAttention in the {name} of each of the {stack}'s layers")
         return np.concatenate([found[0] for found in layers])
 
-    source, inputs, outputs = (_readable(tokenizer.pieces(ids)) for ids in (src, tgt, labels))
+    source = _readable(tokenizer.source_side.pieces(src))
+    inputs, outputs = (_readable(tokenizer.pieces(ids)) for ids in (tgt, labels))
     return [
         AttentionMap("Encoder self-attention", source, source, weights("encoder", "self_attention")),
         AttentionMap("Decoder self-attention", outputs, inputs, weights("decoder", "self_attention")),

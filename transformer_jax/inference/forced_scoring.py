@@ -17,10 +17,8 @@ _BATCH_TOKENS = 1024
 
 
 def token_scores(
-    program: Program, variables: tuple, sources: list[list[int]], targets: list[list[int]]
+    program: Program, variables: tuple, sources: list[list[int]], starts: list[int], targets: list[list[int]]
 ) -> list[list[float]]:
-    if len(sources) != len(targets):
-        raise InputError(f"there are {len(sources)} sources but {len(targets)} targets")
     max_len = min(model.config.max_len for model in program.models)
     for number, target in enumerate(targets, start=1):
         if len(target) > max_len:
@@ -36,14 +34,17 @@ def token_scores(
             spare: list[list[int]] = [[]] * (rows - len(indices))
             src, src_mask = pad([sources[index] for index in indices] + spare, 0, length)
             labels, _ = pad([targets[index] for index in indices] + spare, 0, length)
-            for index, row in zip(indices, np.asarray(_score(program, variables, src, src_mask, labels)), strict=False):
+            tgt, _ = pad([[starts[index], *targets[index][:-1]] for index in indices] + spare, 0, length)
+            found = np.asarray(_score(program, variables, src, src_mask, tgt, labels))
+            for index, row in zip(indices, found, strict=False):
                 scores[index] = row[: len(targets[index])].tolist()
     return scores
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _score(program: Program, variables: tuple, src: jax.Array, src_mask: jax.Array, labels: jax.Array) -> jax.Array:
-    tgt = jnp.roll(labels, 1, axis=1).at[:, 0].set(program.start_id)
+def _score(
+    program: Program, variables: tuple, src: jax.Array, src_mask: jax.Array, tgt: jax.Array, labels: jax.Array
+) -> jax.Array:
     logits = program.apply(sharding.gathered(variables, program.mesh), lambda model: model(src, tgt, src_mask))
     chosen = jnp.take_along_axis(mean_probability(logits), labels[..., None], axis=-1)[..., 0]
     return sharding.replicate(chosen, program.mesh)

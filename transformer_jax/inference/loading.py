@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.checkpoints.mapped_arrays import Place, on_the_host
 from transformer_jax.checkpoints.model_folder import CONFIG, is_model_folder, read_model_folder
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
@@ -34,13 +36,20 @@ def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -
 def load_bundle(
     path: PathLike, step: int | None = None, mesh: Mesh | None = None, source_prefix: str | None = None
 ) -> Bundle:
-    bundle = read_bundle(path, step, inference_only=True).with_source_prefix(source_prefix)
+    def place(path: str, weight: np.ndarray) -> jax.Array:
+        placement = None if mesh is None else sharding.shardings({path: weight}, mesh)[path]
+        return jax.device_put(weight, placement).block_until_ready()
+
+    bundle = read_bundle(path, step, inference_only=True, place=place).with_source_prefix(source_prefix)
+    # A checkpoint's weights are still on the host.
     placement = None if mesh is None else sharding.shardings(bundle.variables, mesh)
     return bundle._replace(variables=jax.device_put(bundle.variables, placement))
 
 
-def read_bundle(path: PathLike, step: int | None = None, inference_only: bool = False) -> Bundle:
-    """As `load`, with the decoding defaults, and with the weights left on the host.
+def read_bundle(
+    path: PathLike, step: int | None = None, inference_only: bool = False, place: Place = on_the_host
+) -> Bundle:
+    """As `load`, with the decoding defaults, and with the weights left on the host unless they have a `place`.
 
     `inference_only` spares the warning of imported settings that act only in training.
     """
@@ -51,12 +60,13 @@ def read_bundle(path: PathLike, step: int | None = None, inference_only: bool = 
         if (folder / CONFIG).exists() or not folder.exists():
             if step is not None and folder.exists():
                 raise InputError(f"{name} is a model, which has no steps; give a run folder")
-            bundle = read_model_folder(folder) if is_model_folder(folder) else import_model(name, inference_only)
+            is_ours = is_model_folder(folder)
+            bundle = read_model_folder(folder, place) if is_ours else import_model(name, inference_only, place)
             if step is not None:
                 warnings.warn(f"step is ignored: {name} has no steps; NAME@REVISION picks a version", stacklevel=2)
             return bundle
         if (folder / "model" / CONFIG).exists() and step is None:
-            return read_model_folder(folder / "model")
+            return read_model_folder(folder / "model", place)
         refuse_adapter(folder, name)
         if weight_files(folder):
             raise InputError(f"{name} has weights but no {CONFIG}, which describes the model; put that beside them")

@@ -12,6 +12,7 @@ from transformer_jax.data.tokenizers.spelling import name_lines
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.slots import Request
 from transformer_jax.errors import InputError
+from transformer_jax.inference.directions import encode_each
 from transformer_jax.inference.text_checks import check_input
 
 _SPARE_TOKENS = 50
@@ -19,7 +20,7 @@ _SPARE_TOKENS = 50
 
 def make_requests(
     sentences: list[str],
-    tokenizer: BaseTokenizer,
+    tokenizers: list[BaseTokenizer],
     options: DecodingOptions,
     max_len: int,
     prefixes: list[list[int]] | None,
@@ -30,16 +31,18 @@ def make_requests(
         raise InputError(f"there are {len(sentences)} sentences but {len(prefixes)} prefixes")
     if options.min_length > max_len:
         raise InputError(f"min_length ({options.min_length}) is more than the model's max_len ({max_len})")
-    sources = encode_sources(sentences, tokenizer, min(options.max_source_tokens, max_len), first_line)
+    sources = encode_sources(sentences, tokenizers, min(options.max_source_tokens, max_len), first_line)
     requests, unused = [], []
-    for index, (sentence, source) in enumerate(zip(sentences, sources, strict=True)):
+    for index, (sentence, source, tokenizer) in enumerate(zip(sentences, sources, tokenizers, strict=True)):
         own = prefixes[index] if prefixes else []
         if not (sentence.strip() and source):
             unused += [first_line + index] * bool(own)
             continue
         digest = hashlib.sha256(repr((options.seed, source)).encode()).digest()
         first, second = np.frombuffer(digest, "<u4")[:2]
-        request = Request(index, source, 0, [*tokenizer.forced_ids, *own], (int(first), int(second)))
+        request = Request(
+            index, source, tokenizer.start_id, 0, [*tokenizer.forced_ids, *own], (int(first), int(second))
+        )
         requests += with_terms(request, [[]], options, max_len, first_line)
     if unused:
         warnings.warn(f"{name_lines(unused)}: the prefix is not used, because the source is blank", stacklevel=3)
@@ -64,10 +67,13 @@ def with_terms(
     return requests
 
 
-def encode_sources(sentences: list[str], tokenizer: BaseTokenizer, limit: int, first_line: int = 1) -> list[list[int]]:
+def encode_sources(
+    sentences: list[str], tokenizers: list[BaseTokenizer], limit: int, first_line: int = 1
+) -> list[list[int]]:
     """Each sentence's ids. One past `limit` is cut, keeping its end token, with a warning."""
-    check_input(sentences, tokenizer, "source", first_line)
-    sources = tokenizer.encode_all(sentences)
+    if tokenizers:
+        check_input(sentences, tokenizers[0], "source", first_line)
+    sources = encode_each(sentences, tokenizers)
     if too_long := [first_line + index for index, source in enumerate(sources) if len(source) > limit]:
         warnings.warn(f"{name_lines(too_long)}: the source is cut to {limit} tokens", stacklevel=3)
-    return [source if len(source) <= limit else source[: limit - 1] + source[-1:] for source in sources]
+    return [tokenizer.cut(source, limit) for source, tokenizer in zip(sources, tokenizers, strict=True)]

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from transformer_jax.checkpoints.checksums import checksums
 from transformer_jax.checkpoints.description import check_tokenizer
 from transformer_jax.data.tokenizers.arguments import as_switch, as_texts, as_whole_number, each, texts_or_ids
 from transformer_jax.data.tokenizers.base import BaseTokenizer
@@ -23,6 +24,7 @@ from transformer_jax.decoding.slots import Request, SlotDecoder
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
+from transformer_jax.inference.directions import Language, encode_each, tokenizers_for
 from transformer_jax.inference.forced_scoring import token_scores
 from transformer_jax.inference.glossary import Glossary, Term
 from transformer_jax.inference.loading import load_bundle
@@ -137,7 +139,7 @@ class Translator:
         first = members[0]
         for number, member in enumerate(members[1:], start=2):
             sizes = {translator._models[0].config.tgt_vocab_size for translator in (first, member)}
-            if member.tokenizer.fingerprint != first.tokenizer.fingerprint or len(sizes) > 1:
+            if member.tokenizer.vocabulary_fingerprint != first.tokenizer.vocabulary_fingerprint or len(sizes) > 1:
                 raise InputError(
                     f"an ensemble needs one vocabulary, but the tokenizers of models 1 and {number} differ"
                 )
@@ -161,6 +163,8 @@ class Translator:
         sentences: Iterable[str],
         n_best: int | None = None,
         *,
+        source_lang: Language = None,
+        target_lang: Language = None,
         prefixes: Sequence[str] | None = None,
         glossary: Mapping[str, str] | None = None,
         batch_size: int | None = None,
@@ -173,6 +177,8 @@ class Translator:
         Args:
             sentences: The sources. Their order and number never change a translation.
             n_best: How many to return for each.
+            source_lang, target_lang: A code such as `de`, or one for each sentence. A side that has one language, or a
+                default, needs none.
             prefixes: For each sentence, the text that its translation must start with.
             glossary: Where a source has a key, as whole words in any letter case, the output has its value.
                 Of keys that differ only in case, the one that is written as in the source counts.
@@ -184,16 +190,17 @@ class Translator:
         sentences, first_line = as_texts(sentences, "sentences"), as_whole_number(first_line, "first_line")
         keep = as_switch(keep_special_tokens, "keep_special_tokens")
         settings = chosen_options(self.options, {"n_best": n_best, **options})
-        if (options.get("max_source_tokens") or 0) > self._max_len:
-            warnings.warn(f"max_source_tokens has no effect above the model's max_len, {self._max_len}", stacklevel=2)
+        if (options.get("max_source_tokens") or 0) > self.max_len:
+            warnings.warn(f"max_source_tokens has no effect above the model's max_len, {self.max_len}", stacklevel=2)
         if keep:
             check_special_tokens_to_keep(self.tokenizer)
+        tokenizers = tokenizers_for(sentences, self.tokenizer, source_lang, target_lang, first_line)
         starts = None
         if prefixes is not None:
             starts = encode_prefixes(as_texts(prefixes, "prefixes"), self.tokenizer, first_line, keep)
         terms = Glossary(() if glossary is None else glossary, self.tokenizer, settings, keep)
         needed = [terms.terms_for(sentence, line) for line, sentence in enumerate(sentences, first_line)]
-        requests = make_requests(sentences, self.tokenizer, settings, self._max_len, starts, first_line)
+        requests = make_requests(sentences, tokenizers, settings, self.max_len, starts, first_line)
         decoder = self._decoder(settings, batch_size)
 
         results = [[Translation("", [], 0.0, [])] for _ in sentences]
@@ -201,7 +208,7 @@ class Translator:
         for request, found in self._run(decoder, requests, settings, keep, first_line):
             results[request.index], own = found, needed[request.index]
             if not all(term.is_in(one.text) for term in own for one in found):
-                again += with_terms(request, terms.constraints(own, found[0].ids), settings, self._max_len, first_line)
+                again += with_terms(request, terms.constraints(own, found[0].ids), settings, self.max_len, first_line)
         forced: dict[int, list[Translation]] = collections.defaultdict(list)
         for request, found in self._run(decoder, again, settings, keep, first_line):
             forced[request.index] += found
@@ -215,15 +222,28 @@ class Translator:
             warnings.warn(message, stacklevel=2)
         return results
 
-    def score(self, sources: Iterable[str], targets: Iterable[str | Sequence[int]]) -> list[Translation]:
+    def score(
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str | Sequence[int]],
+        *,
+        source_lang: Language = None,
+        target_lang: Language = None,
+        first_line: int = 1,
+    ) -> list[Translation]:
         """How likely the model finds each given target, as text or as ids. `score` is its log-probability."""
-        limit = min(self.options.max_source_tokens, self._max_len)
-        source_ids = encode_sources(as_texts(sources, "sources"), self.tokenizer, limit)
-        given = texts_or_ids(targets, "targets")
-        check_input([target if isinstance(target, str) else "" for target in given], self.tokenizer, "target")
-        target_ids = [self.tokenizer.encode_target(target) if isinstance(target, str) else target for target in given]
-        texts = [self._text(ids) for ids in target_ids]
-        scores = token_scores(self._program(DecodingOptions()), self._variables, source_ids, target_ids)
+        sources, given = as_texts(sources, "sources"), texts_or_ids(targets, "targets")
+        if len(sources) != len(given):
+            raise InputError(f"there are {len(sources)} sources but {len(given)} targets")
+        first_line = as_whole_number(first_line, "first_line")
+        tokenizers = tokenizers_for(sources, self.tokenizer, source_lang, target_lang, first_line)
+        source_ids = encode_sources(sources, tokenizers, min(self.options.max_source_tokens, self.max_len), first_line)
+        written = [target if isinstance(target, str) else "" for target in given]
+        check_input(written, self.tokenizer, "target", first_line)
+        encoded = encode_each(written, tokenizers, target=True)
+        target_ids = [ids if isinstance(target, str) else target for target, ids in zip(given, encoded, strict=True)]
+        texts, starts = [self._text(ids) for ids in target_ids], [tokenizer.start_id for tokenizer in tokenizers]
+        scores = token_scores(self._program(DecodingOptions()), self._variables, source_ids, starts, target_ids)
         return [Translation(text, ids, sum(own), own) for text, ids, own in zip(texts, target_ids, scores, strict=True)]
 
     def _run(
@@ -236,15 +256,20 @@ class Translator:
                 raise InputError(f"line {first_line + request.index} has no translation: the model gives NaN")
             yield request, (_by_consensus(found) if options.mbr else found)[: options.n_best]
 
+    def identity(self) -> tuple:
+        # All that decides the translations, beside a call's arguments.
+        models = [(type(model).__name__, model.config, np.dtype(model.dtype).name) for model in self._models]
+        return models, checksums(self._variables), self.tokenizer.fingerprint, self.options
+
     @property
-    def _max_len(self) -> int:
+    def max_len(self) -> int:
         return min(model.config.max_len for model in self._models)
 
     def _program(self, options: DecodingOptions) -> Program:
         # What reaches the search as data must not cause a new compilation.
         static = dataclasses.replace(options, seed=0, max_length=None, max_source_tokens=2)
         mesh = sharding.mesh_of(self._variables)
-        return Program(self._models, static, self.tokenizer.start_id, self.tokenizer.eos_id, mesh)
+        return Program(self._models, static, self.tokenizer.eos_id, mesh)
 
     def _decoder(self, options: DecodingOptions, batch_size: int | None) -> SlotDecoder:
         if batch_size is not None:

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.data.tokenizers.learned import Tokenizer
+from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.errors import InputError
 from transformer_jax.files import new_folder
 from transformer_jax.interop.expressible import faults_of, refuse
 from transformer_jax.interop.names import Tensors
 from transformer_jax.interop.plain_weights import by_path, with_every_head, with_own_tables
-from transformer_jax.interop.text_files import tokenizer_of, vocabulary
+from transformer_jax.interop.text_files import tokenizer_of
+from transformer_jax.interop.tokenizer_export import vocabulary
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import sines_first, sinusoidal_positions
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.model.variants.fairseq_positions import fairseq_positions
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
 _NEVER = -1e4  # A bias that no logit makes up for, and that float16 can hold.
@@ -26,14 +28,17 @@ _CARRIED = (
     "embedding_norm", "use_bias", "gated", "scale_attention",
 )  # fmt: skip
 _CHOICES = {
-    "positions": ("sinusoidal", "sines_then_cosines", "learned", "relative", "rotary"),
+    "positions": ("sinusoidal", "sines_then_cosines", "fairseq", "learned", "relative", "rotary"),
     "norm": ("layer", "rms"),
     "activation": tuple(_ACTIVATIONS),
 }
 
 
 def export_ctranslate2(bundle: Bundle, path: Path) -> None:
-    """The model takes plain pieces and adds the end token itself. The tokenizer's files lie beside it."""
+    """The model takes plain pieces and adds the end token itself. The tokenizer's files lie beside it.
+
+    One that is told its source language takes all special tokens too, as from CTranslate2's own converter.
+    """
     if type(bundle.model) is not Transformer:
         raise InputError(
             f"the export to CTranslate2 takes only our own encoder-decoder, not a {type(bundle.model).__name__}; "
@@ -44,7 +49,7 @@ def export_ctranslate2(bundle: Bundle, path: Path) -> None:
     refuse("CTranslate2", faults_of(config, (*_CARRIED, "final_norm") if config.pre_norm else _CARRIED, _CHOICES))
     weights = with_own_tables(config, with_every_head(config, by_path(bundle.variables)))
     # The format has no list of forbidden ids. Our own models learn to avoid theirs, and so can keep their scores.
-    if tokenizer.unused_ids and (bundle.decoding.renormalize or not isinstance(tokenizer, Tokenizer)):
+    if tokenizer.unused_ids and (bundle.decoding.renormalize or tokenizer.is_pretrained):
         forbidden = np.isin(np.arange(config.tgt_vocab_size), tokenizer.unused_ids)
         weights["output/bias"] = np.where(forbidden, _NEVER, weights.get("output/bias", 0)).astype(np.float32)
     spec = _empty_spec(config)
@@ -54,12 +59,16 @@ def export_ctranslate2(bundle: Bundle, path: Path) -> None:
     if config.scale_output:
         spec.decoder.scale_outputs = config.d_model**-0.5
 
-    spec.register_source_vocabulary(vocabulary(tokenizer, config.src_vocab_size))
+    spec.register_source_vocabulary(vocabulary(tokenizer.source_side, config.src_vocab_size))
     spec.register_target_vocabulary(vocabulary(tokenizer, config.tgt_vocab_size))
-    *opening, _ = tokenizer.with_source_prefix("").encode("")
+    *opening, _ = tokenizer.speaking(Languages()).with_source_prefix("").encode("")
     spec.config.decoder_start_token, spec.config.eos_token = tokenizer.pieces([tokenizer.start_id, tokenizer.eos_id])
-    [spec.config.bos_token] = tokenizer.pieces(opening or [tokenizer.start_id])
+    spec.config.bos_token = (tokenizer.source_side.pieces(opening) or tokenizer.pieces([tokenizer.start_id]))[0]
     spec.config.add_source_bos, spec.config.add_source_eos = bool(opening), True
+    if tokenizer.languages.source_tag:
+        spec.config.bos_token, spec.config.add_source_bos, spec.config.add_source_eos = "<s>", False, False
+    if tokenizer.languages.target_tag == "start":  # The target prefix gives it.
+        spec.config.decoder_start_token = None
     spec.config.layer_norm_epsilon = config.norm_epsilon
     spec.validate()
     spec.optimize()
@@ -122,6 +131,7 @@ def _position_table(config: TransformerConfig, learned: np.ndarray | None) -> np
     tables = {
         "sinusoidal": sinusoids,
         "sines_then_cosines": sinusoids[:, sines_first(config.d_model)],
+        "fairseq": fairseq_positions(config.max_len, config.d_model),
         "learned": learned,
     }
     return np.array(tables.get(config.positions, np.zeros_like(sinusoids)), order="C")

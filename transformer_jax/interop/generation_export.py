@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.decoding.chosen_options import idle_options
 from transformer_jax.decoding.options import DecodingOptions
 
@@ -56,11 +57,29 @@ def for_ctranslate2(options: DecodingOptions, tokenizer: BaseTokenizer) -> str:
             arguments[theirs] = getattr(options, ours)
     if options.samples:
         arguments["sampling_topk"] = options.top_k or 0
-    if tokenizer.forced_ids:
+    if (languages := tokenizer.languages).target_tag in ("forced", "start"):
+        arguments["target_prefix"] = (
+            f"[[{languages.tag.format(languages.default('target') or 'TARGET')!r}]] * len(source)"
+        )
+    elif tokenizer.forced_ids:
         arguments["target_prefix"] = f"[{tokenizer.pieces(tokenizer.forced_ids)}] * len(source)"
     # Their repetition penalty acts on logits, so it is only the nearest thing.
     _warn_of_lost("CTranslate2", options, tokenizer, {*_CARRIED_BY_BOTH, "n_best", "max_source_tokens", "renormalize"})
     return ", ".join(f"{name}={value}" for name, value in arguments.items())
+
+
+def how_to_choose_languages(languages: Languages, library: str) -> str | None:
+    """What a user of the other library must do that our `source_lang` and `target_lang` do."""
+    source, target = (languages.tag.format(languages.default(side) or side.upper()) for side in ("source", "target"))
+    if languages.target_tag in ("source", "text"):
+        return f"start each source with the target language's tag, {target}, as a piece of its own"
+    if not languages.source_tag:
+        return None
+    pieces = f"{source}, the pieces and </s>" if languages.source_tag == "first" else f"the pieces, </s> and {source}"
+    if library == "ctranslate2":
+        return f"each source must be {pieces}"
+    argument = "decoder_start_token_id" if languages.target_tag == "start" else "forced_bos_token_id"
+    return f"each source must be {pieces}; generate takes the id of {target} as {argument}"
 
 
 def _warn_of_lost(library: str, options: DecodingOptions, tokenizer: BaseTokenizer, carried: Collection[str]) -> None:

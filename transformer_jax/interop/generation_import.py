@@ -54,7 +54,7 @@ def special_ids(settings: dict, config: dict) -> dict:
     }
 
 
-def decoding(settings: dict, ids: dict, max_len: int) -> DecodingOptions:
+def decoding(settings: dict, ids: dict, max_len: int, forces_a_tag: bool) -> DecodingOptions:
     """`ids` are the `special_ids`."""
     given = _UNSET | settings
     for key, unset in _REFUSED.items():
@@ -73,7 +73,7 @@ def decoding(settings: dict, ids: dict, max_len: int) -> DecodingOptions:
         length_offset=0.0,
         early_stopping=given["early_stopping"] is True,
         exact_stopping=given["early_stopping"] == "never" and given["num_beams"] > 1 and not sampling,
-        min_length=max(shortest, 1 + len(ids["forced_ids"])),
+        min_length=max(shortest, 1 + max(len(ids["forced_ids"]), forces_a_tag)),
         max_length=longest and min(longest, max_len),
         repetition_penalty=given["repetition_penalty"],
         no_repeat_ngram=given["no_repeat_ngram_size"],

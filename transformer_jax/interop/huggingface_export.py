@@ -6,6 +6,8 @@ from transformer_jax.checkpoints.description import Bundle, Model
 from transformer_jax.checkpoints.tensor_files import write_json, write_tensors
 from transformer_jax.errors import InputError
 from transformer_jax.files import new_folder
+from transformer_jax.interop import tokenizer_json
+from transformer_jax.interop.conventions import their_settings
 from transformer_jax.interop.expressible import faults_of, refuse
 from transformer_jax.interop.families import FAMILIES
 from transformer_jax.interop.plain_weights import by_path, with_every_head
@@ -24,6 +26,8 @@ def export_huggingface(bundle: Bundle, path: Path) -> None:
     settings = {"model_type": model_type, **from_config(config, family.settings), **own_settings}
     files = family.text_files(bundle)
     files.setdefault("config.json", {})
+    if bundle.tokenizer and isinstance(of_tokenizer := files.get("tokenizer_config.json"), dict):
+        of_tokenizer |= their_settings(bundle.tokenizer, family.conventions, tokenizer_json.NAME in files)
     with new_folder(path) as folder:
         write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
         for name, content in files.items():

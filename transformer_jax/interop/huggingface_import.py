@@ -6,13 +6,12 @@ from pathlib import Path
 from flax.traverse_util import unflatten_dict
 
 from transformer_jax.checkpoints.description import Bundle, check_tokenizer
+from transformer_jax.checkpoints.mapped_arrays import Place, load_all, on_the_host
 from transformer_jax.checkpoints.shapes import check_depth, weight_shapes
 from transformer_jax.checkpoints.tensor_files import read_json
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.pretrained import JsonTokenizer, MarianTokenizer
 from transformer_jax.errors import InputError
-from transformer_jax.files import read_bytes
-from transformer_jax.interop import added_tokens, generation_import, weight_files
+from transformer_jax.interop import generation_import, tokenizer_import, weight_files
+from transformer_jax.interop.conventions import with_their_languages
 from transformer_jax.interop.families import FAMILIES
 from transformer_jax.interop.families.family import Family, Saved
 from transformer_jax.interop.hub import Repository
@@ -22,11 +21,10 @@ from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
-_SPIECE = "spiece.model"
 
 
-def import_model(name: str, inference_only: bool = False) -> Bundle:
-    """The model with its tokenizer and generation defaults, and with its weights as NumPy arrays.
+def import_model(name: str, inference_only: bool = False, place: Place = on_the_host) -> Bundle:
+    """The model with its tokenizer and generation defaults.
 
     A warning names each setting that is not followed; with `inference_only`, not those that act only in training.
     """
@@ -44,11 +42,14 @@ def import_model(name: str, inference_only: bool = False) -> Bundle:
         generation = _without_nulls(read_json(folder / _GENERATION))
     try:
         ids = generation_import.special_ids(generation, given)
-        tokenizer = _tokenizer(folder, ids)
+        files = tokenizer_import.TokenizerFolder(folder, given, ids)
+        tokenizer = family.read_tokenizer(files)
+        tokenizer = tokenizer and with_their_languages(tokenizer, family.conventions, files.settings)
         model, tensors = family.read(Saved(settings, tensors, tokenizer))
         tokenizer = tokenizer and tokenizer.within(min(model.config.src_vocab_size, model.config.tgt_vocab_size))
         check_tokenizer(model, tokenizer)
-        decoding = generation_import.decoding(generation, ids, model.config.max_len)
+        forces_a_tag = bool(tokenizer and tokenizer.languages.target_tag == "forced")
+        decoding = generation_import.decoding(generation, ids, model.config.max_len, forces_a_tag)
     except KeyError as error:
         raise InputError(f"{name}: config.json has no {error}") from error
     except (InputError, TypeError) as error:
@@ -68,7 +69,7 @@ def import_model(name: str, inference_only: bool = False) -> Bundle:
         _warn(f"{name}: training differs from that in transformers", family.unlike_in_training(given), given)
     if (folder / weight_files.ADAPTER).exists():
         warnings.warn(f"{name}: its PEFT adapter is ignored; merge it with peft's merge_and_unload", stacklevel=2)
-    return Bundle(model, {"params": unflatten_dict(weights, sep="/")}, tokenizer, decoding)
+    return Bundle(model, {"params": unflatten_dict(load_all(weights, place), sep="/")}, tokenizer, decoding)
 
 
 def _warn(consequence: str, reasons: dict[str, str], settings: dict) -> None:
@@ -105,8 +106,7 @@ def _download(name: str) -> Path:
     if not any((folder / file).exists() for file in (_CONFIG, weight_files.ADAPTER)):
         repository.file_names()  # If the Hub is at fault, this says so.
     _family(_read_settings(folder, name), name)  # Before gigabytes are fetched.
-    tokenizer_files = [*JsonTokenizer.file_names, *MarianTokenizer.file_names, _SPIECE, *added_tokens.FILE_NAMES]
-    patterns = ["*config.json", *tokenizer_files, *weight_files.SAFE_PATTERNS]
+    patterns = ["*config.json", *tokenizer_import.FILE_NAMES, *weight_files.SAFE_PATTERNS]
     folder = repository.fetch(patterns)
     files = weight_files.weight_files(folder)
     if files and all(file.exists() for file in files):
@@ -118,22 +118,3 @@ def _download(name: str) -> Path:
 
 def _without_nulls(settings: dict) -> dict:
     return {key: value for key, value in settings.items() if value is not None}
-
-
-def _tokenizer(folder: Path, special_ids: dict) -> BaseTokenizer | None:
-    for kind in (MarianTokenizer, JsonTokenizer):
-        if (folder / kind.file_names[0]).exists():
-            if (folder / "target_vocab.json").exists():
-                raise InputError("a tokenizer with separate_vocabs is not supported")
-            # T5's SentencePiece model is kept for CTranslate2's users.
-            names = [*kind.file_names, *([_SPIECE] if (folder / _SPIECE).exists() else [])]
-            files = {name: read_bytes(folder / name) for name in names}
-            try:
-                return kind(files, special_ids | {"added_tokens": added_tokens.read_added_tokens(folder)})
-            except Exception as error:  # The tokenizers library raises the base type.
-                raise InputError(f"cannot read {', '.join(kind.file_names)}: {error}") from error
-    if any((folder / name).exists() for name in (_SPIECE, "vocab.txt", "merges.txt")):
-        raise InputError(
-            "there is no tokenizer.json; make one with AutoTokenizer's from_pretrained and save_pretrained"
-        )
-    return None

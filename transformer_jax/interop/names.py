@@ -29,7 +29,10 @@ def to_tensors(weights: Tensors, names: Names) -> Tensors:
 
 
 def to_weights(like: dict, tensors: Tensors, names: Names, skipped: Sequence[str], origin: str) -> Tensors:
-    """The weights of the tree `like`, by path. Every tensor must hold some of them, or match a pattern in `skipped`."""
+    """The weights of the tree `like`, by path, as views of the tensors.
+
+    Every tensor must hold some of them, or match a pattern in `skipped`.
+    """
     shapes = {path: shape[::-1] if path.endswith("/kernel") else shape for path, shape in shapes_by_path(like).items()}
     held = _paths_by_name(shapes, names)
     rows = {name: [shapes[path][0] for path in paths] for name, paths in held.items()}
@@ -41,7 +44,7 @@ def to_weights(like: dict, tensors: Tensors, names: Names, skipped: Sequence[str
     }
     check_tensors(kept, expected, origin)
     return {
-        path: np.ascontiguousarray(_flipped(path, part), np.float32)
+        path: _flipped(path, part)
         for name, paths in held.items()
         for path, part in zip(paths, np.split(tensors[name], np.cumsum(rows[name])[:-1]), strict=True)
     }

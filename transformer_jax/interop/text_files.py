@@ -2,12 +2,10 @@
 
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.learned import FILE_NAME, Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.interop import tokenizer_json
 from transformer_jax.interop.generation_export import for_transformers
-
-Files = dict[str, bytes | dict]  # By name. A dict is JSON, and that of `config.json` joins the family's settings.
+from transformer_jax.interop.tokenizer_export import JSON_CLASS, Files, their_tokenizer
 
 # transformers has no cap that follows the source, and would otherwise stop after 20 tokens.
 _DEFAULT_MAX_LENGTH = 512
@@ -16,11 +14,7 @@ _DEFAULT_NEW_TOKENS = 50  # As in our `generate`.
 
 def of_encoder_decoder(bundle: Bundle) -> Files:
     config, options, tokenizer = bundle.model.config, bundle.decoding, tokenizer_of(bundle)
-    files: Files = dict(tokenizer.files())
-    if isinstance(tokenizer, Tokenizer):
-        pieces = vocabulary(tokenizer, config.tgt_vocab_size)
-        files = dict.fromkeys(("source.spm", "target.spm"), files[FILE_NAME])
-        files["vocab.json"] = {piece: token for token, piece in enumerate(pieces)}
+    files, own_settings = their_tokenizer(tokenizer, config)
     ids = _special_ids(tokenizer, start="decoder_start_token_id")
     longest = min(options.max_length or _DEFAULT_MAX_LENGTH, config.max_len)
     generation = {"max_length": 1 + longest, "min_length": 1 + options.min_length}
@@ -30,7 +24,7 @@ def of_encoder_decoder(bundle: Bundle) -> Files:
     return files | {
         "config.json": {"is_encoder_decoder": True, **ids},
         "generation_config.json": ids | generation,
-        "tokenizer_config.json": _tokenizer_settings(tokenizer, files, config.max_len),
+        "tokenizer_config.json": _tokenizer_settings(tokenizer, files, config.max_len) | own_settings,
     }
 
 
@@ -77,11 +71,6 @@ def tokenizer_of(bundle: Bundle) -> BaseTokenizer:
     return bundle.tokenizer
 
 
-def vocabulary(tokenizer: BaseTokenizer, size: int) -> list[str]:
-    """Every id's piece. A table may have more rows than its tokenizer has pieces."""
-    return tokenizer.pieces(range(tokenizer.vocab_size)) + [f"<unused_{i}>" for i in range(tokenizer.vocab_size, size)]
-
-
 def _special_ids(tokenizer: BaseTokenizer, start: str) -> dict:
     return {"pad_token_id": tokenizer.pad_id, "eos_token_id": tokenizer.eos_id, start: tokenizer.start_id}
 
@@ -89,14 +78,14 @@ def _special_ids(tokenizer: BaseTokenizer, start: str) -> dict:
 def _tokenizer_settings(tokenizer: BaseTokenizer, files: Files, max_len: int) -> dict:
     pad, end, start = tokenizer.pieces([tokenizer.pad_id, tokenizer.eos_id, tokenizer.start_id])
     return {
-        "tokenizer_class": "PreTrainedTokenizerFast" if tokenizer_json.NAME in files else "MarianTokenizer",
+        **JSON_CLASS,
         "pad_token": pad,
         "eos_token": end,
-        **({} if start in (pad, end) else {"bos_token": start}),
-        **({"added_tokens_decoder": added} if (added := tokenizer.settings().get("added_tokens")) else {}),
+        **({} if start in (pad, end, *tokenizer.languages.tags) else {"bos_token": start}),
+        **({"added_tokens_decoder": added} if (added := tokenizer.source_side.settings().get("added_tokens")) else {}),
         "model_max_length": max_len,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         # SentencePiece takes "</s>" in a text as characters.
-        **({"split_special_tokens": True} if tokenizer_json.NAME in files.keys() - tokenizer.files().keys() else {}),
+        **({"split_special_tokens": True} if tokenizer_json.NAME in files and not tokenizer.is_pretrained else {}),
     }

@@ -2,17 +2,17 @@
 
 import re
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from transformer_jax.data.tokenizers import sentencepiece_models
 from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.json_tokenizer import NAME
 from transformer_jax.data.tokenizers.learned import FILE_NAME
 from transformer_jax.errors import InputError
 
-NAME = "tokenizer.json"
 _SPACE = "▁"
 # Spaces, a ligature, an accent that NFC joins, characters without a piece, and what looks like a special piece.
 _HARD_TEXTS = ("", " A  dog,\tand a cat. ", "\ufb01ne e\u0301\u00a0\U0001f9a9 \u732b\n1", "a<s>b </s> <0x41>")
@@ -36,16 +36,44 @@ def as_json(tokenizer: BaseTokenizer, before: Sequence[int], after: Sequence[int
     return result.to_str().encode()
 
 
-def _from_sentencepiece(content: bytes) -> tokenizers.Tokenizer:
-    from sentencepiece import sentencepiece_model_pb2
+def from_published(content: bytes, pieces: list[str], added: Iterable[dict], before: Sequence[str] = ()) -> bytes:
+    """A pretrained model's SentencePiece model, with `pieces` in the order of their ids.
 
-    model: Any = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+    As in transformers, its byte pieces are not used.
+    """
+    model = sentencepiece_models.parse(content)
+    scores = {entry.piece: entry.score for entry in model.pieces}
+    ids = {piece: token for token, piece in enumerate(pieces)}
+    if sentencepiece_models.is_bpe(model):
+        merges = _merges({piece: score for piece, score in scores.items() if piece in ids})
+        result = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token="<unk>", fuse_unk=True))
+    else:
+        result = tokenizers.Tokenizer(
+            models.Unigram([(piece, scores.get(piece, 0.0)) for piece in pieces], ids["<unk>"])
+        )
+    if rules := model.normalizer_spec.precompiled_charsmap:
+        result.normalizer = normalizers.Precompiled(rules)
+    result.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    result.decoder = decoders.Metaspace()
+    result.add_special_tokens([piece for piece in ("<s>", "<pad>", "</s>", "<unk>") if piece in ids])
+    result.add_tokens([tokenizers.AddedToken(**fields) for fields in added])
+    special = [(piece, ids[piece]) for piece in (*before, "</s>")]
+    result.post_processor = processors.TemplateProcessing([*before, "$A", "</s>"], special_tokens=special)
+    return result.to_str().encode()
+
+
+def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
+    return sentencepiece_models.merges(sorted(scores, key=lambda piece: -scores[piece]), scores)
+
+
+def _from_sentencepiece(content: bytes) -> tokenizers.Tokenizer:
+    model = sentencepiece_models.parse(content)
     kinds = model.SentencePiece
     special = [entry.piece for entry in model.pieces if entry.type in (kinds.CONTROL, kinds.UNKNOWN)]
     whole = [entry.piece for entry in model.pieces if entry.type == kinds.USER_DEFINED]
     unknown = next(token for token, entry in enumerate(model.pieces) if entry.type == kinds.UNKNOWN)
     bytes_too = model.trainer_spec.byte_fallback
-    if model.trainer_spec.model_type == model.trainer_spec.BPE:
+    if sentencepiece_models.is_bpe(model):
         ids = {entry.piece: token for token, entry in enumerate(model.pieces)}
         merges = _merges({entry.piece: entry.score for entry in model.pieces if entry.type == kinds.NORMAL})
         options = {"unk_token": model.pieces[unknown].piece, "fuse_unk": True, "ignore_merges": bool(whole)}
@@ -67,16 +95,6 @@ def _from_sentencepiece(content: bytes) -> tokenizers.Tokenizer:
     )
     result.add_special_tokens(special)
     return result
-
-
-def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
-    """SentencePiece stores no merges: it joins the two neighbours that make the piece with the highest score."""
-    return [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=lambda piece: -scores[piece])
-        for cut in range(1, len(piece))
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
 
 
 def _normalizer() -> normalizers.Normalizer:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
+from transformer_jax.checkpoints.mapped_arrays import load_all
 from transformer_jax.checkpoints.shapes import weight_shapes
 from transformer_jax.interop.names import Names, to_weights, under
 from transformer_jax.model.config import TransformerConfig
@@ -49,4 +50,4 @@ def from_torch(state_dict: Mapping[str, Any], config: TransformerConfig) -> dict
     shapes = weight_shapes(Transformer(config))
     stacks = {name: shapes[name] for name in ("encoder", "decoder")}
     origin = "the state dict does not fit the config (torch.nn.Transformer has final_norm=True)"
-    return unflatten_dict(to_weights(stacks, tensors, _NAMES, (), origin), sep="/")
+    return unflatten_dict(load_all(to_weights(stacks, tensors, _NAMES, (), origin)), sep="/")

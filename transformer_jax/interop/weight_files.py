@@ -1,9 +1,13 @@
 """The files in which transformers keeps weights: safetensors or PyTorch's own, whole or in shards."""
 
+import zipfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from transformer_jax.checkpoints.mapped_arrays import map_file
 from transformer_jax.checkpoints.tensor_files import read_json, read_tensors
 from transformer_jax.errors import InputError
 from transformer_jax.interop.names import Tensors
@@ -64,9 +68,27 @@ def _torch(name: str) -> Any:
     return torch
 
 
+def _is_plain_zip(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
+
+
+def _in_the_file(tensor: Any, content: Any) -> np.ndarray:
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    start = tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * dtype.itemsize
+    return np.ndarray(tuple(tensor.shape), dtype, content, start, [step * dtype.itemsize for step in tensor.stride()])
+
+
 def _read_pickled(path: Path, name: str) -> Tensors:
     torch = _torch(name)
     try:
+        if _is_plain_zip(path):
+            state, content = torch.load(path, map_location="meta", weights_only=True), map_file(path)
+            if all(getattr(tensor.untyped_storage(), "_checkpoint_offset", None) for tensor in state.values()):
+                return {key: _in_the_file(tensor, content) for key, tensor in state.items()}
+        # An old file, or an old PyTorch, does not tell where the tensors lie.
         state = torch.load(path, map_location="cpu", weights_only=True)
         return {key: tensor.detach().float().numpy() for key, tensor in state.items()}
     except Exception as error:  # Unpickling can raise anything, and PyTorch's message advises the unsafe way.

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from transformer_jax.errors import InputError
 
-Positions = Literal["sinusoidal", "sines_then_cosines", "learned", "relative", "rotary", "none"]
+Positions = Literal["sinusoidal", "sines_then_cosines", "fairseq", "learned", "relative", "rotary", "none"]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Norm = Literal["layer", "rms"]
 
@@ -35,9 +35,9 @@ class TransformerConfig:
         attention_dropout: Rate on the attention weights.
         token_dropout: The share of input tokens, on both sides, of which training sees only the position.
         max_len: The longest sequence that has positions.
-        positions: Added to the embeddings: "sinusoidal", "sines_then_cosines" (the same, not interleaved) or
-            "learned". Inside self-attention: "relative" (a learned bias for each stack) or "rotary".
-            "none" leaves them to an attention of your own.
+        positions: Added to the embeddings: "sinusoidal", "sines_then_cosines" (the same, not interleaved),
+            "fairseq" (M2M100's and NLLB's waves) or "learned". Inside self-attention: "relative" (a learned bias for
+            each stack) or "rotary". "none" leaves them to an attention of your own.
         scale_embeddings: Multiply token embeddings by `sqrt(d_model)`.
         padding_idx: A token whose embedding is zero and gets no gradient. It masks nothing.
         share_embeddings: One table for source and target tokens.
@@ -166,7 +166,7 @@ class TransformerConfig:
 
     @property
     def has_sinusoids(self) -> bool:
-        return self.positions in ("sinusoidal", "sines_then_cosines")
+        return self.positions in ("sinusoidal", "sines_then_cosines", "fairseq")
 
     @property
     def has_final_norm(self) -> bool:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import Positions
+from transformer_jax.model.variants.fairseq_positions import fairseq_positions
 from transformer_jax.ops.dropout import Dropout
 from transformer_jax.ops.lengths import check_length, first_rows
 
@@ -87,6 +88,8 @@ class PositionalEncoding(nn.Module):
                 table = sinusoidal_positions(*waves)
             case "sines_then_cosines":
                 table = sinusoidal_positions(*waves)[:, sines_first(self.d_model)]
+            case "fairseq":
+                table = fairseq_positions(*waves)
             case "learned":
                 table = self.param("embedding", nn.initializers.normal(self.d_model**-0.5), shape)
             case "relative" | "rotary" | "none":

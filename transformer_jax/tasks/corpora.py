@@ -3,10 +3,12 @@
 import contextlib
 import contextvars
 import dataclasses
+import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from transformer_jax.config.schema import Data, Files
+from transformer_jax.config.schema import Data, Files, ValidationFiles
 from transformer_jax.data.readers import release_1
 from transformer_jax.data.readers.archives import format_of
 from transformer_jax.data.readers.corpus import Corpus
@@ -18,6 +20,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
 from transformer_jax.progress import log
 
+_OF_TEXTS = ("path", "weight", "name")
 _SYNTHETIC_PAIRS = 8100
 _FEWEST_TO_SPLIT = 200
 _MOST_TO_VALIDATE = 1000
@@ -36,10 +39,16 @@ def resuming(fingerprints: dict | None) -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Corpora:
-    """`duplicates` counts those that were dropped; `held_out` has the parts that were split off `train`."""
+    """
+    Attributes:
+        train: Each corpus, and after one that is used both ways, its other direction.
+        valid: The validation sets, by name.
+        held_out: The parts that were split off `train`, by the name of their files.
+        duplicates: How many were dropped.
+    """
 
     train: list[Corpus]
-    valid: Corpus | None
+    valid: dict[str, Corpus]
     held_out: dict[str, Corpus]
     duplicates: int
 
@@ -73,27 +82,43 @@ class Corpora:
 
     @classmethod
     def _read(cls, data: Data, read_files: Callable[[Data, Files, str], Corpus], decoder_only: bool) -> "Corpora":
-        keys = [f"data.train.{n}" if isinstance(data.train, list) else "data.train" for n in range(len(data.corpora))]
-        train = [read_files(data, files, key) for files, key in zip(data.corpora, keys, strict=True)]
+        def read(key: str, corpora: Sequence[Files]) -> Iterator[Corpus]:
+            for number, files in enumerate(corpora):
+                own = f"data.{key}.{number}" if isinstance(getattr(data, key), list) else f"data.{key}"
+                yield dataclasses.replace(
+                    read_files(data, files, own), direction=(files.source_lang, files.target_lang)
+                )
+
+        train = list(read("train", data.corpora))
         if not train and data.synthetic:
             pairs = [(pair[0], pair[0]) if decoder_only else pair for pair in synthetic_pairs(_SYNTHETIC_PAIRS)]
             train = [Corpus.of("the synthetic pairs", lambda: pairs)]
-        valid = read_files(data, data.valid, "data.valid") if data.valid else None
-        read = sum(corpus.size for corpus in train)
+        valid = _by_name(list(read("valid", data.validation_sets)), data.validation_sets)
+        pairs_read = sum(corpus.size for corpus in train)
         if data.drop_duplicates:
             train = [_without_duplicates(corpus) for corpus in train]
         total, valid_pairs = sum(corpus.size for corpus in train), data.split.valid
         if valid_pairs is None:
             valid_pairs = 0 if valid or total < _FEWEST_TO_SPLIT else min(total // 20, _MOST_TO_VALIDATE)
-        train, parts = split_by_source(train, [data.split.test, valid_pairs])
+        *parts, train = split_by_source(train, [data.split.test, valid_pairs])
         if emptied := [corpus.name for corpus in train if not corpus.size]:
             raise InputError(f"data.split leaves {emptied[0]} no pair to train on; lower data.split.valid or .test")
-        held_out = {name: part for name, part in zip(("test", "valid"), parts, strict=True) if part}
-        return cls(train, valid or held_out.get("valid"), held_out, read - total)
+        test, split_off = (_by_direction(_each_way(part, data.corpora)) for part in parts)
+        held_out = {
+            f"{kind}.{name}" if len(part) > 1 else kind: corpus
+            for kind, part in (("test", test), ("valid", split_off))
+            for name, corpus in part.items()
+        }
+        return cls(_each_way(train, data.corpora), valid or split_off, held_out, pairs_read - total)
 
     @property
     def fingerprints(self) -> dict:
-        return {"train": [corpus.fingerprint for corpus in self.train], "valid": self.valid and self.valid.fingerprint}
+        train, valid = ([corpus.fingerprint for corpus in own] for own in (self.train, self.valid.values()))
+        return {"train": train, "valid": valid[0] if len(valid) == 1 else valid or None}
+
+    @property
+    def not_trained_on(self) -> list[Corpus]:
+        return [*self.valid.values(), *self.held_out.values()]
 
     def write_held_out(self, run: Path, endings: Sequence[str]) -> None:
         for name, corpus in self.held_out.items():
@@ -107,12 +132,19 @@ def open_pairs(data: Data, files: Files, key: str) -> Corpus:
     if files.source and files.target:
         return Corpus.open(data.path(files.source), data.path(files.target))
     table = _table(data, files, key)
+    if files.source_lang and files.target_lang not in (None, files.source_lang) and not files.columns:
+        by_language = dataclasses.replace(table, columns=(files.source_lang, files.target_lang or ""))
+        with contextlib.suppress(InputError):  # Without such columns, the usual ones count.
+            next(iter(by_language), None)
+            table = by_language
     return Corpus.of(str(table.path), lambda: table)
 
 
 def open_texts(data: Data, files: Files, key: str) -> Corpus:
     """Each line stands on both sides, so that it is filtered, held out and measured as a pair is."""
-    if of_pairs := [name for name, value in files if value is not None and name not in ("path", "weight")]:
+    if of_pairs := [
+        name for name, value in files if name not in _OF_TEXTS and value != Files.model_fields[name].default
+    ]:
         raise InputError(f"{key}.{of_pairs[0]} is for pairs; a language model takes one file, as {key}=text.txt")
     path = data.path(files.path or "")
     if format_of(path) in FORMATS:
@@ -131,6 +163,39 @@ def _open_as_release_1(data: Data, files: Files, key: str) -> Corpus:
 def _table(data: Data, files: Files, key: str) -> Table:
     path = data.path(files.path or "")
     return Table(path, files.columns, files.separator, files.header, files.quoted, key, files.sheet)
+
+
+def _each_way(corpora: Sequence[Corpus], settings: Sequence[Files]) -> list[Corpus]:
+    found = []
+    for corpus, files in zip(corpora, itertools.chain(settings, [None]), strict=False):  # The synthetic one has none.
+        found += [corpus, corpus.turned_round()] if files and files.both_ways else [corpus]
+    return found
+
+
+def _by_name(corpora: Sequence[Corpus], settings: Sequence[ValidationFiles]) -> dict[str, Corpus]:
+    named: dict[str, Corpus] = {}
+    for given, files in zip(corpora, settings, strict=True):
+        for corpus in _each_way([given], [files]):
+            stem = re.sub(r"\W", "_", Path(given.name).name.partition(".")[0])
+            name = files.name or _languages(corpus) or stem
+            name += f"-{_languages(corpus)}" * bool(files.name and files.both_ways)
+            if named.setdefault(name, corpus) is not corpus:
+                raise InputError(f"two sets in data.valid would be called {name}; give each its own name")
+    return named
+
+
+def _by_direction(parts: Sequence[Corpus]) -> dict[str, Corpus]:
+    """The held-out pairs of all corpora, in memory."""
+    joined = {}
+    for direction in dict.fromkeys(part.direction for part in parts if part.size):
+        pairs = [pair for part in parts if part.direction == direction for pair in part]
+        corpus = dataclasses.replace(Corpus.of("the held-out pairs", pairs.copy), direction=direction)
+        joined[_languages(corpus) or "held_out"] = corpus
+    return joined
+
+
+def _languages(corpus: Corpus) -> str:
+    return "-".join(filter(None, corpus.direction))
 
 
 def _without_duplicates(corpus: Corpus) -> Corpus:

@@ -2,20 +2,16 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
-from jax.sharding import Mesh
-
 from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.batching.encoded import EncodedCorpus, Trainable
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.registry import register
-from transformer_jax.tasks.packed_feed import PackedFeed
-from transformer_jax.tasks.spelling import check_spelling
 from transformer_jax.tasks.task import Report
 from transformer_jax.tasks.text import BATCH_KEYS, TextTask
 
@@ -27,6 +23,11 @@ class LanguageModelling(TextTask):
     reads = (*(key for key in BATCH_KEYS if key != "data.max_length_ratio"), "data.valid")
     defaults: ClassVar[Mapping[str, Any]] = {"training.label_smoothing": 0.0, "decoding.beam_size": 1}
     decoder_only = True
+
+    def __init__(self, config: RunConfig) -> None:
+        if config.tokenizer.is_separate:
+            raise InputError("a language model has one side, so tokenizer.shared is true and tokenizer.path one file")
+        super().__init__(config)
 
     def model(self, config: TransformerConfig) -> LanguageModel:
         for name in ("num_encoder_layers", "encoder_layer", "share_embeddings"):
@@ -41,20 +42,20 @@ class LanguageModelling(TextTask):
     def depth(self, config: TransformerConfig) -> int:
         return config.num_decoder_layers
 
-    def feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> PackedFeed:
-        check_spelling(self.corpora.train, self.corpora, bundle.tokenizer, self.decoder_only)
-        return super().feed(bundle, mesh, step, cache_dir)
-
     def trainable(self, encoded: EncodedCorpus, tokenizer: BaseTokenizer, max_length: int) -> Trainable:
         return encoded.in_windows(max_length)
 
     def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus:
-        check_spelling([self.corpora.valid], self.corpora, bundle.tokenizer, self.decoder_only)
         return encoded.in_windows(min(self.config.data.max_length, bundle.model.config.max_len)).kept
 
     def score_names(self, bundle: Bundle) -> Iterable[str]:
-        return ("perplexity",)
+        return {"perplexity", *self.names_of("perplexity")}
 
     def report(self, bundle: Bundle, losses: dict[str, float], slow: bool) -> Report:
-        loss = losses["valid_loss"]
-        return Report(losses | {"valid_perplexity": math.inf if loss > _LARGEST_LOSS else math.exp(loss)})
+        """Of several sets, the perplexity is that of their mean loss."""
+        starts = ["valid_", *(f"valid_{name}_" for name in self.corpora.valid if f"valid_{name}_loss" in losses)]
+        return Report(losses | {f"{start}perplexity": _perplexity(losses[f"{start}loss"]) for start in starts})
+
+
+def _perplexity(loss: float) -> float:
+    return math.inf if loss > _LARGEST_LOSS else math.exp(loss)

@@ -9,12 +9,10 @@ from transformer_jax.progress import log
 from transformer_jax.tasks.corpora import Corpora
 
 
-def check_spelling(
-    checked: Iterable[Corpus | None], corpora: Corpora, tokenizer: BaseTokenizer | None, decoder_only: bool
-) -> None:
-    if tokenizer is None or tokenizer.spells_everything:
+def check_spelling(checked: Iterable[Corpus], corpora: Corpora, tokenizer: BaseTokenizer, decoder_only: bool) -> None:
+    if tokenizer.spells_everything:
         return
-    for corpus in filter(None, checked):
+    for corpus in checked:
         # Once pairs have been taken out, the others' places are no longer those in the file.
         is_whole = not (corpora.held_out or corpora.duplicates)
         for side, role in [(1, "text")] if decoder_only else [(0, "source"), (1, "target")]:

@@ -1,6 +1,7 @@
 """What the trainer asks of a task."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -30,9 +31,30 @@ class Report:
     def describe(self) -> str:
         """As in "loss 1.561, BLEU 39.75"."""
         scores = {name.removeprefix("valid_"): value for name, value in self.record.items() if isinstance(value, float)}
-        return ", ".join(
-            f"{_TITLES.get(name, name)} {value:.{2 if name in _TITLES else 3}f}" for name, value in scores.items()
-        )
+        return ", ".join(itertools.starmap(_described, scores.items()))
+
+
+def _described(name: str, value: float) -> str:
+    own_set, _, score = name.rpartition("_")
+    return f"{own_set} {_TITLES[score]} {value:.2f}".lstrip() if score in _TITLES else f"{name} {value:.3f}"
+
+
+class NamedSets(dict[str, Iterable]):
+    """The batches of each of several validation sets."""
+
+
+def with_means(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """The record of validation sets' scores: each one's mean over the sets, and with several, each set's own."""
+    record: dict[str, Any] = {}
+    for score in next(iter(scores.values())):
+        values = [own[score] for own in scores.values()]
+        if isinstance(values[0], str):
+            record[f"valid_{score}"] = " and ".join(dict.fromkeys(values))
+        else:  # Counts are added up.
+            record[f"valid_{score}"] = sum(values) if isinstance(values[0], int) else sum(values) / len(values)
+    if len(scores) > 1:
+        record |= {f"valid_{name}_{score}": value for name, own in scores.items() for score, value in own.items()}
+    return record
 
 
 class Task:
@@ -49,7 +71,7 @@ class Task:
     defaults: ClassVar[Mapping[str, Any]] = {}
 
     # This and the methods with no docstring are for our own tasks.
-    corpora = Corpora([], None, {}, 0)
+    corpora = Corpora([], {}, {}, 0)
 
     def __init__(self, config: RunConfig) -> None:
         self.config = completed(config, {"validation.metric": "loss"})
@@ -80,6 +102,12 @@ class Task:
 
     def fine_tuned(self, pretrained: Any, config: TransformerConfig) -> Any:
         return self.model(config)
+
+    def with_languages(self, tokenizer: Any) -> Any:
+        return tokenizer
+
+    def adapted(self, pretrained: Bundle) -> Bundle:
+        return pretrained
 
     def depth(self, config: TransformerConfig) -> int:
         return config.num_encoder_layers + config.num_decoder_layers

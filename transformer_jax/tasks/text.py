@@ -1,8 +1,7 @@
 """What translation and language modelling share: corpora, a learned tokenizer, packed rows and the loss."""
 
 import abc
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,22 +15,25 @@ from transformer_jax.data.batching.batches import Batcher
 from transformer_jax.data.batching.encoded import EncodedCorpus, Trainable, encode_cached
 from transformer_jax.data.batching.long_rows import LongRowBatcher
 from transformer_jax.data.batching.packing import LENGTH_MULTIPLE
+from transformer_jax.data.selection import even_sample
 from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.learned import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.inference.probes import require_cached_decoding
 from transformer_jax.progress import log, progress_bar
-from transformer_jax.runtime.allocator import release_freed_memory
 from transformer_jax.tasks.corpora import Corpora
+from transformer_jax.tasks.languages import tokenizer_for, with_languages_of
 from transformer_jax.tasks.loss import next_token_loss
+from transformer_jax.tasks.new_vectors import with_vectors_for
 from transformer_jax.tasks.packed_feed import PackedFeed
-from transformer_jax.tasks.task import Task
+from transformer_jax.tasks.spelling import check_spelling
+from transformer_jax.tasks.task import NamedSets, Task, with_means
+from transformer_jax.tasks.vocabulary import extended, new_tokenizer
 
 # The keys that make batches of a text.
 BATCH_KEYS = (
     "data.train", "data.split", "data.drop_duplicates", "data.max_length_ratio", "data.synthetic", "data.max_length",
     "data.cache_dir", "tokenizer", "training.batch_tokens", "training.micro_batch_tokens", "training.length_multiple",
-    "training.batching",
+    "training.batching", "data.sampling_temperature",
 )  # fmt: skip
 # Those, and the others that act only if a task reads them.
 TASK_KEYS = (*BATCH_KEYS, "data.valid", "data.source_prefix", "validation.tokenize", "validation.batch_size")
@@ -58,16 +60,22 @@ class TextTask(Task, abc.ABC):
     @abc.abstractmethod
     def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus: ...
 
-    def tokenizer(self) -> Tokenizer | None:
-        if not self.corpora.train:
+    def tokenizer(self) -> BaseTokenizer | None:
+        if not (self.corpora.train or self.config.tokenizer.path):
             return None
-        settings, pairs = self.config.tokenizer, itertools.chain.from_iterable(self.corpora.train)
-        sentences = (pair[1] for pair in pairs) if self.decoder_only else itertools.chain.from_iterable(pairs)
-        with progress_bar("Learning pieces", None):
-            tokenizer = Tokenizer.train(sentences, **settings.model_dump(), seed=self.config.seed)
-        release_freed_memory()
-        log.info("Tokenizer: %d pieces (at most %d were asked for)", tokenizer.vocab_size, settings.vocab_size)
-        return tokenizer
+        return new_tokenizer(self.config, self.corpora, self.decoder_only)
+
+    def with_languages(self, tokenizer: BaseTokenizer | None) -> BaseTokenizer | None:
+        return tokenizer and with_languages_of(self.corpora.train, tokenizer, may_add_tags=True)
+
+    def adapted(self, pretrained: Bundle) -> Bundle:
+        old, train = pretrained.tokenizer, self.corpora.train
+        if not (old and train and self.config.tokenizer.extend):
+            return pretrained._replace(tokenizer=old and with_languages_of(train, old, may_add_tags=False))
+        tokenizer = with_languages_of(train, extended(old, self.config, self.corpora), may_add_tags=True)
+        sizes = [own.vocab_size for own in (old.source_side, tokenizer.source_side, old, tokenizer)]
+        log.info("Tokenizer: extended from %d to %d source ids, and from %d to %d target ids", *sizes)
+        return with_vectors_for(tokenizer, pretrained, even_sample(train), self.config.seed)
 
     def feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> PackedFeed:
         data, training, model = self.config.data, self.config.training, bundle.model.config
@@ -75,14 +83,15 @@ class TextTask(Task, abc.ABC):
             keys = "data.train" if self.decoder_only else "data.train.source and data.train.target, or data.train.path"
             raise InputError(f"the config needs {keys}; or from Python, pass batches")
         assert bundle.tokenizer
-        corpora = self._encode(bundle.tokenizer, min(data.max_length, model.max_len, training.batch_tokens), cache_dir)
-        weighted = any(files.weight for files in data.corpora)
+        check_spelling(self.corpora.train, self.corpora, bundle.tokenizer, self.decoder_only)
+        tokenizers = [tokenizer_for(corpus, bundle.tokenizer) for corpus in self.corpora.train]
+        corpora = self._encode(tokenizers, min(data.max_length, model.max_len, training.batch_tokens), cache_dir)
         batcher = (LongRowBatcher if training.batching == "long_rows" else Batcher)(
             [corpus.kept for corpus in corpora],
             training.batch_tokens,
-            bundle.tokenizer.start_id,
+            [tokenizer.start_id for tokenizer in tokenizers],
             self.config.seed,
-            [files.weight or 1.0 for files in data.corpora] if weighted else None,
+            self._weights(corpora),
             model.d_model,
             training.length_multiple or LENGTH_MULTIPLE,
             self.decoder_only,
@@ -94,12 +103,22 @@ class TextTask(Task, abc.ABC):
             return None
         if bundle.tokenizer is None:
             raise InputError("data.valid is text, so pass train the tokenizer of your batches")
-        encoded = EncodedCorpus.from_text(self.corpora.valid, bundle.tokenizer, self.decoder_only)
-        if not len(encoded := self.to_validate(encoded, bundle)):
-            raise InputError(f"{self.corpora.valid.name} has no text to validate on")
-        batch_tokens = max(slots, int(encoded.target.lengths.max()))
-        batcher = Batcher([encoded], batch_tokens, bundle.tokenizer.start_id, decoder_only=self.decoder_only)
-        return PackedFeed(batcher, mesh).one_epoch()
+        sets = NamedSets()
+        for name, corpus in self.corpora.valid.items():
+            tokenizer = tokenizer_for(corpus, bundle.tokenizer)
+            check_spelling([corpus], self.corpora, tokenizer, self.decoder_only)
+            encoded = self.to_validate(EncodedCorpus.from_text(corpus, tokenizer, self.decoder_only), bundle)
+            if not len(encoded):
+                raise InputError(f"{corpus.name} has no text to validate on")
+            batch_tokens = max(slots, int(encoded.target.lengths.max()))
+            batcher = Batcher([encoded], batch_tokens, tokenizer.start_id, decoder_only=self.decoder_only)
+            sets[name] = PackedFeed(batcher, mesh).one_epoch()
+        return sets
+
+    def names_of(self, *scores: str) -> list[str]:
+        """As `with_means` gives them."""
+        found = {name: dict.fromkeys(scores, 0.0) for name in self.corpora.valid}
+        return [key.removeprefix("valid_") for key in with_means(found)] if found else []
 
     def require_usable(self, bundle: Bundle) -> None:
         require_cached_decoding(bundle.model, bundle.variables)
@@ -109,7 +128,7 @@ class TextTask(Task, abc.ABC):
 
     def _show_first_pairs(self, config: RunConfig) -> None:
         """Before any slow work, so that swapped or wrong columns are seen at once."""
-        given = [self.corpora.valid] if config.data.valid and self.corpora.valid else []
+        given = self.corpora.valid.values() if config.data.valid else ()
         for corpus in (*self.corpora.train, *given):
             log.info("%s starts with", corpus.name)
             for side, text in zip(["text"] if self.decoder_only else ["source", "target"], corpus.first, strict=False):
@@ -122,9 +141,20 @@ class TextTask(Task, abc.ABC):
                 f"is a {type(pretrained).__name__}; set task to one that suits it"
             )
 
-    def _encode(self, tokenizer: BaseTokenizer, max_length: int, cache_dir: Path) -> list[Trainable]:
+    def _weights(self, corpora: Sequence[Trainable]) -> list[float] | None:
+        """A corpus that is used both ways shares its weight between the two."""
+        data = self.config.data
+        if temperature := data.sampling_temperature:
+            largest = max(len(corpus.kept) for corpus in corpora)
+            return [(len(corpus.kept) / largest) ** (1 / temperature) for corpus in corpora]
+        if not any(files.weight for files in data.corpora):
+            return None
+        ways = [(files.weight or 1.0, 1 + files.both_ways) for files in data.corpora]
+        return [weight / count for weight, count in ways for _ in range(count)]
+
+    def _encode(self, tokenizers: Sequence[BaseTokenizer], max_length: int, cache_dir: Path) -> list[Trainable]:
         corpora = []
-        for corpus in self.corpora.train:
+        for corpus, tokenizer in zip(self.corpora.train, tokenizers, strict=True):
             with progress_bar(f"Tokenizing {Path(corpus.name).name}", corpus.size) as update:
                 encoded = encode_cached(corpus, tokenizer, cache_dir, update, self.decoder_only)
             trainable = self.trainable(encoded, tokenizer, max_length)

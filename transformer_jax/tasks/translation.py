@@ -2,10 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
-
-from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.config import defaults
@@ -18,10 +15,10 @@ from transformer_jax.inference.translator import SteadyTranslator
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.registry import register
-from transformer_jax.tasks.packed_feed import PackedFeed
-from transformer_jax.tasks.spelling import check_spelling
-from transformer_jax.tasks.task import Report
+from transformer_jax.tasks.task import Report, with_means
 from transformer_jax.tasks.text import TASK_KEYS, TextTask
+
+_SAMPLES = 3
 
 
 @register("task", "translation")
@@ -31,9 +28,11 @@ class Translation(TextTask):
     def __init__(self, config: RunConfig) -> None:
         has_text = config.data.train or config.data.synthetic or config.data.valid
         super().__init__(defaults.completed(config, {"validation.metric": "bleu"}) if has_text else config)
-        self._valid = list(self.corpora.valid or ())
-        if self._valid:
-            self._tokenize = choose_bleu_tokenizer([pair[1] for pair in self._valid], config.validation.tokenize)
+        self._valid = {name: list(corpus) for name, corpus in self.corpora.valid.items()}
+        self._tokenize = {
+            name: choose_bleu_tokenizer([pair[1] for pair in pairs], config.validation.tokenize)
+            for name, pairs in self._valid.items()
+        }
 
     def model(self, config: TransformerConfig) -> Transformer:
         return Transformer(config)
@@ -42,35 +41,36 @@ class Translation(TextTask):
         self._require_kind(pretrained, Transformer, "an encoder-decoder model with a tokenizer")
         return pretrained.clone(config=config)
 
-    def feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> PackedFeed:
-        check_spelling(self.corpora.train, self.corpora, bundle.tokenizer, self.decoder_only)
-        return super().feed(bundle, mesh, step, cache_dir)
-
     def trainable(self, encoded: EncodedCorpus, tokenizer: BaseTokenizer, max_length: int) -> Trainable:
         return encoded.trainable(max_length, tokenizer, self.config.data.max_length_ratio)
 
     def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus:
         """Every pair, however long or empty."""
-        check_spelling([self.corpora.valid], self.corpora, bundle.tokenizer, self.decoder_only)
         return encoded.cut(min(bundle.decoding.max_source_tokens, bundle.model.config.max_len))
 
     def score_names(self, bundle: Bundle) -> Iterable[str]:
-        return ("bleu", "chrf") if self._valid else ()
+        return self.names_of("bleu", "chrf")
 
     def report(self, bundle: Bundle, losses: dict[str, float], slow: bool) -> Report:
         if not (slow and self._valid):
             return Report(losses, lacks_slow_scores=bool(self._valid))
-        scores, samples = self.translate(bundle, self._valid)
-        return Report(losses | {f"valid_{name}": value for name, value in scores.items()}, samples)
+        found = {name: self.translate(bundle, name, pairs) for name, pairs in self._valid.items()}
+        samples = [sample for _, own in found.values() for sample in own[: max(1, _SAMPLES // len(found))]]
+        return Report(losses | with_means({name: scores for name, (scores, _) in found.items()}), samples)
 
-    def translate(self, bundle: Bundle, pairs: Sequence[Pair]) -> tuple[dict[str, Any], list[tuple[str, str, str]]]:
-        """With the decoding defaults that `evaluate` takes, so the scores are the same."""
+    def translate(
+        self, bundle: Bundle, name: str, pairs: Sequence[Pair]
+    ) -> tuple[dict[str, Any], list[tuple[str, str, str]]]:
+        """Pairs of the validation set `name`, with the decoding defaults that `evaluate` takes, for the same scores."""
         assert bundle.tokenizer
         sources, references = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        source_lang, target_lang = self.corpora.valid[name].direction
         translator = SteadyTranslator(bundle.model, bundle.variables, bundle.tokenizer, bundle.decoding)
         with warnings.catch_warnings(action="ignore"):  # A young model often hits the cap; it is counted below.
-            translations = translator.search(sources, batch_size=self.config.validation.batch_size)
+            translations = translator.search(
+                sources, source_lang=source_lang, target_lang=target_lang, batch_size=self.config.validation.batch_size
+            )
             outputs = [translation.text for translation in translations]
-            scores = evaluate(outputs, references, tokenize=self._tokenize)
+            scores = evaluate(outputs, references, tokenize=self._tokenize[name])
         hit_cap = sum(translation.hit_cap for translation in translations)
-        return scores | {"hit_cap": hit_cap}, list(zip(sources, outputs, references, strict=True))[:3]
+        return scores | {"hit_cap": hit_cap}, list(zip(sources, outputs, references, strict=True))

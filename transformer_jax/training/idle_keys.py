@@ -8,9 +8,12 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 
 from transformer_jax import registry
+from transformer_jax.checkpoints.shapes import shapes_by_path, weight_shapes
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
+from transformer_jax.model.variants.lora import freeze
+from transformer_jax.tasks.new_vectors import table_paths
 from transformer_jax.tasks.task import Task
 from transformer_jax.training.start import Given, Start
 
@@ -27,7 +30,7 @@ def warn_of_idle_keys(asked: RunConfig, start: Start, given: Given) -> None:
         return
     values, usual = _flat(asked, exclude_unset=True), _flat(RunConfig())
     changed = [key for key, value in values.items() if value not in (usual.get(key), start.stored_settings.get(key))]
-    for rules in (_of_data(start), _of_model(start), _of_training(start, given)):
+    for rules in (_of_tokenizer(start), _of_data(start), _of_model(start), _of_training(start, given)):
         for keys, is_idle, reason in rules:
             if is_idle:
                 _warn([key for key in changed if any(_matches(key, own) for own in keys.split())], reason)
@@ -44,9 +47,25 @@ def _changed_since_the_start(start: Start) -> list[str]:
     return [key for key in changed if key != "training.micro_batch_tokens"]
 
 
+def _of_tokenizer(start: Start) -> Iterator[Rule]:
+    settings, origin = start.config.tokenizer, start.config.training.init_from
+    unread = {f"tokenizer.{name}" for name, _ in settings if name not in start.tokenizer_keys}
+    of_extending = set() if settings.extend else unread & {"tokenizer.new_pieces", "tokenizer.reserved"}
+    yield " ".join(of_extending), True, "tokenizer.extend is not set"
+    others = " ".join(unread - of_extending)
+    yield others, origin, f"training.init_from ({origin}) brings its own tokenizer"
+    reason = "tokenizer.path gives the tokenizer" if settings.path else "the tokenizer is learned from this text"
+    yield others, start.has_own_tokenizer, reason
+    yield "tokenizer.extend", origin and not start.task.corpora.train, "data.train gives no text"
+    if origin and settings.extend and (patterns := start.config.training.freeze):
+        for path in table_paths(shapes_by_path(freeze(weight_shapes(start.bundle.model), patterns)[1])):
+            warnings.warn(f"training.freeze matches {path}, so its vectors for new ids are not trained", stacklevel=1)
+
+
 def _of_data(start: Start) -> Iterator[Rule]:
-    data, origin = start.config.data, start.config.training.init_from
-    yield "tokenizer.", origin, f"training.init_from ({origin}) brings its own tokenizer"
+    data = start.config.data
+    yield "data.sampling_temperature", len(start.task.corpora.train) == 1, "there is only one corpus"
+    yield "data.valid.name", len(start.task.corpora.valid) == 1, "there is only one validation set"
     yield "data.synthetic", data.train, "data.train is set"
     yield "data.dir", not (data.train or data.valid), "the config names no file"
     yield "data.train.weight", len(data.corpora) == 1, "there is only one corpus"

@@ -67,6 +67,12 @@ registry.register("optimizer", "adamw")(_adam)
 registry.register("optimizer", "muon")(functools.update_wrapper(functools.partial(_adam, muon=True), _adam))
 
 
+@registry.register("optimizer", "adafactor")
+def _adafactor(schedule: optax.Schedule) -> optax.GradientTransformation:
+    """T5's tables hold values near 20, which Adam's steps hardly move."""
+    return optax.adafactor(schedule)
+
+
 def _clip(norm: float | None) -> optax.GradientTransformation:
     return optax.clip_by_global_norm(norm) if norm else optax.identity()
 

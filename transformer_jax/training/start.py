@@ -16,6 +16,7 @@ from transformer_jax.checkpoints.run_checkpoints import bundle_of, new_record, r
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.store import Checkpoint, saved_steps
 from transformer_jax.config import defaults
+from transformer_jax.config.loading import settings_of, validated
 from transformer_jax.config.resuming import require_same_run, require_same_task
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.tokenizers.base import BaseTokenizer
@@ -24,6 +25,7 @@ from transformer_jax.inference.loading import read_bundle
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log
 from transformer_jax.tasks.corpora import resuming
+from transformer_jax.tasks.new_vectors import table_paths
 from transformer_jax.tasks.task import Task
 from transformer_jax.tasks.text import BATCH_KEYS, TASK_KEYS
 from transformer_jax.training.optimizer import make_optimizer
@@ -48,17 +50,29 @@ class Start:
     checkpoint: Checkpoint | None
     progress: Progress
     micro_batch_is_given: bool
-    has_own_tokenizer: bool  # One that the run has learned.
+    has_own_tokenizer: bool  # One that the run has learned, or read from `tokenizer.path`.
     stored_settings: dict[str, Any]  # By dotted key.
 
     @property
     def is_finished(self) -> bool:
         return is_finished(self.config, self.progress)
 
+    @property
+    def tokenizer_keys(self) -> set[str]:
+        """Those of the section that act."""
+        settings, is_pretrained = self.config.tokenizer, bool(self.config.training.init_from)
+        of_extending = {"extend", "new_pieces", "reserved"} if settings.extend else set()
+        if not self.has_own_tokenizer:
+            return of_extending if is_pretrained else set()
+        if settings.path:
+            return {"path", "shared", "reserved"} | of_extending
+        return {"vocab_size", "algorithm", "sample_size", "shared", "reserved"}
+
     def record(self) -> dict:
         """The part of each checkpoint's record that never changes."""
         settings = _resolved(self.config, self.bundle)
-        if not self.has_own_tokenizer:
+        settings["tokenizer"] = {key: own for key, own in settings["tokenizer"].items() if key in self.tokenizer_keys}
+        if not settings["tokenizer"]:
             del settings["tokenizer"]
         return new_record(self.bundle, config=settings, corpora=self.task.corpora.fingerprints)
 
@@ -83,14 +97,24 @@ def find_start(config: RunConfig, given: Given, step: int | None = None) -> tupl
     learns = not config.training.init_from and ("tokenizer" in record["config"] if record else not given.tokenizer)
     if record:
         bundle, stored = _resumed(task, given, record), flatten_dict(record["config"], sep=".")
-        start = Start(task.config, task, bundle, checkpoint, Progress(**record["progress"]), is_given, learns, stored)
+        config = _with_tables_trained(task.config, bundle)
+        start = Start(config, task, bundle, checkpoint, Progress(**record["progress"]), is_given, learns, stored)
         require_same_run(record, start.record())
         return start, None
     bundle = _pretrained(task, given) if config.training.init_from else _new(task, given)
     depth = task.depth(bundle.model.config) if hasattr(bundle.model, "scan_layers") else 0
-    config = defaults.with_form_of_layers(task.config, depth, jax.local_devices()[0])
+    config = defaults.with_form_of_layers(_with_tables_trained(task.config, bundle), depth, jax.local_devices()[0])
     start = Start(config, task, bundle._replace(variables={}), None, Progress(), is_given, learns, {})
     return start, bundle.variables.get("params")
+
+
+def _with_tables_trained(config: RunConfig, bundle: Bundle) -> RunConfig:
+    """LoRA alone would leave the vectors of new ids as they start."""
+    lora = config.training.lora
+    if not (config.tokenizer.extend and lora and lora.unfrozen is None):
+        return config
+    tables = table_paths(shapes_by_path(weight_shapes(bundle.model)))
+    return validated(settings_of(config.model_dump(exclude_unset=True), {"training.lora.unfrozen": tables}))
 
 
 def _open_task(config: RunConfig, given: Given, record: dict | None) -> Task:
@@ -142,15 +166,16 @@ def _is_under(key: str, sections: Sequence[str]) -> bool:
 
 def _new(task: Task, given: Given) -> Bundle:
     _configured(task, None, None)  # Finds mistakes before a tokenizer is learned.
-    return _configured(task, None, given.tokenizer or task.tokenizer())
+    return _configured(task, None, task.with_languages(given.tokenizer or task.tokenizer()))
 
 
 def _pretrained(task: Task, given: Given) -> Bundle:
     origin = task.config.training.init_from or ""
     start = read_bundle(origin)
-    bundle = _configured(task, start, start.tokenizer or given.tokenizer)
     if given.tokenizer and start.tokenizer and given.tokenizer.files() != start.tokenizer.files():
         raise InputError(f"training.init_from ({origin}) has its own tokenizer, and train was given another")
+    start = task.adapted(start._replace(tokenizer=start.tokenizer or given.tokenizer))
+    bundle = _configured(task, start, start.tokenizer)
     if task.corpora.train and bundle.tokenizer is None:
         raise InputError(f"training.init_from needs a model with a tokenizer, which {origin} is not")
     found, expected = flatten_dict(start.variables["params"], sep="/"), shapes_by_path(weight_shapes(bundle.model))
@@ -177,7 +202,8 @@ def _pretrained(task: Task, given: Given) -> Bundle:
 def _resumed(task: Task, given: Given, record: dict) -> Bundle:
     stored = bundle_of(record, task.config.checkpoint_dir)
     # Without `init_from`, a key that has been taken out of the config is a change too.
-    return _configured(task, stored if task.config.training.init_from else None, given.tokenizer or stored.tokenizer)
+    tokenizer = task.with_languages(given.tokenizer) if given.tokenizer else stored.tokenizer
+    return _configured(task, stored if task.config.training.init_from else None, tokenizer)
 
 
 def _configured(task: Task, base: Bundle | None, tokenizer: BaseTokenizer | None) -> Bundle:
@@ -186,8 +212,10 @@ def _configured(task: Task, base: Bundle | None, tokenizer: BaseTokenizer | None
     fields, decoding = (section.model_dump(exclude_unset=True) for section in (config.model, config.decoding))  # type: ignore[attr-defined]
     if base or tokenizer or task.corpora.train:
         sizes = base.model.config if base else TransformerConfig()
-        for name in ("src_vocab_size", "tgt_vocab_size"):
-            fields[name] = tokenizer.vocab_size if tokenizer and not base else getattr(sizes, name)
+        for name, side in (("src_vocab_size", tokenizer and tokenizer.source_side), ("tgt_vocab_size", tokenizer)):
+            fields[name] = side.vocab_size if side and not base else getattr(sizes, name)
+    if not base and config.tokenizer.is_separate and fields.get("share_embeddings"):
+        raise InputError("model.share_embeddings needs one vocabulary, and the tokenizer has one for each side")
     architecture = _replace("model", base.model.config if base else TransformerConfig(), fields)
     if config.model_type:
         model = registry.look_up("model", config.model_type)(architecture)

@@ -88,7 +88,7 @@ class StateMaker:
     def _from_weights(self, weights: dict) -> TrainState:
         training = self.training
         if lora := training.lora:
-            trained, frozen = add_lora(weights, lora.layers, lora.rank, lora.alpha, self._key(1))
+            trained, frozen = add_lora(weights, lora.layers, lora.rank, lora.alpha, self._key(1), lora.unfrozen or ())
         else:
             trained, frozen = freeze(weights, training.freeze)
         if training.scan_layers:

@@ -20,7 +20,7 @@ from transformer_jax.runtime.mesh import traced_on
 from transformer_jax.runtime.precision import with_precision
 from transformer_jax.tasks.feed import copied, iterate, place
 from transformer_jax.tasks.loss import count, micro_batch_axes, with_metrics
-from transformer_jax.tasks.task import Report, Task
+from transformer_jax.tasks.task import NamedSets, Report, Task, with_means
 
 MOST_OWN_BATCHES = 10_000
 _LOWER_IS_BETTER = ("loss", "perplexity", "error")
@@ -31,7 +31,9 @@ class Validator:
 
     def __init__(self, task: Task, bundle: Bundle, batches: Iterable, mesh: Mesh, settings: Validation) -> None:
         model = with_precision(bundle.model, settings.precision, jax.local_devices()[0])
-        self.bundle, self.batches, self._task, self._mesh = bundle._replace(model=model), _all(batches), task, mesh
+        self.bundle, self._task, self._mesh = bundle._replace(model=model), task, mesh
+        named = batches if isinstance(batches, NamedSets) else {"": batches}
+        self.sets = {name: _all(own) for name, own in named.items()}
         self.metric, self.lower_is_better = settings.metric, settings.metric.endswith(_LOWER_IS_BETTER)
         loss = functools.partial(task.loss, **registry.named_by(task.loss, label_smoothing=0.0, balance_weight=0.0))
 
@@ -46,16 +48,24 @@ class Validator:
 
         self._sums = sums
 
+    @property
+    def needs_slow_scores(self) -> bool:
+        return self.metric not in ("loss", *(f"{name}_loss" for name in self.sets))
+
     def __call__(self, variables: dict, *, slow: bool) -> Report:
         """With `slow`, the report has the scores that need a search too."""
-        slow = slow or self.metric != "loss"
+        slow = slow or self.needs_slow_scores
         return self._task.report(self.bundle._replace(variables=variables), self.losses(variables), slow)
 
     def losses(self, variables: dict) -> dict[str, float]:
-        """The loss and its metrics, as means over all batches."""
-        found = jax.device_get([self._sums(variables["params"], place(batch, self._mesh)) for batch in self.batches])
-        total = sum(int(size) for _, size in found)
-        return {f"valid_{name}": sum(float(own[name]) for own, _ in found) / max(1, total) for name in found[0][0]}
+        """The loss and its metrics, as means over each set's batches."""
+
+        def means(batches: list) -> dict[str, float]:
+            found = jax.device_get([self._sums(variables["params"], place(batch, self._mesh)) for batch in batches])
+            total = sum(int(size) for _, size in found)
+            return {name: sum(float(own[name]) for own, _ in found) / max(1, total) for name in found[0][0]}
+
+        return with_means({name: means(batches) for name, batches in self.sets.items()})
 
     def score(self, report: Report) -> float:
         """Higher is better."""
@@ -63,7 +73,9 @@ class Validator:
 
     def require_the_metric(self, variables: dict) -> None:
         """Before the first step, and not after the first thousand."""
-        names = list(self._sums.eval_shape(variables["params"], place(self.batches[0], self._mesh))[0])
+        batch = place(next(iter(self.sets.values()))[0], self._mesh)
+        metrics = dict.fromkeys(self._sums.eval_shape(variables["params"], batch)[0], 0.0)
+        names = [name.removeprefix("valid_") for name in with_means(dict.fromkeys(self.sets, metrics))]
         if self.metric not in names:
             names += self._task.score_names(self.bundle._replace(variables=variables))
         if self.metric not in names:

@@ -54,13 +54,14 @@ class Batcher:
     `weights`, an epoch has every pair once. With them, it has as many pairs, shared out by weight.
 
     `shapes[0]` holds any pair. With the `d_model` of a model to train, shapes with shorter rows may follow.
+    `start_id` may be one for each corpus.
     """
 
     def __init__(
         self,
         corpora: Sequence[EncodedCorpus],
         batch_tokens: int,
-        start_id: int,
+        start_id: int | Sequence[int],
         seed: int = 0,
         weights: Sequence[float] | None = None,
         d_model: int | None = None,
@@ -68,7 +69,8 @@ class Batcher:
         decoder_only: bool = False,
     ) -> None:
         self.decoder_only = decoder_only
-        self._corpora, self._start_id, self._seed = corpora, start_id, seed
+        self._corpora, self._seed = corpora, seed
+        self._start_ids = np.broadcast_to(np.array(start_id, np.int32), len(corpora))
         sizes = np.array([len(corpus) for corpus in corpora])
         self._firsts = np.cumsum(sizes) - sizes
         self._draws = sizes if weights is None else np.ceil(sizes.sum() * np.array(weights) / sum(weights)).astype(int)
@@ -103,7 +105,9 @@ class Batcher:
             pairs, [c.target for c in self._corpora], self._target_lengths, shape.target_length
         )
         continues = np.diff(tgt_segments, axis=-1, prepend=0) == 0
-        tgt = np.where(continues, np.roll(labels, 1, axis=-1), self._start_id) * (tgt_segments != 0)
+        of_pairs = self._start_ids[np.searchsorted(self._firsts, pairs, side="right") - 1]
+        start_ids = np.take_along_axis(of_pairs, tgt_segments - 1, axis=-1)
+        tgt = np.where(continues, np.roll(labels, 1, axis=-1), start_ids) * (tgt_segments != 0)
         return Batch(src, tgt, labels, src_segments, tgt_segments)
 
     def count_tokens(self, pairs: np.ndarray) -> tuple[int, int]:

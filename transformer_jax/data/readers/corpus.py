@@ -12,6 +12,7 @@ from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
 
 Pair = tuple[str, str]
+Direction = tuple[str | None, str | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Corpus:
         size: How many pairs there are.
         fingerprint: A hash of the text, which ignores the files' names, format, compression and line endings.
         first: The first pair as it was read, before any was dropped or held out.
+        direction: The languages of its sources and of its targets, where the user has named them.
     """
 
     name: str
@@ -30,6 +32,7 @@ class Corpus:
     size: int
     fingerprint: str
     first: Pair
+    direction: Direction = (None, None)
 
     @classmethod
     def of(cls, name: str, read: Callable[[], Iterable[Pair]]) -> "Corpus":
@@ -55,7 +58,16 @@ class Corpus:
         if kept.all():
             return self
         fingerprint = hashlib.sha256(self.fingerprint.encode() + kept.tobytes()).hexdigest()
-        return Corpus(self.name, lambda: itertools.compress(self, kept), int(kept.sum()), fingerprint, self.first)
+        return dataclasses.replace(
+            self, read=lambda: itertools.compress(self, kept), size=int(kept.sum()), fingerprint=fingerprint
+        )
+
+    def turned_round(self) -> "Corpus":
+        """With its targets as the sources."""
+        name, fingerprint = f"{self.name} (turned round)", hashlib.sha256(self.fingerprint.encode()).hexdigest()
+        return Corpus(
+            name, lambda: (pair[::-1] for pair in self), self.size, fingerprint, self.first[::-1], self.direction[::-1]
+        )
 
 
 def read_aligned(source: Path, *targets: Path) -> list[list[str]]:

@@ -2,16 +2,18 @@
 
 import abc
 import copy
+import dataclasses
 import functools
 import hashlib
 import json
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from transformer_jax.data.tokenizers.arguments import as_ids, as_switch, as_text, as_texts
+from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.data.tokenizers.spelling import survey
 from transformer_jax.errors import InputError
 
@@ -20,7 +22,7 @@ class BaseTokenizer(abc.ABC):
     """Turns text into ids and back.
 
     Attributes:
-        vocab_size: How many ids there are.
+        vocab_size: How many ids there are; with separate vocabularies, the target's.
         pad_id: Fills rows up.
         start_id: The decoder's first input.
         eos_id: Ends every sentence.
@@ -29,6 +31,7 @@ class BaseTokenizer(abc.ABC):
         unused_ids: Ids that a search must not choose.
         forced_ids: Ids that every output starts with.
         source_prefix: Text that goes before every source, such as T5's task.
+        languages: The model's, with those that `with_languages` chose.
         decoding: The stored `DecodingOptions` of the model that `load` returned it with.
     """
 
@@ -42,7 +45,9 @@ class BaseTokenizer(abc.ABC):
     unused_ids: tuple[int, ...] = ()
     forced_ids: tuple[int, ...] = ()
     source_prefix: str = ""
+    languages: Languages = Languages()
     decoding: Any = None
+    is_pretrained: bool = False
 
     def encode(self, text: str) -> list[int]:
         """The ids that the encoder takes, with the source prefix and the special tokens."""
@@ -55,13 +60,16 @@ class BaseTokenizer(abc.ABC):
     def encode_all(self, texts: Iterable[str], *, target: bool = False) -> list[list[int]]:
         """`encode`, or `encode_target`, for many texts, on all cores."""
         texts, target = as_texts(texts, "texts"), as_switch(target, "target")
-        if self.source_prefix and not target:
-            texts = [f"{self.source_prefix} {text}" if text.strip() else self.source_prefix for text in texts]
-        return self._encode(texts, target=target, whole=True)
+        side = self if target else self.source_side
+        if prefix := "" if target else side._prefix:
+            texts = [f"{prefix} {text}" if text.strip() else prefix for text in texts]
+        if frame := side._frame(target):
+            return [[*frame[0], *ids, *frame[1]] for ids in side._encode(texts, target=target, whole=False)]
+        return side._encode(texts, target=target, whole=True)
 
     def encode_batch(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
         """Padded ids `[batch, longest]`, and a mask that is true on the real ones."""
-        return pad(self.encode_all(texts), self.pad_id)
+        return pad(self.encode_all(texts), self.source_side.pad_id)
 
     def encode_phrase(self, text: str) -> list[int]:
         """The ids of the first words of a target, with no special tokens."""
@@ -72,11 +80,11 @@ class BaseTokenizer(abc.ABC):
         return self._encode(as_texts(texts, "texts"), target=True, whole=False)
 
     def decode(self, ids: Iterable[int], *, keep_special_tokens: bool = False) -> str:
-        """The text of these ids. Padding, start and end ids stand for nothing.
+        """The text of these ids. Padding, start and end ids and language tags stand for nothing.
 
         Nor do a pretrained tokenizer's other special tokens, such as `<extra_id_0>`, without `keep_special_tokens`.
         """
-        ids = self._checked(ids)
+        ids = [token for token in self._checked(ids) if token not in self._silent_tags]
         if not as_switch(keep_special_tokens, "keep_special_tokens"):
             return self._decode(ids, keep_special=False)
         silent = (self.control_tokens.keys() & self.special_ids) - {self.unknown_id}
@@ -99,11 +107,60 @@ class BaseTokenizer(abc.ABC):
             warnings.warn(f"{found.controls} in the source prefix is read as a control token", stacklevel=2)
         return changed
 
+    def with_languages(self, source_lang: str | None = None, target_lang: str | None = None) -> Self:
+        """A copy for one direction: `encode`, `encode_target` and `start_id` have the tags that the model expects.
+
+        A code such as `de` finds the model's own. A side that has one language, or a default, needs none.
+        """
+        chosen = self.languages.chosen(source_lang, target_lang)
+        chosen.warn_of_idle(source_lang, target_lang)
+        return self.speaking(chosen)
+
+    @property
+    def source_languages(self) -> tuple[str, ...]:
+        """The model's codes. There are none if it takes any."""
+        return self.languages.sources
+
+    @property
+    def target_languages(self) -> tuple[str, ...]:
+        """The same for its output."""
+        return self.languages.targets
+
+    def speaking(self, languages: Languages) -> Self:
+        changed = copy.copy(self)
+        changed.languages = languages
+        if languages.tags != self.languages.tags:
+            for cached in ("control_tokens", "_silent_tags"):
+                vars(changed).pop(cached, None)
+        has_target = languages.default("target") is not None
+        if languages.target_tag == "start":
+            changed.start_id = changed._tag_id("target") if has_target else self.eos_id
+        if languages.target_tag == "forced":
+            changed.forced_ids = (changed._tag_id("target"),) if has_target else ()
+        return changed
+
+    def written_tag(self, source: str) -> str | None:
+        # The target language's, if the user has put it in the text or the source prefix.
+        return self.languages.written_tag(self.source_prefix or source)
+
+    def cut(self, source: list[int], limit: int) -> list[int]:
+        # It keeps its end token, and a tag after that.
+        closing = 1 + (self.languages.source_tag == "last")
+        return source if len(source) <= limit else source[: limit - closing] + source[-closing:]
+
+    @property
+    def source_side(self) -> "BaseTokenizer":
+        return self
+
+    @property
+    def target_side(self) -> "BaseTokenizer":
+        return self
+
     @functools.cached_property
     def control_tokens(self) -> dict[int, str]:
         # The piece of each id that gives a text its frame, or that stands for what is unknown.
-        around_a_text = self._split([""], target=False, whole=True)[0]
-        ids = (self.pad_id, self.start_id, self.eos_id, self.unknown_id, *around_a_text)
+        around_a_text = self._split([""], target=True, whole=True)[0]
+        ids = (self.pad_id, self.start_id, self.eos_id, self.unknown_id, *around_a_text, *self._silent_tags)
         return {token: self._piece(token) for token in ids if token is not None}
 
     @functools.cached_property
@@ -118,12 +175,20 @@ class BaseTokenizer(abc.ABC):
     def description(self) -> dict:
         """With `files`, all that defines the tokenizer."""
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()}
-        return {"kind": self.kind, "source_prefix": self.source_prefix, "sha256": hashes, **self.settings()}
+        described = {"kind": self.kind, "source_prefix": self.source_prefix, "sha256": hashes, **self.settings()}
+        # They are left out where there are none, so that the fingerprints of saved models stay.
+        return described | ({} if self.languages == Languages() else {"languages": dataclasses.asdict(self.languages)})
 
     @property
     def fingerprint(self) -> str:
         """A hash that tells two tokenizers of one size apart."""
         return hashlib.sha256(json.dumps(self.description(), sort_keys=True).encode()).hexdigest()
+
+    @property
+    def vocabulary_fingerprint(self) -> str:
+        # The same for models that differ only in their default languages.
+        tag, source_tag, target_tag = self.languages.convention
+        return self.speaking(Languages(tag=tag, source_tag=source_tag, target_tag=target_tag)).fingerprint
 
     @classmethod
     @abc.abstractmethod
@@ -143,6 +208,56 @@ class BaseTokenizer(abc.ABC):
 
     @abc.abstractmethod
     def _piece(self, token: int) -> str: ...
+
+    @abc.abstractmethod
+    def id_of(self, piece: str) -> int | None: ...
+
+    @abc.abstractmethod
+    def with_tokens(self, reserved: Sequence[str], tags: Sequence[str]) -> Self:
+        # A copy in which each of these is one token. Old ids stay, here and in `with_pieces`.
+        ...
+
+    def with_pieces(self, scores: Mapping[str, float], target: bool) -> Self:
+        # Only a tokenizer that `lacks` a character is asked. A score is a log-probability.
+        raise NotImplementedError
+
+    def lacks(self, character: str) -> bool:
+        return self.id_of(character) is None
+
+    def normalized(self, text: str, target: bool) -> str:
+        # As it is when it is cut into pieces.
+        return text
+
+    def _succeeded_by(self, other: Self) -> Self:
+        other.source_prefix, other.decoding = self.source_prefix, self.decoding
+        return other.speaking(self.languages)
+
+    @property
+    def _prefix(self) -> str:
+        has_tag = self.languages.target_tag == "text" and self.languages.target
+        return f"{self.languages.chosen_tag('target')} {self.source_prefix}".strip() if has_tag else self.source_prefix
+
+    def _frame(self, target: bool) -> tuple[list[int], list[int]] | None:
+        """The ids before and after a text, if language tags are among them."""
+        source_tag, target_tag = self.languages.source_tag, self.languages.target_tag
+        if target_tag in (None, "text") or (target and target_tag == "source"):
+            return None
+        if target or target_tag == "source":
+            tag = self._tag_id("target")
+            return [] if target_tag == "start" else [tag], [self.eos_id]
+        tag = self._tag_id("source")
+        return ([tag], [self.eos_id]) if source_tag == "first" else ([], [self.eos_id, tag])
+
+    def _tag_id(self, side: Any) -> int:
+        tag = self.languages.chosen_tag(side)
+        if (token := self.id_of(tag)) is None:
+            raise InputError(f"the tokenizer has no token {tag} for its {side} language")
+        return token
+
+    @functools.cached_property
+    def _silent_tags(self) -> frozenset[int]:
+        tags = () if self.languages.target_tag == "text" else map(self.id_of, self.languages.tags)
+        return frozenset(token for token in tags if token is not None)
 
     def _encode(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
         return self._split(texts, target=target, whole=whole)

@@ -5,13 +5,14 @@ import io
 import random
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
 import sentencepiece
 
-from transformer_jax.data.tokenizers.arguments import as_whole_number, each_text
+from transformer_jax.data.tokenizers import sentencepiece_models
+from transformer_jax.data.tokenizers.arguments import as_texts, as_whole_number, each_text
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.spelling import survey
 from transformer_jax.errors import InputError
@@ -54,7 +55,11 @@ class Tokenizer(BaseTokenizer):
         self.start_id = self._pieces.bos_id()
         self.eos_id = self._pieces.eos_id()
         self.unknown_id = self._pieces.unk_id()
-        self.unused_ids = (self.pad_id, self._pieces.unk_id(), self.start_id)
+        controls = [
+            token for token, is_control in enumerate(self._pieces.is_control([*range(self.vocab_size)])) if is_control
+        ]
+        unused = dict.fromkeys((self.pad_id, self._pieces.unk_id(), self.start_id, *controls))
+        self.unused_ids = tuple(token for token in unused if token != self.eos_id)
         if min(self.eos_id, *self.unused_ids) < 0:
             raise InputError("the SentencePiece model needs padding, start and end pieces")
         # A model that was trained elsewhere may lack the byte pieces, or fold and drop characters.
@@ -69,23 +74,29 @@ class Tokenizer(BaseTokenizer):
         algorithm: Algorithm = "bpe",
         sample_size: int = 1_000_000,
         seed: int = 0,
+        reserved: Iterable[str] = (),
     ) -> "Tokenizer":
-        """Learns up to `vocab_size` pieces from a seeded, even sample of at most `sample_size` sentences."""
+        """Learns up to `vocab_size` pieces from a seeded, even sample of at most `sample_size` sentences.
+
+        Each of `reserved`, such as `<br>`, is one piece wherever it stands.
+        """
+        reserved = checked_reserved(reserved)
         vocab_size, seed = as_whole_number(vocab_size, "vocab_size"), as_whole_number(seed, "seed")
         sample_size = as_whole_number(sample_size, "sample_size", least=1)
         if not isinstance(algorithm, str) or algorithm not in (*get_args(Algorithm), "char", "word"):
             raise InputError(f"algorithm must be {' or '.join(get_args(Algorithm))}, not {algorithm!r:.60}")
-        if vocab_size < MIN_VOCAB_SIZE:
+        if vocab_size < MIN_VOCAB_SIZE + len(reserved):
             raise InputError(
-                f"vocab_size must be at least {MIN_VOCAB_SIZE}, not {vocab_size}: "
-                f"{_RESERVED_PIECES} pieces go to bytes and special tokens"
+                f"vocab_size must be at least {MIN_VOCAB_SIZE + len(reserved)}, not {vocab_size}: "
+                f"{_RESERVED_PIECES + len(reserved)} pieces go to bytes and special tokens"
             )
         sample = [normalize(text) for text in _reservoir_sample(each_text(sentences, "sentences"), sample_size, seed)]
         if not sample:
             raise InputError("there is no text to train a tokenizer on")
         model = io.BytesIO()
+        symbols: dict = {"user_defined_symbols": reserved} if reserved else {}
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=_without_rare_characters(sample, vocab_size),
+            sentence_iterator=_without_rare_characters(sample, vocab_size - len(reserved)),
             model_writer=model,
             model_type=algorithm,
             vocab_size=vocab_size,
@@ -98,14 +109,17 @@ class Tokenizer(BaseTokenizer):
             bos_id=2,
             eos_id=3,
             minloglevel=2,
+            **symbols,
         )
         return cls(model.getvalue())
 
     @classmethod
     def load(cls, path: PathLike) -> "Tokenizer":
-        """Reads a file that `save` wrote."""
+        """Reads any SentencePiece model. If it lacks pieces for padding, start or end, they get new ids."""
         try:
-            return cls(Path(path).read_bytes())
+            content = Path(path).expanduser().read_bytes()
+            sentencepiece.SentencePieceProcessor().LoadFromSerializedProto(content)  # It refuses other files.
+            return cls(sentencepiece_models.with_special_pieces(content))
         except (OSError, RuntimeError, InputError) as error:
             raise InputError(f"cannot read {path} as a tokenizer: {error}") from error
 
@@ -134,6 +148,32 @@ class Tokenizer(BaseTokenizer):
 
     def _piece(self, token: int) -> str:
         return self._pieces.id_to_piece(token)
+
+    def id_of(self, piece: str) -> int | None:
+        token = self._pieces.piece_to_id(piece)
+        return token if self._piece(token) == piece else None
+
+    def normalized(self, text: str, target: bool) -> str:
+        return self._pieces.normalize(normalize(text))
+
+    def with_tokens(self, reserved: Sequence[str], tags: Sequence[str]) -> Self:
+        # No text spells a control piece, so none can change the direction.
+        model = sentencepiece_models.with_pieces(self._model, dict.fromkeys(reserved, 0.0), "USER_DEFINED")
+        model = sentencepiece_models.with_pieces(model, dict.fromkeys(tags, 0.0), "CONTROL")
+        return self._succeeded_by(type(self)(model))
+
+    def with_pieces(self, scores: Mapping[str, float], target: bool) -> Self:
+        return self._succeeded_by(type(self)(sentencepiece_models.with_pieces(self._model, scores)))
+
+
+def checked_reserved(tokens: Iterable[str]) -> list[str]:
+    found = list(dict.fromkeys(unicodedata.normalize("NFC", token) for token in as_texts(tokens, "reserved")))
+    for token in found:
+        if not re.fullmatch(r"[^\s▁\0]+", token):
+            raise InputError(f"a reserved token must be some text without spaces, not {token!r}")
+        if re.fullmatch(r"</?s>|<pad>|<unk>|<0x[0-9A-F]{2}>|>>.+<<", token):
+            raise InputError(f"{token} cannot be reserved, for the tokenizer's own tokens are written so")
+    return found
 
 
 def _reservoir_sample(sentences: Iterable[str], size: int, seed: int) -> list[str]:

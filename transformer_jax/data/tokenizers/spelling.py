@@ -74,6 +74,7 @@ class Survey(NamedTuple):
 
 def survey(texts: Iterable[str], tokenizer: "BaseTokenizer", *, target: bool) -> Survey:
     found = Survey(Tally(), Tally(), Tally())
+    tokenizer = tokenizer if target else tokenizer.source_side
     if not tokenizer.spells_everything:
         for place, text, word, flaw in _flawed_words(iter(texts), tokenizer, target):
             for tally, items in zip(found, flaw, strict=True):
@@ -101,7 +102,7 @@ def training_warnings(
     if found.lost:
         yield (
             f"{share(found.lost)} lose characters that the tokenizer cannot spell: {found.lost}, {first(found.lost)}; "
-            "start from a model whose tokenizer has them, or from nothing, with a tokenizer learned from your text"
+            "set tokenizer.extend=true, or start from a model whose tokenizer has them, or from nothing"
         )
     if found.controls:
         yield (

@@ -1,11 +1,12 @@
 """BART, and what it shares with the families that differ from it only in positions and in where the norms stand."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from transformer_jax.errors import InputError
 from transformer_jax.interop import text_files
+from transformer_jax.interop.conventions import MARIAN_TAGS
 from transformer_jax.interop.families.family import TIED_COPIES, Family, Saved
 from transformer_jax.interop.names import Tensors, to_tensors, under
 from transformer_jax.interop.plain_weights import SHARED_TABLE, SOURCE_TABLE, TARGET_TABLE, with_own_tables
@@ -59,10 +60,8 @@ NAMES = {
 }
 
 
-def read_with(saved: Saved, **blocks: Any) -> tuple[Transformer, Tensors]:
+def read_with(saved: Saved, settings_map: Settings = SETTINGS, **blocks: Any) -> tuple[Transformer, Tensors]:
     saved, settings = saved.with_shared_table(), saved.settings
-    if (settings.get("decoder_vocab_size") or settings["vocab_size"]) != settings["vocab_size"]:
-        raise InputError("a decoder_vocab_size that differs from vocab_size is not supported")
     one_table = settings.get("share_encoder_decoder_embeddings", True) and all(
         saved.is_copy(f"{stack}.embed_tokens.weight", "shared.weight") for stack in ("encoder", "decoder")
     )
@@ -70,7 +69,7 @@ def read_with(saved: Saved, **blocks: Any) -> tuple[Transformer, Tensors]:
     tied = settings.get("tie_word_embeddings", True) and saved.is_copy("lm_head.weight", target_table)
     bias = {name: tensor.ravel() for name, tensor in saved.tensors.items() if name == "final_logits_bias"}
     config = to_config(
-        settings, SETTINGS, **blocks, share_embeddings=one_table, tie_output=tied, output_bias=bool(bias)
+        settings, settings_map, **blocks, share_embeddings=one_table, tie_output=tied, output_bias=bool(bias)
     )
     return Transformer(config), saved.tensors | bias
 
@@ -85,21 +84,22 @@ def write_as(architecture: str, model: Transformer, weights: Tensors) -> tuple[d
     return {"architectures": [architecture], **settings}, to_tensors(weights, NAMES)
 
 
-def _read(saved: Saved) -> tuple[Transformer, Tensors]:
-    model, tensors = read_with(saved, **BLOCKS)
+def read_learned(saved: Saved, **blocks: Any) -> tuple[Transformer, Tensors]:
+    model, tensors = read_with(saved, **blocks)
     return model, tensors | {name: t[_POSITION_OFFSET:] for name, t in tensors.items() if "embed_positions" in name}
 
 
-def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
+def write_learned(architecture: str, model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
     tables = {path: np.pad(w, [(_POSITION_OFFSET, 0), (0, 0)]) for path, w in weights.items() if "/positions/" in path}
-    return write_as("BartForConditionalGeneration", model, weights | tables)
+    return write_as(architecture, model, weights | tables)
 
 
 FAMILY = Family(
     title="BART",
     settings=SETTINGS,
     names=NAMES,
-    read=_read,
+    read=functools.partial(read_learned, **BLOCKS),
+    conventions=(MARIAN_TAGS,),
     prefix="model.",
     skipped=(*TIED_COPIES, r"(en|de)coder\.version"),
     only={"normalize_before": False, "add_final_layer_norm": False},
@@ -108,6 +108,6 @@ FAMILY = Family(
     models=(Transformer,),
     blocks=BLOCKS,
     carried=("share_embeddings", "tie_output", "output_bias", "padding_idx"),
-    write=_write,
+    write=functools.partial(write_learned, "BartForConditionalGeneration"),
     text_files=text_files.of_encoder_decoder,
 )

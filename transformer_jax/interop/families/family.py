@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from transformer_jax.checkpoints.description import Bundle, Model
+from transformer_jax.checkpoints.mapped_arrays import are_equal
 from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.interop.conventions import Convention
 from transformer_jax.interop.names import Names, Tensors
 from transformer_jax.interop.settings import Settings
-from transformer_jax.interop.text_files import Files
+from transformer_jax.interop.tokenizer_export import Files
+from transformer_jax.interop.tokenizer_import import TokenizerFolder, usual_tokenizer
 
 TIED_COPIES = (r"(en|de)coder\.embed_tokens\.weight", r"lm_head\.weight", r"shared\.weight")
 # One config serves every model, so each kind of model leaves some options unread.
@@ -30,7 +31,7 @@ class Saved(NamedTuple):
 
     def is_copy(self, name: str, original: str) -> bool:
         tensors = self.tensors
-        return name not in tensors or original not in tensors or np.array_equal(tensors[name], tensors[original])
+        return name not in tensors or original not in tensors or are_equal(tensors[name], tensors[original])
 
     def with_shared_table(self) -> "Saved":
         """Of a tied table's names, a file may keep any one."""
@@ -45,6 +46,8 @@ class Family:
         title: Its name in messages.
         settings, names: Its maps of settings and of weights, for both directions.
         read: Gives our module, and the tensors in the form that `names` expects. Unset, there is no import.
+        read_tokenizer: Gives its tokenizer, if the folder has one.
+        conventions: The ways in which its models may be told their languages.
         prefix: What a tensor's name has before it in a model with a head, and lacks in a bare one.
         skipped: Patterns for the only tensors that may go unused: copies of tied tables, buffers, pre-training heads.
         only: Their settings that we support only at this value.
@@ -62,6 +65,8 @@ class Family:
     settings: Settings
     names: Names
     read: Callable[[Saved], tuple[Model, Tensors]] | None = None
+    read_tokenizer: Callable[[TokenizerFolder], BaseTokenizer | None] = usual_tokenizer
+    conventions: tuple[Convention, ...] = ()
     prefix: str = ""
     skipped: tuple[str, ...] = ()
     only: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -1,26 +1,34 @@
 """Marian (OPUS-MT): BART with sinusoids, and with no norm on the embeddings."""
 
 import dataclasses
-import functools
 
 from transformer_jax.interop.families import bart
+from transformer_jax.interop.families.family import Saved
 from transformer_jax.interop.names import Tensors
 from transformer_jax.interop.plain_weights import with_sines_first
 from transformer_jax.model.transformer import Transformer
+
+
+def _read(saved: Saved) -> tuple[Transformer, Tensors]:
+    settings = saved.settings
+    own_size = None if settings.get("share_encoder_decoder_embeddings", True) else settings.get("decoder_vocab_size")
+    return bart.read_with(saved, positions="sines_then_cosines", tgt_vocab_size=own_size or settings["vocab_size"])
 
 
 def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
     settings, tensors = bart.write_as("MarianMTModel", model, with_sines_first(model.config, weights))
     if not settings["share_encoder_decoder_embeddings"]:
         del tensors["model.shared.weight"]
-    return settings, tensors
+    sizes = {"vocab_size": model.config.src_vocab_size, "decoder_vocab_size": model.config.tgt_vocab_size}
+    return settings | sizes, tensors
 
 
 FAMILY = dataclasses.replace(
     bart.FAMILY,
     title="Marian",
-    read=functools.partial(bart.read_with, positions="sines_then_cosines"),
+    read=_read,
     skipped=(*bart.FAMILY.skipped, r".*\.embed_positions\.weight"),
     blocks={"positions": ("sinusoidal", "sines_then_cosines")},
+    carried=(*bart.FAMILY.carried, "src_vocab_size"),
     write=_write,
 )

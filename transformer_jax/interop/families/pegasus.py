@@ -17,5 +17,10 @@ def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
 
 
 FAMILY = dataclasses.replace(
-    marian.FAMILY, title="Pegasus", read=None, blocks=marian.FAMILY.blocks | {"pre_norm": True}, write=_write
+    marian.FAMILY,
+    title="Pegasus",
+    read=None,
+    blocks=marian.FAMILY.blocks | {"pre_norm": True},
+    carried=bart.FAMILY.carried,
+    write=_write,
 )

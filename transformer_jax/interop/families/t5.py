@@ -1,13 +1,21 @@
-"""T5 and Flan-T5."""
+"""T5, and those that differ from it only in settings and tokenizer: Flan-T5, MADLAD-400 and ByT5."""
 
 from typing import Any
 
-from transformer_jax.interop import text_files
+from transformer_jax.data.tokenizers import sentencepiece_models
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.byte_tokenizer import FIRST_ADDED, ByteTokenizer
+from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
+from transformer_jax.data.tokenizers.languages import Languages
+from transformer_jax.data.tokenizers.pretrained import added_token
+from transformer_jax.interop import text_files, tokenizer_json
+from transformer_jax.interop.conventions import MARIAN_TAGS, Convention
 from transformer_jax.interop.expressible import refuse
 from transformer_jax.interop.families.family import TIED_COPIES, Family, Saved
 from transformer_jax.interop.names import Names, Tensors, to_tensors, under
 from transformer_jax.interop.plain_weights import SHARED_TABLE, SOURCE_TABLE, TARGET_TABLE, with_own_tables
 from transformer_jax.interop.settings import Settings, our_activation, their_activation, to_config
+from transformer_jax.interop.tokenizer_import import SPIECE, TokenizerFolder, usual_tokenizer
 from transformer_jax.model.transformer import Transformer
 
 _MAX_LEN = 5000  # Relative positions have no limit of their own.
@@ -55,7 +63,22 @@ NAMES = {
 }
 
 
-def _read(saved: Saved) -> tuple[Transformer, Tensors]:
+def _tokenizer(folder: TokenizerFolder) -> BaseTokenizer | None:
+    def sentinels(usual: int) -> list[str]:
+        return [f"<extra_id_{number}>" for number in range(folder.settings.get("extra_ids", usual))]
+
+    if folder.settings["tokenizer_class"] == "ByT5Tokenizer":
+        added = {str(token): added_token(text) for token, text in enumerate(sentinels(125), FIRST_ADDED)}
+        return folder.tokenizer(ByteTokenizer, {}, added | folder.added_tokens())
+    if folder.has(tokenizer_json.NAME) or not folder.has(SPIECE):
+        return usual_tokenizer(folder)
+    files, last = folder.read([SPIECE]), sentinels(100)[::-1]
+    pieces = [entry.piece for entry in sentencepiece_models.parse(files[SPIECE]).pieces]
+    files[tokenizer_json.NAME] = tokenizer_json.from_published(files[SPIECE], pieces + last, map(added_token, last))
+    return folder.tokenizer(JsonTokenizer, files, folder.added_tokens())
+
+
+def read(saved: Saved) -> tuple[Transformer, Tensors]:
     saved, settings = saved.with_shared_table(), saved.settings
     projection = settings.get("feed_forward_proj", "relu")
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
@@ -96,7 +119,9 @@ FAMILY = Family(
     title="T5",
     settings=SETTINGS,
     names=NAMES,
-    read=_read,
+    read=read,
+    read_tokenizer=_tokenizer,
+    conventions=(Convention(Languages(tag="<2{}>", target_tag="text"), r"[a-z]{2,3}([_-]\w+)*"), MARIAN_TAGS),
     skipped=(*TIED_COPIES, r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"),
     known=(
         *("feed_forward_proj", "dense_act_fn", "is_gated_act", "scale_decoder_outputs"),

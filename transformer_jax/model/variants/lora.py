@@ -23,8 +23,13 @@ def freeze(params: dict, patterns: Sequence[str]) -> tuple[dict, dict]:
     return unflatten_dict(trained, sep="/"), unflatten_dict({path: flat[path] for path in frozen}, sep="/")
 
 
-def add_lora(params: dict, patterns: Sequence[str], rank: int, alpha: float, key: jax.Array) -> tuple[dict, dict]:
-    """Factors to train for each matching kernel, whose product starts at zero, and all of `params`, frozen."""
+def add_lora(
+    params: dict, patterns: Sequence[str], rank: int, alpha: float, key: jax.Array, unfrozen: Sequence[str] = ()
+) -> tuple[dict, dict]:
+    """Factors to train for each matching kernel, whose product starts at zero, and `params`, frozen.
+
+    The weights that match `unfrozen` are trained too, whole.
+    """
     frozen, factors = flatten_dict(params, sep="/"), {}
     layers = [path.removesuffix("/kernel") for path in frozen if path.endswith("/kernel")]
     for number, layer in enumerate(_matching(layers, patterns)):
@@ -33,7 +38,8 @@ def add_lora(params: dict, patterns: Sequence[str], rank: int, alpha: float, key
         factors[f"{layer}/lora_down"] = down * d_in**-0.5
         factors[f"{layer}/lora_up"] = jnp.zeros((*stacked, rank, d_out))
         frozen[f"{layer}/lora_scale"] = jnp.float32(alpha / rank)
-    return unflatten_dict(factors, sep="/"), unflatten_dict(frozen, sep="/")
+    whole = {path: frozen.pop(path) for path in _matching(list(flatten_dict(params, sep="/")), unfrozen)}
+    return unflatten_dict(factors | whole, sep="/"), unflatten_dict(frozen, sep="/")
 
 
 def combine(trained: dict, frozen: dict | None) -> dict:

@@ -1,0 +1,142 @@
+"""One model for several directions. The third language is German with every word in capitals."""
+
+import collections
+import itertools
+import json
+
+import numpy as np
+import pytest
+import sacrebleu
+
+import transformer_jax as tj
+from tests.commands import records, write_pairs
+from transformer_jax.config.loading import settings_of, validated
+from transformer_jax.data.batching.batches import Batcher
+from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
+from transformer_jax.data.synthetic import synthetic_pairs
+from transformer_jax.runtime.mesh import make_mesh
+from transformer_jax.training.start import Given, find_start
+from transformer_jax.training.trainer import open_feed
+
+GERMAN = {"source": "train.en", "target": "train.de", "source_lang": "en", "target_lang": "de"}
+LOUD = {"source": "loud.en", "target": "loud.de", "source_lang": "en", "target_lang": "loud"}
+
+
+@pytest.fixture
+def settings(tiny_config, tmp_path, pairs):
+    write_pairs(tmp_path / "loud", [(source, target.upper()) for source, target in pairs[200:225]])
+    return lambda **own: settings_of(tiny_config, {key.replace("__", "."): value for key, value in own.items()})
+
+
+def started(settings, tmp_path):
+    start, _ = find_start(validated(settings), Given())
+    return start, open_feed(start, Given(), make_mesh(), tmp_path / "cache")
+
+
+def first_tokens(start, feed, batches):
+    """How often each piece opens a source."""
+    found = collections.Counter()
+    for plan in itertools.islice(feed.batcher.plan(), batches):
+        batch = feed.batcher.build(*plan[:2])
+        opens = np.diff(batch.src_segments, prepend=0) > 0
+        found.update(start.bundle.tokenizer.source_side.pieces(batch.src[opens]))
+    return found
+
+
+@pytest.mark.parametrize(("temperature", "share"), [(None, 25 / 227), (2, 5 / (5 + 2 * 101**0.5)), (1000, 1 / 3)])
+def test_directions_are_drawn_by_size_and_temperature(settings, tmp_path, temperature, share):
+    train = [GERMAN | {"both_ways": True}, LOUD]
+    start, feed = started(settings(data__train=train, data__sampling_temperature=temperature), tmp_path)
+    tags = first_tokens(start, feed, 100)
+    assert tags.keys() == {">>de<<", ">>en<<", ">>loud<<"}
+    assert tags[">>loud<<"] / tags.total() == pytest.approx(share, abs=0.02)
+
+
+def test_held_out_pairs_are_trained_on_in_neither_direction(settings, tmp_path):
+    start, _ = started(settings(data__train=[GERMAN | {"both_ways": True}, LOUD], data__split__valid=30), tmp_path)
+    corpora = start.task.corpora
+    assert list(corpora.valid) == ["en-de", "de-en", "en-loud"]
+    assert list(corpora.valid["de-en"]) == [pair[::-1] for pair in corpora.valid["en-de"]]
+    held, trained = (set(itertools.chain(*own)) for own in (corpora.valid.values(), corpora.train))
+    assert held and not held & trained
+
+
+def test_one_direction_needs_no_tag_and_languages_choose_the_columns(settings, tmp_path, pairs):
+    (tmp_path / "pairs.tsv").write_text("de\ten\n" + "".join(f"{target}\t{source}\n" for source, target in pairs[:50]))
+    start, feed = started(
+        settings(data__train={"path": "pairs.tsv", "source_lang": "en", "target_lang": "de"}), tmp_path
+    )
+    assert start.task.corpora.train[0].first == pairs[0]
+    assert not any(piece.startswith(">>") for piece in first_tokens(start, feed, 2))
+    assert start.bundle.tokenizer.with_languages("eng", None).target_languages == ("de",)
+    with pytest.raises(tj.InputError, match="no target language 'fr'; it has de"):
+        start.bundle.tokenizer.with_languages(None, "fr")
+
+
+@pytest.mark.parametrize(
+    ("own", "words"),
+    [
+        ({"data__train": [GERMAN, LOUD | {"target_lang": None}]}, "loud.en has no target_lang"),
+        ({"data__train__both_ways": True}, "both_ways needs"),
+        ({"data__train": [GERMAN, LOUD | {"weight": 2}], "data__sampling_temperature": 2}, "cannot be combined"),
+        ({"data__valid": [GERMAN, GERMAN]}, "two sets .* en-de"),
+        ({"tokenizer__shared": False, "model__share_embeddings": True}, "one for each side"),
+        ({"tokenizer__shared": False, "tokenizer__path": "one.model"}, "two models"),
+    ],
+)
+def test_what_is_unclear_is_refused(settings, tmp_path, own, words):
+    with pytest.raises(tj.InputError, match=words):
+        started(settings(**own), tmp_path)
+
+
+def test_each_corpus_may_start_the_decoder_with_its_own_id():
+    corpora = [EncodedCorpus(*[Sentences.from_lists([[token, 3]] * 5)] * 2) for token in (7, 8)]
+    batcher = Batcher(corpora, 64, [17, 18])
+    batch = batcher.build(*next(batcher.plan())[:2])
+    real = batch.tgt_segments > 0
+    assert set(zip(batch.tgt[real], batch.labels[real], strict=True)) == {(17, 7), (7, 3), (18, 8), (8, 3)}
+
+
+@pytest.mark.slow
+def test_a_model_learns_three_directions_with_a_vocabulary_for_each_side(settings, tmp_path, command):
+    pairs = synthetic_pairs(1500)
+    write_pairs(tmp_path / "train", pairs)
+    write_pairs(tmp_path / "loud", [(source, target.upper()) for source, target in pairs])
+    valid = {"source": "valid.en", "target": "valid.de"}
+    config = settings(
+        data__train=[GERMAN | {"both_ways": True}, LOUD],
+        data__valid=[GERMAN | valid | {"both_ways": True}, LOUD | valid | {"name": "quiet"}],
+        tokenizer={"vocab_size": 600, "shared": False},
+        model__d_model=32,
+        training__max_steps=200,
+        training__batch_tokens=512,
+        decoding__max_length=24,
+    )
+    run, scores = tmp_path / "run", tj.train(config).scores
+    assert scores["valid_bleu"] == pytest.approx(
+        np.mean([scores[f"valid_{n}_bleu"] for n in ("en-de", "de-en", "quiet")])
+    )
+    assert scores["valid_quiet_loss"] > scores["valid_en-de_loss"] + 1 and records(run, "valid_de-en_chrf")
+    files = ["--source", tmp_path / "valid.de", "--reference", tmp_path / "valid.en", "--json", "-o", tmp_path / "out"]
+    report = json.loads(command("evaluate", run, *files, "--source-lang", "deu", "--target-lang", "en").ok().out)
+    outputs, references = ((tmp_path / name).read_text().splitlines() for name in ("out", "valid.en"))
+    assert (
+        scores["valid_de-en_bleu"]
+        == report["bleu"]
+        == pytest.approx(sacrebleu.corpus_bleu(outputs, [references]).score)
+    )
+
+    translator, sources = tj.Translator.load(run), [source for source, _ in pairs[:10]]
+    targets = np.array(["de", "loud"] * 5)
+    mixed = translator.translate(sources, source_lang="en", target_lang=targets)
+    assert [text.isupper() for text in mixed] == list(targets == "loud")
+    assert mixed[::2] == translator.translate(sources, source_lang="en", target_lang="de")[::2]
+    with pytest.warns(UserWarning, match="not trained on de to loud"):
+        translator.translate(sources[:1], source_lang="de", target_lang="loud")
+    with pytest.raises(tj.InputError, match="line 2: the model has no target language 'fr'"):
+        translator.translate(sources[:2], source_lang="en", target_lang=["de", "fr"])
+    command("translate", run, "--source-lang", "en").refused("--target-lang", "de, en, loud")
+    command("attention", run, sources[0], "-o", tmp_path / "a.html", "--source-lang=en", "--target-lang=de").ok()
+    assert "into de, en, loud" in command("check", run).ok().out
+    command("train", run, "data.train.1.target_lang=other").refused("languages in data.train")
+    assert "finished" in command("train", run).ok().err
