@@ -11,12 +11,13 @@ import pytest
 import yaml
 
 from docs import make_reference
+from tests.commands import write_pairs
 from transformer_jax.cli.options import settings_from
 from transformer_jax.config import defaults
 from transformer_jax.config.loading import validated
 
 ROOT = Path(__file__).parents[1]
-TUTORIAL = ROOT / "docs/first-translator.md"
+TUTORIAL, RECIPES = ROOT / "docs/first-translator.md", ROOT / "docs/more-data.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MARKS = {"recipes.md": pytest.mark.parity, "from-python.md": pytest.mark.slow, "from-formulas.md": pytest.mark.slow}
 
@@ -68,7 +69,7 @@ def test_python_snippets_run(page, trained_run, tmp_path, monkeypatch):
         assert names[name].shape == tuple(map(int, shape.split(",")))
 
 
-@each([page for page in PAGES if any(commands(page)) or blocks(page, "yaml")])
+@each([page for page in PAGES if page != RECIPES and (any(commands(page)) or blocks(page, "yaml"))])
 def test_commands_and_configs_are_valid(page):
     for (name, *arguments), _ in commands(page):
         given = make_reference.commands()[name].make_context(name, arguments).params.get("arguments")
@@ -91,6 +92,28 @@ def test_the_tutorial_leads_from_a_csv_to_ctranslate2(tmp_path, pairs, command, 
     assert printed["check"].endswith("No problem found\n") and printed["evaluate"].startswith("BLEU ")
     exec(*blocks(TUTORIAL, "python"), {})
     assert "Hund" in capfd.readouterr().out and "Hund" in printed["translate"]
+
+
+@pytest.mark.slow
+def test_the_recipes_for_more_data_run(tmp_path, pairs, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, part in {
+        "train": pairs[:100],
+        "valid": pairs[100:110],
+        "mono": pairs[110:150],
+        "noisy": pairs[150:200],
+    }.items():
+        write_pairs(tmp_path / name, part)
+    small = """
+tokenizer: {vocab_size: 300}
+model: {d_model: 16, num_heads: 2, num_encoder_layers: 1, num_decoder_layers: 1, d_ff: 16}
+training: {max_steps: 2, batch_tokens: 256, batching: long_rows}
+decoding: {beam_size: 1, max_length: 8}
+"""
+    Path("pairs.yaml").write_text(blocks(RECIPES, "yaml")[0] + small)
+    logs = "".join(command(*arguments).ok().err for arguments, _ in commands(RECIPES))
+    assert all(f"{corpus} pairs" in logs for corpus in ("back.en: kept 40", "clean.jsonl: kept 45"))
+    assert len(Path("distilled.de").read_text().splitlines()) == 100 and Path("runs/student/model").exists()
 
 
 def test_the_reference_is_that_of_the_code():

@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import ml_dtypes
 import numpy as np
@@ -33,9 +35,14 @@ def test_each_weight_goes_straight_to_its_devices(tmp_path, use_devices, monkeyp
     use_devices(4)
     model, variables = random_model()
     tj.save(tmp_path / "model", model, variables)
-    mesh, put, places = tj.make_mesh(fsdp=4), jax.device_put, []
-    monkeypatch.setattr(jax, "device_put", lambda tree, place=None: (places.append(place), put(tree, place))[1])
+    mesh, read = tj.make_mesh(fsdp=4), collections.defaultdict(list)
+
+    def watched(path, array):
+        read[path].append(array.shape)
+        return mapped_arrays.on_the_host(path, array)
+
+    monkeypatch.setattr("transformer_jax.inference.loading.on_the_host", watched)
     loaded = tj.load(tmp_path / "model", mesh=mesh)[1]
-    assert None not in places and len(places) >= len(jax.tree.leaves(variables))
+    assert read["output/kernel"] == [(4, 23)] * 4 and read["output/bias"] == [(23,)]
     assert jax.tree.map(lambda weight: weight.sharding, loaded) == tj.shardings(variables, mesh)
     assert_trees_equal(loaded, variables)

@@ -8,14 +8,20 @@ from typing import Any
 
 import numpy as np
 
-Place = Callable[[str, np.ndarray], Any]  # Takes a weight's path and values, and gives what is kept.
+Place = Callable[[str, np.ndarray], Any]  # Takes a weight's path and its array in the file, and gives what is kept.
 
 _BLOCK_BYTES = 2**22
 _ALIGNMENT = 64  # On a CPU, JAX takes such memory over without a copy.
 
 
-def on_the_host(path: str, weight: np.ndarray) -> np.ndarray:
-    return weight
+def on_the_host(path: str, array: np.ndarray) -> np.ndarray:
+    """A float32 copy."""
+    memory = np.empty(4 * array.size + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, np.float32, memory, -memory.ctypes.data % _ALIGNMENT)
+    for block in _blocks(array):
+        copy[block] = array[block]
+        _release(array[block])
+    return copy
 
 
 def map_file(path: Path) -> mmap.mmap:
@@ -25,9 +31,7 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 def load_all(arrays: Mapping[str, np.ndarray], place: Place = on_the_host) -> dict[str, Any]:
-    """Each as float32, one at a time. The largest come first, when there is the most room for what `place` copies."""
-    loaded = {path: place(path, _loaded(arrays[path])) for path in sorted(arrays, key=lambda path: -arrays[path].size)}
-    return {path: loaded[path] for path in arrays}
+    return {path: place(path, array) for path, array in arrays.items()}
 
 
 def are_equal(first: np.ndarray, second: np.ndarray) -> bool:
@@ -40,15 +44,6 @@ def are_equal(first: np.ndarray, second: np.ndarray) -> bool:
         if not is_equal:
             return False
     return True
-
-
-def _loaded(array: np.ndarray) -> np.ndarray:
-    memory = np.empty(4 * array.size + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, np.float32, memory, -memory.ctypes.data % _ALIGNMENT)
-    for block in _blocks(array):
-        copy[block] = array[block]
-        _release(array[block])
-    return copy
 
 
 def _blocks(array: np.ndarray) -> Iterator[tuple]:

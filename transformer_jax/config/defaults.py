@@ -88,6 +88,8 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus], decoder_only: bool
         defaults["tokenizer.vocab_size"] = _rounded(5.5 * tokens**0.5 + characters, 500, 500, 32_000)
     if chooses_model:
         defaults |= _model(size, given.get("model.d_model", size.d_model))
+        if len({corpus.direction[1] for corpus in corpora}) > 1:  # It would hide their tags too.
+            defaults["model.token_dropout"] = 0.0
         if config.tokenizer.is_separate:
             defaults["model.share_embeddings"] = False
         if decoder_only:

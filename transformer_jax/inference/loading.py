@@ -37,8 +37,18 @@ def load_bundle(
     path: PathLike, step: int | None = None, mesh: Mesh | None = None, source_prefix: str | None = None
 ) -> Bundle:
     def place(path: str, weight: np.ndarray) -> jax.Array:
-        placement = None if mesh is None else sharding.shardings({path: weight}, mesh)[path]
-        return jax.device_put(weight, placement).block_until_ready()
+        """A host reads only its own devices' parts, and each of those once."""
+        if mesh is None:
+            return jax.device_put(on_the_host(path, weight)).block_until_ready()
+        parts: dict[str, np.ndarray] = {}
+
+        def part(index: Any) -> np.ndarray:
+            if str(index) not in parts:
+                parts[str(index)] = on_the_host(path, weight[(*index, ...)])
+            return parts[str(index)]
+
+        placement = sharding.shardings({path: weight}, mesh)[path]
+        return jax.make_array_from_callback(weight.shape, placement, part).block_until_ready()
 
     bundle = read_bundle(path, step, inference_only=True, place=place).with_source_prefix(source_prefix)
     # A checkpoint's weights are still on the host.

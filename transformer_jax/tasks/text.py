@@ -15,6 +15,7 @@ from transformer_jax.data.batching.batches import Batcher
 from transformer_jax.data.batching.encoded import EncodedCorpus, Trainable, encode_cached
 from transformer_jax.data.batching.long_rows import LongRowBatcher
 from transformer_jax.data.batching.packing import LENGTH_MULTIPLE
+from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.selection import even_sample
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.errors import InputError
@@ -83,7 +84,7 @@ class TextTask(Task, abc.ABC):
             keys = "data.train" if self.decoder_only else "data.train.source and data.train.target, or data.train.path"
             raise InputError(f"the config needs {keys}; or from Python, pass batches")
         assert bundle.tokenizer
-        check_spelling(self.corpora.train, self.corpora, bundle.tokenizer, self.decoder_only)
+        self._check_spelling(self.corpora.train, bundle.tokenizer)
         tokenizers = [tokenizer_for(corpus, bundle.tokenizer) for corpus in self.corpora.train]
         corpora = self._encode(tokenizers, min(data.max_length, model.max_len, training.batch_tokens), cache_dir)
         batcher = (LongRowBatcher if training.batching == "long_rows" else Batcher)(
@@ -106,7 +107,7 @@ class TextTask(Task, abc.ABC):
         sets = NamedSets()
         for name, corpus in self.corpora.valid.items():
             tokenizer = tokenizer_for(corpus, bundle.tokenizer)
-            check_spelling([corpus], self.corpora, tokenizer, self.decoder_only)
+            self._check_spelling([corpus], tokenizer)
             encoded = self.to_validate(EncodedCorpus.from_text(corpus, tokenizer, self.decoder_only), bundle)
             if not len(encoded):
                 raise InputError(f"{corpus.name} has no text to validate on")
@@ -140,6 +141,9 @@ class TextTask(Task, abc.ABC):
                 f"task {self.config.task} needs {words}, and training.init_from ({self.config.training.init_from}) "
                 f"is a {type(pretrained).__name__}; set task to one that suits it"
             )
+
+    def _check_spelling(self, corpora: Sequence[Corpus], tokenizer: BaseTokenizer) -> None:
+        check_spelling(corpora, self.corpora, tokenizer, self.decoder_only, self.config.tokenizer.extend)
 
     def _weights(self, corpora: Sequence[Trainable]) -> list[float] | None:
         """A corpus that is used both ways shares its weight between the two."""

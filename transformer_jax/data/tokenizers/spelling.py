@@ -17,6 +17,7 @@ from transformer_jax.errors import InputError
 if TYPE_CHECKING:
     from transformer_jax.data.tokenizers.base import BaseTokenizer
 
+OTHER_MODEL = "start from a model whose tokenizer has them, or from nothing, with a tokenizer learned from your text"
 _TEXTS_A_CHUNK = 20_000
 _MOST_WORDS_KEPT = 500_000
 _MOST_NAMED = 10
@@ -83,7 +84,12 @@ def survey(texts: Iterable[str], tokenizer: "BaseTokenizer", *, target: bool) ->
 
 
 def training_warnings(
-    texts: Iterable[str], count: int, tokenizer: "BaseTokenizer", role: str, name: Callable[[int], str]
+    texts: Iterable[str],
+    count: int,
+    tokenizer: "BaseTokenizer",
+    role: str,
+    name: Callable[[int], str],
+    mend: str = OTHER_MODEL,
 ) -> Iterator[str]:
     """What to say of `count` texts that a model will learn from, or be scored on. `name` locates one by its place."""
     found = survey(texts, tokenizer, target=role != "source")
@@ -100,10 +106,8 @@ def training_warnings(
             f"have it, {first(found.absent)}; take it out of the text"
         )
     if found.lost:
-        yield (
-            f"{share(found.lost)} lose characters that the tokenizer cannot spell: {found.lost}, {first(found.lost)}; "
-            "set tokenizer.extend=true, or start from a model whose tokenizer has them, or from nothing"
-        )
+        lost = f"{found.lost}, {first(found.lost)}"
+        yield f"{share(found.lost)} lose characters that the tokenizer cannot spell: {lost}; {mend}"
     if found.controls:
         yield (
             f"{share(found.controls)} have {found.controls}, which is read as a control token and not as text, "
