@@ -67,7 +67,8 @@ def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, comman
         monkeypatch.setitem(download.WMT14_CHECKSUMS, name, hashlib.sha256((root / name).read_bytes()).hexdigest())
     command("download", "wmt14", folder, "--mirror", url).ok()
     inputs = Corpora.open(read_config("configs/base.yaml", [f"data.dir={folder}"]).data)
-    assert (inputs.train[0].size, inputs.valid.size) == (6, 1) and next(iter(inputs.train[0])) == ("a\ren", "a\rde")
+    assert (inputs.train[0].size, *(valid.size for valid in inputs.valid.values())) == (6, 1)
+    assert next(iter(inputs.train[0])) == ("a\ren", "a\rde")
     assert (folder / "newstest2014.de").read_text() == "de & co\n"
 
 

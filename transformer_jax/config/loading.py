@@ -146,7 +146,7 @@ def _set(settings: Any, key: str, value: Any) -> None:
 
 
 def _explain(error: Any) -> str:
-    key, given = ".".join(map(str, error["loc"])), reprlib.repr(error["input"])
+    key, given = ".".join(map(str, error["loc"])), reprlib.repr(error["input"])[:100]
     match error["type"]:
         case "extra_forbidden":
             close = difflib.get_close_matches(key, config_keys(), n=1, cutoff=0.5)

@@ -207,6 +207,7 @@ class Trainer:
     def _take_steps(self, stop: hosts.StopRequests) -> int | None:
         """Until the run ends or a signal comes, which it returns."""
         config, progress, unread = self.config, self.progress, None
+        # Such a step is done when it returns. Read later, it would be timed with the next.
         is_synchronous = jax.default_backend() == "cpu" and not jax.config.values["jax_cpu_enable_async_dispatch"]
         with (
             progress_bar("Training", config.training.max_steps, progress.step) as show,
@@ -224,18 +225,14 @@ class Trainer:
                 if unread:
                     self._read(*unread)
                 unread = (progress.step, metrics, loaded)
-                if is_synchronous:  # The step is done, and read later, it would be timed with the next.
-                    self._read(*unread)
-                    unread = None
                 show(progress.step, self._note)
 
                 received = stop.signal()
                 calls_back = self._has_callbacks and progress.step % config.training.log_every == 0
                 validates = self.validator and progress.step % config.validation.every_steps == 0
                 saves = progress.step % config.checkpoint.every_steps == 0
-                if received or calls_back or validates or saves or is_finished(config, progress):
-                    if unread:
-                        self._read(*unread)
+                if is_synchronous or received or calls_back or validates or saves or is_finished(config, progress):
+                    self._read(*unread)
                     unread = None
                     with self._meter.paused():
                         if validates:
