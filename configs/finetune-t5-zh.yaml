@@ -1,4 +1,5 @@
-# Teaches t5-small Chinese, of which its tokenizer has no character, on Tatoeba's pairs: 20 minutes on two cores.
+# Teaches t5-small Chinese, of which its tokenizer has no character, on Tatoeba's pairs.
+# It is sized for 20 minutes on two cores.
 output_dir: runs/finetune-t5-zh
 
 data:

@@ -7,6 +7,7 @@ import json
 import numpy as np
 import pytest
 import sacrebleu
+from flax.traverse_util import flatten_dict
 
 import transformer_jax as tj
 from tests.commands import records, write_pairs
@@ -140,3 +141,24 @@ def test_a_model_learns_three_directions_with_a_vocabulary_for_each_side(setting
     assert "into de, en, loud" in command("check", run).ok().out
     command("train", run, "data.train.1.target_lang=other").refused("languages in data.train")
     assert "finished" in command("train", run).ok().err
+
+
+@pytest.mark.slow
+def test_our_own_model_gains_characters_and_a_second_target_with_lora(settings, trained_run, pairs, tmp_path, command):
+    write_pairs(tmp_path / "loud", [(source, "猫" if "cat" in source.split() else "别的") for source, _ in pairs])
+    config = settings(data__train=[GERMAN, LOUD], model={}, tokenizer={}, training__init_from=trained_run)
+    with pytest.raises(tj.InputError, match=r"no tags .* tokenizer\.extend"):
+        tj.train(config)
+    config = settings_of(config, {"tokenizer.extend": True, "training.lora.rank": 2, "data.split.valid": 0})
+    first, (_, old_weights, old) = find_start(validated(config), Given())[1], tj.load(trained_run)
+    run = tj.train(config)
+    [cat], [new] = old.encode_plain(["cat"]), run.tokenizer.encode_plain(["猫"])
+    old_table, start, table = (
+        np.asarray(next(own for path, own in flatten_dict(params).items() if path[-1] == "embedding"))
+        for params in (old_weights["params"], first, run.variables["params"])
+    )
+    assert cat[-1] in np.argsort(np.linalg.norm(old_table - start[new[-1]], axis=1))[:3]
+    assert np.array_equal(start[: old.vocab_size], old_table) and not np.array_equal(table, start)
+    assert run.tokenizer.with_languages(None, "de").encode(pairs[0][0])[1:] == old.encode(pairs[0][0])
+    assert "no effect" not in command("train", tmp_path / "run", "training.max_steps=7").ok().err
+    assert tj.train(config, overrides={"training.max_steps": 7}).step == 7

@@ -18,12 +18,14 @@ class Convention:
         code: A pattern for the codes in its vocabulary.
         needs: What `tokenizer_config.json` must have. An export writes it.
         tokenizer_class: What an export names, if it is a `tokenizer.json`.
+        only_defaults: The only codes that this class loads with as its `src_lang`, if it has such a list.
     """
 
     languages: Languages
     code: str
     needs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     tokenizer_class: str | None = None
+    only_defaults: Sequence[str] = ()
 
 
 MARIAN_TAGS = Convention(Languages(tag=OWN_TAG, target_tag="text"), CODE)
@@ -52,7 +54,7 @@ def their_settings(tokenizer: BaseTokenizer, conventions: Sequence[Convention], 
         return {} if is_json else {key: code for key, code in named.items() if code and not languages.tag}
     settings = {"src_lang": languages.default("source"), "tgt_lang": languages.default("target")}
     own = {"tokenizer_class": convention.tokenizer_class} if is_json and convention.tokenizer_class else {}
-    defaults = {key: code for key, code in settings.items() if code}
+    defaults = {key: code for key, code in settings.items() if code in (convention.only_defaults or languages.sources)}
     return {**convention.needs, **own, **defaults, "additional_special_tokens": languages.tags}
 
 
@@ -65,5 +67,7 @@ def _with_defaults(languages: Languages, tokenizer: BaseTokenizer, settings: dic
     """Only if the generation settings fix the target: transformers saves English as the source unasked."""
     fixed = {"forced": tokenizer.forced_ids, "start": (tokenizer.start_id,)}.get(languages.target_tag or "", ())
     target = next((code for code in languages.targets if tokenizer.id_of(languages.tag.format(code)) in fixed), None)
-    source = settings.get("src_lang") if target and settings.get("src_lang") in languages.sources else None
+    source = (
+        settings.get("src_lang") if target and settings.get("src_lang") in {*languages.sources} - {target} else None
+    )
     return dataclasses.replace(languages, source=source, target=target)

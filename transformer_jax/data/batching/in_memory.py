@@ -48,7 +48,9 @@ def make_batches(
         texts = _encoded(targets, tokenizer, "targets", decoder_only=True)
         trainable = EncodedCorpus(texts, texts).in_windows(min(max_length, batch_tokens), shortest=1)
     else:
-        pairs = EncodedCorpus(_encoded(sources, tokenizer, "sources"), _encoded(targets, tokenizer, "targets"))
+        pairs = EncodedCorpus(
+            _encoded(sources, tokenizer and tokenizer.source_side, "sources"), _encoded(targets, tokenizer, "targets")
+        )
         if len(pairs) != len(pairs.target.lengths):
             raise InputError(f"there are {len(pairs)} sources but {len(pairs.target.lengths)} targets")
         trainable = pairs.trainable(max_length, None)

@@ -51,7 +51,11 @@ FAMILY = dataclasses.replace(
     read_tokenizer=_tokenizer,
     conventions=(
         Convention(
-            Languages(tag="{}", source_tag="first", target_tag="forced"), _CODE, {"tokenizer_class": _FIFTY}, _FIFTY
+            Languages(tag="{}", source_tag="first", target_tag="forced"),
+            _CODE,
+            {"tokenizer_class": _FIFTY},
+            _FIFTY,
+            _CODES[_FIFTY].split(),
         ),
         Convention(Languages(tag="{}", source_tag="last", target_tag="start"), _CODE, {}, "MBartTokenizer"),
         MARIAN_TAGS,
