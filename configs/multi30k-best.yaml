@@ -46,4 +46,6 @@ checkpoint:
   every_steps: 500
 
 decoding:
-  length_penalty: 2.5  # Brings the output to the references' length. With exact_stopping, take 1.5.
+  beam_size: 8
+  length_penalty: 1.5
+  exact_stopping: true
