@@ -149,4 +149,5 @@ def _rebuild_tokenizer(description: dict, read: Callable[[str], bytes]) -> BaseT
             raise InputError(f"{name} is not the tokenizer that the model was saved with")
     tokenizer = _TOKENIZERS[description["kind"]].from_files(files, description)
     tokenizer.source_prefix = description["source_prefix"].strip()  # Its spelling was checked when it was set.
-    return tokenizer.speaking(Languages.from_json(description.get("languages", {})))
+    languages = {name: _with_tuples(value) for name, value in description.get("languages", {}).items()}
+    return tokenizer.speaking(Languages(**languages))

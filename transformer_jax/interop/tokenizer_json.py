@@ -11,9 +11,9 @@ from transformer_jax.data.tokenizers import sentencepiece_models
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.json_tokenizer import NAME
 from transformer_jax.data.tokenizers.learned import FILE_NAME
+from transformer_jax.data.tokenizers.sentencepiece_models import SPACE
 from transformer_jax.errors import InputError
 
-_SPACE = "▁"
 # Spaces, a ligature, an accent that NFC joins, characters without a piece, and what looks like a special piece.
 _HARD_TEXTS = ("", " A  dog,\tand a cat. ", "\ufb01ne e\u0301\u00a0\U0001f9a9 \u732b\n1", "a<s>b </s> <0x41>")
 
@@ -91,7 +91,7 @@ def _from_sentencepiece(content: bytes) -> tokenizers.Tokenizer:
     result.pre_tokenizer = pre_tokenizers.Sequence(cuts)
     without_first_spaces = decoders.Replace(Regex(r"\A +"), "")
     result.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), without_first_spaces]
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), without_first_spaces]
     )
     result.add_special_tokens(special)
     return result
@@ -104,16 +104,16 @@ def _normalizer() -> normalizers.Normalizer:
         [
             normalizers.NFC(),
             normalizers.Replace(Regex(rf"\A[{white}]+|[{white}]+\z"), ""),
-            normalizers.Replace(Regex("[ \t]+"), _SPACE),
-            normalizers.Prepend(_SPACE),
-            normalizers.Replace(Regex(rf"{_SPACE}+\z"), ""),
+            normalizers.Replace(Regex("[ \t]+"), SPACE),
+            normalizers.Prepend(SPACE),
+            normalizers.Replace(Regex(rf"{SPACE}+\z"), ""),
         ]
     )
 
 
 def _check_same_ids(converted: tokenizers.Tokenizer, tokenizer: BaseTokenizer) -> None:
     """A SentencePiece model that was trained elsewhere may have rules that the conversion lacks."""
-    texts = [*_HARD_TEXTS, *(piece.replace(_SPACE, " ") for piece in tokenizer.pieces(range(tokenizer.vocab_size)))]
+    texts = [*_HARD_TEXTS, *(piece.replace(SPACE, " ") for piece in tokenizer.pieces(range(tokenizer.vocab_size)))]
     converted.encode_special_tokens = True
     for text, ids in zip(texts, tokenizer.encode_plain(texts), strict=True):
         # Equal scores may put the same pieces in another order.

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import warnings
-from typing import Any, Literal
+from typing import Literal
 
 from transformer_jax.data.tokenizers import language_codes
 from transformer_jax.data.tokenizers.arguments import as_text
@@ -35,13 +35,6 @@ class Languages:
     source: str | None = None
     target: str | None = None
     directions: tuple[tuple[str, str], ...] = ()
-
-    @classmethod
-    def from_json(cls, fields: dict) -> "Languages":
-        def frozen(value: Any) -> Any:
-            return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-        return cls(**{name: frozen(value) for name, value in fields.items()})
 
     @property
     def tags(self) -> list[str]:
