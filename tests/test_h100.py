@@ -14,7 +14,7 @@ from kernel_costs import kernels
 import transformer_jax as tj
 from transformer_jax.checkpoints.shapes import initial_shapes
 from transformer_jax.decoding import slot_steps
-from transformer_jax.decoding.slots import constraints_of
+from transformer_jax.decoding.program import Program
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.mesh import mesh_over
 from transformer_jax.runtime.precision import rounded_weights
@@ -84,12 +84,10 @@ def test_a_train_step_compiles_for_a_tensor_axis(tensor):
 def test_a_decode_step_rounds_no_weight_and_keeps_a_bfloat16_cache():
     model, mesh = tuned(attention_backend="plain"), mesh_over(h100s(1))
     variables = ({"params": jax.eval_shape(functools.partial(rounded_weights, model), initial_shapes(model))},)
-    program, ids = slot_steps.Program((model,), tj.DecodingOptions(), 3, None), np.zeros((4, 64), np.int32)
-    constraints = constraints_of([None] * 48, 64, (0, 8))
-    slots = slot_steps.empty_slots.eval_shape(
-        program, slot_steps.encode.eval_shape(program, variables, ids, ids), constraints
-    )
-    arguments = placed((variables, slots, constraints, np.zeros(VOCAB, bool), np.int32(0)), mesh, ())
+    program, ids = Program((model,), tj.DecodingOptions(), 3), np.zeros((4, 64), np.int32)
+    sources = slot_steps.encode.eval_shape(program, variables, ids, ids, ids.size)
+    slots = slot_steps.empty_slots.eval_shape(program, slot_steps.Layout.of(sources, (0, 8)), (48, 64))
+    arguments = placed((variables, slots, np.zeros(VOCAB, bool), np.ones(48, bool)), mesh, ())
     found = kernels(compile_for_h100(slot_steps.decode, program, *arguments).as_text())
     written = results(found, "product", "fusion")
     assert not [shape for _, shape in written if math.prod(shape) in (WIDTH * 1024, WIDTH * VOCAB)]

@@ -3,12 +3,12 @@
 import dataclasses
 import sys
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option
 
 from transformer_jax.cli.lines import line_writer
-from transformer_jax.cli.options import KeepSpecialTokens, ModelPath, Step, with_option_groups
+from transformer_jax.cli.options import KeepSpecialTokens, ModelPath, Precision, Step, with_option_groups
 from transformer_jax.cli.translate import Input, Output, input_lines
 from transformer_jax.errors import InputError
 from transformer_jax.inference.stream import chunks_as_they_come
@@ -49,9 +49,7 @@ def generate(
     batch_size: Annotated[int | None, Option(help="The most prompts in progress at once. Unset, 32.")] = None,
     keep_special_tokens: KeepSpecialTokens = False,
     step: Step = None,
-    precision: Annotated[
-        Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on an accelerator that has it.")
-    ] = "auto",
+    precision: Precision = "auto",
 ) -> None:
     """Write a language model's continuation of each line of standard input or a file."""
     import jax
@@ -59,7 +57,6 @@ def generate(
     from transformer_jax.decoding.chosen_options import chosen_options
     from transformer_jax.inference.generation import Generator, check_language_model
     from transformer_jax.inference.loading import load_bundle
-    from transformer_jax.ops.products import true_precision
     from transformer_jax.runtime.precision import with_precision
 
     if prompt and input:
@@ -74,7 +71,7 @@ def generate(
         generator = Generator(module, variables, tokenizer, options, batch_size, keep_special_tokens)  # type: ignore[arg-type]
         chunks = chunks_as_they_come(lines, max(_CHUNK_LINES, batch_size or 0), 0.05 if total is None else None)
         shown, done = bool(output) or not sys.stdout.isatty(), 0
-        with true_precision(module.dtype), progress_bar("Generating", total, shown=shown) as update:
+        with progress_bar("Generating", total, shown=shown) as update:
             for chunk in chunks:
                 # A line break in a continuation would shift every later line.
                 write(" ".join(text.splitlines()) for text in generator(chunk, done + 1))

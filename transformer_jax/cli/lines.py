@@ -1,7 +1,6 @@
 """Lines through a translator in chunks, and out to a file or a stream."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import json
@@ -34,12 +33,13 @@ def translated_lines(
     n_best: int | None = None,
     output: Path | None = None,
     shown: bool = True,
+    alignments: bool = False,
 ) -> Iterator[list[str]]:
-    """Each chunk's best texts, or with `n_best` its JSON. With no `total`, lines are answered as they come.
+    """Each chunk's best texts, or JSON for `n_best` or `alignments`. With no `total`, each is answered at once.
 
     With an `output`, a run of several chunks keeps a journal beside it until the iterator ends.
     """
-    arguments, first = search.arguments() | vars(languages), 1
+    arguments, first = dict[str, Any](search.arguments(), **vars(languages), alignments=alignments), 1
     translator.n_best([], n_best or 1, **arguments)  # Refuses bad options before any input is waited for.
     pairs = zip(lines, itertools.repeat("")) if search.prefixes is None else _with_prefixes(lines, search.prefixes)
 
@@ -47,7 +47,7 @@ def translated_lines(
         sentences, prefixes = zip(*chunk, strict=True)
         prefixes = prefixes if search.prefixes else None  # type: ignore[assignment]
         results = translator.n_best(sentences, n_best or 1, prefixes=prefixes, first_line=first, **arguments)
-        if n_best is None:
+        if n_best is None and not alignments:
             return [found[0].text for found in results]
         return [as_json({"line": n, "hypotheses": [*map(entry, found)]}) for n, found in enumerate(results, first)]
 
@@ -64,7 +64,8 @@ def translated_lines(
 
 
 def entry(translation: "Translation") -> dict:
-    return dataclasses.asdict(translation) | {"log_probability": translation.log_probability}
+    fields = {name: value for name, value in vars(translation).items() if value is not None}
+    return fields | {"log_probability": translation.log_probability}
 
 
 def as_json(record: dict) -> str:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 ModelPath = Annotated[str, Argument(help="A run, a model folder, or a Hugging Face name or folder.")]
 Step = Annotated[int | None, Option(help="A run's checkpoint to take, in place of its best model.")]
 SourcePrefix = Annotated[str | None, Option(help="Text to put before every source, such as T5's task.")]
+Precision = Annotated[
+    Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on an accelerator that has it.")
+]
 KeepSpecialTokens = Annotated[
     bool, Option("--keep-special-tokens", help="Leave tokens such as <extra_id_0> and <unk> in the output.")
 ]
@@ -33,10 +36,7 @@ class ModelOptions:
     step: Step = None
     source_prefix: SourcePrefix = None
     mesh: Annotated[str | None, Option(help="Run on all devices, split as in data=2,tensor=4.")] = None
-    precision: Annotated[
-        Literal["auto", "float32", "bfloat16"],
-        Option(help="auto is bfloat16 on an accelerator that has it."),
-    ] = "auto"
+    precision: Precision = "auto"
 
     def load(self, model: str) -> "Translator":
         from transformer_jax.inference.translator import Translator
@@ -97,6 +97,10 @@ class SearchOptions:
     glossary: Annotated[Path | None, Option(help="A table with a source term and a target term in each row.")] = None
     prefixes: Annotated[Path | None, Option(help="A file with the start of each line's translation.")] = None
     keep_special_tokens: KeepSpecialTokens = False
+    summarizes: Annotated[bool | None, Option(help="Outputs are meant to leave sentences out: do not warn.")] = None
+    split_sentences: Annotated[bool, Option("--split-sentences", help="Translate sentence by sentence.")] = False
+    protect: Annotated[bool, Option("--protect", help="Keep placeholders, URLs and addresses as they are.")] = False
+    format: Annotated[Literal["text", "html"], Option(help="With html, markup is left alone.")] = "text"
 
     def arguments(self) -> dict[str, Any]:
         """What `Translator.n_best` takes, less the prefixes, which belong to lines."""

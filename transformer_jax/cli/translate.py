@@ -26,6 +26,7 @@ from transformer_jax.data.readers.tables import FORMATS
 from transformer_jax.data.readers.text import decode_lines, read_lines
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
+from transformer_jax.inference.documents.html_reading import html_documents
 from transformer_jax.progress import log
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def translate(
     input: Input = None,
     output: Output = None,
     n_best: Annotated[int | None, Option(help="Write JSON Lines with this many hypotheses and their scores.")] = None,
+    alignments: Annotated[bool, Option("--alignments", help="Write JSON Lines with the words' alignment.")] = False,
 ) -> None:
     """Translate standard input or a file, line by line.
 
@@ -55,9 +57,12 @@ def translate(
     if n_best == 0:
         log.warning("--n-best 0 has no effect: each line gets one hypothesis")
     lines, total = input_lines(input)
+    if search.format == "html":
+        lines, total = html_documents(lines), total and sum(1 for _ in html_documents(input_lines(input)[0]))
     with line_writer(output, input, search.prefixes, search.glossary) as write:
         shown = bool(output) or not sys.stdout.isatty()
-        for chunk in translated_lines(loading.load(model), lines, total, search, languages, n_best, output, shown):
+        asked = (search, languages, n_best, output, shown, alignments)
+        for chunk in translated_lines(loading.load(model), lines, total, *asked):
             write(chunk)
 
 

@@ -8,7 +8,7 @@ from transformer_jax.errors import InputError
 
 MAX_BEAM_SIZE = 1024
 SAMPLING = ("temperature", "top_k", "top_p")
-_SWITCHES = ("early_stopping", "renormalize", "force_end", "score_forced")
+_SWITCHES = ("early_stopping", "renormalize", "force_end", "score_forced", "summarizes")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,7 @@ class DecodingOptions:
         renormalize: Share the probability of forbidden tokens among the others.
         force_end: At the cap, the last token is the end token.
         score_forced: Forced tokens, such as a prefix, count in the score that ranks hypotheses.
+        summarizes: Outputs are meant to have fewer sentences than their sources, so that gets no warning.
     """
 
     beam_size: int = 4
@@ -58,6 +59,7 @@ class DecodingOptions:
     renormalize: bool = False
     force_end: bool = False
     score_forced: bool = True
+    summarizes: bool = False
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():

@@ -98,7 +98,7 @@ def _sample(
     eos_id: int,
 ) -> _Choice:
     totals = going_on.at[..., eos_id].set(ending)
-    tokens = draw(totals, constraints.keys, state.step, options)
+    tokens = draw(totals, constraints.keys, state.step, constraints.sampling, ~state.done)
     scores = jnp.take_along_axis(going_on, tokens[..., None], axis=-1)[..., 0]
     parents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     return _Choice(scores, parents, tokens, state.progress, jnp.where(tokens == eos_id, ending, -jnp.inf))
@@ -144,7 +144,9 @@ def _settled(
 ) -> Bool[Array, "batch"]:
     # A live score can only fall, so its best case is the largest penalty that it can still reach.
     largest = jnp.maximum(_length_penalty(step + 1, options), _length_penalty(constraints.max_length, options))
-    cannot_win = live.scores.max(axis=1) / largest <= finished.scores[:, options.candidates - 1]
+    cannot_win = (
+        live.scores.max(axis=1) / largest <= take_beams(finished.scores, constraints.candidates[:, None] - 1)[:, 0]
+    )
     if options.exact_stopping:
         return cannot_win
     enough = jnp.isfinite(finished.scores[:, -1]) & ~_has_terms(constraints)

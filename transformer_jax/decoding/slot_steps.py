@@ -1,211 +1,199 @@
-"""The compiled programs of the slot decoder: encode, admit, decode and resize."""
+"""The engine's compiled programs: encode, admit, decode and resize. Each is compiled for one shape of slots."""
 
-import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.buckets import SHORTEST, Shape
+from transformer_jax.decoding.program import Program, mean_probability
+from transformer_jax.decoding.request import constraints_of
 from transformer_jax.decoding.search import advance
-from transformer_jax.decoding.state import Constraints, Hypotheses, SearchState, initial_state, where_sentences
+from transformer_jax.decoding.state import Constraints, SearchState, initial_state
 from transformer_jax.model.cache import DecodingCache, KeyValues
-from transformer_jax.model.transformer import Transformer
-from transformer_jax.ops.products import true_precision
 from transformer_jax.runtime import sharding
 
-Memories = tuple[tuple[KeyValues, ...], ...]  # For each model, for each layer.
+# The keys and the values of each source token: for each model, for each layer.
+Sources = tuple[tuple[tuple[Float[Array, "tokens heads d_head"], ...], ...], ...]
 
-
-@dataclasses.dataclass(frozen=True)
-class Program:
-    """All that the compiled code depends on besides shapes. Equal programs share their compilations."""
-
-    models: tuple[Transformer, ...]
-    options: DecodingOptions
-    eos_id: int
-    mesh: Mesh | None
-
-    def apply(self, variables: tuple, method: Any, *arguments: Sequence) -> list[Any]:
-        """`method` of each model. Each of `arguments` has a value for each model."""
-        results = []
-        for model, own, *values in zip(self.models, variables, *arguments, strict=True):
-            with true_precision(model.dtype):
-                results.append(model.apply(own, *values, method=method))
-        return results
+_MOST_STEPS = 8  # Then the host looks for new and cancelled requests.
 
 
 class Slots(NamedTuple):
     """A fixed number of sentences in progress, each at its own step. An empty slot counts as done."""
 
     search: SearchState
+    constraints: Constraints
+    prompt_lengths: Int[Array, "slots"]
     caches: tuple[DecodingCache, ...]
 
 
-class NewRequests(NamedTuple):
-    """The first `size` entries say which slot gets the source at which place of the packed rows."""
+class Layout(NamedTuple):
+    """What all shapes of slots share. `token` is `Sources` for one token, as shapes."""
 
-    size: Int[Array, ""]
-    slots: Int[Array, "slots"]
-    rows: Int[Array, "slots"]
-    starts: Int[Array, "slots"]
-    lengths: Int[Array, "slots"]
+    token: Any
+    terms_shape: tuple[int, int]
 
-
-@functools.partial(jax.jit, static_argnums=0)
-def encode(program: Program, variables: tuple, src: Array, segments: Array) -> Memories:
-    """Every decoder layer's keys and values of packed sources."""
-
-    def project(model: Transformer) -> tuple:
-        return model.init_cache(model.encode(src, src_segments=segments), 1).memory
-
-    return sharding.split_rows(tuple(program.apply(sharding.gathered(variables, program.mesh), project)), program.mesh)
+    @classmethod
+    def of(cls, sources: Sources, terms_shape: tuple[int, int]) -> "Layout":
+        return cls(jax.tree.map(lambda own: jax.ShapeDtypeStruct(own.shape[1:], own.dtype), sources), terms_shape)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def empty_slots(program: Program, memories: Memories, constraints: Constraints) -> Slots:
-    count, length = constraints.prefix.shape
-    beams = program.options.width
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def encode(program: Program, variables: tuple, ids: Array, segments: Array, tokens: int) -> Sources:
+    """Of packed sources, or of one prompt in each row. The rows are joined, and filled up to `tokens`."""
 
-    def zeros(memory: tuple[KeyValues, ...], entries: int) -> tuple[KeyValues, ...]:
-        _, heads, _, width = memory[0].values.shape
-        return tuple(KeyValues.zeros(count, heads, entries, width, layer.values.dtype) for layer in memory)
+    def project(model: Any) -> tuple:
+        if program.has_encoder:
+            return model.init_cache(model.encode(ids, src_segments=segments), 1).memory
+        length = min(ids.shape[1], program.max_len)
+        return model.prefill(ids[:, :length], (segments > 0).sum(axis=1), length).past
+
+    def by_token(heads: Float[Array, "rows heads length d_head"]) -> Array:
+        rows = jnp.pad(heads.swapaxes(1, 2), [(0, 0), (0, ids.shape[1] - heads.shape[2]), (0, 0), (0, 0)])
+        return jnp.pad(rows.reshape(-1, *rows.shape[2:]), [(0, tokens - ids.size), (0, 0), (0, 0)])
+
+    models = program.apply(sharding.gathered(variables, program.mesh), project)
+    sources = tuple(tuple((by_token(own.transposed_keys.mT), by_token(own.values)) for own in kept) for kept in models)
+    return sharding.split_rows(sources, program.mesh)
+
+
+def _empty_slots(program: Program, layout: Layout, shape: Shape) -> Slots:
+    (count, length), beams = shape, program.options.width
+
+    def zeros(layers: tuple, entries: int) -> tuple[KeyValues, ...]:
+        return tuple(KeyValues.zeros(count, keys.shape[0], entries, keys.shape[1], keys.dtype) for keys, _ in layers)
 
     caches = tuple(
         DecodingCache(
             position=jnp.zeros(count, jnp.int32),
             history=jnp.zeros((count, beams, length * beams), bool),
-            past=zeros(memory, length * beams),
-            memory=zeros(memory, length),
-            memory_mask=jnp.zeros((count, 1, 1, length), bool),
+            past=zeros(layers, length * beams),
+            memory=zeros(layers, length) if program.has_encoder else (None,) * len(layers),
+            memory_mask=jnp.zeros((count, 1, 1, length), bool) if program.has_encoder else None,
         )
-        for memory in memories
+        for layers in layout.token
     )
-    return _placed(program, Slots(_fresh(program, constraints)._replace(done=jnp.ones(count, bool)), caches))
+    constraints = jax.tree.map(jnp.asarray, constraints_of([], count, length, layout.terms_shape))
+    search = initial_state(constraints, beams, program.options.samples)._replace(done=jnp.ones(count, bool))
+    return _placed(program, Slots(search, constraints, jnp.zeros(count, jnp.int32), caches))
+
+
+empty_slots = jax.jit(_empty_slots, static_argnums=(0, 1, 2))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def admit(program: Program, slots: Slots, memories: Memories, requests: NewRequests, constraints: Constraints) -> Slots:
-    """Starts new sentences. A slot's old past stays where it is, hidden by an empty history."""
-    count, length = constraints.prefix.shape
+def admit(
+    program: Program, slots: Slots, sources: Sources, places: Int[Array, "3 new"], constraints: Constraints
+) -> Slots:
+    """Starts new sentences. `places` has each one's slot, and its source's first token and length.
 
-    def copy_source(index: Array, held: Memories) -> Memories:
-        slot, row, tokens = (requests.slots[index], requests.rows[index], requests.starts[index] + jnp.arange(length))
+    A row whose slot is past the last is left out. A slot's old past stays where it is, hidden by the history.
+    """
+    (targets, starts, lengths), length, beams = places, constraints.prefix.shape[1], program.options.width
+    # A prompt's token takes the place of every beam's entry, and all beams see the first of those.
+    each = 1 if program.has_encoder else beams
+    positions = jnp.arange(length * each) // each
+    is_real = positions < lengths[:, None]
 
-        def copy(old: KeyValues, new: KeyValues) -> KeyValues:
-            return KeyValues(
-                old.transposed_keys.at[slot].set(new.transposed_keys[row].take(tokens, axis=-1, mode="clip")),
-                old.values.at[slot].set(new.values[row].take(tokens, axis=-2, mode="clip")),
-            )
+    def entries(layer: tuple[Array, ...]) -> KeyValues:
+        tokens = jnp.where(is_real, starts[:, None] + positions, starts[:, None])
+        keys, values = (own.take(tokens, axis=0, mode="clip").swapaxes(1, 2) for own in layer)
+        return KeyValues(keys.mT, values)
 
-        return jax.tree.map(copy, held, memories, is_leaf=lambda node: isinstance(node, KeyValues))
+    def put(old: Any, new: Any) -> Any:
+        return jax.tree.map(lambda array, rows: array.at[targets].set(rows, mode="drop"), old, new)
 
-    held = jax.lax.fori_loop(0, requests.size, copy_source, tuple(cache.memory for cache in slots.caches))
-    targets = jnp.where(jnp.arange(count) < requests.size, requests.slots, count)
-    lengths = jnp.zeros(count, jnp.int32).at[targets].set(requests.lengths, mode="drop")
-    renew: Any = functools.partial(where_sentences, lengths > 0)
-    caches = tuple(
-        cache.replace(
-            history=renew(jnp.zeros_like(cache.history), cache.history),
-            memory=memory,
-            memory_mask=renew(jnp.arange(length) < lengths[:, None, None, None], cache.memory_mask),
-        )
-        for cache, memory in zip(slots.caches, held, strict=True)
-    )
-    return _placed(program, Slots(jax.tree.map(renew, _fresh(program, constraints), slots.search), caches))
+    def start(cache: DecodingCache, layers: tuple) -> DecodingCache:
+        new = tuple(map(entries, layers))
+        if program.has_encoder:
+            mask, history = put((cache.memory_mask, cache.history), (is_real[:, None, None], False))
+            return cache.replace(history=history, memory=put(cache.memory, new), memory_mask=mask)
+        history = (is_real & (jnp.arange(length * beams) % beams == 0))[:, None]
+        return cache.replace(history=put(cache.history, history), past=put(cache.past, new))
+
+    search = initial_state(constraints, beams, program.options.samples)
+    started = put(slots[:3], (search, constraints, 0 if program.has_encoder else lengths))
+    return _placed(program, Slots(*started, tuple(map(start, slots.caches, sources))))  # type: ignore[call-arg]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def decode(
-    program: Program,
-    variables: tuple,
-    slots: Slots,
-    constraints: Constraints,
-    banned: Bool[Array, "vocab"],
-    until_busy: Array,
+    program: Program, variables: tuple, slots: Slots, banned: Bool[Array, "vocab"], held: Bool[Array, "slots"]
 ) -> Slots:
-    """Takes steps until only `until_busy` slots are busy, or one has filled its cache."""
-    variables = sharding.gathered(variables, program.mesh)
+    """Takes a few steps, until sentences have finished or one has filled its cache. Slots that are not `held` end."""
+    variables, constraints = sharding.gathered(variables, program.mesh), slots.constraints
+    # Among many slots, a few may stand idle, so that the host is needed less often.
+    until_busy = jnp.maximum(0, held.sum() - 1 - len(held) // 16)
 
-    def goes_on(slots: Slots) -> Array:
-        busy = ~slots.search.done
-        return (busy.sum() > until_busy) & ~(busy & (slots.search.step >= constraints.prefix.shape[1])).any()
+    def goes_on(carry: tuple) -> Array:
+        steps, search, _ = carry
+        is_full = ~search.done & (slots.prompt_lengths + search.step >= constraints.prefix.shape[1])
+        return (steps < _MOST_STEPS) & ((~search.done).sum() > until_busy) & ~is_full.any()
 
-    def take_step(slots: Slots) -> Slots:
-        def step(model: Transformer, cache: DecodingCache) -> tuple:
-            return model.decode_step(slots.search.last_tokens, _at(cache, slots.search))
+    def take_step(carry: tuple) -> tuple:
+        steps, search, caches = carry
+        # An idle slot is computed too. Kept at position 0, it never runs off its cache or the position table.
+        position = jnp.where(search.done, 0, slots.prompt_lengths + search.step)
 
-        outputs = program.apply(variables, step, slots.caches)
+        def step(model: Any, cache: DecodingCache) -> tuple:
+            return model.decode_step(search.last_tokens, cache.replace(position=position))
+
+        outputs = program.apply(variables, step, caches)
         log_probs = mean_probability([logits for logits, _ in outputs])
-        search, parents = advance(slots.search, log_probs, constraints, program.options, program.eos_id, banned)
-        return Slots(search, tuple(cache.follow(parents) for _, cache in outputs))
+        search, parents = advance(search, log_probs, constraints, program.options, program.eos_id, banned)
+        return steps + 1, search, tuple(cache.follow(parents) for _, cache in outputs)
 
-    return _placed(program, jax.lax.while_loop(goes_on, take_step, slots))
-
-
-def resize(program: Program, slots: Slots, kept: Int[np.ndarray, "slots"], length: int) -> Slots:
-    """Moves slots `kept` (-1 leaves one empty) into new ones of `length`. All layers share two small programs."""
-    entries = length * program.options.width
-    bare = Slots(slots.search, tuple(cache.replace(past=(), memory=()) for cache in slots.caches))
-    search, caches = _resize_all_but_layers(program, bare, kept, length)
-    caches = tuple(
-        new.replace(
-            past=tuple(_resize_layer(program.mesh, layer, kept, entries) for layer in old.past),
-            memory=tuple(_resize_layer(program.mesh, layer, kept, length) for layer in old.memory),
-        )
-        for old, new in zip(slots.caches, caches, strict=True)
-    )
-    return Slots(search, caches)
+    search = slots.search._replace(done=slots.search.done | ~held)
+    _, search, caches = jax.lax.while_loop(goes_on, take_step, (0, search, slots.caches))
+    return _placed(program, slots._replace(search=search, caches=caches))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def _resize_all_but_layers(program: Program, slots: Slots, kept: Array, length: int) -> Slots:
-    def hypotheses(old: Hypotheses) -> Hypotheses:
-        return old._replace(tokens=_fit(old.tokens, length), token_scores=_fit(old.token_scores, length))
-
-    search, caches = jax.tree.map(lambda array: array[kept], slots)
-    search = search._replace(
-        live=hypotheses(search.live), finished=hypotheses(search.finished), done=search.done | (kept < 0)
-    )
-    entries = length * program.options.width
-    caches = tuple(c.replace(history=_fit(c.history, entries), memory_mask=_fit(c.memory_mask, length)) for c in caches)
-    return _placed(program, Slots(search, caches))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def _resize_layer(mesh: Mesh | None, layer: KeyValues, kept: Array, entries: int) -> KeyValues:
-    moved = KeyValues(_fit(layer.transposed_keys[kept], entries), _fit(layer.values[kept], entries, axis=-2))
-    return sharding.split_rows(moved, mesh)
+def resize(
+    program: Program, layout: Layout, slots: Slots, kept: list[int], used: int, shape: Shape, rows: int
+) -> Slots:
+    """Moves the first `used` positions of the slots `kept` to the first of new slots, in tiles of `rows` slots."""
+    new = empty_slots(program, layout, shape)
+    for first in range(0, len(kept), rows):
+        old_rows, new_rows = np.zeros(rows, np.int32), np.full(rows, shape[0], np.int32)
+        part = kept[first : first + rows]
+        old_rows[: len(part)], new_rows[: len(part)] = part, range(first, first + len(part))
+        for start in np.arange(0, used, SHORTEST, dtype=np.int32):
+            new = _put_tile(program, new, _take_tile(program, layout, slots, old_rows, start), new_rows, start)
+    return new
 
 
-def _fit(array: Array, size: int, axis: int = -1) -> Array:
-    """Cuts an axis to `size`, or fills it up with zeros."""
-    padding = [(0, 0, 0)] * array.ndim
-    padding[axis] = (0, size - array.shape[axis], 0)
-    return jax.lax.pad(array, jnp.zeros((), array.dtype), padding)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _take_tile(program: Program, layout: Layout, slots: Slots, rows: Array, start: Array) -> Slots:
+    def take(whole: Array, tile: Any) -> Array:
+        def of_row(row: Array) -> Array:
+            return jax.lax.dynamic_slice(whole, (row, *_corner(whole, tile, start)), (1, *tile.shape[1:]))[0]
+
+        return jax.vmap(of_row)(rows)
+
+    like = empty_slots.eval_shape(program, layout, (len(rows), SHORTEST))
+    return _placed(program, jax.tree.map(take, slots, like))
 
 
-def mean_probability(logits: list[Array]) -> Array:
-    """The log of an ensemble's mean probability."""
-    # With `log_softmax`, XLA would fuse the output layer's product into it, and run three times slower on a CPU.
-    log_probs = [own - jax.nn.logsumexp(own, axis=-1, keepdims=True) for own in logits]
-    return log_probs[0] if len(logits) == 1 else jax.nn.logsumexp(jnp.stack(log_probs), axis=0) - jnp.log(len(logits))
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _put_tile(program: Program, slots: Slots, tile: Slots, rows: Array, start: Array) -> Slots:
+    def put(whole: Array, tile: Array) -> Array:
+        corners = jnp.stack(jnp.broadcast_arrays(rows, *_corner(whole, tile, start)), axis=-1)
+        axes = jax.lax.ScatterDimensionNumbers(tuple(range(1, tile.ndim)), (0,), tuple(range(tile.ndim)))
+        return jax.lax.scatter(whole, corners, tile, axes, mode="drop")
+
+    return _placed(program, jax.tree.map(put, slots, tile))
 
 
-def _at(cache: DecodingCache, search: SearchState) -> DecodingCache:
-    """An idle slot is computed too. Kept at position 0, it never runs off its cache or the position table."""
-    return cache.replace(position=jnp.where(search.done, 0, search.step))
-
-
-def _fresh(program: Program, constraints: Constraints) -> SearchState:
-    return initial_state(constraints, program.options.width, program.options.samples)
+def _corner(whole: Array, tile: Any, start: Array) -> list[Array]:
+    """Where a tile begins within a slot. Only the axis that runs along the positions is shorter in a tile."""
+    sizes = zip(whole.shape[1:], tile.shape[1:], strict=True)
+    return [start * (0 if size == own else own // SHORTEST) for size, own in sizes]
 
 
 def _placed(program: Program, slots: Slots) -> Slots:
     # Every host reads the search's state, so it is replicated.
-    return Slots(sharding.replicate(slots.search, program.mesh), sharding.split_rows(slots.caches, program.mesh))
+    return Slots(*sharding.replicate(slots[:3], program.mesh), sharding.split_rows(slots.caches, program.mesh))  # type: ignore[call-arg]

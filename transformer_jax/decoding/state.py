@@ -1,11 +1,25 @@
 """What a search is asked for and what it has so far. Every array has the sentence axis first."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from transformer_jax.decoding.options import DecodingOptions
+
 FREE = -1
+
+
+class Sampling(NamedTuple):
+    """As in `DecodingOptions`, with 0 for a limit that is unset. Each is a number, or one for each sentence."""
+
+    temperature: Any = 1.0
+    top_k: Any = 0
+    top_p: Any = 0.0
+
+    @classmethod
+    def of(cls, options: DecodingOptions) -> "Sampling":
+        return cls(float(options.temperature or 1), min(options.top_k or 0, 2**31 - 1), float(options.top_p or 0))
 
 
 class Constraints(NamedTuple):
@@ -17,6 +31,8 @@ class Constraints(NamedTuple):
         prefix: The tokens that the output must start with, then `FREE`.
         keys: Random keys for sampling.
         terms: Token sequences that the output must contain, padded with `FREE`.
+        candidates: How many hypotheses the search must deliver.
+        sampling: How to draw, if the search samples.
     """
 
     start: Int[Array, "batch"]
@@ -24,6 +40,8 @@ class Constraints(NamedTuple):
     prefix: Int[Array, "batch length"]
     keys: UInt32[Array, "batch 2"]
     terms: Int[Array, "batch terms tokens"]
+    candidates: Int[Array, "batch"]
+    sampling: Sampling
 
 
 class Hypotheses(NamedTuple):

@@ -1,34 +1,34 @@
 """Continuing a text with a decoder-only model."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
 from transformer_jax.data.tokenizers.arguments import as_switch, as_texts, as_whole_number
-from transformer_jax.data.tokenizers.base import BaseTokenizer, pad
-from transformer_jax.decoding.beam_search import beam_search
-from transformer_jax.decoding.chosen_options import chosen_options, idle_options
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.decoding.chosen_options import chosen_options
+from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
-from transformer_jax.decoding.state import Hypotheses
+from transformer_jax.decoding.program import Program
+from transformer_jax.decoding.request import Request
+from transformer_jax.decoding.state import Sampling
 from transformer_jax.errors import InputError
 from transformer_jax.inference.probes import require_cached_decoding
+from transformer_jax.inference.requests import banned_ids
 from transformer_jax.inference.text_checks import check_input, check_output, check_special_tokens_to_keep
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.ops.scanned_weights import unstack_layers
-from transformer_jax.runtime import sharding
 from transformer_jax.runtime.precision import rounded_weights
 
 MAX_LENGTH = 50
 _BATCH_SIZE = 32
-_SHORTEST_BUCKET = 16
-_FOR_TRANSLATION = {"max_source_tokens": "a prompt is never cut"}
+_FOR_TRANSLATION = {"max_source_tokens": "a prompt is never cut", "summarizes": "there is no source"}
 
 
 def generate(
@@ -81,20 +81,19 @@ class Generator:
             check_special_tokens_to_keep(tokenizer)
         if tokenizer.source_prefix and model.start_token:
             warnings.warn("the tokenizer's source prefix has no effect; put it in each prompt", stacklevel=3)
+        if options.mbr:
+            raise InputError("mbr compares texts, so it needs a Translator")
         require_cached_decoding(model, variables)
         self._model: Any = model.clone(attention_backend="plain", remat=False, scan_layers=False)
-        self._variables = {"params": unstack_layers(rounded_weights(self._model, variables["params"]))}
-        self._tokenizer, self._batch_size = tokenizer, batch_size or _BATCH_SIZE
-        self._max_length = options.max_length or MAX_LENGTH
-        banned = (*tokenizer.unused_ids, *range(tokenizer.vocab_size, config.tgt_vocab_size))
-        settings = {"max_length": self._max_length, "eos_id": tokenizer.eos_id, "banned_ids": banned}
-        idle = {*idle_options(options), *_FOR_TRANSLATION, *["beam_size"] * options.samples}
-        active = {name: value for name, value in vars(options).items() if name not in idle}
-        self._settings = tuple((active | settings).items())
+        weights = ({"params": unstack_layers(rounded_weights(self._model, variables["params"]))},)
+        self._tokenizer, self._options, self._max_length = tokenizer, options, options.max_length or MAX_LENGTH
+        program = Program.of((self._model,), weights, options, tokenizer.eos_id)
+        self._engine = Engine(program, weights, banned_ids(tokenizer, config.tgt_vocab_size), batch_size or _BATCH_SIZE)
 
     def __call__(self, prompts: Iterable[str], first_line: int = 1) -> list[str]:
         prompts, max_len = as_texts(prompts, "prompts"), self._model.config.max_len
-        check_input(prompts, self._tokenizer, "prompt", first_line)
+        lines = range(first_line, first_line + len(prompts))
+        check_input(prompts, self._tokenizer, "prompt", lines)
         rows, room = self._encode(prompts), max_len + 1 - self._max_length  # The last new token is never read.
         for line, size in enumerate(map(len, rows), first_line):
             if size > room:
@@ -102,21 +101,25 @@ class Generator:
                     f"line {line}: a prompt of {size} tokens and max_length ({self._max_length}) "
                     f"pass max_len ({max_len}); shorten one of them"
                 )
-        # Counts and lengths are rounded up, so that a few compilations serve all batches.
-        count, mesh, new = min(self._batch_size, _power_of_two(len(rows))), sharding.mesh_of(self._variables), []
-        for start in range(0, len(rows), count):
-            batch = rows[start : start + count]
-            length = min(room, max(_SHORTEST_BUCKET, _power_of_two(max(map(len, batch)))))
-            ids, is_real = pad(batch + batch[-1:] * (count - len(batch)), self._tokenizer.pad_id, length)
-            inputs = (ids, is_real.sum(axis=1, dtype=np.int32), first_line - 1 + start)
-            found = jax.device_get(_continue(self._model, self._settings, mesh, self._variables, *inputs))
-            for row in range(len(batch)):
-                if not np.isfinite(found.scores[row, 0]):
-                    raise InputError(f"line {first_line + start + row} has no continuation: the model gives NaN")
-                new.append(found.tokens[row, 0, : found.lengths[row, 0]].tolist())
+        new: list[list[int]] = [[] for _ in rows]
+        with contextlib.closing(self._engine.run(self._requests(rows, first_line))) as results:
+            for request, found in results:
+                if not np.isfinite(found.scores[0]):
+                    raise InputError(f"line {first_line + request.index} has no continuation: the model gives NaN")
+                new[request.index] = found.tokens[0, : found.lengths[0]].tolist()
         if not self._keep_special_tokens:
-            check_output(new, self._tokenizer, first_line)
+            check_output(new, self._tokenizer, lines)
         return list(map(self._text, prompts, rows, new))
+
+    def _requests(self, rows: list[list[int]], first_line: int) -> list[Request]:
+        """A prompt's last token is the search's first input."""
+        options, key = self._options, jax.random.key(self._options.seed, impl="threefry2x32")
+        same: dict[str, Any] = {"candidates": options.candidates, "sampling": Sampling.of(options)}
+        keys = (tuple(_key_for_line(key, first_line + index).tolist()) for index in range(len(rows)))
+        return [
+            Request(index, ids[:-1], ids[-1], self._max_length, key=own, **same)
+            for index, (ids, own) in enumerate(zip(rows, keys, strict=True))
+        ]
 
     def _encode(self, prompts: list[str]) -> list[list[int]]:
         tokenizer = self._tokenizer
@@ -146,23 +149,6 @@ def check_language_model(model: Any) -> None:
         raise InputError(f"generate takes a language model such as GPT-2, not a {type(model).__name__}{hint}")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _continue(
-    model: LanguageModel,
-    settings: tuple,
-    mesh: Mesh | None,
-    variables: dict,
-    ids: jax.Array,
-    lengths: jax.Array,
-    first_row: jax.Array,
-) -> Hypotheses:
-    options, (batch, longest) = dict(settings), ids.shape
-    apply: Any = functools.partial(model.apply, sharding.gathered(variables, mesh))
-    # A prompt's last token is the search's first input.
-    cache = apply(ids, lengths - 1, longest - 1 + options["max_length"], method="prefill")
-    step, last_tokens = functools.partial(apply, method="decode_step"), ids[jnp.arange(batch), lengths - 1]
-    return sharding.replicate(beam_search(step, cache, last_tokens, first_row=first_row, **options), mesh)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(0, least - 1).bit_length()
+@jax.jit
+def _key_for_line(seed_key: jax.Array, line: int) -> jax.Array:
+    return jax.random.key_data(jax.random.fold_in(seed_key, line - 1))

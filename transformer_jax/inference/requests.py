@@ -10,7 +10,8 @@ import numpy as np
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.spelling import name_lines
 from transformer_jax.decoding.options import DecodingOptions
-from transformer_jax.decoding.slots import Request
+from transformer_jax.decoding.request import Request
+from transformer_jax.decoding.state import Sampling
 from transformer_jax.errors import InputError
 from transformer_jax.inference.directions import encode_each
 from transformer_jax.inference.text_checks import check_input
@@ -24,33 +25,32 @@ def make_requests(
     options: DecodingOptions,
     max_len: int,
     prefixes: list[list[int]] | None,
-    first_line: int,
+    lines: Sequence[int],
 ) -> list[Request]:
     """One request for each sentence that is not blank."""
-    if prefixes is not None and len(prefixes) != len(sentences):
-        raise InputError(f"there are {len(sentences)} sentences but {len(prefixes)} prefixes")
     if options.min_length > max_len:
         raise InputError(f"min_length ({options.min_length}) is more than the model's max_len ({max_len})")
-    sources = encode_sources(sentences, tokenizers, min(options.max_source_tokens, max_len), first_line)
+    sources = encode_sources(sentences, tokenizers, min(options.max_source_tokens, max_len), lines)
     requests, unused = [], []
     for index, (sentence, source, tokenizer) in enumerate(zip(sentences, sources, tokenizers, strict=True)):
         own = prefixes[index] if prefixes else []
         if not (sentence.strip() and source):
-            unused += [first_line + index] * bool(own)
+            unused += [lines[index]] * bool(own)
             continue
         digest = hashlib.sha256(repr((options.seed, source)).encode()).digest()
         first, second = np.frombuffer(digest, "<u4")[:2]
         request = Request(
             index, source, tokenizer.start_id, 0, [*tokenizer.forced_ids, *own], (int(first), int(second))
         )
-        requests += with_terms(request, [[]], options, max_len, first_line)
+        request = dataclasses.replace(request, candidates=options.candidates, sampling=Sampling.of(options))
+        requests += with_terms(request, [[]], options, max_len, lines[index])
     if unused:
         warnings.warn(f"{name_lines(unused)}: the prefix is not used, because the source is blank", stacklevel=3)
     return requests
 
 
 def with_terms(
-    request: Request, ways: Sequence[Sequence[Sequence[int]]], options: DecodingOptions, max_len: int, first_line: int
+    request: Request, ways: Sequence[Sequence[Sequence[int]]], options: DecodingOptions, max_len: int, line: int
 ) -> list[Request]:
     """A request for each way to spell the terms that fits, with a cap that leaves room for it."""
     requests, needs = [], [len(request.prefix) + sum(map(len, terms)) for terms in ways]
@@ -61,19 +61,24 @@ def with_terms(
             requests.append(dataclasses.replace(request, max_length=cap, terms=terms))
         elif terms is ways[0]:
             raise InputError(
-                f"line {first_line + request.index}: its prefix and glossary terms need {required} tokens, "
-                f"but the maximum length is {cap}"
+                f"line {line}: its prefix and glossary terms need {required} tokens, but the maximum length is {cap}"
             )
     return requests
 
 
 def encode_sources(
-    sentences: list[str], tokenizers: list[BaseTokenizer], limit: int, first_line: int = 1
+    sentences: list[str], tokenizers: list[BaseTokenizer], limit: int, lines: Sequence[int]
 ) -> list[list[int]]:
     """Each sentence's ids. One past `limit` is cut, keeping its end token, with a warning."""
     if tokenizers:
-        check_input(sentences, tokenizers[0], "source", first_line)
+        check_input(sentences, tokenizers[0], "source", lines)
     sources = encode_each(sentences, tokenizers)
-    if too_long := [first_line + index for index, source in enumerate(sources) if len(source) > limit]:
+    if too_long := [line for line, source in zip(lines, sources, strict=True) if len(source) > limit]:
         warnings.warn(f"{name_lines(too_long)}: the source is cut to {limit} tokens", stacklevel=3)
     return [tokenizer.cut(source, limit) for source, tokenizer in zip(sources, tokenizers, strict=True)]
+
+
+def banned_ids(tokenizer: BaseTokenizer, rows: int) -> np.ndarray:
+    """True for each row of the output layer that a search must not choose."""
+    ids = np.arange(rows)
+    return (ids >= tokenizer.vocab_size) | np.isin(ids, tokenizer.unused_ids)

@@ -1,31 +1,32 @@
 """What a caller is told of the texts that a tokenizer changes, on their way in or out."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.learned import normalize
 from transformer_jax.data.tokenizers.spelling import Survey, name_lines, survey
 from transformer_jax.errors import InputError
+from transformer_jax.inference.documents.sentences import seems_to_drop_sentences
 
 
-def check_input(texts: Sequence[str], tokenizer: BaseTokenizer, role: str, first_line: int = 1) -> None:
+def check_input(texts: Sequence[str], tokenizer: BaseTokenizer, role: str, lines: Sequence[int] = (1,)) -> None:
     """`role` is "source", "target" or "prompt"."""
     found = survey(texts, tokenizer, target=role != "source")
     if found.absent:
         raise InputError(
-            f"{found.absent.lines(first_line)}: the {role} has {found.absent}, past the model's vocabulary of "
+            f"{found.absent.lines(lines)}: the {role} has {found.absent}, past the model's vocabulary of "
             f"{tokenizer.vocab_size}; take it out of the text"
         )
     if found.lost:
         warnings.warn(
-            f"{found.lost.lines(first_line)}: the tokenizer cannot spell {found.lost} in the {role}, so the model "
+            f"{found.lost.lines(lines)}: the tokenizer cannot spell {found.lost} in the {role}, so the model "
             "does not see it; write it another way, or use another model",
             stacklevel=3,
         )
     if found.controls:
         warnings.warn(
-            f"{found.controls.lines(first_line)}: {found.controls} in the {role} is read as a control token, "
+            f"{found.controls.lines(lines)}: {found.controls} in the {role} is read as a control token, "
             "not as text; take it out, or put a space inside it",
             stacklevel=3,
         )
@@ -41,27 +42,43 @@ def why_unspellable(found: Survey) -> str | None:
 
 
 def encode_prefixes(
-    prefixes: Sequence[str], tokenizer: BaseTokenizer, first_line: int, keep_special_tokens: bool
+    prefixes: Sequence[str], tokenizer: BaseTokenizer, lines: Sequence[int], keep_special_tokens: bool
 ) -> list[list[int]]:
     found = survey(prefixes, tokenizer, target=True)
     if reason := why_unspellable(found):
-        lines = next(filter(None, found)).lines(first_line)
-        raise InputError(f"{lines}: {reason} in the prefix; write it another way, or use another model")
+        named = next(filter(None, found)).lines(lines)
+        raise InputError(f"{named}: {reason} in the prefix; write it another way, or use another model")
     rows = tokenizer.encode_plain(prefixes)
     written = [tokenizer.decode(ids, keep_special_tokens=keep_special_tokens) for ids in rows]
     if changed := [index for index, text in enumerate(written) if normalize(text) != normalize(prefixes[index])]:
         example = f"{prefixes[changed[0]]!r:.60} as {written[changed[0]]!r:.60}"
-        lines = name_lines([first_line + index for index in changed])
-        warnings.warn(f"{lines}: the tokenizer writes the prefix another way, such as {example}", stacklevel=3)
+        named = name_lines([lines[index] for index in changed])
+        warnings.warn(f"{named}: the tokenizer writes the prefix another way, such as {example}", stacklevel=3)
     return rows
 
 
-def check_output(rows: Sequence[Sequence[int]], tokenizer: BaseTokenizer, first_line: int) -> None:
+def check_output(rows: Sequence[Sequence[int]], tokenizer: BaseTokenizer, lines: Sequence[int]) -> None:
     """The unknown token decodes to nothing, so a word would lose letters unnoticed."""
-    if lines := [line for line, ids in enumerate(rows, first_line) if tokenizer.unknown_id in ids]:
+    if flawed := [line for line, ids in zip(lines, rows, strict=True) if tokenizer.unknown_id in ids]:
         warnings.warn(
-            f"{name_lines(lines)}: the output lacks characters where the model wrote the unknown token; "
+            f"{name_lines(flawed)}: the output lacks characters where the model wrote the unknown token; "
             "keep_special_tokens shows the places",
+            stacklevel=3,
+        )
+
+
+def check_for_dropped_sentences(pairs: Iterable[tuple[int, str, str]], tokenizer: BaseTokenizer) -> None:
+    """Each pair has its line, its source and its translation. T5 is told in words to summarise."""
+    language = tokenizer.languages.default("source")
+    if lines := [
+        line
+        for line, source, output in pairs
+        if not (tokenizer.source_prefix or source).lower().startswith("summar")
+        and seems_to_drop_sentences(source, output, language)
+    ]:
+        warnings.warn(
+            f"{name_lines(lines)}: the translation seems to leave out most of the sentences; set split_sentences "
+            "(--split-sentences), or summarizes if that is meant",
             stacklevel=3,
         )
 

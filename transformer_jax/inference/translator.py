@@ -1,11 +1,9 @@
 """From sentences to their translations."""
 
-import collections
 import copy
-import dataclasses
-import math
+import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,65 +15,41 @@ from transformer_jax.checkpoints.description import check_tokenizer
 from transformer_jax.data.tokenizers.arguments import as_switch, as_texts, as_whole_number, each, texts_or_ids
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.spelling import name_lines
+from transformer_jax.decoding.buckets import up_to
 from transformer_jax.decoding.chosen_options import chosen_options
+from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
-from transformer_jax.decoding.slot_steps import Program
-from transformer_jax.decoding.slots import Request, SlotDecoder
-from transformer_jax.decoding.state import Hypotheses
+from transformer_jax.decoding.program import Program
+from transformer_jax.decoding.request import Request
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
+from transformer_jax.inference.alignment import Aligner
 from transformer_jax.inference.directions import Language, encode_each, tokenizers_for
+from transformer_jax.inference.documents.translating import DocumentSearch, Format
 from transformer_jax.inference.forced_scoring import token_scores
-from transformer_jax.inference.glossary import Glossary, Term
+from transformer_jax.inference.glossary import Glossary
 from transformer_jax.inference.loading import load_bundle
 from transformer_jax.inference.probes import require_cached_decoding, takes_ids
-from transformer_jax.inference.requests import encode_sources, make_requests, with_terms
+from transformer_jax.inference.requests import banned_ids, encode_sources, with_terms
+from transformer_jax.inference.sentence_search import SentenceSearch, one_line
 from transformer_jax.inference.text_checks import (
+    check_for_dropped_sentences,
     check_input,
     check_output,
     check_special_tokens_to_keep,
     encode_prefixes,
 )
-from transformer_jax.inference.words import spaces_in_unspaced_script
+from transformer_jax.inference.translation import Translation
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.ops.scanned_weights import unstack_layers
-from transformer_jax.runtime import sharding
 from transformer_jax.runtime.precision import Precision, rounded_weights, with_precision
-
-# How many hypotheses a step should have so that its products run near the device's full rate.
-_ACCELERATOR_ROWS = 2048
-_CPU_ROWS = 128
-_MOST_CPU_SENTENCES = 64
-_CPU_LANES = 2
-
-
-@dataclasses.dataclass(frozen=True)
-class Translation:
-    """One output. A blank source gives one with no text and no ids.
-
-    Attributes:
-        text: Always a single line.
-        ids: Its tokens, with the end token unless it hit the cap.
-        score: What it was ranked by: the log-probability with all penalties, or with `mbr` the mean chrF.
-        token_scores: The model's log-probability of each of `ids`.
-        hit_cap: Whether it was cut off at the maximum length.
-    """
-
-    text: str
-    ids: list[int]
-    score: float
-    token_scores: list[float]
-    hit_cap: bool = False
-
-    @property
-    def log_probability(self) -> float:
-        """The model's score of the whole output, with no penalty."""
-        return sum(self.token_scores)
 
 
 class Translator:
     """Translates with one model or an ensemble, in the model's dtypes and where the variables lie, on a mesh too.
+
+    Several threads may call it at once. Calls with the same options then share the model's steps.
 
     Attributes:
         tokenizer: The model's.
@@ -104,6 +78,7 @@ class Translator:
         # Each layer's cache is written in place, which a scan could not do.
         model = model.clone(attention_backend="plain", remat=False, scan_layers=False)
         self._models: tuple[Transformer, ...] = (model,)
+        self._banned = banned_ids(tokenizer, model.config.tgt_vocab_size)
         self._variables: tuple[dict, ...] = ({"params": unstack_layers(rounded_weights(model, variables["params"]))},)
 
     @classmethod
@@ -170,6 +145,11 @@ class Translator:
         batch_size: int | None = None,
         first_line: int = 1,
         keep_special_tokens: bool = False,
+        split_sentences: bool = False,
+        protect: bool = False,
+        format: Format = "text",
+        alignments: bool = False,
+        cancel: threading.Event | None = None,
         **options: Any,
     ) -> list[list[Translation]]:
         """Up to `n_best` translations of each sentence, best first.
@@ -185,6 +165,11 @@ class Translator:
             batch_size: The most sentences in progress at once.
             first_line: The number that warnings give the first sentence.
             keep_special_tokens: Leave tokens such as `<extra_id_0>` and `<unk>` in the text.
+            split_sentences: Translate each text sentence by sentence, and keep its spacing and line breaks.
+            protect: Bring placeholders, URLs and addresses through as they are, exactly once each.
+            format: With "html", only text is translated, and inline tags land on the matching words.
+            alignments: Fill in each translation's `alignment`.
+            cancel: Once another thread sets it, the work is given up, and `concurrent.futures.CancelledError` raised.
             **options: Fields of `DecodingOptions`, such as `beam_size`.
         """
         sentences, first_line = as_texts(sentences, "sentences"), as_whole_number(first_line, "first_line")
@@ -195,28 +180,24 @@ class Translator:
         if keep:
             check_special_tokens_to_keep(self.tokenizer)
         tokenizers = tokenizers_for(sentences, self.tokenizer, source_lang, target_lang, first_line)
-        starts = None
+        lines, starts = range(first_line, first_line + len(sentences)), None
         if prefixes is not None:
-            starts = encode_prefixes(as_texts(prefixes, "prefixes"), self.tokenizer, first_line, keep)
+            prefixes = as_texts(prefixes, "prefixes")
+            if len(prefixes) != len(sentences):
+                raise InputError(f"there are {len(sentences)} sentences but {len(prefixes)} prefixes")
+            starts = encode_prefixes(prefixes, self.tokenizer, lines, keep)
+        if not isinstance(cancel, threading.Event | None):
+            raise InputError(f"cancel must be a threading.Event, not {cancel!r:.40}")
         terms = Glossary(() if glossary is None else glossary, self.tokenizer, settings, keep)
-        needed = [terms.terms_for(sentence, line) for line, sentence in enumerate(sentences, first_line)]
-        requests = make_requests(sentences, tokenizers, settings, self.max_len, starts, first_line)
-        decoder = self._decoder(settings, batch_size)
+        engine = self._engine(settings, batch_size)
+        search = SentenceSearch(engine, self.tokenizer, settings, self.max_len, terms, keep, cancel)
+        documents = DocumentSearch(search, self._aligner(settings), split_sentences, protect, format, alignments)
+        results, pairs = documents(sentences, tokenizers, lines, starts)
 
-        results = [[Translation("", [], 0.0, [])] for _ in sentences]
-        again: list[Request] = []
-        for request, found in self._run(decoder, requests, settings, keep, first_line):
-            results[request.index], own = found, needed[request.index]
-            if not all(term.is_in(one.text) for term in own for one in found):
-                again += with_terms(request, terms.constraints(own, found[0].ids), settings, self.max_len, first_line)
-        forced: dict[int, list[Translation]] = collections.defaultdict(list)
-        for request, found in self._run(decoder, again, settings, keep, first_line):
-            forced[request.index] += found
-        for index, found in forced.items():
-            results[index] = _with_all(needed[index], results[index], found)[: settings.n_best]
-
+        if not (split_sentences or settings.summarizes):
+            check_for_dropped_sentences(pairs, self.tokenizer)
         if not keep:
-            check_output([found[0].ids for found in results], self.tokenizer, first_line)
+            check_output([found[0].ids for found in results], self.tokenizer, lines)
         if capped := [first_line + index for index, found in enumerate(results) if found[0].hit_cap]:
             message = f"{len(capped)} of {len(results)} translations hit the length cap ({name_lines(capped)})"
             warnings.warn(message, stacklevel=2)
@@ -237,24 +218,31 @@ class Translator:
             raise InputError(f"there are {len(sources)} sources but {len(given)} targets")
         first_line = as_whole_number(first_line, "first_line")
         tokenizers = tokenizers_for(sources, self.tokenizer, source_lang, target_lang, first_line)
-        source_ids = encode_sources(sources, tokenizers, min(self.options.max_source_tokens, self.max_len), first_line)
+        lines = range(first_line, first_line + len(sources))
+        source_ids = encode_sources(sources, tokenizers, min(self.options.max_source_tokens, self.max_len), lines)
         written = [target if isinstance(target, str) else "" for target in given]
-        check_input(written, self.tokenizer, "target", first_line)
+        check_input(written, self.tokenizer, "target", lines)
         encoded = encode_each(written, tokenizers, target=True)
         target_ids = [ids if isinstance(target, str) else target for target, ids in zip(given, encoded, strict=True)]
-        texts, starts = [self._text(ids) for ids in target_ids], [tokenizer.start_id for tokenizer in tokenizers]
+        texts = [one_line(self.tokenizer, ids) for ids in target_ids]
+        starts = [tokenizer.start_id for tokenizer in tokenizers]
         scores = token_scores(self._program(DecodingOptions()), self._variables, source_ids, starts, target_ids)
         return [Translation(text, ids, sum(own), own) for text, ids, own in zip(texts, target_ids, scores, strict=True)]
 
-    def _run(
-        self, decoder: SlotDecoder, requests: list[Request], options: DecodingOptions, keep: bool, first_line: int
-    ) -> Iterator[tuple[Request, list[Translation]]]:
-        """Each request with its `n_best` translations."""
-        for request, hypotheses in decoder.run(requests):
-            found = self._translations(hypotheses, options.candidates, keep)
-            if not found:
-                raise InputError(f"line {first_line + request.index} has no translation: the model gives NaN")
-            yield request, (_by_consensus(found) if options.mbr else found)[: options.n_best]
+    def warm_up(self, *, batch_size: int | None = None, alignments: bool = False, **options: Any) -> None:
+        """Compiles all that calls with these options can need, so that none of them compiles; a glossary still does.
+
+        A lower `max_source_tokens` or `max_length` leaves less to compile. `alignments` adds what those need, and with
+        them `protect` and `format="html"`. Sampling settings may differ later, and so may `n_best` within a beam.
+        """
+        settings = chosen_options(self.options, options)
+        aligner = self._aligner(settings)
+        longest = Request(0, [0] * aligner.max_source_tokens, 0, 0, self.tokenizer.forced_ids)
+        [largest] = with_terms(longest, [[]], settings, self.max_len, 1)
+        self._engine(settings, batch_size).warm_up(largest)
+        if as_switch(alignments, "alignments"):
+            rows = [[0] * min(size, self.max_len) for size in up_to(max(len(largest.source), largest.max_length))]
+            aligner.token_links(rows, [0] * len(rows), rows)
 
     def identity(self) -> tuple:
         # All that decides the translations, beside a call's arguments.
@@ -266,75 +254,18 @@ class Translator:
         return min(model.config.max_len for model in self._models)
 
     def _program(self, options: DecodingOptions) -> Program:
-        # What reaches the search as data must not cause a new compilation.
-        static = dataclasses.replace(options, seed=0, max_length=None, max_source_tokens=2)
-        mesh = sharding.mesh_of(self._variables)
-        return Program(self._models, static, self.tokenizer.eos_id, mesh)
+        return Program.of(self._models, self._variables, options, self.tokenizer.eos_id)
 
-    def _decoder(self, options: DecodingOptions, batch_size: int | None) -> SlotDecoder:
+    def _engine(self, options: DecodingOptions, batch_size: int | None) -> Engine:
         if batch_size is not None:
             batch_size = as_whole_number(batch_size, "batch_size", least=1)
-        program = self._program(options)
-        slots, lanes = _slots_and_lanes(program, batch_size)
-        ids = np.arange(self._models[0].config.tgt_vocab_size)
-        banned = (ids >= self.tokenizer.vocab_size) | np.isin(ids, self.tokenizer.unused_ids)
-        return SlotDecoder(program, self._variables, banned, slots, self._steady, lanes)
+        return Engine(self._program(options), self._variables, self._banned, batch_size, self._steady)
 
-    def _translations(self, hypotheses: Hypotheses, count: int, keep: bool) -> list[Translation]:
-        translations = []
-        for tokens, scores, length, score, hit_cap in zip(*(array[:count] for array in hypotheses), strict=True):
-            if np.isfinite(score):
-                ids = tokens[:length].tolist()
-                translations.append(
-                    Translation(self._text(ids, keep), ids, float(score), scores[:length].tolist(), bool(hit_cap))
-                )
-        return translations
-
-    def _text(self, ids: list[int], keep_special_tokens: bool = False) -> str:
-        # A byte piece can spell a line break, which would shift every later line of an output file.
-        return " ".join(self.tokenizer.decode(ids, keep_special_tokens=keep_special_tokens).splitlines())
+    def _aligner(self, options: DecodingOptions) -> Aligner:
+        return Aligner(self._program(DecodingOptions()), self._variables, min(options.max_source_tokens, self.max_len))
 
 
 class SteadyTranslator(Translator):
     """Trades speed for shapes that depend on the sources alone, so new weights never recompile."""
 
     _steady = True
-
-
-def _slots_and_lanes(program: Program, batch_size: int | None) -> tuple[int, int]:
-    """How many sentences a lane works on at once, and how many lanes there are."""
-    if jax.default_backend() != "cpu":
-        return batch_size or max(1, _ACCELERATOR_ROWS // program.options.width), 1
-    slots = min(_CPU_ROWS // program.options.width, _MOST_CPU_SENTENCES)
-    # The devices of a mesh must get their programs in one order, which threads do not keep.
-    if program.mesh or not slots or (batch_size and batch_size <= slots):
-        return batch_size or max(1, slots), 1
-    return batch_size // _CPU_LANES if batch_size else slots, _CPU_LANES
-
-
-def _with_all(terms: list[Term], drafts: list[Translation], forced: list[Translation]) -> list[Translation]:
-    """The outputs that have every term, best first. If the best draft has them, it stays the best."""
-
-    def is_whole(one: Translation) -> bool:
-        return all(term.is_in(one.text) for term in terms)
-
-    def has_stray_space(one: Translation) -> bool:
-        return spaces_in_unspaced_script(one.text) > allowed
-
-    best = drafts[0]
-    # A model that puts no space beside Chinese or Thai does not get one with a term.
-    allowed = math.inf if spaces_in_unspaced_script(best.text) else sum(term.text.count(" ") for term in terms)
-    distinct = {tuple(one.ids): one for one in [*forced, *drafts]}.values()
-    found = sorted(filter(is_whole, distinct), key=lambda one: (one is not best, -one.score, one.ids))
-    if is_whole(best):
-        found = [one for one in found if one.score <= best.score]
-    # A term's pieces can be there and its text not, as when a mark joins its last letter.
-    return [one for one in found if not has_stray_space(one)] or found or sorted(forced, key=lambda one: -one.score)
-
-
-def _by_consensus(candidates: list[Translation]) -> list[Translation]:
-    from transformer_jax.inference.evaluation import mean_chrf_against_all
-
-    utilities = mean_chrf_against_all([candidate.text for candidate in candidates])
-    scored = [dataclasses.replace(c, score=utility) for c, utility in zip(candidates, utilities, strict=True)]
-    return sorted(scored, key=lambda candidate: -candidate.score)

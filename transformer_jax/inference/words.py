@@ -12,8 +12,10 @@ _JOINED = r"[\p{Mark}\p{Join_Control}]"
 # A mark belongs to the character before it. As in Unicode's rules, a run of katakana is one word.
 _WORD = regex.compile(rf"(?:{_LETTER}{_JOINED}*)+|(?:{_KATAKANA}{_JOINED}*)+|(?=\S)\X", regex.V1)
 _INSIDE_A_WORD = regex.compile(rf"(?<={_LETTER}{_JOINED}*){_LETTER}", regex.V1)
-_TIGHT = rf"[{_UNSPACED}{_KATAKANA}\u3001-\u303f\uff01-\uff65]"
-_SPACE_BESIDE_UNSPACED = regex.compile(rf"(?<={_TIGHT}) | (?={_TIGHT})", regex.V1)
+UNSPACED_OR_ITS_PUNCTUATION = rf"[{_UNSPACED}{_KATAKANA}\u3001-\u303f\uff01-\uff65]"
+_SPACE_BESIDE_UNSPACED = regex.compile(
+    rf"(?<={UNSPACED_OR_ITS_PUNCTUATION}) | (?={UNSPACED_OR_ITS_PUNCTUATION})", regex.V1
+)
 _INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}--\p{Join_Control}]", regex.V1)
 _OTHER_WIDTH = regex.compile("[\uff00-\uffef]+")
 _PLAIN = str.maketrans({"\u2019": "'", "\u2010": "-", "\u2011": "-", "\u200b": " "})
@@ -25,6 +27,10 @@ def words_of(text: str) -> tuple[str, ...]:
         text = _INVISIBLE.sub("", text.translate(_PLAIN))
         text = unicodedata.normalize("NFC", _OTHER_WIDTH.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text))
     return tuple(_WORD.findall(text))
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    return [found.span() for found in _WORD.finditer(text)]
 
 
 def without_case(words: tuple[str, ...]) -> tuple[str, ...]:

@@ -85,7 +85,11 @@ def _of_model(start: Start) -> Iterator[Rule]:
         yield "model.experts_per_token", config.num_experts == 1, "model.num_experts is 1"
     of_an_encoder = "model.num_encoder_layers model.encoder_layer model.share_embeddings"
     yield of_an_encoder, decoder_only, "a language model has no encoder"
-    yield "decoding.max_source_tokens decoding.n_best decoding.mbr", decoder_only, "generate does not take it"
+    yield (
+        "decoding.max_source_tokens decoding.n_best decoding.mbr decoding.summarizes",
+        decoder_only,
+        "generate does not take it",
+    )
     yield "decoding.", not (decoder_only or isinstance(model, Transformer)), "the model does not decode"
     yield "decoding.beam_size", decoding.samples and decoding.beam_size > 1, "the model's default is to sample"
 

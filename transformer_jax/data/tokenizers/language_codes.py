@@ -44,6 +44,12 @@ def listed(codes: Sequence[str]) -> str:
     return ", ".join(codes[:_MOST_NAMED]) + f" and {len(codes) - _MOST_NAMED} more" * (len(codes) > _MOST_NAMED)
 
 
+def shortest(own: str, known: Sequence[str]) -> str:
+    """The shortest usual code that means `own`, and no other of `known`."""
+    language, script, *_ = _parts(own)
+    return next((code for code in (language, f"{language}-{script}") if fitting(code, known) == [own]), own)
+
+
 def in_the_form_of(example: str, code: str) -> str:
     """`code` with a script or a region, as `example` has. A bare code as a tag would be found inside words."""
     if len(parts := re.split("[_-]", code)) > 1:

@@ -53,8 +53,8 @@ class Tally:
         """The characters or tokens, the commonest first."""
         return _some([ascii(item) if _is_invisible(item) else repr(item) for item, _ in self.counts.most_common()])
 
-    def lines(self, first_line: int = 1) -> str:
-        return name_lines([first_line + place for place in self.places])
+    def lines(self, numbers: Sequence[int]) -> str:
+        return name_lines([numbers[place] for place in self.places])
 
     def add(self, place: int, text: str, word: str, items: Sequence[str]) -> None:
         if items and not self.places:
@@ -138,6 +138,7 @@ def _flaws(words: list[str], tokenizer: "BaseTokenizer", target: bool) -> Iterat
 
 
 def name_lines(numbers: list[int]) -> str:
+    numbers = sorted(set(numbers))
     return f"line{'s' * (len(numbers) > 1)} {_some(numbers)}"
 
 

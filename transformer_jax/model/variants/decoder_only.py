@@ -75,10 +75,12 @@ class LanguageModel(nn.Module):
         is_real = jnp.arange(ids.shape[1]) < lengths[:, None]
         return self.decoder.prefill(embed(self.embedding, ids, is_real, packed=False, train=False), lengths, length)
 
-    def decode_step(self, tokens: Array, cache: DecodingCache) -> tuple[Float[Array, "batch vocab"], DecodingCache]:
-        """Takes one more token in each row. Returns the next token's logits and the new cache."""
-        x, cache = self.decoder.step(self.embedding(tokens[:, None], cache.position[:, None]), cache)
-        return project(*self.output_factors(x), self.dtype)[:, 0], cache
+    def decode_step(
+        self, tokens: Int[Array, "batch *beams"], cache: DecodingCache
+    ) -> tuple[Float[Array, "batch *beams vocab"], DecodingCache]:
+        """Takes one more token for each hypothesis. Returns the next token's logits and the new cache."""
+        x, cache = self.decoder.step(self.embedding(tokens.reshape(len(tokens), -1), cache.position[:, None]), cache)
+        return project(*self.output_factors(x), self.dtype).reshape(*tokens.shape, -1), cache
 
     def hidden_states(self, ids: Ids, mask: IsReal | None, segments: Segments | None, train: bool) -> Vectors:
         real = as_segments("ids", ids.shape, mask, segments)

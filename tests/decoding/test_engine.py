@@ -1,6 +1,7 @@
-"""The slot decoder against the plain search, which has one padded batch and reorders its whole cache."""
+"""The engine against the plain search, which has one padded batch and reorders its whole cache."""
 
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -9,8 +10,9 @@ import pytest
 import transformer_jax as tj
 from tests.models import VARIANTS, random_model
 from transformer_jax.data.tokenizers.base import pad
-from transformer_jax.decoding.slot_steps import Program
-from transformer_jax.decoding.slots import Request, SlotDecoder
+from transformer_jax.decoding import engine
+from transformer_jax.decoding.program import Program
+from transformer_jax.decoding.request import Request
 
 START, EOS = 1, 2
 
@@ -22,7 +24,8 @@ def random_sources(lengths):
 
 def slot_search(model, variables, requests, batch_size, steady=False, lanes=1, **options):
     program = Program((model,), tj.DecodingOptions(**options), EOS, None)
-    decoder = SlotDecoder(program, (variables,), np.zeros(23, bool), batch_size, steady, lanes)
+    with mock.patch.object(engine, "_slots_and_lanes", lambda *_: (batch_size, lanes)):
+        decoder = engine.Engine(program, (variables,), np.zeros(23, bool), None, steady)
     found = {request.index: hypotheses for request, hypotheses in decoder.run(requests)}
     return [found[index].tokens[0, : found[index].lengths[0]].tolist() for index in range(len(requests))]
 

@@ -1,0 +1,70 @@
+"""What the engine's compiled code depends on."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.model.variants.decoder_only import LanguageModel
+from transformer_jax.ops.products import true_precision
+from transformer_jax.runtime import sharding
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """All but the shapes. Equal programs share their compilations.
+
+    `matmul_precision` is the caller's setting of JAX's default, which other threads do not see.
+    """
+
+    models: tuple[Any, ...]
+    options: DecodingOptions
+    eos_id: int
+    mesh: Mesh | None = None
+    matmul_precision: str | None = None
+
+    @classmethod
+    def of(cls, models: tuple, variables: tuple, options: DecodingOptions, eos_id: int) -> "Program":
+        """Without the options that reach the search as data, so that those cause no compilation."""
+        static = dataclasses.replace(
+            options,
+            beam_size=options.width,
+            n_best=options.width,
+            temperature=1.0 if options.samples else None,
+            top_k=None,
+            top_p=None,
+            max_length=None,
+            seed=0,
+            mbr=0,
+            max_source_tokens=2,
+            summarizes=False,
+        )
+        return cls(models, static, eos_id, sharding.mesh_of(variables), jax.default_matmul_precision.value)
+
+    @property
+    def has_encoder(self) -> bool:
+        return not isinstance(self.models[0], LanguageModel)
+
+    @property
+    def max_len(self) -> int:
+        return min(model.config.max_len for model in self.models)
+
+    def apply(self, variables: tuple, method: Any, *arguments: Sequence, **options: Any) -> list[Any]:
+        """`method` of each model. Each of `arguments` has a value for each model."""
+        results = []
+        for model, own, *values in zip(self.models, variables, *arguments, strict=True):
+            with jax.default_matmul_precision(self.matmul_precision), true_precision(model.dtype):
+                results.append(model.apply(own, *values, method=method, **options))
+        return results
+
+
+def mean_probability(logits: list[Array]) -> Array:
+    """The log of an ensemble's mean probability."""
+    # With `log_softmax`, XLA would fuse the output layer's product into it, and run three times slower on a CPU.
+    log_probs = [own - jax.nn.logsumexp(own, axis=-1, keepdims=True) for own in logits]
+    return log_probs[0] if len(logits) == 1 else jax.nn.logsumexp(jnp.stack(log_probs), axis=0) - jnp.log(len(logits))

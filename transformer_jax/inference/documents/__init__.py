@@ -1,0 +1,1 @@
+"""Paragraphs, placeholders and HTML, around a model that translates sentences."""

@@ -1,0 +1,72 @@
+"""A run of text as words, among which some things are carried through untranslated."""
+
+import dataclasses
+from typing import NamedTuple
+
+from transformer_jax.inference.documents.placeholders import PLACEHOLDER
+from transformer_jax.inference.words import word_spans
+
+
+class Word(NamedTuple):
+    """A word or a mark of punctuation, with the white space before it.
+
+    Attributes:
+        start: Its place in a plain source.
+        is_kept: It is never translated: a placeholder, or markup that stands alone.
+        is_markup: It is written as it is, and not escaped.
+        is_spoken: It has a part in the sentence, which an image or a comment lacks.
+    """
+
+    gap: str
+    text: str
+    start: int = 0
+    is_kept: bool = False
+    is_markup: bool = False
+    is_spoken: bool = True
+
+
+@dataclasses.dataclass
+class Element:
+    """An inline element around the words from `first` up to `last`."""
+
+    opening: str
+    first: int
+    closing: str = ""
+    last: int = 0
+    children: list["Element"] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Block:
+    """`end` is the white space after the last word. In a block that is `wrapped`, a line break is only a space."""
+
+    wrapped: bool = False
+    words: list[Word] = dataclasses.field(default_factory=list)
+    elements: list[Element] = dataclasses.field(default_factory=list)
+    end: str = ""
+
+    def add_text(self, text: str, protect: bool, offset: int = 0) -> None:
+        done = 0
+        for start, end, is_kept in spans_around(text, [own.span() for own in PLACEHOLDER.finditer(text)] * protect):
+            self.end += text[done:start]
+            self.add(Word("", text[start:end], offset + start, is_kept))
+            done = end
+        self.end += text[done:]
+
+    def add(self, word: Word) -> None:
+        self.words.append(word._replace(gap=self.end))
+        self.end = ""
+
+
+def spans_around(text: str, kept: list[tuple[int, int]]) -> list[tuple[int, int, bool]]:
+    """The `kept` spans and those of the words between them, each with whether it is kept."""
+    spans, done = [], 0
+    for start, end in [*kept, (len(text), len(text))]:
+        spans += [(done + first, done + last, False) for first, last in word_spans(text[done:start])]
+        spans.append((start, end, True))
+        done = end
+    return spans[:-1]
+
+
+def has_letters(words: list[Word]) -> bool:
+    return any(character.isalpha() for word in words if not word.is_kept for character in word.text)

@@ -1,0 +1,42 @@
+"""What `protect` finds in a text, and what the model sees in its place."""
+
+import itertools
+from collections.abc import Iterator
+
+import regex
+
+from transformer_jax.inference.words import UNSPACED_OR_ITS_PUNCTUATION
+
+_IN_BRACES = r"[^{}\n]"
+_IN_AN_ADDRESS = rf"[^\s<>\"{{}}()“”„«»{UNSPACED_OR_ITS_PUNCTUATION}]"
+_IN_A_NAME = rf"[\w--{UNSPACED_OR_ITS_PUNCTUATION}]"
+_KINDS = (
+    # A URL has its own brackets and placeholders, but not the sentence's punctuation.
+    r"(?<![A-Za-z0-9])(?i:[a-z][a-z0-9+]{1,15}://|www\.|mailto:)"
+    rf"(?:{_IN_AN_ADDRESS}|\({_IN_AN_ADDRESS}*+\)|\{{\w*+\}}|(?<=[/=])\w++)+(?<![.,;:!?'\]\u0964\u2019])",
+    rf"(?<![{_IN_A_NAME}.+\-])[{_IN_A_NAME}.+\-]++@[{_IN_A_NAME}\-]++(?:\.[{_IN_A_NAME}\-]++)+",
+    r"(?<![\d.])\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?(?!\.?\d)",
+    rf"[$%#]?\{{(?:{_IN_BRACES}|\{{(?:{_IN_BRACES}|\{{{_IN_BRACES}*+\}})*+\}})*+\}}",
+    # In "50%off", the sign is a per cent.
+    r"(?!(?<=\d)%[a-z]{2})%(?:\d+\$|\(\w++\))?[\-+#]*+\d*+(?:\.\d+)?(?:hh?|ll?|z)?[sdifuxXeEgGcr@%]",
+    r"(?<!\d)%\d++",
+)
+PLACEHOLDER = regex.compile("|".join(_KINDS), regex.V1)
+
+# Each kind is tried if a model has not copied the one before. Most copy a code, and nearly all a number.
+STAND_INS = ("X{}", "{}")
+_A_NUMBER = regex.compile(r"%.*[diuf]|.*\{\W*(?:n|count|num|number|total|amount)\b.*")
+
+
+def stand_ins(kept: list[str], sentence: str, attempt: int) -> list[str]:
+    """For what is `kept` in a sentence. A number stands for a number, so that the words around it agree with it."""
+    numbers: Iterator[int] = (n for n in itertools.count(12) if n % 10 and str(n) not in sentence)
+    return [STAND_INS[attempt ^ bool(_A_NUMBER.fullmatch(text))].format(next(numbers)) for text in kept]
+
+
+def find_once(stand_in: str, output: str) -> tuple[int, int] | None:
+    """A model may change its letter case, or put a space inside it."""
+    found = regex.findall(rf"\d*{stand_in.lstrip('X')}\d*", output)
+    pattern = rf"(?<!\d){stand_in.replace('X', '[Xx] ?')}(?!\d|[.,]\d)"
+    match = regex.search(pattern, output) if found.count(stand_in.lstrip("X")) == 1 else None
+    return match.span() if match else None

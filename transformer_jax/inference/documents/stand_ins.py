@@ -1,0 +1,120 @@
+"""A sentence on its way through the model, with stand-ins for what must be kept, and those put back."""
+
+import dataclasses
+
+import numpy as np
+import regex
+
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.inference.alignment import Pair
+from transformer_jax.inference.documents.blocks import Word, spans_around
+from transformer_jax.inference.documents.placeholders import PLACEHOLDER, STAND_INS, find_once, stand_ins
+from transformer_jax.inference.translation import Span, Translation
+
+LAST_ATTEMPT = len(STAND_INS)  # It has no stand-ins, so it cannot fail.
+_LOOSE_SPACE = regex.compile(r"[ \t\n\r\f]+")
+
+
+@dataclasses.dataclass
+class Draft:
+    """An output as words. `origins` has the source's word for each that is kept."""
+
+    translation: Translation
+    words: list[Word]
+    origins: dict[int, int]
+
+
+class Attempt:
+    """`text` is what the model reads. A kept word with no stand-in is left out of it, and put back by its alignment."""
+
+    def __init__(self, words: list[Word], number: int) -> None:
+        self.words, self.text, self.spans = words, "", list[Span]()
+        spoken = [
+            index
+            for index, word in enumerate(words)
+            if word.is_kept and word.is_spoken and number < LAST_ATTEMPT and not self._joins_a_kept_word(index)
+        ]
+        plain = "".join(word.gap + word.text for word in words if not word.is_kept)
+        self.stand_ins = dict(
+            zip(spoken, stand_ins([words[index].text for index in spoken], plain, number), strict=True)
+        )
+        gap, follows_a_stand_in = "", False
+        for index, word in enumerate(words):
+            gap, text = gap + word.gap, self.stand_ins.get(index, "" if word.is_kept else word.text)
+            if text:
+                would_merge = (word.is_kept or follows_a_stand_in) and _is_one_word(self.text[-1:] + text[0])
+                self.text += (_LOOSE_SPACE.sub(" ", gap) or " " * would_merge) * bool(self.text) + text
+                gap, follows_a_stand_in = "", word.is_kept
+            elif word.is_spoken and not "".join(own.gap for own in words[index + 1 : index + 2]):
+                gap = gap * _is_one_word("".join(own.text[0] for own in words[index + 1 : index + 2]) or ".")
+            self.spans.append((len(self.text) - len(text), len(self.text)))
+
+    def draft(self, translation: Translation, protect: bool) -> Draft | None:
+        """None unless each stand-in came through exactly once. A placeholder that the model makes up is left out."""
+        text = translation.text
+        places = {find_once(stand_in, text): index for index, stand_in in self.stand_ins.items()}
+        if None in places:
+            return None
+        made_up = [found.span() for found in PLACEHOLDER.finditer(text)] if protect else []
+        if any(start < end_of and start_of < end for start, end in made_up for start_of, end_of in places):  # type: ignore[misc]
+            return None
+        draft, done, gap = Draft(translation, [], {}), 0, ""
+        for start, end, is_kept in spans_around(text, sorted([*places, *made_up])):  # type: ignore[type-var, list-item]
+            gap, done = gap or text[done:start], end
+            if (start, end) in places:
+                draft.origins[len(draft.words)] = places[start, end]
+            elif is_kept:
+                continue
+            draft.words.append(Word(gap * bool(draft.words), text[start:end], start))
+            gap = ""
+        return draft
+
+    @property
+    def leaves_out_words(self) -> bool:
+        return sum(word.is_kept for word in self.words) > len(self.stand_ins)
+
+    def pair(self, draft: Draft, tokenizer: BaseTokenizer) -> Pair:
+        spans = [(word.start, word.start + len(word.text)) for word in draft.words]
+        return Pair(tokenizer, self.text, self.spans, draft.translation.text, spans, draft.translation.ids)
+
+    def restored(self, draft: Draft, links: np.ndarray | None) -> list[tuple[Word, np.ndarray]]:
+        """The draft with every kept word, each with its links to the source's words. Without `links` they are even."""
+        size = len(self.words)
+        rows = np.full((len(draft.words), size), 1 / size) if links is None else links
+        found = list(zip(draft.words, rows, strict=True))
+        for place, origin in draft.origins.items():
+            found[place] = self.words[origin]._replace(gap=draft.words[place].gap), np.arange(size) == origin
+        for origin, word in enumerate(self.words):
+            if word.is_kept and origin not in self.stand_ins:
+                self._insert(found, origin)
+        return found
+
+    def _insert(self, found: list[tuple[Word, np.ndarray]], origin: int) -> None:
+        """At the place that has most of what came before it in the source on its left, and the rest on its right."""
+        word = self.words[origin]
+        if self._joins_a_kept_word(origin):
+            place = 1 + next(index for index, (own, links) in enumerate(found) if own.is_kept and links[origin - 1])
+            found.insert(place, (word, np.arange(len(self.words)) == origin))
+            return
+        is_last = origin == len(self.words) - 1
+        gains = np.cumsum([0, *(links[:origin].sum() - 0.5 for _, links in found)])
+        place = len(found) if is_last else int(gains.argmax())
+        gap = " " * bool(word.gap and place)
+        if place < len(found):
+            following, links = found[place]
+            is_spaced = self.words[self._after_joined(origin)].gap if self._after_joined(origin) else ""
+            gap_after = following.gap or " " * bool(is_spaced and not place)
+            found[place] = following._replace(gap=gap_after if word.is_spoken or is_spaced or not gap else ""), links
+        found.insert(place, (word._replace(gap=gap), np.arange(len(self.words)) == origin))
+
+    def _after_joined(self, origin: int) -> int:
+        """The next word that is not joined to this one; 0 if there is none."""
+        return next((index for index in range(origin + 1, len(self.words)) if not self._joins_a_kept_word(index)), 0)
+
+    def _joins_a_kept_word(self, index: int) -> bool:
+        word, before = self.words[index], self.words[index - 1]
+        return bool(index and word.is_kept and not word.gap and before.is_kept and before.is_spoken)
+
+
+def _is_one_word(characters: str) -> bool:
+    return characters.isascii() and characters.isalnum()
