@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import transformer_jax
-from transformer_jax.cli import check, compile_cache, convert, download, generate, score, train, translate
+from transformer_jax.cli import check, compile_cache, convert, download, generate, score, serve, train, translate
 from transformer_jax.cli.plugins import with_plugins
 from transformer_jax.cli.repeats import WarnsOfRepeats
 from transformer_jax.errors import InputError
@@ -22,7 +22,7 @@ _WARNINGS_KEPT = 1000
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     *(train.train, check.check, translate.translate, translate.evaluate, score.score, translate.attention),
-    generate.generate,
+    *(generate.generate, serve.serve),
     *(convert.average, convert.import_, convert.export, download.download),
 ):
     app.command(command.__name__.rstrip("_"), cls=WarnsOfRepeats)(with_plugins(command))

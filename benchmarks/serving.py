@@ -1,0 +1,152 @@
+"""A server under load: its speed and latency beside our speed on a file, and then minutes of overload.
+
+The clients share the machine with the server. Every answer is compared with what `Translator` gives.
+"""
+
+import argparse
+import asyncio
+import collections
+import itertools
+import json
+import random
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import psutil
+from measuring import in_own_process, print_machine, print_table, timed
+
+from transformer_jax.data.readers.text import read_lines
+
+MOST_REQUESTS = 64
+
+
+def on_a_file(given, sentences):
+    """The translations, and sentences a second once all is compiled."""
+    import transformer_jax as tj
+    from transformer_jax.cli.process import tune_process
+
+    tune_process()
+    warnings.simplefilter("ignore")
+    translator = tj.Translator.load(given.model, source_prefix=given.source_prefix)
+    options = {"beam_size": given.beam_size, "max_source_tokens": 64}
+    translator.warm_up(**options)
+    outputs, seconds = timed(lambda: translator.translate(sentences, split_sentences=True, protect=True, **options))
+    return dict(zip(sentences, outputs, strict=True)), len(sentences) / seconds
+
+
+class Client:
+    """HTTP by hand, because a library's client would take a good part of a core."""
+
+    def __init__(self, port):
+        self.port, self.streams = port, None
+
+    async def send(self, body):
+        self.streams = self.streams or await asyncio.open_connection("127.0.0.1", self.port)
+        head = f"POST /translate HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        self.streams[1].write(f"{head}\r\n\r\n{body}".encode())
+
+    async def ask(self, body):
+        await self.send(body)
+        head = (await self.streams[0].readuntil(b"\r\n\r\n")).decode()
+        size = int(head.partition("content-length: ")[2].split()[0])
+        return int(head.split()[1]), json.loads(await self.streams[0].readexactly(size))
+
+    def hang_up(self):
+        if self.streams:
+            self.streams[1].close()
+        self.streams = None
+
+
+def request(texts):
+    return json.dumps({"q": texts, "target": "de"})
+
+
+async def steady(port, expected, clients, count):
+    sentences, latencies, wrong = itertools.islice(itertools.cycle(expected), count), [], []
+
+    async def work(client):
+        for sentence in sentences:
+            start = time.perf_counter()
+            _, answer = await client.ask(request(sentence))
+            latencies.append(time.perf_counter() - start)
+            wrong.append(answer.get("translatedText") != expected[sentence])
+        client.hang_up()
+
+    start = time.perf_counter()
+    await asyncio.gather(*(work(Client(port)) for _ in range(clients)))
+    return count / (time.perf_counter() - start), np.percentile(latencies, [50, 99]) * 1000, sum(wrong)
+
+
+async def overload(port, expected, minutes, server):
+    """Twice as many clients as the queue holds. Some hang up, and some send what is bad or too large."""
+    counts, sentences, end = collections.Counter(), list(expected), time.monotonic() + 60 * minutes
+
+    async def work(client, draw):
+        while time.monotonic() < end:
+            texts, kind = draw.sample(sentences, draw.choice([1, 1, 1, 8])), draw.random()
+            if kind < 0.1:
+                await client.send(request(texts))
+                await asyncio.sleep(draw.random())
+                client.hang_up()
+                counts["hung up"] += 1
+                continue
+            body, right = ("{", 400) if kind < 0.12 else (request("a" * 30_000), 413) if kind < 0.14 else (None, 200)
+            try:
+                status, answer = await asyncio.wait_for(client.ask(body or request(texts)), 120)
+            except (OSError, EOFError):
+                counts["LOST"] += 1
+                client.hang_up()
+                continue
+            is_right = status == right and (status != 200 or answer["translatedText"] == [*map(expected.get, texts)])
+            counts[f"status {status}" if is_right or status == 429 else "WRONG"] += 1
+            await asyncio.sleep(status == 429)
+        client.hang_up()
+
+    async def watch():
+        for minute in range(1, minutes + 1):
+            await asyncio.sleep(60)
+            print(f"minute {minute}: {psutil.Process(server.pid).memory_info().rss / 1e9:.3f} GB", flush=True)
+
+    await asyncio.gather(watch(), *(work(Client(port), random.Random(seed)) for seed in range(2 * MOST_REQUESTS)))
+    print_table(("Outcome", "Requests"), sorted(({"LOST": 0, "WRONG": 0} | counts).items()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("source", type=Path)
+    parser.add_argument("--source-prefix")
+    parser.add_argument("--beam-size", type=int, default=4)
+    parser.add_argument("--sentences", type=int, default=1000)
+    parser.add_argument("--singles", type=int, default=100, help="requests of the client that is alone")
+    parser.add_argument("--minutes", type=int, default=0, help="of overload")
+    given = parser.parse_args()
+    print_machine()
+    sentences = list(dict.fromkeys(read_lines(given.source)))[: given.sentences]
+    expected, file_speed = in_own_process(on_a_file, given, sentences)
+    flags = f"--port 0 --beam-size {given.beam_size} --max-source-tokens 64 --max-requests {MOST_REQUESTS}".split()
+    flags += ["--source-prefix", given.source_prefix] if given.source_prefix else []
+    command = [sys.executable, "-m", "transformer_jax", "serve", given.model, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = int(next(line for line in server.stderr if line.startswith("Serving on")).rpartition(":")[2])
+            rows = [("a file", f"{file_speed:.1f}", "100%", "", "", "")]
+            for clients, count in ((1, given.singles), (32, len(sentences))):
+                speed, latencies, wrong = asyncio.run(steady(port, expected, clients, count))
+                rows.append((clients, f"{speed:.1f}", f"{speed / file_speed:.0%}", *map(round, latencies), wrong))
+            print_table(
+                ("Clients", "Sentences a second", "Of a file's", "Median, ms", "99th percentile", "Wrong"), rows
+            )
+            if given.minutes:
+                asyncio.run(overload(port, expected, given.minutes, server))
+        finally:
+            server.terminate()
+        print(f"The server ended with status {server.wait()}, and logged {server.stderr.read()!r}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Translators behind HTTP, as LibreTranslate speaks it."""
