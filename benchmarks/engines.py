@@ -3,6 +3,7 @@
 On a GPU, each runs in 16 bits. With a `length`, every output has that many tokens, which random weights need.
 """
 
+import functools
 import os
 import warnings
 from pathlib import Path
@@ -21,12 +22,24 @@ def export(model, folder, formats):
 
 
 def ours(model, folder, prefix, length=None):
+    import jax
+
     import transformer_jax as tj
 
     warnings.simplefilter("ignore")
     translator = tj.Translator.load(model, source_prefix=prefix)
     fixed = {"min_length": length, "max_length": length} if length else {}
-    return lambda sentences, beams, batch: translator.translate(sentences, beam_size=beams, batch_size=batch, **fixed)
+
+    @functools.cache
+    def warm_up(beams):
+        translator.warm_up(beam_size=beams, **{"max_source_tokens": 112, "max_length": 128} | fixed)
+
+    def translate(sentences, beams, batch):
+        if jax.default_backend() == "cpu":  # A GPU's check has no time for shapes that it will not need.
+            warm_up(beams)
+        return translator.translate(sentences, beam_size=beams, batch_size=batch, **fixed)
+
+    return translate
 
 
 def ctranslate2(model, folder, prefix, length=None, compute_type=None, workers=1):

@@ -22,10 +22,10 @@ def random_sources(lengths):
     return [random.randint(3, 19, length).tolist() for length in lengths]
 
 
-def slot_search(model, variables, requests, batch_size, steady=False, lanes=1, **options):
+def slot_search(model, variables, requests, batch_size, steady=False, lanes=1, fine=False, **options):
     program = Program((model,), tj.DecodingOptions(**options), EOS, None)
     with mock.patch.object(engine, "_slots_and_lanes", lambda *_: (batch_size, lanes)):
-        decoder = engine.Engine(program, (variables,), np.zeros(23, bool), None, steady)
+        decoder = engine.Engine(program, (variables,), np.zeros(23, bool), None, steady, fine)
     found = {request.index: hypotheses for request, hypotheses in decoder.run(requests)}
     return [found[index].tokens[0, : found[index].lengths[0]].tolist() for index in range(len(requests))]
 
@@ -54,8 +54,8 @@ def test_refilled_slots_give_what_the_plain_search_does(variant, beam_size):
         assert slot_search(model, variables, requests, 3, lanes=lanes, beam_size=beam_size) == expected
 
 
-@pytest.mark.parametrize("steady", [False, True])
-def test_growing_shrinking_and_restarting_change_nothing(steady):
+@pytest.mark.parametrize(("steady", "fine"), [(False, False), (True, False), (False, True)])
+def test_growing_shrinking_and_restarting_change_nothing(steady, fine):
     model, variables = random_model(max_len=300, num_decoder_layers=1)
     variables["params"]["output"]["bias"][EOS] = -20
     sources, caps = random_sources([20, 19, 18, 17, 5, 4, 3, 2]), [140, 135, 40, 131, 3, 20, 70, 9]
@@ -66,7 +66,7 @@ def test_growing_shrinking_and_restarting_change_nothing(steady):
         tokens[:cap]
         for tokens, cap in zip(plain_search(model, variables, sources, 140, beam_size=1), caps, strict=True)
     ]
-    assert slot_search(model, variables, requests, 4, steady, beam_size=1) == expected
+    assert slot_search(model, variables, requests, 4, steady, fine=fine, beam_size=1) == expected
 
 
 def test_required_terms_appear_and_leave_other_sentences_alone():

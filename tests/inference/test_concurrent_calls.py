@@ -23,7 +23,7 @@ def nothing_compiles(caplog):
             yield
     finally:
         jax.config.update("jax_log_compiles", False)
-    assert not [text[:80] for text in caplog.messages if text.startswith("Compiling")]
+    assert not [text[:200] for text in caplog.messages if text.startswith("Compiling")]
 
 
 @pytest.fixture

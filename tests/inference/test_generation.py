@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -42,6 +44,23 @@ def test_prompts_of_several_lengths_go_on_as_the_full_pass_says(kind, options, t
         rows = [[*ids, int(own[len(ids) - 1].argmax())] for ids, own in zip(rows, logits, strict=True)]
     found = tj.generate(model, variables, tokenizer, PROMPTS, max_length=4, min_length=4, beam_size=1)
     assert [prompt + text for prompt, text in zip(PROMPTS, found, strict=True)] == [*map(tokenizer.decode, rows)]
+
+
+def test_beams_over_a_growing_cache_give_what_the_plain_search_does(tokenizer):
+    model, variables, _ = language_model(tokenizer, num_decoder_layers=1, max_len=100, **VARIANTS["rotary"])
+    prompts, options = [*PROMPTS, "The dog sees a cat. " * 4], {"max_length": 50, "min_length": 50, "beam_size": 3}
+    rows = [[tokenizer.start_id, *ids] for ids in tokenizer.encode_plain(prompts)]
+    ids, is_real = pad(rows, 0)
+
+    @jax.jit
+    def search(variables):
+        cache = model.apply(variables, ids, is_real.sum(axis=1) - 1, 100, method="prefill")
+        step, last = functools.partial(model.apply, variables, method="decode_step"), np.array([r[-1] for r in rows])
+        return tj.beam_search(step, cache, last, eos_id=tokenizer.eos_id, banned_ids=tokenizer.unused_ids, **options)
+
+    expected = [tokenizer.decode(own[0].tolist()) for own in search(variables).tokens]
+    found = tj.generate(model, variables, tokenizer, prompts, batch_size=2, **options)
+    assert [text.strip() for text in found] == expected
 
 
 def test_the_command_writes_a_line_for_each_prompt_whatever_the_batch_size(tokenizer, tmp_path, command):

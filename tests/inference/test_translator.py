@@ -128,8 +128,8 @@ def test_whatever_a_model_prefers_its_output_is_one_valid_line_of_real_tokens(to
 def test_a_tokenizer_larger_than_the_model_and_a_model_of_nans_are_refused(tokenizer):
     with pytest.raises(tj.InputError, match="400 ids"):
         tj.Translator(*random_model(), tokenizer)
-    broken = biased(tokenizer, 5)
-    broken._variables = jax.tree.map(lambda weight: weight * np.nan, broken._variables)
+    model, variables = random_model(src_vocab_size=tokenizer.vocab_size, tgt_vocab_size=tokenizer.vocab_size)
+    broken = tj.Translator(model, jax.tree.map(lambda weight: weight * np.nan, variables), tokenizer)
     with pytest.raises(tj.InputError, match="NaN"):
         broken.translate(["A dog."], max_length=6)
 

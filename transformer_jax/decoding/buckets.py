@@ -3,12 +3,15 @@
 import dataclasses
 import itertools
 
+from transformer_jax.data.batching.packing import round_up
 from transformer_jax.decoding.request import Request
 
 Shape = tuple[int, int]  # How many rows or slots, and how long each is.
 
 SHORTEST = 32
-_ENCODER_ROW = 128
+LENGTH_MULTIPLE = 16
+_USUAL_LENGTH = 64
+_ENCODER_ROW = 64
 # All slots are used up to this length; beyond it, fewer are, so that the cache's size stays the same.
 _FULL_LENGTH = 128
 
@@ -26,12 +29,14 @@ class Buckets:
         has_encoder: If so, sources are packed. If not, they are prompts, which share the output's cache.
         steady: Size the slots for the caps. It is slower, but the shapes then depend on the sources alone, so
             new weights never cause a new compilation.
+        fine: Take more shapes, which fit the work better. That repays their compiling only over many sentences.
     """
 
     slots: int
     beams: int
     has_encoder: bool = True
     steady: bool = False
+    fine: bool = False
 
     def room(self, request: Request, step: int = 0) -> int:
         """How long a slot the request needs now."""
@@ -43,30 +48,35 @@ class Buckets:
     def for_slots(self, room: int, sentences: int, now: Shape | None = None) -> Shape:
         """With few sentences, the weights set a step's cost, so one length serves more."""
         length = bucket(room)
-        most = max(1, self.slots * _FULL_LENGTH // max(length, _FULL_LENGTH))
-        if sentences == 1 and (now is None or now[0] == 1):
-            return 1, max(length, 2 * SHORTEST)
-        if sentences <= most // 4:
-            return most // 4, max(length, 2 * SHORTEST)
-        # The shortest slots are a little faster, which repays their compiling only over many sentences.
-        return most, length if sentences > 4 * most or now == (most, length) else max(length, 2 * SHORTEST)
+        most, usual = max(1, self.slots * _FULL_LENGTH // max(length, _FULL_LENGTH)), max(length, _USUAL_LENGTH)
+        if sentences == 1 and (self.fine or now is None or now[0] == 1):
+            return 1, usual
+        is_fine = self.fine and length <= _USUAL_LENGTH
+        count = min(
+            most // part for part in ((1, 2, 4, 8) if is_fine else (1, 4)) if part == 1 or most // part >= sentences
+        )
+        if is_fine and 2 * count + 1 >= most:
+            return count, max(SHORTEST, round_up(room, LENGTH_MULTIPLE))
+        return count, length if sentences > 4 * most or now == (count, length) else usual
 
     @property
     def source_tokens(self) -> int:
         """How many are encoded at once, at most, unless one source is longer."""
-        return bucket(max(_ENCODER_ROW, 4 * self.slots * self.beams))
+        return bucket(max(_ENCODER_ROW, 4 * self.slots * max(2, self.beams)))
 
     def for_sources(self, longest: int, tokens: int) -> Shape:
         """The rows for the next sources, when `tokens` of them wait."""
         size = self.source_tokens
-        while size // 4 >= tokens and size > SHORTEST:
-            size = max(SHORTEST, size // 4)
+        factor = 2 if self.fine else 4
+        while size // factor >= tokens and size > SHORTEST:
+            size = max(SHORTEST, size // factor)
         length = max(bucket(longest), min(size, _ENCODER_ROW) if self.has_encoder else 0)
         return max(1, size // length), length
 
     def all_for_slots(self, most_room: int) -> list[Shape]:
         counts = (*range(1, self.slots + 1), 5 * self.slots)
-        return sorted({self.for_slots(*both) for both in itertools.product(up_to(most_room), counts)})
+        rooms = [*up_to(most_room), *range(SHORTEST, _USUAL_LENGTH, LENGTH_MULTIPLE)]
+        return sorted({self.for_slots(*both) for both in itertools.product(rooms, counts)})
 
     def all_for_sources(self, longest: int) -> list[Shape]:
         both = itertools.product(up_to(longest), up_to(self.source_tokens))

@@ -22,7 +22,8 @@ Result = tuple[Request, Hypotheses]
 # How many hypotheses a step should have so that its products run near the device's full rate.
 _ACCELERATOR_ROWS = 2048
 _CPU_ROWS = 128
-_MOST_CPU_SENTENCES = 64
+_FEWEST_CPU_ROWS = 32  # Enough for greedy search in a wide model, whose cache is large.
+_WIDTH_FOR_ALL_ROWS = 128
 _CPU_LANES = 2
 _SECONDS_BETWEEN_LOOKS = 0.05  # At whether the caller has cancelled.
 
@@ -39,15 +40,21 @@ class Engine:
     Args:
         banned: True for each id that must not be chosen.
         batch_size: The most sentences in progress at once.
-        steady: As in `Buckets`.
+        steady, fine: As in `Buckets`.
     """
 
     def __init__(
-        self, program: Program, variables: tuple, banned: np.ndarray, batch_size: int | None, steady: bool = False
+        self,
+        program: Program,
+        variables: tuple,
+        banned: np.ndarray,
+        batch_size: int | None,
+        steady: bool = False,
+        fine: bool = False,
     ) -> None:
         self._program, self._variables, self._banned = program, variables, banned
         slots, self._lanes = _slots_and_lanes(program, batch_size)
-        self._buckets = Buckets(slots, program.options.width, program.has_encoder, steady)
+        self._buckets = Buckets(slots, program.options.width, program.has_encoder, steady, fine and not steady)
 
     def run(self, requests: Sequence[Request], cancel: threading.Event | None = None) -> Generator[Result, None, None]:
         """Yields each request with its hypotheses, as NumPy arrays, in the order in which they finish.
@@ -66,7 +73,6 @@ class Engine:
                     yield call.next_result(cancel)
             except BaseException:
                 call.is_cancelled = True
-                lanes.drop_cancelled()
                 raise
 
     def warm_up(self, largest: Request) -> None:
@@ -79,7 +85,7 @@ class Engine:
         return Scheduler(self._program, self._variables, self._banned, self._buckets, terms)
 
     def _shared_lanes(self, terms: tuple[int, int]) -> "_Lanes":
-        key = (self._program, id(self._variables), id(self._banned), self._buckets, self._lanes, terms)
+        key = (self._program, *map(id, (*self._variables, self._banned)), self._buckets, self._lanes, terms)
         with _LOCK:
             lanes = _IN_USE.get(key) or _Lanes(lambda: self._scheduler(terms), self._lanes, self._buckets.slots // 4)
             _IN_USE[key] = lanes
@@ -133,40 +139,30 @@ class _Lanes:
                     threading.Thread(target=self._work, args=(lane,), name="decoding").start()
                 inbox.append(share)
 
-    def drop_cancelled(self) -> None:
-        """An empty delivery makes each lane look."""
-        with self._lock:
-            for inbox in self._inboxes:
-                if inbox is not None:
-                    inbox.append([])
-
     def _work(self, lane: int) -> None:
         scheduler, calls = self._new_scheduler(), weakref.WeakSet[_Call]()
         results: list[tuple[_Call, Result | BaseException]] = []
         while True:
             with self._lock:
-                deliveries = self._inboxes[lane] or []
-                self._loads[lane] = load = len(scheduler) + sum(map(len, deliveries))
+                new = self._inboxes[lane] or []
+                self._loads[lane] = load = len(scheduler) + sum(map(len, new))
                 self._inboxes[lane] = [] if load else None
             for call, result in results:  # Only now, so that a caller's next call finds the lane as it is.
                 call.results.put(result)
             if not load:
                 return
-            calls.update(jobs[0].call for jobs in deliveries if jobs)
+            calls.update(jobs[0].call for jobs in new)
             try:
-                results = [(job.call, (job.request, found)) for job, found in _advance(scheduler, deliveries)]
+                for jobs in new:
+                    scheduler.add(jobs)
+                if cancelled := [call for call in calls if call.is_cancelled]:
+                    scheduler.drop_cancelled()
+                    calls.difference_update(cancelled)
+                with _turn_on(scheduler.program):
+                    results = [(job.call, (job.request, found)) for job, found in scheduler.advance()]
             except BaseException as error:
                 results, scheduler = [(call, error) for call in calls], self._new_scheduler()
                 calls.clear()
-
-
-def _advance(scheduler: Scheduler, deliveries: list[list[Job]]) -> list[tuple[Job, Hypotheses]]:
-    for jobs in deliveries:
-        scheduler.add(jobs)
-    if [] in deliveries:
-        scheduler.drop_cancelled()
-    with _turn_on(scheduler.program):
-        return scheduler.advance() if len(scheduler) else []
 
 
 def _turn_on(program: Program) -> contextlib.AbstractContextManager:
@@ -177,7 +173,8 @@ def _slots_and_lanes(program: Program, batch_size: int | None) -> tuple[int, int
     """How many sentences a lane works on at once, and how many lanes there are."""
     if jax.default_backend() != "cpu":
         return batch_size or max(1, _ACCELERATOR_ROWS // program.options.width), 1
-    slots = min(_CPU_ROWS // program.options.width, _MOST_CPU_SENTENCES)
+    most = max(_FEWEST_CPU_ROWS, _CPU_ROWS * _WIDTH_FOR_ALL_ROWS // program.models[0].config.d_model)
+    slots = min(_CPU_ROWS // program.options.width, most)
     if program.mesh or not slots or (batch_size and batch_size <= slots):
         return batch_size or max(1, slots), 1
     return batch_size // _CPU_LANES if batch_size else slots, _CPU_LANES

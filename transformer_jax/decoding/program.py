@@ -12,6 +12,7 @@ from jaxtyping import Array
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.ops.products import true_precision
+from transformer_jax.ops.transposed_kernels import as_usual
 from transformer_jax.runtime import sharding
 
 
@@ -58,8 +59,12 @@ class Program:
         """`method` of each model. Each of `arguments` has a value for each model."""
         results = []
         for model, own, *values in zip(self.models, variables, *arguments, strict=True):
-            with jax.default_matmul_precision(self.matmul_precision), true_precision(model.dtype):
-                results.append(model.apply(own, *values, method=method, **options))
+            with (
+                jax.default_matmul_precision(self.matmul_precision),
+                true_precision(model.dtype),
+                as_usual(own) as usual,
+            ):
+                results.append(model.apply(usual, *values, method=method, **options))
         return results
 
 

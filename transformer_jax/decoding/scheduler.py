@@ -68,6 +68,8 @@ class Scheduler:
 
     def advance(self) -> list[tuple[Job, Hypotheses]]:
         """Fills the free slots and takes a few steps. Returns the jobs that have finished."""
+        if not len(self):
+            return []
         self._refill()
         self._decode()
         search, results = self.slots.search, []
@@ -86,13 +88,17 @@ class Scheduler:
         """Runs every program once, on nothing."""
         by_size = {}
         for shape in self.buckets.all_for_sources(longest_source):
-            by_size[self._run_encoder(*np.zeros((2, *shape), np.int32))] = self.sources
-        for shape in self.buckets.all_for_slots(most_room):
-            self._resize(shape, [])
+            self._run_encoder(*np.zeros((2, *shape), np.int32))
+            by_size[len(jax.tree.leaves(self.sources)[0])] = self.sources
+        smallest, *_ = shapes = self.buckets.all_for_slots(most_room)
+        self._resize(smallest, [])
+        for shape in shapes:
+            self._resize(shape, [0])
             for self.sources in by_size.values():
                 self._admit([])
             self._decode()
-            self._resize(shape, [0])
+            self._resize(smallest, [0])
+            jax.block_until_ready(self.slots)
         self._free_memory()
 
     def _decode(self) -> None:
@@ -141,10 +147,9 @@ class Scheduler:
                 used = place.stop if self.buckets.has_encoder else length
         self._run_encoder(ids, segments)
 
-    def _run_encoder(self, ids: np.ndarray, segments: np.ndarray) -> int:
+    def _run_encoder(self, ids: np.ndarray, segments: np.ndarray) -> None:
         tokens = max(ids.size, self.buckets.source_tokens)
         self.sources = slot_steps.encode(self.program, self.variables, ids, segments, tokens)
-        return tokens
 
     def _take_waiting(self, most_tokens: int) -> Job | None:
         for index, job in enumerate(itertools.islice(self.waiting, _LOOK_AHEAD)):
@@ -171,6 +176,7 @@ class Scheduler:
     def _resize(self, shape: Shape, kept: list[int], used: int = 1) -> None:
         layout, spare = Layout.of(self.sources, self.terms_shape), shape[0] - len(kept)
         used, rows = min(used, self.shape[1] if self.shape else 0), self._group(self.buckets.slots)
-        self.slots = slot_steps.resize(self.program, layout, self.slots, kept, used, shape, rows)
+        new = slot_steps.empty_slots(self.program, layout, shape, jax.tree.leaves(self.variables)[0])
+        self.slots = slot_steps.move(self.program, layout, self.slots, new, kept, used, rows)
         self.held = [self.held[slot] for slot in kept] + [None] * spare
         self.steps, self.shape = [self.steps[slot] for slot in kept] + [0] * spare, shape

@@ -1,4 +1,4 @@
-"""The engine's compiled programs: encode, admit, decode and resize. Each is compiled for one shape of slots."""
+"""The engine's compiled programs: encode, admit, decode and move. Each is compiled for one shape of slots."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer_jax.decoding.buckets import SHORTEST, Shape
+from transformer_jax.decoding.buckets import LENGTH_MULTIPLE, Shape
 from transformer_jax.decoding.program import Program, mean_probability
 from transformer_jax.decoding.request import constraints_of
 from transformer_jax.decoding.search import advance
@@ -61,7 +61,9 @@ def encode(program: Program, variables: tuple, ids: Array, segments: Array, toke
     return sharding.split_rows(sources, program.mesh)
 
 
-def _empty_slots(program: Program, layout: Layout, shape: Shape) -> Slots:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), keep_unused=True)
+def empty_slots(program: Program, layout: Layout, shape: Shape, beside: Any = None) -> Slots:
+    """They are placed as the array `beside` is. Placed otherwise than later ones, they would be compiled for again."""
     (count, length), beams = shape, program.options.width
 
     def zeros(layers: tuple, entries: int) -> tuple[KeyValues, ...]:
@@ -80,9 +82,6 @@ def _empty_slots(program: Program, layout: Layout, shape: Shape) -> Slots:
     constraints = jax.tree.map(jnp.asarray, constraints_of([], count, length, layout.terms_shape))
     search = initial_state(constraints, beams, program.options.samples)._replace(done=jnp.ones(count, bool))
     return _placed(program, Slots(search, constraints, jnp.zeros(count, jnp.int32), caches))
-
-
-empty_slots = jax.jit(_empty_slots, static_argnums=(0, 1, 2))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -127,7 +126,7 @@ def decode(
     """Takes a few steps, until sentences have finished or one has filled its cache. Slots that are not `held` end."""
     variables, constraints = sharding.gathered(variables, program.mesh), slots.constraints
     # Among many slots, a few may stand idle, so that the host is needed less often.
-    until_busy = jnp.maximum(0, held.sum() - 1 - len(held) // 16)
+    until_busy = jnp.maximum(0, held.sum() - 1 - len(held) // 12)
 
     def goes_on(carry: tuple) -> Array:
         steps, search, _ = carry
@@ -152,16 +151,13 @@ def decode(
     return _placed(program, slots._replace(search=search, caches=caches))
 
 
-def resize(
-    program: Program, layout: Layout, slots: Slots, kept: list[int], used: int, shape: Shape, rows: int
-) -> Slots:
-    """Moves the first `used` positions of the slots `kept` to the first of new slots, in tiles of `rows` slots."""
-    new = empty_slots(program, layout, shape)
+def move(program: Program, layout: Layout, slots: Slots, new: Slots, kept: list[int], used: int, rows: int) -> Slots:
+    """Copies `used` positions of the slots `kept` to the first of the `new` ones, in tiles of `rows` slots."""
     for first in range(0, len(kept), rows):
-        old_rows, new_rows = np.zeros(rows, np.int32), np.full(rows, shape[0], np.int32)
+        old_rows, new_rows = np.zeros(rows, np.int32), np.full(rows, len(new.search.done), np.int32)
         part = kept[first : first + rows]
         old_rows[: len(part)], new_rows[: len(part)] = part, range(first, first + len(part))
-        for start in np.arange(0, used, SHORTEST, dtype=np.int32):
+        for start in np.arange(0, used, LENGTH_MULTIPLE, dtype=np.int32):
             new = _put_tile(program, new, _take_tile(program, layout, slots, old_rows, start), new_rows, start)
     return new
 
@@ -174,7 +170,7 @@ def _take_tile(program: Program, layout: Layout, slots: Slots, rows: Array, star
 
         return jax.vmap(of_row)(rows)
 
-    like = empty_slots.eval_shape(program, layout, (len(rows), SHORTEST))
+    like = empty_slots.eval_shape(program, layout, (len(rows), LENGTH_MULTIPLE))
     return _placed(program, jax.tree.map(take, slots, like))
 
 
@@ -191,7 +187,7 @@ def _put_tile(program: Program, slots: Slots, tile: Slots, rows: Array, start: A
 def _corner(whole: Array, tile: Any, start: Array) -> list[Array]:
     """Where a tile begins within a slot. Only the axis that runs along the positions is shorter in a tile."""
     sizes = zip(whole.shape[1:], tile.shape[1:], strict=True)
-    return [start * (0 if size == own else own // SHORTEST) for size, own in sizes]
+    return [start * (0 if size == own else own // LENGTH_MULTIPLE) for size, own in sizes]
 
 
 def _placed(program: Program, slots: Slots) -> Slots:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 _BLOCK = 64
+_WIDTHS = range(_BLOCK // 2, 2 * _BLOCK + 1)
 
 
 def top_k(scores: Float[Array, "*batch n"], k: int) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
@@ -12,12 +13,14 @@ def top_k(scores: Float[Array, "*batch n"], k: int) -> tuple[Float[Array, "*batc
     *batch, size = scores.shape
     if size <= 2 * k * _BLOCK:
         return _partial_sort(scores, k)
-    if size % _BLOCK:
-        scores = jnp.pad(scores, [(0, 0)] * len(batch) + [(0, -size % _BLOCK)], constant_values=-jnp.inf)
-    blocks = scores.reshape(*batch, -1, _BLOCK)
+    # Padding copies all scores, so a width that divides their number is taken if there is one.
+    width = min(_WIDTHS, key=lambda width: (size % width != 0, abs(width - _BLOCK)))
+    if size % width:
+        scores = jnp.pad(scores, [(0, 0)] * len(batch) + [(0, -size % width)], constant_values=-jnp.inf)
+    blocks = scores.reshape(*batch, -1, width)
     _, best_blocks = _partial_sort(blocks.max(axis=-1), k)
     values, places = _partial_sort(jnp.take_along_axis(blocks, best_blocks[..., None], axis=-2).reshape(*batch, -1), k)
-    return values, jnp.take_along_axis(best_blocks, places // _BLOCK, axis=-1) * _BLOCK + places % _BLOCK
+    return values, jnp.take_along_axis(best_blocks, places // width, axis=-1) * width + places % width
 
 
 def _partial_sort(scores: Array, k: int) -> tuple[Array, Array]:

@@ -17,14 +17,13 @@ from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.decoding.program import Program
 from transformer_jax.decoding.request import Request
 from transformer_jax.decoding.state import Sampling
+from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.inference.probes import require_cached_decoding
 from transformer_jax.inference.requests import banned_ids
 from transformer_jax.inference.text_checks import check_input, check_output, check_special_tokens_to_keep
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
-from transformer_jax.ops.scanned_weights import unstack_layers
-from transformer_jax.runtime.precision import rounded_weights
 
 MAX_LENGTH = 50
 _BATCH_SIZE = 32
@@ -84,8 +83,8 @@ class Generator:
         if options.mbr:
             raise InputError("mbr compares texts, so it needs a Translator")
         require_cached_decoding(model, variables)
-        self._model: Any = model.clone(attention_backend="plain", remat=False, scan_layers=False)
-        weights = ({"params": unstack_layers(rounded_weights(self._model, variables["params"]))},)
+        decoding = DecodingWeights(model, variables)
+        self._model, weights = decoding.model, (decoding.variables,)
         self._tokenizer, self._options, self._max_length = tokenizer, options, options.max_length or MAX_LENGTH
         program = Program.of((self._model,), weights, options, tokenizer.eos_id)
         self._engine = Engine(program, weights, banned_ids(tokenizer, config.tgt_vocab_size), batch_size or _BATCH_SIZE)

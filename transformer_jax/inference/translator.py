@@ -21,6 +21,7 @@ from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.decoding.program import Program
 from transformer_jax.decoding.request import Request
+from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.inference.alignment import Aligner
@@ -42,8 +43,9 @@ from transformer_jax.inference.text_checks import (
 from transformer_jax.inference.translation import Translation
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
-from transformer_jax.ops.scanned_weights import unstack_layers
-from transformer_jax.runtime.precision import Precision, rounded_weights, with_precision
+from transformer_jax.runtime.precision import Precision, with_precision
+
+_MANY_SENTENCES = 2048
 
 
 class Translator:
@@ -57,6 +59,7 @@ class Translator:
     """
 
     _steady = False
+    _is_warm = False
 
     def __init__(
         self,
@@ -75,11 +78,8 @@ class Translator:
         check_tokenizer(model, tokenizer)
         self.tokenizer, self.options = tokenizer, options or defaults_of(tokenizer)
         require_cached_decoding(model, variables)
-        # Each layer's cache is written in place, which a scan could not do.
-        model = model.clone(attention_backend="plain", remat=False, scan_layers=False)
-        self._models: tuple[Transformer, ...] = (model,)
+        self._members: tuple[DecodingWeights, ...] = (DecodingWeights(model, variables),)
         self._banned = banned_ids(tokenizer, model.config.tgt_vocab_size)
-        self._variables: tuple[dict, ...] = ({"params": unstack_layers(rounded_weights(model, variables["params"]))},)
 
     @classmethod
     def load(
@@ -119,8 +119,7 @@ class Translator:
                     f"an ensemble needs one vocabulary, but the tokenizers of models 1 and {number} differ"
                 )
         joined = copy.copy(first)
-        joined._models = sum((member._models for member in members), ())
-        joined._variables = sum((member._variables for member in members), ())
+        joined._members = sum((member._members for member in members), ())
         return joined
 
     def translate(self, sentences: Iterable[str], **options: Any) -> list[str]:
@@ -189,7 +188,7 @@ class Translator:
         if not isinstance(cancel, threading.Event | None):
             raise InputError(f"cancel must be a threading.Event, not {cancel!r:.40}")
         terms = Glossary(() if glossary is None else glossary, self.tokenizer, settings, keep)
-        engine = self._engine(settings, batch_size)
+        engine = self._engine(settings, batch_size, len(sentences))
         search = SentenceSearch(engine, self.tokenizer, settings, self.max_len, terms, keep, cancel)
         documents = DocumentSearch(search, self._aligner(settings), split_sentences, protect, format, alignments)
         results, pairs = documents(sentences, tokenizers, lines, starts)
@@ -239,6 +238,7 @@ class Translator:
         aligner = self._aligner(settings)
         longest = Request(0, [0] * aligner.max_source_tokens, 0, 0, self.tokenizer.forced_ids)
         [largest] = with_terms(longest, [[]], settings, self.max_len, 1)
+        self._is_warm = True
         self._engine(settings, batch_size).warm_up(largest)
         if as_switch(alignments, "alignments"):
             rows = [[0] * min(size, self.max_len) for size in up_to(max(len(largest.source), largest.max_length))]
@@ -253,13 +253,22 @@ class Translator:
     def max_len(self) -> int:
         return min(model.config.max_len for model in self._models)
 
+    @property
+    def _models(self) -> tuple[Transformer, ...]:
+        return tuple(member.model for member in self._members)
+
+    @property
+    def _variables(self) -> tuple[dict, ...]:
+        return tuple(member.variables for member in self._members)
+
     def _program(self, options: DecodingOptions) -> Program:
         return Program.of(self._models, self._variables, options, self.tokenizer.eos_id)
 
-    def _engine(self, options: DecodingOptions, batch_size: int | None) -> Engine:
+    def _engine(self, options: DecodingOptions, batch_size: int | None, sentences: int = 0) -> Engine:
         if batch_size is not None:
             batch_size = as_whole_number(batch_size, "batch_size", least=1)
-        return Engine(self._program(options), self._variables, self._banned, batch_size, self._steady)
+        fine = self._is_warm or (sentences >= _MANY_SENTENCES and jax.default_backend() == "cpu")
+        return Engine(self._program(options), self._variables, self._banned, batch_size, self._steady, fine)
 
     def _aligner(self, options: DecodingOptions) -> Aligner:
         return Aligner(self._program(DecodingOptions()), self._variables, min(options.max_source_tokens, self.max_len))

@@ -1,0 +1,21 @@
+import jax
+import numpy as np
+import pytest
+
+from tests.models import random_vectors
+from transformer_jax.ops.linear import Linear
+from transformer_jax.ops.transposed_kernels import as_usual, transpose_kernels
+
+
+@pytest.mark.parametrize("rows", [1, 20, 40])
+def test_a_transposed_kernel_gives_the_same_product_and_is_never_transposed_again(rows):
+    x, kernel, bias = random_vectors(rows, 96), random_vectors(96, 50, seed=1), random_vectors(50)
+    transpose_kernels(variables := jax.device_put({"params": {"kernel": kernel, "bias": bias}}))
+
+    @jax.jit
+    def apply(variables, x):
+        with as_usual(variables) as usual:
+            return Linear(50).apply(usual, x)
+
+    np.testing.assert_allclose(apply(variables, x), x.astype(float) @ kernel + bias, atol=1e-4)
+    assert "f32[96,50]" not in apply.lower(variables, x).compile().as_text()
