@@ -7,6 +7,7 @@ encoder. The cache is as long as the sentences in progress need, not as long as 
 import collections
 import dataclasses
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -92,7 +93,7 @@ class Scheduler:
             by_size[len(jax.tree.leaves(self.sources)[0])] = self.sources
         smallest, *_ = shapes = self.buckets.all_for_slots(most_room)
         self._resize(smallest, [])
-        for shape in shapes:
+        for shape in sorted(shapes, key=math.prod, reverse=True):  # Each then fits in the memory of the one before.
             self._resize(shape, [0])
             for self.sources in by_size.values():
                 self._admit([])
