@@ -25,9 +25,7 @@ def ours(model, folder, prefix, length=None):
     import jax
 
     import transformer_jax as tj
-    from transformer_jax.runtime.allocator import keep_freed_memory
 
-    keep_freed_memory()  # As the commands do.
     warnings.simplefilter("ignore")
     translator = tj.Translator.load(model, source_prefix=prefix)
     fixed = {"min_length": length, "max_length": length} if length else {}

@@ -81,6 +81,17 @@ def test_sentences_are_translated_singly_and_the_spacing_stays(through, text, ex
     assert through("[{}]".format, text, split_sentences=True) == expected
 
 
+@settings(max_examples=200)
+@given(st.text() | st.text("aB .?!\"'(\n\x1c\xa0\u0301\u200b😀{}%s"), st.booleans())
+def test_a_model_that_copies_gives_any_text_back_but_for_spaces(through, text, protect):
+    assert "".join(through(str, text, True, protect).split()) == "".join(text.split())
+
+
+def test_thousands_of_placeholders_come_through(through):
+    text = "a" + "{}" * 5000
+    assert through(str, text, protect=True).count("{}") == 5000
+
+
 def test_chinese_sentences_get_no_space_between_them(through):
     assert through(lambda _: "好。", "Good. Fine.\nYes.", split_sentences=True) == "好。好。\n好。"
     assert through(str, "我很好。 你呢？好。", split_sentences=True) == "我很好。 你呢？好。"

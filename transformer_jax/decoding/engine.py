@@ -22,8 +22,8 @@ Result = tuple[Request, Hypotheses]
 # How many hypotheses a step should have so that its products run near the device's full rate.
 _ACCELERATOR_ROWS = 2048
 _CPU_ROWS = 128
-_FEWEST_CPU_ROWS = 32  # Enough for greedy search in a wide model, whose cache is large.
-_WIDTH_FOR_ALL_ROWS = 128
+# A wide model's products are near that rate sooner, and its cache is large.
+_WIDE, _CPU_ROWS_IF_WIDE, _MOST_CPU_SENTENCES_IF_WIDE = 512, 64, 32
 _CPU_LANES = 2
 _SECONDS_BETWEEN_LOOKS = 0.05  # At whether the caller has cancelled.
 
@@ -173,8 +173,9 @@ def _slots_and_lanes(program: Program, batch_size: int | None) -> tuple[int, int
     """How many sentences a lane works on at once, and how many lanes there are."""
     if jax.default_backend() != "cpu":
         return batch_size or max(1, _ACCELERATOR_ROWS // program.options.width), 1
-    most = max(_FEWEST_CPU_ROWS, _CPU_ROWS * _WIDTH_FOR_ALL_ROWS // program.models[0].config.d_model)
-    slots = min(_CPU_ROWS // program.options.width, most)
+    slots = _CPU_ROWS // program.options.width
+    if program.models[0].config.d_model >= _WIDE:
+        slots = min(_CPU_ROWS_IF_WIDE // program.options.width, _MOST_CPU_SENTENCES_IF_WIDE)
     if program.mesh or not slots or (batch_size and batch_size <= slots):
         return batch_size or max(1, slots), 1
     return batch_size // _CPU_LANES if batch_size else slots, _CPU_LANES

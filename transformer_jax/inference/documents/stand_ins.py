@@ -1,6 +1,7 @@
 """A sentence on its way through the model, with stand-ins for what must be kept, and those put back."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import regex
@@ -38,28 +39,31 @@ class Attempt:
         self.stand_ins = dict(
             zip(spoken, stand_ins([words[index].text for index in spoken], plain, number), strict=True)
         )
+        self._write_text()
+
+    def _write_text(self) -> None:
         gap, follows_a_stand_in = "", False
-        for index, word in enumerate(words):
+        for index, (word, following) in enumerate(itertools.pairwise([*self.words, Word("", ".")])):
             gap, text = gap + word.gap, self.stand_ins.get(index, "" if word.is_kept else word.text)
             if text:
                 would_merge = (word.is_kept or follows_a_stand_in) and _is_one_word(self.text[-1:] + text[0])
                 self.text += (_LOOSE_SPACE.sub(" ", gap) or " " * would_merge) * bool(self.text) + text
                 gap, follows_a_stand_in = "", word.is_kept
-            elif word.is_spoken and not "".join(own.gap for own in words[index + 1 : index + 2]):
-                gap = gap * _is_one_word("".join(own.text[0] for own in words[index + 1 : index + 2]) or ".")
+            elif word.is_spoken and not following.gap and not following.text[0].isalnum():
+                gap = ""  # Punctuation closes up where a word is left out.
             self.spans.append((len(self.text) - len(text), len(self.text)))
 
     def draft(self, translation: Translation, protect: bool) -> Draft | None:
         """None unless each stand-in came through exactly once. A placeholder that the model makes up is left out."""
         text = translation.text
-        places = {find_once(stand_in, text): index for index, stand_in in self.stand_ins.items()}
-        if None in places:
+        places = {span: index for index, stand_in in self.stand_ins.items() if (span := find_once(stand_in, text))}
+        if len(places) < len(self.stand_ins):
             return None
         made_up = [found.span() for found in PLACEHOLDER.finditer(text)] if protect else []
-        if any(start < end_of and start_of < end for start, end in made_up for start_of, end_of in places):  # type: ignore[misc]
+        if any(start < end_of and start_of < end for start, end in made_up for start_of, end_of in places):
             return None
         draft, done, gap = Draft(translation, [], {}), 0, ""
-        for start, end, is_kept in spans_around(text, sorted([*places, *made_up])):  # type: ignore[type-var, list-item]
+        for start, end, is_kept in spans_around(text, sorted([*places, *made_up])):
             gap, done = gap or text[done:start], end
             if (start, end) in places:
                 draft.origins[len(draft.words)] = places[start, end]
@@ -83,7 +87,7 @@ class Attempt:
         rows = np.full((len(draft.words), size), 1 / size) if links is None else links
         found = list(zip(draft.words, rows, strict=True))
         for place, origin in draft.origins.items():
-            found[place] = self.words[origin]._replace(gap=draft.words[place].gap), np.arange(size) == origin
+            found[place] = self.words[origin]._replace(gap=draft.words[place].gap), links_to_itself(size)[origin]
         for origin, word in enumerate(self.words):
             if word.is_kept and origin not in self.stand_ins:
                 self._insert(found, origin)
@@ -91,10 +95,10 @@ class Attempt:
 
     def _insert(self, found: list[tuple[Word, np.ndarray]], origin: int) -> None:
         """At the place that has most of what came before it in the source on its left, and the rest on its right."""
-        word = self.words[origin]
+        word, own_links = self.words[origin], links_to_itself(len(self.words))[origin]
         if self._joins_a_kept_word(origin):
             place = 1 + next(index for index, (own, links) in enumerate(found) if own.is_kept and links[origin - 1])
-            found.insert(place, (word, np.arange(len(self.words)) == origin))
+            found.insert(place, (word, own_links))
             return
         is_last = origin == len(self.words) - 1
         gains = np.cumsum([0, *(links[:origin].sum() - 0.5 for _, links in found)])
@@ -105,7 +109,7 @@ class Attempt:
             is_spaced = self.words[self._after_joined(origin)].gap if self._after_joined(origin) else ""
             gap_after = following.gap or " " * bool(is_spaced and not place)
             found[place] = following._replace(gap=gap_after if word.is_spoken or is_spaced or not gap else ""), links
-        found.insert(place, (word._replace(gap=gap), np.arange(len(self.words)) == origin))
+        found.insert(place, (word._replace(gap=gap), own_links))
 
     def _after_joined(self, origin: int) -> int:
         """The next word that is not joined to this one; 0 if there is none."""
@@ -114,6 +118,11 @@ class Attempt:
     def _joins_a_kept_word(self, index: int) -> bool:
         word, before = self.words[index], self.words[index - 1]
         return bool(index and word.is_kept and not word.gap and before.is_kept and before.is_spoken)
+
+
+def links_to_itself(size: int) -> np.ndarray:
+    """The identity matrix, as a view that needs no memory for its square."""
+    return np.lib.stride_tricks.sliding_window_view(np.arange(1 - size, size) == 0, size)[::-1]
 
 
 def _is_one_word(characters: str) -> bool:

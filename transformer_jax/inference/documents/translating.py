@@ -14,7 +14,7 @@ from transformer_jax.inference.alignment import Aligner, Pair
 from transformer_jax.inference.documents.blocks import Block, Element, Word, has_letters
 from transformer_jax.inference.documents.html_reading import read_html
 from transformer_jax.inference.documents.sentences import gap_between, sentence_starts, within_limit
-from transformer_jax.inference.documents.stand_ins import LAST_ATTEMPT, Attempt, Draft
+from transformer_jax.inference.documents.stand_ins import LAST_ATTEMPT, Attempt, Draft, links_to_itself
 from transformer_jax.inference.documents.writing import Linked, as_html, escaped
 from transformer_jax.inference.sentence_search import SentenceSearch
 from transformer_jax.inference.translation import Span, Translation
@@ -22,6 +22,7 @@ from transformer_jax.inference.words import word_spans
 
 Format = Literal["text", "html"]
 
+_MOST_KEPT_WORDS = 64  # In a sentence. Putting each one back takes a look at all the others.
 _NOTHING = Translation("", [], 0.0, [])
 
 
@@ -113,6 +114,8 @@ class DocumentSearch:
 
     def _sentences(self, block: Block, tokenizer: BaseTokenizer, line: int) -> str | list[_Sentence]:
         def fits(words: list[Word]) -> bool:
+            if sum(word.is_kept for word in words) > _MOST_KEPT_WORDS:
+                return False
             size = sum(len(word.gap) + (4 if word.is_kept else len(word.text.encode())) for word in words)
             limit = self.aligner.max_source_tokens
             if not self.split_sentences or size + len(tokenizer.source_prefix.encode()) < limit // 2:
@@ -135,8 +138,7 @@ class DocumentSearch:
             if has_letters(words) or not (self._keeps_spacing or any(word.is_kept for word in words)):
                 left.append(sentence)
             else:
-                same = [(word, np.arange(len(words)) == index) for index, word in enumerate(words)]
-                sentence.outputs.append((_NOTHING, same))
+                sentence.outputs.append((_NOTHING, list(zip(words, links_to_itself(len(words)), strict=True))))
         for number in range(LAST_ATTEMPT + 1):
             tried, attempts, left = left, [Attempt(sentence.words, number) for sentence in left], []
             asked = [own.text for own in attempts], [own.tokenizer for own in tried], [own.line for own in tried]
