@@ -1,5 +1,5 @@
 # Teaches t5-small Chinese, of which its tokenizer has no character, on Tatoeba's pairs.
-# It is sized for 20 minutes on two cores.
+# It takes about 20 minutes on two cores.
 output_dir: runs/finetune-t5-zh
 
 data:

@@ -1,5 +1,5 @@
-# One model for English to and from German (`download multi30k`) and Chinese (Tatoeba's `cmn.txt`). It is sized
-# for 45 minutes on two cores.
+# One model for English to and from German (`download multi30k`) and Chinese (Tatoeba's `cmn.txt`). It takes
+# about 40 minutes on two cores.
 output_dir: runs/multilingual
 
 data:
