@@ -1,6 +1,5 @@
 """Every setting that comes in or goes out is followed, harmless, or named in a warning."""
 
-import dataclasses
 import json
 import re
 import warnings
@@ -171,7 +170,7 @@ CHANGES = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("option", [field.name for field in dataclasses.fields(tj.DecodingOptions)])
+@pytest.mark.parametrize("option", sorted(vars(tj.DecodingOptions()).keys() - {"summarizes"}))  # That changes no text.
 def test_every_decoding_default_comes_back_from_transformers_format_or_is_named(tmp_path, tokenizer, command, option):
     needs = {"seed": {"top_k": 5}, "score_forced": {"force_end": True}}.get(option, {})
     options = tj.DecodingOptions(**{"length_offset": 0, "score_forced": False, option: CHANGES[option]} | needs)

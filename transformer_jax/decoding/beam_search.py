@@ -27,6 +27,7 @@ def beam_search(
     max_length: int,
     prefix: Int[Array, "batch forced"] | None = None,
     banned_ids: Sequence[int] = (),
+    first_row: int | Int[Array, ""] = 0,
     **options: Any,
 ) -> Hypotheses:
     """The `n_best` outputs for each row, best first. It can be called under `jit`.
@@ -42,6 +43,7 @@ def beam_search(
         max_length: The most tokens in an output, the end token included.
         prefix: Tokens that each output must start with, padded with -1.
         banned_ids: Tokens that are never chosen.
+        first_row: When sampling, the rows draw as those from this one on would in a larger batch.
         **options: Fields of `DecodingOptions`, such as `beam_size`.
     """
     settings = chosen_options(DecodingOptions(), options | {"max_length": max_length}, _WITHOUT_SOURCES)
@@ -54,7 +56,7 @@ def beam_search(
         start=jnp.asarray(start_tokens),
         max_length=jnp.full(batch, max_length),
         prefix=forced if prefix is None else forced.at[:, : prefix.shape[1]].set(prefix),
-        keys=jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))),
+        keys=jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, first_row + jnp.arange(batch))),
         terms=jnp.zeros((batch, 0, 1), jnp.int32),
         candidates=jnp.full(batch, settings.candidates),
         sampling=Sampling(*(jnp.full(batch, value) for value in Sampling.of(settings))),

@@ -29,7 +29,7 @@ def project(
     # XLA's CPU back end is much faster on the gradient of a 2-D product than on that of a batched one.
     rows = x.reshape(-1, x.shape[-1])
     if jnp.dtype(dtype) == jnp.float32:
-        product = (kernel_on_the_left if gains_on_the_left(len(rows), *kernel.shape) else _product)(rows, kernel)
+        product = (kernel_on_the_left if gains_on_the_left(rows.shape[0], *kernel.shape) else _product)(rows, kernel)
         product = in_dtype(product if bias is None else product + bias, result_dtype)
     else:
         product = _rounded_product(rows, kernel, bias, dtype, result_dtype)
