@@ -29,7 +29,7 @@ class Buckets:
         has_encoder: If so, sources are packed. If not, they are prompts, which share the output's cache.
         steady: Size the slots for the caps. It is slower, but the shapes then depend on the sources alone, so
             new weights never cause a new compilation.
-        fine: Take more shapes, which fit the work better. That repays their compiling only over many sentences.
+        fine: Take more shapes, which fit the work better. That is worth it once they are compiled ahead.
     """
 
     slots: int

@@ -45,8 +45,6 @@ from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.runtime.precision import Precision, with_precision
 
-_MANY_SENTENCES = 2048
-
 
 class Translator:
     """Translates with one model or an ensemble, in the model's dtypes and where the variables lie, on a mesh too.
@@ -188,7 +186,7 @@ class Translator:
         if not isinstance(cancel, threading.Event | None):
             raise InputError(f"cancel must be a threading.Event, not {cancel!r:.40}")
         terms = Glossary(() if glossary is None else glossary, self.tokenizer, settings, keep)
-        engine = self._engine(settings, batch_size, len(sentences))
+        engine = self._engine(settings, batch_size)
         search = SentenceSearch(engine, self.tokenizer, settings, self.max_len, terms, keep, cancel)
         documents = DocumentSearch(search, self._aligner(settings), split_sentences, protect, format, alignments)
         results, pairs = documents(sentences, tokenizers, lines, starts)
@@ -264,11 +262,10 @@ class Translator:
     def _program(self, options: DecodingOptions) -> Program:
         return Program.of(self._models, self._variables, options, self.tokenizer.eos_id)
 
-    def _engine(self, options: DecodingOptions, batch_size: int | None, sentences: int = 0) -> Engine:
+    def _engine(self, options: DecodingOptions, batch_size: int | None) -> Engine:
         if batch_size is not None:
             batch_size = as_whole_number(batch_size, "batch_size", least=1)
-        fine = self._is_warm or (sentences >= _MANY_SENTENCES and jax.default_backend() == "cpu")
-        return Engine(self._program(options), self._variables, self._banned, batch_size, self._steady, fine)
+        return Engine(self._program(options), self._variables, self._banned, batch_size, self._steady, self._is_warm)
 
     def _aligner(self, options: DecodingOptions) -> Aligner:
         return Aligner(self._program(DecodingOptions()), self._variables, min(options.max_source_tokens, self.max_len))
