@@ -19,8 +19,10 @@ from transformer_jax.decoding.program import Program
 from transformer_jax.decoding.request import Request, constraints_of
 from transformer_jax.decoding.slot_steps import Layout
 from transformer_jax.decoding.state import Hypotheses
+from transformer_jax.runtime.allocator import release_freed_memory
 
 _LOOK_AHEAD = 1024
+_LARGE_CACHE = 32_000_000  # Bytes. Each thread's heap would keep the holes that such caches leave.
 
 
 @dataclasses.dataclass(eq=False)
@@ -178,6 +180,10 @@ class Scheduler:
         layout, spare = Layout.of(self.sources, self.terms_shape), shape[0] - len(kept)
         used, rows = min(used, self.shape[1] if self.shape else 0), self._group(self.buckets.slots)
         new = slot_steps.empty_slots(self.program, layout, shape, jax.tree.leaves(self.variables)[0])
+        freed = sum(array.nbytes for array in jax.tree.leaves(self.slots))
         self.slots = slot_steps.move(self.program, layout, self.slots, new, kept, used, rows)
+        if freed > _LARGE_CACHE and not self.buckets.steady and jax.default_backend() == "cpu":
+            jax.block_until_ready(self.slots)
+            release_freed_memory()
         self.held = [self.held[slot] for slot in kept] + [None] * spare
         self.steps, self.shape = [self.steps[slot] for slot in kept] + [0] * spare, shape
