@@ -58,7 +58,9 @@ def translate(
         log.warning("--n-best 0 has no effect: each line gets one hypothesis")
     lines, total = input_lines(input)
     if search.format == "html":
-        lines, total = html_documents(lines), total and sum(1 for _ in html_documents(input_lines(input)[0]))
+        lines = html_documents(lines)
+        if input and total:
+            total = sum(1 for _ in html_documents(read_lines(input)))
     with line_writer(output, input, search.prefixes, search.glossary) as write:
         shown = bool(output) or not sys.stdout.isatty()
         asked = (search, languages, n_best, output, shown, alignments)

@@ -31,7 +31,7 @@ def make_requests(
     if options.min_length > max_len:
         raise InputError(f"min_length ({options.min_length}) is more than the model's max_len ({max_len})")
     sources = encode_sources(sentences, tokenizers, min(options.max_source_tokens, max_len), lines)
-    requests, unused = [], []
+    requests, unused, sampling = [], [], Sampling.of(options)
     for index, (sentence, source, tokenizer) in enumerate(zip(sentences, sources, tokenizers, strict=True)):
         own = prefixes[index] if prefixes else []
         if not (sentence.strip() and source):
@@ -39,10 +39,8 @@ def make_requests(
             continue
         digest = hashlib.sha256(repr((options.seed, source)).encode()).digest()
         first, second = np.frombuffer(digest, "<u4")[:2]
-        request = Request(
-            index, source, tokenizer.start_id, 0, [*tokenizer.forced_ids, *own], (int(first), int(second))
-        )
-        request = dataclasses.replace(request, candidates=options.candidates, sampling=Sampling.of(options))
+        prefix, key = [*tokenizer.forced_ids, *own], (int(first), int(second))
+        request = Request(index, source, tokenizer.start_id, 0, prefix, key, (), options.candidates, sampling)
         requests += with_terms(request, [[]], options, max_len, lines[index])
     if unused:
         warnings.warn(f"{name_lines(unused)}: the prefix is not used, because the source is blank", stacklevel=3)
