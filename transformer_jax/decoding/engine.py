@@ -21,7 +21,7 @@ Result = tuple[Request, Hypotheses]
 
 # How many hypotheses a step should have so that its products run near the device's full rate.
 _ACCELERATOR_ROWS = 2048
-_CPU_ROWS = 128
+_CPU_ROWS, _MOST_CPU_SENTENCES = 128, 64
 # A wide model's products are near that rate sooner, and its cache is large.
 _WIDE, _CPU_ROWS_IF_WIDE, _MOST_CPU_SENTENCES_IF_WIDE = 512, 64, 32
 _CPU_LANES = 2
@@ -87,7 +87,7 @@ class Engine:
     def _shared_lanes(self, terms: tuple[int, int]) -> "_Lanes":
         key = (self._program, *map(id, (*self._variables, self._banned)), self._buckets, self._lanes, terms)
         with _LOCK:
-            lanes = _IN_USE.get(key) or _Lanes(lambda: self._scheduler(terms), self._lanes, self._buckets.slots // 4)
+            lanes = _IN_USE.get(key) or _Lanes(lambda: self._scheduler(terms), self._lanes, self._buckets.slots)
             _IN_USE[key] = lanes
         return lanes
 
@@ -119,18 +119,20 @@ class _Lanes:
     gets its jobs as they come in, so a call that is alone always has the same shapes, and the same rounding.
     """
 
-    def __init__(self, new_scheduler: Callable[[], Scheduler], count: int, few: int) -> None:
-        self._new_scheduler, self._few = new_scheduler, few
+    def __init__(self, new_scheduler: Callable[[], Scheduler], count: int, slots: int) -> None:
+        self._new_scheduler, self._slots = new_scheduler, slots
         self._lock = threading.Lock()
         self._inboxes: list[list[list[Job]] | None] = [None] * count  # None while a lane has no thread.
         self._loads = [0] * count
 
     def add(self, jobs: list[Job]) -> None:
         with self._lock:
-            lanes = range(1 if sum(self._loads) + len(jobs) <= self._few else len(self._loads))
+            lanes = range(1 if sum(self._loads) + len(jobs) <= self._slots // 4 else len(self._loads))
             shares: dict[int, list[Job]] = {}
-            for job in jobs:
-                lane = min(lanes, key=self._loads.__getitem__)
+            # One long sentence makes all slots of its lane long, so the longest of many stay together.
+            longest = self._slots // 2 if len(jobs) > self._slots else 0
+            for index, job in enumerate(jobs):
+                lane = 0 if index < longest else min(lanes, key=self._loads.__getitem__)
                 shares.setdefault(lane, []).append(job)
                 self._loads[lane] += 1
             for lane, share in shares.items():
@@ -173,7 +175,7 @@ def _slots_and_lanes(program: Program, batch_size: int | None) -> tuple[int, int
     """How many sentences a lane works on at once, and how many lanes there are."""
     if jax.default_backend() != "cpu":
         return batch_size or max(1, _ACCELERATOR_ROWS // program.options.width), 1
-    slots = _CPU_ROWS // program.options.width
+    slots = min(_CPU_ROWS // program.options.width, _MOST_CPU_SENTENCES)
     if program.models[0].config.d_model >= _WIDE:
         slots = min(_CPU_ROWS_IF_WIDE // program.options.width, _MOST_CPU_SENTENCES_IF_WIDE)
     if program.mesh or not slots or (batch_size and batch_size <= slots):

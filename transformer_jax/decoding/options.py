@@ -92,6 +92,9 @@ class DecodingOptions:
         """How many hypotheses are alive at once."""
         return self.candidates if self.samples else max(self.beam_size, self.mbr)
 
+    def source_limit(self, max_len: int) -> int:
+        return min(self.max_source_tokens, max_len)
+
     def changed(self, **changes: Any) -> "DecodingOptions":
         """These options, with what a caller asked for in place of the defaults. One that contradicts it gives way."""
         known = [field.name for field in dataclasses.fields(self)]

@@ -76,10 +76,9 @@ class Scheduler:
         self._refill()
         self._decode()
         search, results = self.slots.search, []
-        steps, done = jax.device_get((search.step, search.done))
-        self.steps = steps.tolist()
+        self.steps, done = search.step.tolist(), search.done.tolist()
         if ended := [(slot, job) for slot, job in enumerate(self.held) if job and done[slot]]:
-            finished = jax.device_get(search.finished)
+            finished = [np.asarray(array) for array in search.finished]
             for slot, job in ended:
                 self.held[slot] = None
                 results.append((job, Hypotheses(*(array[slot].copy() for array in finished))))
@@ -122,7 +121,7 @@ class Scheduler:
     @staticmethod
     def _group(slots: int) -> int:
         """How many sentences are moved at once. About so many finish between two refills."""
-        return 1 + slots // 8
+        return 1 + slots // 4
 
     def _admit(self, new: list[tuple[int, Job, int]]) -> None:
         assert self.shape

@@ -81,7 +81,7 @@ def _best(
     if constraints.terms.shape[1]:
         scores, parents, tokens, progress = choose_by_bank(going_on, state.progress, constraints.terms)
     else:
-        scores, places = top_k(going_on.reshape(batch, -1), beams)
+        scores, places = top_k(going_on.reshape(batch, -1), beams, rows=beams)
         (parents, tokens), progress = jnp.divmod(places, vocab_size), state.progress
     # An end token counts only if it would have won a place in the beam, or unlikely ones would stop
     # the search early. Beams that still lack a required term are no fair rivals.

@@ -126,7 +126,7 @@ def decode(
     """Takes a few steps, until sentences have finished or one has filled its cache. Slots that are not `held` end."""
     variables, constraints = sharding.gathered(variables, program.mesh), slots.constraints
     # Among many slots, a few may stand idle, so that the host is needed less often.
-    until_busy = jnp.maximum(0, held.sum() - 1 - len(held) // 12)
+    until_busy = jnp.maximum(0, held.sum() - 1 - len(held) // 8)
 
     def goes_on(carry: tuple) -> Array:
         steps, search, _ = carry

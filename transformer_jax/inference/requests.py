@@ -30,7 +30,7 @@ def make_requests(
     """One request for each sentence that is not blank."""
     if options.min_length > max_len:
         raise InputError(f"min_length ({options.min_length}) is more than the model's max_len ({max_len})")
-    sources = encode_sources(sentences, tokenizers, min(options.max_source_tokens, max_len), lines)
+    sources = encode_sources(sentences, tokenizers, options.source_limit(max_len), lines)
     requests, unused, sampling = [], [], Sampling.of(options)
     for index, (sentence, source, tokenizer) in enumerate(zip(sentences, sources, tokenizers, strict=True)):
         own = prefixes[index] if prefixes else []

@@ -7,8 +7,6 @@ import math
 import threading
 from collections.abc import Sequence
 
-import numpy as np
-
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions
@@ -65,12 +63,12 @@ class SentenceSearch:
         return sorted(done, key=lambda pair: pair[0].index)
 
     def _translations(self, hypotheses: Hypotheses) -> list[Translation]:
-        translations, best = [], (array[: self.options.candidates] for array in hypotheses)
+        translations, best = [], (array[: self.options.candidates].tolist() for array in hypotheses)
         for tokens, scores, length, score, hit_cap in zip(*best, strict=True):
-            if np.isfinite(score):
-                ids = tokens[:length].tolist()
+            if math.isfinite(score):
+                ids = tokens[:length]
                 text = one_line(self.tokenizer, ids, self.keep_special_tokens)
-                translations.append(Translation(text, ids, float(score), scores[:length].tolist(), bool(hit_cap)))
+                translations.append(Translation(text, ids, score, scores[:length], hit_cap))
         return translations
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-_LARGEST_RESULT = 2**20
+_MOST_ROWS, _LARGEST_RESULT = 128, 2**20
 _MOST_ROWS_IN_PLACE = 16  # More are faster to transpose first.
 _are_in_use = contextvars.ContextVar("transposed kernels", default=False)
 
@@ -49,7 +49,7 @@ def as_usual(variables: dict) -> Iterator[dict]:
 
 def gains_on_the_left(rows: int, d_in: int, d_out: int) -> bool:
     """Otherwise, transposing the rows and the result costs more than repacking the kernel."""
-    return _are_in_use.get() and 4 * rows <= d_in and rows * d_out <= _LARGEST_RESULT
+    return _are_in_use.get() and rows <= min(d_in // 4, _MOST_ROWS) and rows * d_out <= _LARGEST_RESULT
 
 
 def kernel_on_the_left(rows: Float[Array, "rows d_in"], kernel: Float[Array, "d_in d_out"]) -> Array:
