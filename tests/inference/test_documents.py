@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import transformer_jax as tj
 from tests.models import random_model
-from transformer_jax.inference.documents.html_reading import html_documents
+from transformer_jax.inference.documents.html_tokens import html_documents
 from transformer_jax.inference.documents.placeholders import PLACEHOLDER
 from transformer_jax.inference.documents.sentences import seems_to_drop_sentences
 from transformer_jax.inference.documents.translating import DocumentSearch
@@ -21,6 +21,7 @@ from transformer_jax.inference.documents.translating import DocumentSearch
 KEPT = [
     "{name}", "{0}", "{}", "{{user.name}}", "${HOME}", "{n:,.2f}", "%s", "%1$d", "%(path)s", "%.2f", "%@", "%1",
     "https://example.org/a_(b)?c=1&d={id}", "www.example.org", "ann.lee+x@mail.example.org", "192.168.0.1:80",
+    "%02o", "%1$S", "%.*f", "%'d",
     "{count, plural, one {# file} other {# files}}",
 ]  # fmt: skip
 
@@ -97,6 +98,10 @@ def test_chinese_sentences_get_no_space_between_them(through):
     assert through(str, "我很好。 你呢？好。", split_sentences=True) == "我很好。 你呢？好。"
 
 
+def test_thai_sentences_keep_the_space_between_them(through):
+    assert through(lambda _: "สวัสดี", "Hello. World.", split_sentences=True) == "สวัสดี สวัสดี"
+
+
 def test_a_sentence_that_is_too_long_is_split_and_loses_nothing(through, tokenizer):
     text, read = ", ".join(["the small dog sees the big cat"] * 20) + ".", []
     assert through(lambda own: read.append(own) or own, text, split_sentences=True) == text
@@ -134,6 +139,26 @@ def test_a_placeholder_takes_its_stand_ins_place_or_that_of_its_neighbours(throu
     assert through(lambda own: re.sub(r"X?\d+ ", "", own.upper()), text, protect=True) == "ONE {a} TWO %d THREE"
 
 
+@pytest.mark.parametrize("output", ["Es kostet 1.250.000.000 Euro.", "%50 indirim alın.", "Siehe www.example.org"])
+def test_output_that_only_looks_like_a_placeholder_stays(through, output):
+    assert through(lambda _: output, "It costs a lot.", protect=True) == output
+
+
+@pytest.mark.parametrize("text", ["Wait %dms for v%s.", "The {n}th of {name}s dogs", "Version %d.%d is out."])
+def test_a_placeholder_stays_attached_to_its_neighbour(through, text):
+    assert through(str, text, split_sentences=True, protect=True) == text
+
+
+def test_placeholders_that_are_made_up_or_change_their_meaning_get_a_warning(through):
+    with pytest.warns(UserWarning, match="line 1: the model made up the placeholder %s"):
+        assert through("{} %s".format, "one", protect=True) == "one"
+    for text in ("Copy %s to %s", "Copy {} to {:d}"):
+        with pytest.warns(UserWarning, match="line 1: .* changed their order"):
+            through(backwards, text, protect=True)
+    with warnings.catch_warnings(action="error"):
+        through(backwards, "Copy %1$s to %2$s, {0} to {a}, %1 to %2, 5%% of %d", protect=True)
+
+
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
@@ -148,14 +173,33 @@ def test_a_placeholder_takes_its_stand_ins_place_or_that_of_its_neighbours(throu
         ("<img alt='a b'> one two", "<img alt='a b'> TWO ONE"),
         ("<b>one two <p>three</b> four five", "<b>TWO ONE <p>THREE</b> FIVE FOUR"),
         ("<b>{n}</b> one", "ONE <b>{n}</b>"),
+        ("a <b>b\nc</b> d", "D <b>C B</b> A"),
+        ("<p>a {{ user\n.name }} b</p>", "<p>B {{ user\n.name }} A</p>"),
+        ("a <b>ann</b>@example.org b", "B <b>ann</b>@example.org A"),
+        ("a {n, one {<b>a dog</b> <img>} other {dogs}} b", "B {n, one {<b>a dog</b> <img>} other {dogs}} A"),
+        ("a https://example.org/<wbr>docs b", "B https://example.org/<wbr>docs A"),
+        ("<a>one</a><a>two</a><b>Three</b>", "<b>THREE</b> <a>TWO</a> <a>ONE</a>"),
+        ("<del>20</del><ins>15</ins> a", "A <ins>15</ins> <del>20</del>"),
+        ("a 2.5<sup>3</sup> b H<sub>2</sub>O c m<sup>2</sup>", "m<sup>2</sup> C H<sub>2</sub>O B 2.5<sup>3</sup> A"),
+        ("one<sup>[1]</sup>", "ONE<sup>[1]</sup>"),
+        ("<ul><li class=notranslate>a b<li>a b</ul>", "<ul><li class=notranslate>a b<li>B A</ul>"),
+        ("<p translate=no>a b<p>a b", "<p translate=no>a b<p>B A"),
+        ("a b<![foo[ x ]]>c d<![CDATA[ a > b ]]>", "B A<![foo[ x ]]>D C<![CDATA[ a > b ]]>"),
     ],
 )  # fmt: skip
 def test_markup_stays_and_inline_tags_follow_their_words(through, source, expected):
     assert through(backwards, source, protect=True, format="html") == (expected or source)
 
 
+def test_a_word_that_an_editor_has_split_is_read_whole_and_long_html_is_not_cut(through):
+    read, text = [], ", ".join(["the small dog sees the big cat"] * 20)
+    assert through(lambda own: read.append(own) or own, "<b>O</b><i>ne</i> two", format="html") and read == ["One two"]
+    assert through(lambda own: read.append(own) or own, text, format="html") == text and len(read) > 3
+
+
+PIECES = ["one ", "two. ", "Three", " ", "&amp;", "{n}", "\n", "www.a", "H", "<sub>2</sub>"]
 FRAGMENTS = st.recursive(
-    st.sampled_from(["one ", "two. ", "Three", " ", "&amp;", "{n}", "<img src='a'/>", "<code>a</code>", "<br/>", "\n"]),
+    st.sampled_from([*PIECES, "<img src='a'/>", "<code>a</code>", "<br/>", "<wbr/>"]),
     lambda inner: st.builds(
         lambda tag, parts: f"<{tag} id='{len(parts)}'>{''.join(parts)}</{tag}>",
         st.sampled_from(["b", "i", "a", "span", "p"]),

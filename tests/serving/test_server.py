@@ -100,6 +100,17 @@ def test_warnings_go_to_their_client(serve):
         assert "warnings" not in client.post("/translate", json=ASKED).json()
 
 
+def test_fields_in_the_address_count_and_those_that_cannot_act_are_named(serve, translator):
+    client = serve()
+    with warnings_to_clients():
+        answer = client.post("/translate?source=fr&alternatives=9", data={"q": TEXT, "target": "de-AT"}).json()
+    assert len(answer["alternatives"]) == 3
+    assert answer["warnings"] == [
+        "the server's --beam-size allows only 3 alternatives",
+        "'fr' has no effect: the model is served for en",
+    ]
+
+
 def test_a_bad_request_is_told_the_cause(serve):
     client, as_json = serve(), {"content-type": "application/json"}
     for body, status, words in [
@@ -164,6 +175,7 @@ def test_each_direction_finds_its_model(trained_run):
     assert listed == {"de": [], "en": ["de", "fr"], "fr": [], "zh-Hans": ["en", "fr"], "zh-Hant": ["en", "fr"]}
     for own, direction, words in [
         ([many], ("auto", "fr"), "not detected"),
+        ([german, model(sources=("fr",), targets=("de",))], ("auto", "de"), "one of en, fr"),
         ([german], ("en", "fr"), "it has de"),
         (models[1:], ("de", "en"), "no model"),
     ]:

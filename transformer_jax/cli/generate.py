@@ -7,9 +7,17 @@ from typing import Annotated
 
 from typer import Option
 
-from transformer_jax.cli.lines import line_writer
-from transformer_jax.cli.options import KeepSpecialTokens, ModelPath, Precision, Step, with_option_groups
-from transformer_jax.cli.translate import Input, Output, input_lines
+from transformer_jax.cli.lines import input_lines, line_writer
+from transformer_jax.cli.options import (
+    CommonSearchOptions,
+    Input,
+    KeepSpecialTokens,
+    ModelPath,
+    Output,
+    Precision,
+    Step,
+    with_option_groups,
+)
 from transformer_jax.errors import InputError
 from transformer_jax.inference.stream import chunks_as_they_come
 from transformer_jax.progress import progress_bar
@@ -18,24 +26,13 @@ _CHUNK_LINES = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class ContinuationOptions:
-    """How to search. What is unset follows the model's own defaults."""
+class ContinuationOptions(CommonSearchOptions):
+    """Of a language model, for which only the new tokens count."""
 
-    beam_size: Annotated[int | None, Option(help="Hypotheses kept at each step; 1 is greedy search.")] = None
-    length_penalty: Annotated[float | None, Option(help="Higher favours longer outputs.")] = None
-    length_offset: Annotated[float | None, Option(help="Added to the length in the penalty.")] = None
-    exact_stopping: Annotated[bool | None, Option(help="Go on until no live beam can win.")] = None
-    early_stopping: Annotated[bool | None, Option(help="Stop once as many have finished as the beam holds.")] = None
-    renormalize: Annotated[bool | None, Option(help="Share forbidden tokens' probability among the others.")] = None
-    force_end: Annotated[bool | None, Option(help="At the cap, the last token is the end token.")] = None
-    score_forced: Annotated[bool | None, Option(help="Count a forced end token when ranking hypotheses.")] = None
     min_length: Annotated[int | None, Option(help="The fewest new tokens before the end token.")] = None
     max_length: Annotated[int | None, Option(help="The most new tokens. Unset, the model's own limit or 50.")] = None
     repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages new tokens already used.")] = None
     no_repeat_ngram: Annotated[int | None, Option(help="No sequence of this many new tokens occurs twice.")] = None
-    temperature: Annotated[float | None, Option(help="Sample, at this temperature.")] = None
-    top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None
-    top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None
     seed: Annotated[int | None, Option(help="With a prompt's line number, decides its sample.")] = None
 
 

@@ -1,4 +1,4 @@
-"""Lines through a translator in chunks, and out to a file or a stream."""
+"""Lines in, through a translator in chunks, and out to a file or a stream."""
 
 import contextlib
 import functools
@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from transformer_jax.cli.journal import journal_of
 from transformer_jax.cli.options import LanguageOptions, SearchOptions
-from transformer_jax.data.readers.text import encode_lines, read_lines, through_compression
+from transformer_jax.data.readers.archives import COMPRESSIONS, format_of
+from transformer_jax.data.readers.tables import FORMATS
+from transformer_jax.data.readers.text import decode_lines, encode_lines, read_lines
 from transformer_jax.errors import InputError
 from transformer_jax.files import staged
 from transformer_jax.inference.stream import chunks_as_they_come
-from transformer_jax.progress import progress_bar
+from transformer_jax.progress import log, progress_bar
 
 if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translation, Translator
@@ -24,12 +26,24 @@ _CHUNK_LINES = 2048
 _STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 
 
+def input_lines(path: Path | None) -> tuple[Iterable[str], int | None]:
+    """The lines of a file or of standard input, and their number unless they come as a stream."""
+    if path is None or str(path) == "-":
+        return decode_lines(sys.stdin.buffer, "standard input"), None
+    if (ending := format_of(path)) in FORMATS:
+        log.warning("%s is read as one text a line, not as a %s file; save the texts alone", path, ending)
+    # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
+    total = None if path.is_fifo() or path.is_char_device() else sum(1 for _ in read_lines(path))
+    return read_lines(path), total
+
+
 def translated_lines(
     translator: "Translator",
     lines: Iterable[str],
     total: int | None,
     search: SearchOptions,
     languages: LanguageOptions,
+    *,
     n_best: int | None = None,
     output: Path | None = None,
     shown: bool = True,
@@ -91,7 +105,8 @@ def line_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[[I
                 file = stack.enter_context((stack.enter_context(staged(path)) if _is_file(path) else path).open("wb"))
             except OSError as error:
                 raise InputError(f"cannot write {path}: {error.strerror}") from error
-            file = stack.enter_context(through_compression(file, path, "wb"))
+            if compress := COMPRESSIONS.get(path.suffix.lower()):
+                file = stack.enter_context(compress(file, "wb"))
         yield lambda lines: (file.write(encode_lines(lines)), file.flush())
 
 

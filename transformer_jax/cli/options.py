@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translator
 
 ModelPath = Annotated[str, Argument(help="A run, a model folder, or a Hugging Face name or folder.")]
+Source = Annotated[Path, Option(help="The source sentences, one a line.")]
+Input = Annotated[Path | None, Option("--input", "-i", help="Unset, standard input. It may be compressed.")]
+Output = Annotated[
+    Path | None, Option("--output", "-o", help="Unset, standard output. It may end in .gz, .bz2 or .xz.")
+]
 Step = Annotated[int | None, Option(help="A run's checkpoint to take, in place of its best model.")]
 SourcePrefix = Annotated[str | None, Option(help="Text to put before every source, such as T5's task.")]
 Precision = Annotated[
@@ -72,11 +77,10 @@ class LanguageOptions:
 
 
 @dataclasses.dataclass(frozen=True)
-class SearchOptions:
+class CommonSearchOptions:
     """How to search. What is unset follows the model's own defaults."""
 
     beam_size: Annotated[int | None, Option(help="Hypotheses kept at each step; 1 is greedy search.")] = None
-    batch_size: Annotated[int | None, Option(help="The most sentences in progress at once.")] = None
     length_penalty: Annotated[float | None, Option(help="Higher favours longer outputs.")] = None
     length_offset: Annotated[float | None, Option(help="Added to the length in the penalty.")] = None
     exact_stopping: Annotated[bool | None, Option(help="Go on until no live beam can win.")] = None
@@ -84,14 +88,21 @@ class SearchOptions:
     renormalize: Annotated[bool | None, Option(help="Share forbidden tokens' probability among the others.")] = None
     force_end: Annotated[bool | None, Option(help="At the cap, the last token is the end token.")] = None
     score_forced: Annotated[bool | None, Option(help="Count forced tokens when ranking hypotheses.")] = None
+    temperature: Annotated[float | None, Option(help="Sample, at this temperature.")] = None
+    top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None
+    top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchOptions(CommonSearchOptions):
+    """Of a translator."""
+
+    batch_size: Annotated[int | None, Option(help="The most sentences in progress at once.")] = None
     min_length: Annotated[int | None, Option(help="The fewest tokens before the end token.")] = None
     max_length: Annotated[int | None, Option(help="The most tokens in an output.")] = None
     max_source_tokens: Annotated[int | None, Option(help="A longer source is cut, with a warning.")] = None
     repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already used.")] = None
     no_repeat_ngram: Annotated[int | None, Option(help="No sequence of this many tokens occurs twice.")] = None
-    temperature: Annotated[float | None, Option(help="Sample, at this temperature.")] = None
-    top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None
-    top_p: Annotated[float | None, Option(help="Sample from the fewest tokens with this probability.")] = None
     seed: Annotated[int | None, Option(help="Decides the samples.")] = None
     mbr: Annotated[int | None, Option(help="Choose among this many candidates by their mean chrF.")] = None
     glossary: Annotated[Path | None, Option(help="A table with a source term and a target term in each row.")] = None

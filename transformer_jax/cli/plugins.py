@@ -20,13 +20,16 @@ Plugins = Annotated[
 
 
 def with_plugins(command: Callable) -> Callable:
+    """A command that has the parameter `plugin` loads them itself."""
+    if "plugin" in (signature := inspect.signature(command)).parameters:
+        return command
+
     @functools.wraps(command)
     def extended(plugin: list[str] | None = None, **values: Any) -> None:
         for name in plugin or ():
             load_plugin(name)
         command(**values)
 
-    signature = inspect.signature(command)
     option = inspect.Parameter("plugin", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Plugins)
     extended.__signature__ = signature.replace(parameters=[*signature.parameters.values(), option])  # type: ignore[attr-defined]
     extended.__annotations__ = command.__annotations__ | {"plugin": Plugins}

@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from transformer_jax.cli.lines import as_json, entry, line_writer
-from transformer_jax.cli.options import LanguageOptions, ModelOptions, ModelPath, with_option_groups
-from transformer_jax.cli.translate import Output, Source
+from transformer_jax.cli.options import LanguageOptions, ModelOptions, ModelPath, Output, Source, with_option_groups
 from transformer_jax.data.readers.corpus import read_aligned
 from transformer_jax.errors import InputError
 from transformer_jax.progress import log, progress_bar

@@ -1,13 +1,16 @@
 """`serve`."""
 
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from transformer_jax.cli.options import ModelOptions, Precision, SourcePrefix
 from transformer_jax.errors import InputError
 from transformer_jax.progress import log
+
+if TYPE_CHECKING:
+    from transformer_jax.serving.models import ServedModel
 
 API_KEY = "TRANSFORMER_JAX_API_KEY"
 _LONGEST_SENTENCE = 256  # Each doubling adds shapes to compile.
@@ -53,13 +56,23 @@ def serve(
             translator = ModelOptions(source_prefix=source_prefix, precision=precision).load(name)
             limit = max_source_tokens
             if limit is None and split_sentences:
-                limit = min(_LONGEST_SENTENCE, translator.max_len, translator.options.max_source_tokens)
+                limit = min(_LONGEST_SENTENCE, translator.options.source_limit(translator.max_len))
             options = {"beam_size": beam_size, "batch_size": batch_size, "max_source_tokens": limit}
             served.append(ServedModel(translator, options, (source_lang, target_lang)))
-        if source_lang and all(model.languages.sources and model.languages.targets for model in served):
-            log.warning("--source-lang and --target-lang have no effect: every model has stored languages")
+        _check_languages(models, served, is_labelled=source_lang is not None)
         for name, model in zip(models, served, strict=True):
             log.info("Compiling %s", name)
             model.translator.warm_up(alignments=True, **model.options)
         settings = app.Settings(max_characters, max_requests, split_sentences, protect, key)
         server.run(app.make_app(served, settings), bound)
+
+
+def _check_languages(names: list[str], models: "list[ServedModel]", is_labelled: bool) -> None:
+    stored = [(model.languages.sources, model.languages.targets) for model in models]
+    if is_labelled and all(map(all, stored)):
+        log.warning("--source-lang and --target-lang have no effect: every model has stored languages")
+    for index, (name, model) in enumerate(zip(names, models, strict=True)):
+        if any(model.languages == earlier.languages for earlier in models[:index]):
+            log.warning("%s gets no request: an earlier model takes the same languages", name)
+        elif not model.directions():
+            log.info("%s takes any languages; /languages lists it if --source-lang and --target-lang name them", name)

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from transformer_jax.cli.options import settings_from
+from transformer_jax.cli.plugins import Plugins, load_plugin
 from transformer_jax.cli.process import tune_for_training
 from transformer_jax.progress import log
 
@@ -21,6 +22,7 @@ def train(
     coordinator: Annotated[str | None, Option(help="HOST:PORT of process 0, to start processes by hand.")] = None,
     num_processes: Annotated[int | None, Option(help="How many there are.")] = None,
     process_id: Annotated[int | None, Option(help="This one's number, from 0.")] = None,
+    plugin: Plugins = None,
 ) -> None:
     """Train a model; run it again to resume.
 
@@ -33,6 +35,8 @@ def train(
     if distributed or (coordinator, num_processes, process_id) != (None, None, None):
         hosts.join_cluster(coordinator, num_processes, process_id)
         log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
+    for name in plugin or ():  # Only now, for one that makes an array starts JAX's back end.
+        load_plugin(name)
 
     from transformer_jax.tasks.task import Report
     from transformer_jax.training import trainer

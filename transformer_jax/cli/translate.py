@@ -4,39 +4,33 @@ import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from transformer_jax.cli.lines import line_writer, translated_lines
+from transformer_jax.cli.lines import input_lines, line_writer, translated_lines
 from transformer_jax.cli.options import (
+    Input,
     LanguageOptions,
     ModelOptions,
     ModelPath,
+    Output,
     SearchOptions,
+    Source,
     SourcePrefix,
     Step,
     with_option_groups,
 )
-from transformer_jax.data.readers.archives import format_of
 from transformer_jax.data.readers.corpus import read_aligned
-from transformer_jax.data.readers.tables import FORMATS
-from transformer_jax.data.readers.text import decode_lines, read_lines
+from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
 from transformer_jax.files import write_whole
-from transformer_jax.inference.documents.html_reading import html_documents
+from transformer_jax.inference.documents.html_tokens import html_documents
 from transformer_jax.progress import log
 
 if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translator
-
-Source = Annotated[Path, Option(help="The source sentences, one a line.")]
-Input = Annotated[Path | None, Option("--input", "-i", help="Unset, standard input. It may be compressed.")]
-Output = Annotated[
-    Path | None, Option("--output", "-o", help="Unset, standard output. It may end in .gz, .bz2 or .xz.")
-]
 
 
 @with_option_groups
@@ -63,8 +57,17 @@ def translate(
             total = sum(1 for _ in html_documents(read_lines(input)))
     with line_writer(output, input, search.prefixes, search.glossary) as write:
         shown = bool(output) or not sys.stdout.isatty()
-        asked = (search, languages, n_best, output, shown, alignments)
-        for chunk in translated_lines(loading.load(model), lines, total, *asked):
+        for chunk in translated_lines(
+            loading.load(model),
+            lines,
+            total,
+            search,
+            languages,
+            n_best=n_best,
+            output=output,
+            shown=shown,
+            alignments=alignments,
+        ):
             write(chunk)
 
 
@@ -108,8 +111,10 @@ def evaluate(
         return scores | (rouge_scores(outputs, *references) if rouge_scores else {})
 
     inputs = (source, *reference, search.prefixes, search.glossary)
-    with line_writer(output, *inputs) if output else contextlib.nullcontext(list) as write:
-        write(outputs := best_of(translator))
+    with line_writer(output, *inputs) if output else contextlib.nullcontext() as write:
+        outputs = best_of(translator)
+        if write:
+            write(outputs)
     report = scores_of(outputs)
     if rival:
         rival_outputs = best_of(rival)
@@ -147,17 +152,6 @@ def attention(
     bundle = load_bundle(model, step, source_prefix=source_prefix)
     write_whole(output, render(attention_maps(bundle, sentence, target, **vars(languages)), kind, layer, head))
     print(output)
-
-
-def input_lines(path: Path | None) -> tuple[Iterable[str], int | None]:
-    """The lines of a file or of standard input, and their number unless they come as a stream."""
-    if path is None or str(path) == "-":
-        return decode_lines(sys.stdin.buffer, "standard input"), None
-    if (ending := format_of(path)) in FORMATS:
-        log.warning("%s is read as one text a line, not as a %s file; save the texts alone", path, ending)
-    # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
-    total = None if path.is_fifo() or path.is_char_device() else sum(1 for _ in read_lines(path))
-    return read_lines(path), total
 
 
 def _print_scores(report: dict) -> None:

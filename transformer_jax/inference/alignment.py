@@ -1,8 +1,10 @@
 """Which words of a source each word of its translation stands for, read from the cross-attention."""
 
+import concurrent.futures
 import dataclasses
 import difflib
 import functools
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -40,6 +42,7 @@ class Aligner:
     program: Program
     variables: tuple
     max_source_tokens: int
+    cancel: threading.Event | None = None
 
     def __call__(self, pairs: Sequence[Pair]) -> list[Float[np.ndarray, "target_words source_words"]]:
         """Each row sums to 1."""
@@ -54,6 +57,8 @@ class Aligner:
     def token_links(self, sources: list[list[int]], starts: list[int], targets: list[list[int]]) -> list[np.ndarray]:
         found, tokens = {}, _BATCH_TOKENS.get(jax.default_backend(), _ACCELERATOR_BATCH_TOKENS)
         for indices, (src, src_mask, tgt, _) in forced_batches(sources, starts, targets, self.program.max_len, tokens):
+            if self.cancel and self.cancel.is_set():
+                raise concurrent.futures.CancelledError
             weights = np.asarray(_attention(self.program, self.variables, src, src_mask, tgt))
             for index, own in zip(indices, weights, strict=False):
                 found[index] = own[..., : len(targets[index]), : len(sources[index])]

@@ -188,7 +188,9 @@ class Translator:
         terms = Glossary(() if glossary is None else glossary, self.tokenizer, settings, keep)
         engine = self._engine(settings, batch_size)
         search = SentenceSearch(engine, self.tokenizer, settings, self.max_len, terms, keep, cancel)
-        documents = DocumentSearch(search, self._aligner(settings), split_sentences, protect, format, alignments)
+        documents = DocumentSearch(
+            search, self._aligner(settings, cancel), split_sentences, protect, format, alignments
+        )
         results, pairs = documents(sentences, tokenizers, lines, starts)
 
         if not (split_sentences or settings.summarizes):
@@ -216,7 +218,7 @@ class Translator:
         first_line = as_whole_number(first_line, "first_line")
         tokenizers = tokenizers_for(sources, self.tokenizer, source_lang, target_lang, first_line)
         lines = range(first_line, first_line + len(sources))
-        source_ids = encode_sources(sources, tokenizers, min(self.options.max_source_tokens, self.max_len), lines)
+        source_ids = encode_sources(sources, tokenizers, self.options.source_limit(self.max_len), lines)
         written = [target if isinstance(target, str) else "" for target in given]
         check_input(written, self.tokenizer, "target", lines)
         encoded = encode_each(written, tokenizers, target=True)
@@ -267,8 +269,8 @@ class Translator:
             batch_size = as_whole_number(batch_size, "batch_size", least=1)
         return Engine(self._program(options), self._variables, self._banned, batch_size, self._steady, self._is_warm)
 
-    def _aligner(self, options: DecodingOptions) -> Aligner:
-        return Aligner(self._program(DecodingOptions()), self._variables, min(options.max_source_tokens, self.max_len))
+    def _aligner(self, options: DecodingOptions, cancel: threading.Event | None = None) -> Aligner:
+        return Aligner(self._program(DecodingOptions()), self._variables, options.source_limit(self.max_len), cancel)
 
 
 class SteadyTranslator(Translator):

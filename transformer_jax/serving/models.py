@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,10 +55,14 @@ class ServedModel:
         how: dict[str, Any] = defaults | asked.model_dump(include=set(defaults), exclude_none=True)
         if not how["split_sentences"] and asked.format == "text":
             tokenizer = self.translator.tokenizer.speaking(self.languages.chosen(source, target))
-            limit = min(settings.max_source_tokens, self.translator.max_len)
+            limit = settings.source_limit(self.translator.max_len)
             if any(len(ids) > limit for ids in tokenizer.encode_all(asked.texts)):
                 raise TooLarge(f"a text has more than {limit} tokens; shorten it, or set split_sentences")
-        count = min(1 + asked.alternatives, settings.width)
+        if (count := min(1 + asked.alternatives, settings.width)) <= asked.alternatives:
+            warnings.warn(f"the server's --beam-size allows only {count - 1} alternatives", stacklevel=1)
+        for own, code, label in zip((source, target), (asked.source, asked.target), self.labels, strict=True):
+            if label and not own and code != AUTO and not _is_same_language(code, label):
+                warnings.warn(f"{code!r:.40} has no effect: the model is served for {label}", stacklevel=1)
         found = self.translator.n_best(
             asked.texts, count, source_lang=source, target_lang=target, format=asked.format, cancel=cancel,
             **how, **self.options,
@@ -82,7 +87,16 @@ def model_for(models: Sequence[ServedModel], source: str, target: str) -> Served
             fitting.append(((direction.count(None), is_untrained), model))
     if not fitting:
         raise refusals[0] if len(models) == 1 else InputError(f"no model translates {source!r:.40} to {target!r:.40}")
-    return min(fitting, key=lambda pair: pair[0])[1]
+    best = [model for rank, model in fitting if rank == min(rank for rank, _ in fitting)]
+    sources = sorted({own for model in best if (own := model.direction(source, target)[0])})
+    if source == AUTO and not all(_is_same_language(own, sources[0]) for own in sources):
+        raise InputError(f"languages are not detected, so source must be one of {language_codes.listed(sources)}")
+    return best[0]
+
+
+def _is_same_language(code: str, other: str) -> bool:
+    first, second = (langcodes.get(own).language if langcodes.tag_is_valid(own) else own for own in (code, other))
+    return first == second
 
 
 def languages_of(models: Sequence[ServedModel]) -> list[Language]:

@@ -74,11 +74,11 @@ async def read_fields(request: Request, most_bytes: int) -> dict[str, Any]:
         return {"type": "http.request", "body": body}
 
     try:
-        text = body.decode("utf-8-sig")
+        text, of_address = body.decode("utf-8-sig"), _form_fields(request.scope["query_string"].decode())
         if kind == "application/json":
             fields = json.loads(text)
         elif kind == _FORM:
-            fields = _by_name(urllib.parse.parse_qsl(text, keep_blank_values=True, errors="strict"))
+            fields = _form_fields(text)
         else:
             fields = _by_name((await Request(request.scope, replay).form(max_files=0)).multi_items())
     except UnicodeDecodeError:
@@ -87,7 +87,7 @@ async def read_fields(request: Request, most_bytes: int) -> dict[str, Any]:
         raise HTTPException(400, f"the body is not valid {kind}: {error}") from None
     if not isinstance(fields, dict):
         raise HTTPException(400, "the body must be a JSON object")
-    return fields
+    return of_address | fields
 
 
 def validated(fields: dict[str, Any]) -> TranslateRequest:
@@ -113,6 +113,10 @@ async def _read_body(request: Request, most_bytes: int) -> bytes:
     except TimeoutError:
         raise HTTPException(408, f"the body did not arrive within {_SECONDS_FOR_A_BODY} s") from None
     return bytes(body)
+
+
+def _form_fields(text: str) -> dict[str, Any]:
+    return _by_name(urllib.parse.parse_qsl(text, keep_blank_values=True, errors="strict"))
 
 
 def _by_name(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """Lines of UTF-8 text, in plain or compressed files."""
 
-import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from transformer_jax.data.readers.archives import COMPRESSIONS, open_bytes
+from transformer_jax.data.readers.archives import open_bytes
 from transformer_jax.errors import InputError
 
 MAX_LINE_BYTES = 1_000_000
@@ -41,9 +40,3 @@ def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
 
 def encode_lines(lines: Iterable[str]) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
-
-
-def through_compression(file: IO[bytes], path: Path, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """`file`, read or written through the compression that the end of `path` names, if any."""
-    wrap = COMPRESSIONS.get(path.suffix.lower())
-    return wrap(file, mode) if wrap else contextlib.nullcontext(file)

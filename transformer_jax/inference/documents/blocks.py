@@ -3,7 +3,6 @@
 import dataclasses
 from typing import NamedTuple
 
-from transformer_jax.inference.documents.placeholders import PLACEHOLDER
 from transformer_jax.inference.words import word_spans
 
 
@@ -15,6 +14,7 @@ class Word(NamedTuple):
         is_kept: It is never translated: a placeholder, or markup that stands alone.
         is_markup: It is written as it is, and not escaped.
         is_spoken: It has a part in the sentence, which an image or a comment lacks.
+        is_joined: It goes on with the kept word before it, from which a tag parts it.
     """
 
     gap: str
@@ -23,6 +23,7 @@ class Word(NamedTuple):
     is_kept: bool = False
     is_markup: bool = False
     is_spoken: bool = True
+    is_joined: bool = False
 
 
 @dataclasses.dataclass
@@ -45,11 +46,12 @@ class Block:
     elements: list[Element] = dataclasses.field(default_factory=list)
     end: str = ""
 
-    def add_text(self, text: str, protect: bool, offset: int = 0) -> None:
-        done = 0
-        for start, end, is_kept in spans_around(text, [own.span() for own in PLACEHOLDER.finditer(text)] * protect):
+    def add_text(self, text: str, kept: list[tuple[int, int]], offset: int = 0) -> None:
+        """A `kept` span may begin before the text, or end after it."""
+        done, goes_on = 0, bool(kept) and kept[0][0] < 0
+        for start, end, is_kept in spans_around(text, [(max(0, start), min(end, len(text))) for start, end in kept]):
             self.end += text[done:start]
-            self.add(Word("", text[start:end], offset + start, is_kept))
+            self.add(Word("", text[start:end], offset + start, is_kept, is_joined=goes_on and not start))
             done = end
         self.end += text[done:]
 

@@ -10,22 +10,32 @@ from transformer_jax.inference.words import UNSPACED_OR_ITS_PUNCTUATION
 _IN_BRACES = r"[^{}\n]"
 _IN_AN_ADDRESS = rf"[^\s<>\"{{}}()“”„«»{UNSPACED_OR_ITS_PUNCTUATION}]"
 _IN_A_NAME = rf"[\w--{UNSPACED_OR_ITS_PUNCTUATION}]"
-_KINDS = (
+_ARGUMENTS = (
+    rf"[$%#]?\{{(?:{_IN_BRACES}|\{{(?:{_IN_BRACES}|\{{{_IN_BRACES}*+\}})*+\}})*+\}}",
+    # In "50%off", the sign is a per cent.
+    r"(?!(?<=\d)%[A-Za-z']{2})%(?:\d+\$|\(\w++\))?[\-+#']*+(?:\*|\d*+)(?:\.(?:\*|\d+))?(?:hh?|ll?|z)?"
+    r"[sSdiouxXfFeEgGaAcCpr@%]",
+)
+_ADDRESSES = (
     # A URL has its own brackets and placeholders, but not the sentence's punctuation.
     r"(?<![A-Za-z0-9])(?i:[a-z][a-z0-9+]{1,15}://|www\.|mailto:)"
     rf"(?:{_IN_AN_ADDRESS}|\({_IN_AN_ADDRESS}*+\)|\{{\w*+\}}|(?<=[/=])\w++)+(?<![.,;:!?'\]\u0964\u2019])",
     rf"(?<![{_IN_A_NAME}.+\-])[{_IN_A_NAME}.+\-]++@[{_IN_A_NAME}\-]++(?:\.[{_IN_A_NAME}\-]++)+",
     r"(?<![\d.])\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?(?!\.?\d)",
-    rf"[$%#]?\{{(?:{_IN_BRACES}|\{{(?:{_IN_BRACES}|\{{{_IN_BRACES}*+\}})*+\}})*+\}}",
-    # In "50%off", the sign is a per cent.
-    r"(?!(?<=\d)%[a-z]{2})%(?:\d+\$|\(\w++\))?[\-+#]*+\d*+(?:\.\d+)?(?:hh?|ll?|z)?[sdifuxXeEgGcr@%]",
-    r"(?<!\d)%\d++",
 )
-PLACEHOLDER = regex.compile("|".join(_KINDS), regex.V1)
+_OF_QT = r"(?<!\d)%\d++"
+PLACEHOLDER = regex.compile("|".join([*_ADDRESSES, *_ARGUMENTS, _OF_QT]), regex.V1)
+# The other kinds can be running text: German writes 1.250.000.000, and Turkish %50.
+ARGUMENT = regex.compile("|".join(_ARGUMENTS), regex.V1)
+TAKEN_IN_ORDER = regex.compile(r"%(?![%{(]|\d+\$|\d+$).+|\{(?:[:!].*)?\}")
 
 # Each kind is tried if a model has not copied the one before. Most copy a code, and nearly all a number.
 STAND_INS = ("X{}", "{}")
 _A_NUMBER = regex.compile(r"%.*[diuf]|.*\{\W*(?:n|count|num|number|total|amount)\b.*")
+
+
+def placeholder_spans(text: str) -> list[tuple[int, int]]:
+    return [found.span() for found in PLACEHOLDER.finditer(text)]
 
 
 def stand_ins(kept: list[str], sentence: str, attempt: int) -> list[str]:

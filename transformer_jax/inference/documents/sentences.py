@@ -10,7 +10,8 @@ from transformer_jax.inference.documents.blocks import Block, Word
 from transformer_jax.inference.words import UNSPACED_OR_ITS_PUNCTUATION, without_case, words_of
 
 _LINE_BREAK = regex.compile(r"[\n\r\v\f\x85\u2028\u2029]")
-_UNSPACED = regex.compile(UNSPACED_OR_ITS_PUNCTUATION, regex.V1)
+# Thai, Lao, Khmer and Burmese have no space between words, but do have one between sentences.
+_UNSPACED = regex.compile(rf"[{UNSPACED_OR_ITS_PUNCTUATION}--\p{{Line_Break=Complex_Context}}]", regex.V1)
 _CLAUSE_END = regex.compile(r"\p{Terminal_Punctuation}")
 _SHARED_BY_A_SUMMARY = 0.5
 
@@ -25,6 +26,7 @@ def sentence_starts(block: Block, language: str | None, split_sentences: bool, s
     """The first word of each."""
     words = block.words
     starts = {index for index, word in enumerate(words) if split_lines and _LINE_BREAK.search(word.gap)}
+    starts.difference_update(*(range(element.first + 1, element.last) for element in block.elements))
     if split_sentences:
         # A placeholder's own full stops end no sentence.
         plain = [" " * bool(w.gap) + ("Name" * w.is_spoken if w.is_kept else w.text) for w in words]
@@ -32,7 +34,15 @@ def sentence_starts(block: Block, language: str | None, split_sentences: bool, s
         for sentence in segments(text, language):
             done = text.index(own := sentence.strip(), done) + len(own)
             starts.add(bisect.bisect_right(ends, done))
-    return sorted({0, *starts} - {len(words)})
+    return [
+        0,
+        *(index for index in sorted(starts - {0, len(words)}) if not _is_attached(*words[index - 1 : index + 1])),
+    ]
+
+
+def _is_attached(before: Word, word: Word) -> bool:
+    """As in `%d.%d`."""
+    return word.is_joined or (word.is_kept and not word.gap and before.text == ".")
 
 
 def within_limit(words: list[Word], first: int, last: int, fits: Callable[[list[Word]], bool]) -> Iterator[range]:
@@ -43,7 +53,12 @@ def within_limit(words: list[Word], first: int, last: int, fits: Callable[[list[
     quarter, middle = max(1, (last - first) // 4), (first + last) // 2
     cut = max(
         range(first + quarter, last - quarter + 1),
-        key=lambda at: (bool(_CLAUSE_END.fullmatch(words[at - 1].text)), bool(words[at].gap), -abs(at - middle)),
+        key=lambda at: (
+            not words[at].is_joined,
+            bool(_CLAUSE_END.fullmatch(words[at - 1].text)),
+            bool(words[at].gap),
+            -abs(at - middle),
+        ),
     )
     yield from within_limit(words, first, cut, fits)
     yield from within_limit(words, cut, last, fits)

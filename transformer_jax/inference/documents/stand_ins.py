@@ -9,7 +9,13 @@ import regex
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.inference.alignment import Pair
 from transformer_jax.inference.documents.blocks import Word, spans_around
-from transformer_jax.inference.documents.placeholders import PLACEHOLDER, STAND_INS, find_once, stand_ins
+from transformer_jax.inference.documents.placeholders import (
+    ARGUMENT,
+    STAND_INS,
+    find_once,
+    placeholder_spans,
+    stand_ins,
+)
 from transformer_jax.inference.translation import Span, Translation
 
 LAST_ATTEMPT = len(STAND_INS)  # It has no stand-ins, so it cannot fail.
@@ -18,11 +24,12 @@ _LOOSE_SPACE = regex.compile(r"[ \t\n\r\f]+")
 
 @dataclasses.dataclass
 class Draft:
-    """An output as words. `origins` has the source's word for each that is kept."""
+    """An output as words. `origins` has the source's word for each that is kept, and `made_up` what was left out."""
 
     translation: Translation
     words: list[Word]
     origins: dict[int, int]
+    made_up: list[str]
 
 
 class Attempt:
@@ -59,10 +66,11 @@ class Attempt:
         places = {span: index for index, stand_in in self.stand_ins.items() if (span := find_once(stand_in, text))}
         if len(places) < len(self.stand_ins):
             return None
-        made_up = [found.span() for found in PLACEHOLDER.finditer(text)] if protect else []
-        if any(start < end_of and start_of < end for start, end in made_up for start_of, end_of in places):
+        written = placeholder_spans(text) * protect
+        if any(start < end_of and start_of < end for start, end in written for start_of, end_of in places):
             return None
-        draft, done, gap = Draft(translation, [], {}), 0, ""
+        made_up = [(start, end) for start, end in written if self._is_one_too_many(text[start:end])]
+        draft, done, gap = Draft(translation, [], {}, [text[start:end] for start, end in made_up]), 0, ""
         for start, end, is_kept in spans_around(text, sorted([*places, *made_up])):
             gap, done = gap or text[done:start], end
             if (start, end) in places:
@@ -72,6 +80,11 @@ class Attempt:
             draft.words.append(Word(gap * bool(draft.words), text[start:end], start))
             gap = ""
         return draft
+
+    def _is_one_too_many(self, placeholder: str) -> bool:
+        if ARGUMENT.fullmatch(placeholder) and placeholder not in self.text:
+            return True
+        return any(word.is_kept and word.text == placeholder for word in self.words)
 
     @property
     def leaves_out_words(self) -> bool:
@@ -91,7 +104,21 @@ class Attempt:
         for origin, word in enumerate(self.words):
             if word.is_kept and origin not in self.stand_ins:
                 self._insert(found, origin)
+        self._close_up(found)
         return found
+
+    def _close_up(self, found: list[tuple[Word, np.ndarray]]) -> None:
+        """The model read `%dms` with a space. If both parts have come through side by side, that goes again."""
+        touching = {
+            (before.text, word.text)
+            for before, word in itertools.pairwise(self.words)
+            if not word.gap
+            and before.is_kept != word.is_kept
+            and _is_one_word((word if before.is_kept else before).text)
+        }
+        for place, ((before, _), (word, links)) in enumerate(itertools.pairwise(found), start=1):
+            if (before.text, word.text) in touching:
+                found[place] = word._replace(gap=""), links
 
     def _insert(self, found: list[tuple[Word, np.ndarray]], origin: int) -> None:
         """At the place that has most of what came before it in the source on its left, and the rest on its right."""
@@ -117,7 +144,7 @@ class Attempt:
 
     def _joins_a_kept_word(self, index: int) -> bool:
         word, before = self.words[index], self.words[index - 1]
-        return bool(index and word.is_kept and not word.gap and before.is_kept and before.is_spoken)
+        return index > 0 and (word.is_joined or (word.is_kept and not word.gap and before.is_kept and before.is_spoken))
 
 
 def links_to_itself(size: int) -> np.ndarray:

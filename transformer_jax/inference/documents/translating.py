@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -13,6 +14,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.inference.alignment import Aligner, Pair
 from transformer_jax.inference.documents.blocks import Block, Element, Word, has_letters
 from transformer_jax.inference.documents.html_reading import read_html
+from transformer_jax.inference.documents.placeholders import TAKEN_IN_ORDER, placeholder_spans
 from transformer_jax.inference.documents.sentences import gap_between, sentence_starts, within_limit
 from transformer_jax.inference.documents.stand_ins import LAST_ATTEMPT, Attempt, Draft, links_to_itself
 from transformer_jax.inference.documents.writing import Linked, as_html, escaped
@@ -42,6 +44,17 @@ class _Sentence:
 
     def output(self, rank: int) -> tuple[Translation, list[tuple[Word, np.ndarray]]]:
         return self.outputs[min(rank, len(self.outputs) - 1)]
+
+    def warn_of_placeholders(self, draft: Draft) -> None:
+        """In the latest output, which `draft` has become."""
+        if draft.made_up:
+            message = f"the model made up the placeholder {draft.made_up[0]:.40}, which is left out"
+            warnings.warn(f"line {self.line}: {message}", stacklevel=1)
+        kept = [(links.argmax(), word.text) for word, links in self.outputs[-1][1] if word.is_kept]
+        origins = [origin for origin, text in kept if TAKEN_IN_ORDER.fullmatch(text)]
+        if origins != sorted(origins):
+            message = "placeholders without a number have changed their order; number them, as in %1$s or {0}"
+            warnings.warn(f"line {self.line}: {message}", stacklevel=1)
 
     def has_a_tag_inside(self, elements: list[Element]) -> bool:
         return any(
@@ -109,7 +122,7 @@ class DocumentSearch:
         if self.format == "html":
             parts = read_html(text, self.protect)
         else:
-            block.add_text(text, self.protect, offset=len(whole) - len(text))
+            block.add_text(text, placeholder_spans(text) * self.protect, offset=len(whole) - len(text))
         return [self._sentences(part, tokenizer, line) if isinstance(part, Block) else part for part in parts]
 
     def _sentences(self, block: Block, tokenizer: BaseTokenizer, line: int) -> str | list[_Sentence]:
@@ -118,7 +131,7 @@ class DocumentSearch:
                 return False
             size = sum(len(word.gap) + (4 if word.is_kept else len(word.text.encode())) for word in words)
             limit = self.aligner.max_source_tokens
-            if not self.split_sentences or size + len(tokenizer.source_prefix.encode()) < limit // 2:
+            if not self._keeps_spacing or size + len(tokenizer.source_prefix.encode()) < limit // 2:
                 return True
             return len(tokenizer.encode(Attempt(words, 0).text)) <= limit
 
@@ -140,6 +153,8 @@ class DocumentSearch:
             else:
                 sentence.outputs.append((_NOTHING, list(zip(words, links_to_itself(len(words)), strict=True))))
         for number in range(LAST_ATTEMPT + 1):
+            if not left:
+                break
             tried, attempts, left = left, [Attempt(sentence.words, number) for sentence in left], []
             asked = [own.text for own in attempts], [own.tokenizer for own in tried], [own.line for own in tried]
             for sentence, attempt, found in zip(tried, attempts, self.search(*asked), strict=True):
@@ -157,6 +172,7 @@ class DocumentSearch:
         links = iter(self.aligner([attempt.pair(draft, sentence.tokenizer) for sentence, attempt, draft in chosen]))
         for (sentence, attempt, draft), is_needed in zip(drafts, needs_links, strict=True):
             sentence.outputs.append((draft.translation, attempt.restored(draft, next(links) if is_needed else None)))
+            sentence.warn_of_placeholders(draft)
         return pairs
 
     def _write(self, parts: list[str | list[_Sentence]], rank: int) -> Translation:
