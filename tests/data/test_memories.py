@@ -122,3 +122,9 @@ def test_an_unclear_or_faulty_tmx_is_refused(tmp_path, message):
     text, columns = FAULTS[message]
     with pytest.raises(tj.InputError, match=message):
         read(tmp_path, "a.tmx", text, columns=columns)
+
+
+def test_a_copy_in_an_initial_segment_of_xliff_2_is_no_translation(tmp_path):
+    new = "<x:segment><x:source>New.</x:source>"
+    text = XLIFF_2.replace(new, '<x:segment state="initial"><x:source>New.</x:source><x:target>New.</x:target>')
+    assert read(tmp_path, "a.xlf", text)[1] == ("New.", "")

@@ -205,3 +205,28 @@ def test_a_column_of_row_numbers_is_named(tmp_path, monkeypatch, header, start):
     monkeypatch.setattr(log, "warning", lambda _, fault: said.append(str(fault)))
     pairs = read(tmp_path, "a.csv", header + "".join(f"{start + row},A dog runs fast.\n" for row in range(20)))
     assert len(pairs) >= 20 and len(said) == 1 and "the source column holds row numbers" in said[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "de,en\nEin Hund.,A dog.\n"),
+        ("a.jsonl", '{"source": "Ein Hund.", "target": "A dog.", "en": "A dog."}'),
+        ("a.tmx", '<tmx><header srclang="de"/><tu><tuv lang="de"><seg>Ein Hund.</seg></tuv>'
+                  '<tuv lang="en"><seg>A dog.</seg></tuv></tu></tmx>'),
+    ],
+)  # fmt: skip
+def test_a_column_that_a_language_names_is_never_read_as_the_other_side(tmp_path, name, text):
+    with pytest.raises(tj.InputError, match=r"source_lang is en.*columns"):
+        read(tmp_path, name, text, languages=("en", "es"))
+    if name != "a.jsonl":
+        for languages in (("en", None), (None, "de")):
+            assert read(tmp_path, name, text, languages=languages) == [("A dog.", "Ein Hund.")]
+        assert read(tmp_path, name, text, languages=("de", None)) == [("Ein Hund.", "A dog.")]
+
+
+def test_rows_above_any_header_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "warning", lambda _, fault: said.append(str(fault)))
+    said = []
+    assert len(read(tmp_path, "a.csv", ",de\nHi you.,Hallo du.\nGood day.,Guten Tag.\n", header=True)) == 1
+    assert "line 2: this is the header" in said[0]

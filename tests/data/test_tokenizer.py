@@ -68,3 +68,18 @@ def test_bad_arguments_are_refused(tokenizer):
     ]:
         with pytest.raises(tj.InputError, match=message):
             call()
+
+
+def test_a_piece_that_is_reserved_later_stands_alone_and_keeps_its_id(tokenizer):
+    reserved = tokenizer.with_tokens(["e"], [])
+    assert reserved.vocab_size == tokenizer.vocab_size
+    assert reserved.pieces(reserved.encode("The sees")).count("e") == 3
+
+
+def test_saving_follows_the_home_folder_and_names_what_it_leaves_out(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.warns(UserWarning, match="no source prefix"):
+        tokenizer.with_source_prefix("go:").save("~/own.model")
+    assert tj.Tokenizer.load(tmp_path / "own.model").fingerprint == tokenizer.fingerprint
+    with pytest.raises(tj.InputError, match="is a folder"):
+        tokenizer.save(tmp_path)

@@ -130,7 +130,7 @@ class Corpora:
 
 def open_pairs(data: Data, files: Files, key: str) -> Corpus:
     if files.source and files.target:
-        return Corpus.open(data.path(files.source), data.path(files.target))
+        return Corpus.open(_file(data, files.source), _file(data, files.target))
     table = _table(data, files, key)
     if files.source_lang and files.target_lang not in (None, files.source_lang) and not files.columns:
         by_language = dataclasses.replace(table, columns=(files.source_lang, files.target_lang or ""))
@@ -146,7 +146,7 @@ def open_texts(data: Data, files: Files, key: str) -> Corpus:
         name for name, value in files if name not in _OF_TEXTS and value != Files.model_fields[name].default
     ]:
         raise InputError(f"{key}.{of_pairs[0]} is for pairs; a language model takes one file, as {key}=text.txt")
-    path = data.path(files.path or "")
+    path = _file(data, files.path)
     if format_of(path) in FORMATS:
         raise InputError(f"{path} is a table, and a language model takes plain text, one text a line")
     return Corpus.of(str(path), lambda: ((line, line) for line in read_lines(path)))
@@ -160,9 +160,16 @@ def _open_as_release_1(data: Data, files: Files, key: str) -> Corpus:
     return Corpus.of(str(table.path), lambda: release_1.read_table(table))
 
 
+def _file(data: Data, name: str | None) -> Path:
+    path = data.path(name or "")
+    if path.is_fifo() or path.is_char_device():
+        raise InputError(f"{path} can be read only once, and a corpus is read several times; save it as a file")
+    return path
+
+
 def _table(data: Data, files: Files, key: str) -> Table:
-    path = data.path(files.path or "")
-    return Table(path, files.columns, files.separator, files.header, files.quoted, key, files.sheet)
+    path, languages = _file(data, files.path), (files.source_lang, files.target_lang)
+    return Table(path, files.columns, files.separator, files.header, files.quoted, key, files.sheet, languages)
 
 
 def _each_way(corpora: Sequence[Corpus], settings: Sequence[Files]) -> list[Corpus]:

@@ -128,10 +128,11 @@ def encode_cached(
     decoder_only: bool = False,
 ) -> EncodedCorpus:
     """Tokenizes `corpus` unless the cache holds this text under this tokenizer, undamaged, and maps it into memory."""
+    is_wide = max(tokenizer.vocab_size, tokenizer.source_side.vocab_size) > 2**16
     key = f"{_CACHE_VERSION} {corpus.fingerprint} {tokenizer.fingerprint}" + " decoder-only" * decoder_only
     sides = ("target",) if decoder_only else ("source", "target")
-    folder = cache_dir / hashlib.sha256(key.encode()).hexdigest()[:32]
-    dtypes = {"ids": np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4"), "lengths": np.dtype("<i4")}
+    folder = cache_dir / hashlib.sha256((key + " wide" * is_wide).encode()).hexdigest()[:32]
+    dtypes = {"ids": np.dtype("<i4" if is_wide else "<u2"), "lengths": np.dtype("<i4")}
     names = [f"{side}.{part}" for side in sides for part in dtypes]
     if not _is_whole(folder, names):
         cache_dir.mkdir(parents=True, exist_ok=True)

@@ -60,6 +60,20 @@ def choose(file: TableFile, place: Place, columns: Sequence[str | int] | None, n
     return places
 
 
+def oriented(file: TableFile, place: Place, places: list[int], names: Sequence[str]) -> list[int]:
+    """`places`, which the user has not chosen, with the column that a language names on that language's side."""
+    if file.columns or file.languages[0] == file.languages[1]:
+        return places
+    for side, language in enumerate(file.languages):
+        if language and (named := matches(language, names)) and places[side] not in named:
+            if places[1 - side] in named and not file.languages[1 - side]:
+                return places[::-1]
+            key, usual = f"{file.key}.{('source', 'target')[side]}_lang", listed([names[own] for own in places])
+            problem = f"{key} is {language}, but the pair would be {usual}; choose two with {file.key}.columns"
+            raise file.fault(place, problem)
+    return places
+
+
 def listed(names: Sequence[str]) -> str:
     """For a message, which must stay short whatever the file holds."""
     return str([name.strip()[:40] for name in names[:_MOST_LISTED]] + ["..."] * (len(names) > _MOST_LISTED))

@@ -46,6 +46,8 @@ def _quoted_rows(file: TableFile, lines: Iterator[str], separator: str) -> Itera
         problem = str(error).split(" - ")[0]
         if problem.startswith("new-line"):
             raise file.fault(start, "a CR alone does not end a line; save the file with LF or CRLF") from error
+        if problem.startswith("field larger"):
+            problem = f"a cell has over {csv.field_size_limit():,} characters; shorten it, or close its quote"
         raise file.fault(start, f"{problem}; if its quotes are text, set {file.key}.quoted=false") from error
 
 

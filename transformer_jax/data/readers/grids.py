@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Iterator, Sequence
 
-from transformer_jax.data.readers.columns import choose, folded, listed
+from transformer_jax.data.readers.columns import choose, folded, listed, oriented
 from transformer_jax.data.readers.headers import Row, filled, find_header, looks_reversed
 from transformer_jax.data.readers.table_file import TableFile
 
@@ -23,7 +23,7 @@ def grid_pairs(file: TableFile, rows: Iterator[Row], one_column_mend: str) -> It
         raise file.fault(None, f"there is only one column; {one_column_mend}")
     columns = itertools.zip_longest(names, *(cells[: len(names)] for _, cells in body), fillvalue="")
     used = [place for place, column in enumerate(columns) if filled(column)]
-    places = choose(file, None, file.columns, names) or _only_two(file, names, used)
+    places = oriented(file, None, choose(file, None, file.columns, names) or _only_two(file, names, used), names)
     common = len(body[0][1]) if len(body) > 1 and len({len(cells) for _, cells in body}) == 1 else None
     repeat, last = [folded(name) for name in filled(names)], max(places)
     for line, cells in itertools.chain(body, rows):

@@ -29,15 +29,18 @@ _OF_SOURCES, _OF_TARGETS = re.compile("source|src|input|origin"), re.compile("ta
 
 def find_header(file: TableFile, sample: Sequence[Row]) -> int | None:
     """Its place among the rows. Those above it are a title."""
+    if place := _header_place(file, sample):
+        file.warn(sample[place][0], "this is the header, and the rows above it are skipped as a title")
+    return place
+
+
+def _header_place(file: TableFile, sample: Sequence[Row]) -> int | None:
     first = next((place for place, (_, cells) in enumerate(sample) if len(filled(cells)) > 1), 0)
     if named := [column for column in file.columns or () if isinstance(column, str)]:
         rows = (place for place, (_, cells) in enumerate(sample) if all(matches(name, cells) for name in named))
-        place = next(rows, first)
-        if place > first:
-            file.warn(sample[place][0], "this is the header, and the rows above it are skipped as a title")
         if file.header is False:
             file.warn(None, f"{file.key}.header=false has no effect, for {file.key}.columns has names")
-        return place
+        return next(rows, first)
     if file.header is False:
         return None
     line, cells = sample[first]

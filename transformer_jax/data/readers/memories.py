@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from transformer_jax.data.readers.columns import folded, listed, matches, only_match
+from transformer_jax.data.readers.columns import folded, listed, matches, only_match, oriented
 from transformer_jax.data.readers.grids import SAMPLE_ROWS
 from transformer_jax.data.readers.table_file import TableFile
 from transformer_jax.data.readers.xml_units import read_units
@@ -13,8 +13,8 @@ from transformer_jax.data.readers.xml_units import read_units
 _ROLES = ("source", "target")
 # The attributes that hold an empty tag's text.
 _EQUIVALENTS = ("equiv-text", "equiv")
-# XLIFF 1.2's states of a target that tools fill with a copy of the source.
-_UNTRANSLATED = ("new", "needs-translation")
+# The states in which tools fill a target with a copy of the source. XLIFF 1.2 has them on it, and 2 on the segment.
+_UNTRANSLATED = {"new", "needs-translation", "initial"}
 
 
 class _Unit(NamedTuple):
@@ -59,7 +59,8 @@ def _xliff_units(file: TableFile) -> Iterator[_Unit]:
             # XLIFF 1.2 may name the target's language only here.
             own = _language(sides[1], "xml:lang") if target == "target" and sides[1] is not None else ""
             texts = [_text(side) for side in sides]
-            if sides[1] is not None and sides[1].get("state") in _UNTRANSLATED and texts[0] == texts[1]:
+            states = {own.get("state") for own in (element, sides[1]) if own is not None}
+            if states & _UNTRANSLATED and texts[0] == texts[1]:
                 texts[1] = ""
             yield _Unit(line, source, (source, own or target), texts)
 
@@ -114,7 +115,7 @@ def _declared(file: TableFile, sample: Sequence[_Unit]) -> list[str]:
     if len(languages) != 2 or sources not in ({(0,)}, {(1,)}):
         mend = f"name the source's and the target's with {file.key}.columns"
         raise file.fault(None, f"it has the languages {listed(languages)}; {mend}")
-    return languages if sources == {(0,)} else languages[::-1]
+    return [languages[place] for place in oriented(file, None, [0, 1] if sources == {(0,)} else [1, 0], languages)]
 
 
 def _places(file: TableFile, unit: _Unit, columns: Sequence[str | int]) -> list[int | None]:

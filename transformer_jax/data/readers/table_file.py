@@ -23,6 +23,7 @@ class TableFile:
     quoted: bool | None = None
     key: str = "data.train"
     sheet: str | None = None
+    languages: tuple[str | None, str | None] = (None, None)
     _warned: set[str] = dataclasses.field(default_factory=set, init=False, repr=False, compare=False)
 
     def fault(self, place: Place, problem: str) -> InputError:

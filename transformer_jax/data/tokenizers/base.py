@@ -64,8 +64,10 @@ class BaseTokenizer(abc.ABC):
         if prefix := "" if target else side._prefix:
             texts = [f"{prefix} {text}" if text.strip() else prefix for text in texts]
         if frame := side._frame(target):
-            return [[*frame[0], *ids, *frame[1]] for ids in side._encode(texts, target=target, whole=False)]
-        return side._encode(texts, target=target, whole=True)
+            return [
+                [*frame[0], *ids, *frame[1]] for ids in side._encode(texts, target=target, add_special_tokens=False)
+            ]
+        return side._encode(texts, target=target, add_special_tokens=True)
 
     def encode_batch(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
         """Padded ids `[batch, longest]`, and a mask that is true on the real ones."""
@@ -73,11 +75,11 @@ class BaseTokenizer(abc.ABC):
 
     def encode_phrase(self, text: str) -> list[int]:
         """The ids of the first words of a target, with no special tokens."""
-        return self._encode([text], target=True, whole=False)[0]
+        return self._encode([text], target=True, add_special_tokens=False)[0]
 
     def encode_plain(self, texts: Iterable[str]) -> list[list[int]]:
         # As a language model takes them: with no special token and no prefix.
-        return self._encode(as_texts(texts, "texts"), target=True, whole=False)
+        return self._encode(as_texts(texts, "texts"), target=True, add_special_tokens=False)
 
     def decode(self, ids: Iterable[int], *, keep_special_tokens: bool = False) -> str:
         """The text of these ids. Padding, start and end ids and language tags stand for nothing.
@@ -159,7 +161,7 @@ class BaseTokenizer(abc.ABC):
     @functools.cached_property
     def control_tokens(self) -> dict[int, str]:
         # The piece of each id that gives a text its frame, or that stands for what is unknown.
-        around_a_text = self._split([""], target=True, whole=True)[0]
+        around_a_text = self._split([""], target=True, add_special_tokens=True)[0]
         ids = (self.pad_id, self.start_id, self.eos_id, self.unknown_id, *around_a_text, *self._silent_tags)
         return {token: self._piece(token) for token in ids if token is not None}
 
@@ -201,7 +203,8 @@ class BaseTokenizer(abc.ABC):
     def settings(self) -> dict: ...
 
     @abc.abstractmethod
-    def _split(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]: ...
+    def _split(self, texts: list[str], *, target: bool, add_special_tokens: bool) -> list[list[int]]:
+        """Each text's ids, with or without the special tokens around it."""
 
     @abc.abstractmethod
     def _decode(self, ids: list[int], keep_special: bool) -> str: ...
@@ -259,8 +262,8 @@ class BaseTokenizer(abc.ABC):
         tags = () if self.languages.target_tag == "text" else map(self.id_of, self.languages.tags)
         return frozenset(token for token in tags if token is not None)
 
-    def _encode(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
-        return self._split(texts, target=target, whole=whole)
+    def _encode(self, texts: list[str], *, target: bool, add_special_tokens: bool) -> list[list[int]]:
+        return self._split(texts, target=target, add_special_tokens=add_special_tokens)
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
         ids = as_ids(ids, "ids")

@@ -25,12 +25,12 @@ class ByteTokenizer(Pretrained):
         self.vocab_size = max(added, default=FIRST_ADDED - 1) + 1
         return added
 
-    def _split(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
+    def _split(self, texts: list[str], *, target: bool, add_special_tokens: bool) -> list[list[int]]:
         def ids(part: str) -> list[int]:
             return [self._ids[part]] if part in self._ids else [byte + len(_SPECIAL) for byte in part.encode()]
 
         rows = (self._around_added.split(text) if self._ids else [text] for text in texts)
-        return [[token for part in parts for token in ids(part)] + [self.eos_id] * whole for parts in rows]
+        return [[token for part in parts for token in ids(part)] + [self.eos_id] * add_special_tokens for parts in rows]
 
     def _decode(self, ids: list[int], keep_special: bool) -> str:
         kept = (token for token in ids if keep_special or token not in self.special_ids)

@@ -36,8 +36,10 @@ class JsonTokenizer(Pretrained):
             self.unknown_id = self._tokenizer.token_to_id(unknown)
         return lacking
 
-    def _split(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
-        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=whole)]
+    def _split(self, texts: list[str], *, target: bool, add_special_tokens: bool) -> list[list[int]]:
+        return [
+            encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        ]
 
     def _decode(self, ids: list[int], keep_special: bool) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=not keep_special)

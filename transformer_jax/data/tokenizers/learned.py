@@ -5,6 +5,7 @@ import io
 import random
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Self, get_args
@@ -85,6 +86,8 @@ class Tokenizer(BaseTokenizer):
         sample_size = as_whole_number(sample_size, "sample_size", least=1)
         if not isinstance(algorithm, str) or algorithm not in (*get_args(Algorithm), "char", "word"):
             raise InputError(f"algorithm must be {' or '.join(get_args(Algorithm))}, not {algorithm!r:.60}")
+        if algorithm == "word":  # type: ignore[comparison-overlap]  # Release 1 took all of SentencePiece's.
+            warnings.warn("whole words cannot spell new text; take the algorithm bpe or unigram", stacklevel=2)
         if vocab_size < MIN_VOCAB_SIZE + len(reserved):
             raise InputError(
                 f"vocab_size must be at least {MIN_VOCAB_SIZE + len(reserved)}, not {vocab_size}: "
@@ -125,7 +128,11 @@ class Tokenizer(BaseTokenizer):
 
     def save(self, path: PathLike) -> None:
         """Writes the SentencePiece model."""
-        write_whole(Path(path), self._model)
+        if (file := Path(path).expanduser()).is_dir():
+            raise InputError(f"{path} is a folder; name a file, such as {FILE_NAME}")
+        if self.source_prefix or self.languages.sources or self.languages.targets:
+            warnings.warn("the file holds no source prefix or languages; transformer_jax.save keeps them", stacklevel=2)
+        write_whole(file, self._model)
 
     @classmethod
     def from_files(cls, files: dict[str, bytes], settings: dict) -> "Tokenizer":
@@ -139,9 +146,9 @@ class Tokenizer(BaseTokenizer):
     def settings(self) -> dict:
         return {"normalization": NORMALIZATION}
 
-    def _split(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
+    def _split(self, texts: list[str], *, target: bool, add_special_tokens: bool) -> list[list[int]]:
         threads = 1 if len(texts) < 100 else -1
-        return self._pieces.encode([normalize(text) for text in texts], add_eos=whole, num_threads=threads)
+        return self._pieces.encode([normalize(text) for text in texts], add_eos=add_special_tokens, num_threads=threads)
 
     def _decode(self, ids: list[int], keep_special: bool) -> str:
         return self._pieces.decode(ids)

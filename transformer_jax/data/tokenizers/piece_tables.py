@@ -38,12 +38,15 @@ class TableTokenizer(Pretrained):
         self._around_added = re.compile(f"({'|'.join(map(_pattern, longest_first))})")
         return self._added
 
-    def _split(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
+    def _split(self, texts: list[str], *, target: bool, add_special_tokens: bool) -> list[list[int]]:
         parts = [self._parts(text) for text in texts]
         plain = [part for own in parts for part, is_token in own if not is_token]
         pieces = iter((self._target if target else self._source).encode(plain, out_type=str))
         rows = [[piece for part, is_token in own for piece in ([part] if is_token else next(pieces))] for own in parts]
-        return [[self._ids.get(piece, self.unknown_id) for piece in row] + [self.eos_id] * whole for row in rows]
+        return [
+            [self._ids.get(piece, self.unknown_id) for piece in row] + [self.eos_id] * add_special_tokens
+            for row in rows
+        ]
 
     def _parts(self, text: str) -> list[tuple[str, bool]]:
         """Stretches of the text, each with whether it is one token."""

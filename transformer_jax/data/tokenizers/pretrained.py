@@ -64,8 +64,8 @@ class Pretrained(BaseTokenizer):
     def special_ids(self) -> frozenset[int]:
         return frozenset(token for token, fields in self._added.items() if fields.get("special"))
 
-    def _encode(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
-        rows = self._split(texts, target=target, whole=whole)
+    def _encode(self, texts: list[str], *, target: bool, add_special_tokens: bool) -> list[list[int]]:
+        rows = self._split(texts, target=target, add_special_tokens=add_special_tokens)
         if self.vocab_size < self._all_ids:
             for text, ids in zip(texts, rows, strict=True):
                 if (token := max(ids, default=0)) >= self.vocab_size:

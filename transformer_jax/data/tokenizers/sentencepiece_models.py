@@ -18,14 +18,19 @@ def is_bpe(model: Any) -> bool:
 
 
 def with_pieces(content: bytes, scores: Mapping[str, float], kind: Kind = "NORMAL") -> bytes:
-    """Those that it has are left as they are. In BPE, a score is a rank, so the new ones come after all others."""
+    """Those that it has keep their ids. In BPE, a score is a rank, so the new ones come after all others."""
     model = parse(content)
     old, last = {entry.piece for entry in model.pieces}, min(entry.score for entry in model.pieces)
     new = [piece for piece in scores if piece not in old]
+    # An ordinary piece can be passed over for others, which one that is reserved must never be.
+    ordinary = [entry for entry in model.pieces if entry.piece in scores and entry.type == entry.NORMAL]
+    reserved = ordinary if kind == "USER_DEFINED" else []
+    for entry in reserved:
+        entry.type = entry.USER_DEFINED
     for rank, piece in enumerate(new, start=1):
         score = last - rank if is_bpe(model) and kind == "NORMAL" else scores[piece]
         model.pieces.add(piece=piece, score=score, type=getattr(model.SentencePiece, kind))
-    return model.SerializeToString() if new else content
+    return model.SerializeToString() if new or reserved else content
 
 
 def with_special_pieces(content: bytes) -> bytes:

@@ -48,8 +48,10 @@ class SeparateTokenizers(BaseTokenizer):
     def settings(self) -> dict:
         return {side: {"kind": own.kind, **own.settings()} for side, own in self.sides.items()}
 
-    def _split(self, texts: list[str], *, target: bool, whole: bool) -> list[list[int]]:
-        return self.sides["target" if target else "source"]._split(texts, target=target, whole=whole)
+    def _split(self, texts: list[str], *, target: bool, add_special_tokens: bool) -> list[list[int]]:
+        return self.sides["target" if target else "source"]._split(
+            texts, target=target, add_special_tokens=add_special_tokens
+        )
 
     def _decode(self, ids: list[int], keep_special: bool) -> str:
         return self.target_side._decode(ids, keep_special)

@@ -125,9 +125,11 @@ def _flaws(words: list[str], tokenizer: "BaseTokenizer", target: bool) -> Iterat
 
     @functools.cache
     def is_lost_anywhere(character: str) -> bool:
-        return bool(_lost(character * 2, decoded(tokenizer._split([character * 2], target=target, whole=False)[0])))
+        return bool(
+            _lost(character * 2, decoded(tokenizer._split([character * 2], target=target, add_special_tokens=False)[0]))
+        )
 
-    for word, ids in zip(words, tokenizer._split(words, target=target, whole=False), strict=True):
+    for word, ids in zip(words, tokenizer._split(words, target=target, add_special_tokens=False), strict=True):
         spelt = [controls[token] for token in ids if token in controls and controls[token] in word]
         unknown_piece = controls[unknown] if unknown is not None and unknown in ids else ""
         lost = _lost(word.replace(unknown_piece, ""), decoded(ids))
