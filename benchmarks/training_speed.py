@@ -72,8 +72,8 @@ def our_trainer(settings, sources, targets):
     from transformer_jax.runtime.mesh import mesh_over
     from transformer_jax.tasks.packed_feed import PackedFeed
     from transformer_jax.training.optimizer import make_optimizer
+    from transformer_jax.training.start import fit_to_device
     from transformer_jax.training.state import StateMaker
-    from transformer_jax.training.trainer import fit_to_device
 
     keep_freed_memory()
     tune_for_training()

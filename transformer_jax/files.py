@@ -1,4 +1,4 @@
-"""Whole files. A crash or a full disk while writing leaves either the old contents or the new, never a part."""
+"""Whole files. A crash or a full disk while writing leaves each one either old or new, never a part."""
 
 import contextlib
 import fcntl
@@ -30,8 +30,8 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
 def staged(path: Path) -> Iterator[Path]:
     """Yields a path to build a file or folder at, and moves it into place once it is whole.
 
-    A folder's files replace those of the same names in an existing folder, which keeps its others. A file that is
-    replaced passes its permissions on. Of several writers at once, the last to finish wins.
+    A folder's files replace those of the same names in an existing folder, one by one, and it keeps its others. A
+    file that is replaced passes its permissions on. Of several writers at once, the last to finish wins.
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

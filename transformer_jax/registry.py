@@ -1,8 +1,11 @@
 """The parts that a config or a saved model names. Ours are registered as a user's are."""
 
+import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from transformer_jax.errors import InputError
@@ -42,7 +45,7 @@ def register(kind: str, name: str) -> Callable[[Part], Part]:
         # While one of our modules is being imported, importing its siblings could make a cycle.
         holder = (_parts[kind] if _is_ours(part) else _known(kind)).get(name, part)
         if holder is not part:
-            if _is_ours(holder) or _title(holder) != _title(part):
+            if _is_ours(holder) or _definition(holder) != _definition(part):
                 raise InputError(f"the {kind} name {name!r} is taken by {_title(holder)}; choose another")
             _replacements += 1
             importlib.import_module("jax").clear_caches()  # Compiled functions know a part only by its name.
@@ -92,6 +95,13 @@ def _known(kind: str) -> dict[str, Any]:
 
 def _is_ours(part: Any) -> bool:
     return str(getattr(part, "__module__", "")).startswith("transformer_jax.")
+
+
+def _definition(part: Any) -> tuple[str, str]:
+    """Its file's name and its own. One file is another module as a script, as a plugin and as an import."""
+    part = part.func if isinstance(part, functools.partial) else part
+    file = getattr(sys.modules.get(getattr(part, "__module__", "")), "__file__", None)
+    return Path(file or "").name, _title(part)
 
 
 def _title(part: Any) -> str:

@@ -54,3 +54,13 @@ def test_a_tree_moves_to_another_mesh(tmp_path, use_devices):
     restored = tj.restore_state(tmp_path, like=placed[1])
     assert_trees_equal(restored, variables)
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: a.sharding == b.sharding, restored, placed[1])))
+
+
+def test_a_step_is_overwritten_only_by_a_whole_one(tmp_path):
+    tj.save_state(tmp_path, 1, {"w": jnp.ones(2)})
+    with pytest.raises(Exception):  # noqa: B017  Orbax refuses it half way.
+        tj.save_state(tmp_path, 1, {"w": object()}, overwrite=True)
+    assert tj.restore_state(tmp_path, like={"w": jnp.ones(2)})["w"].tolist() == [1, 1]
+    tj.save_state(tmp_path, 1, {"w": jnp.zeros(2)}, overwrite=True)
+    assert tj.restore_state(tmp_path, like={"w": jnp.ones(2)})["w"].tolist() == [0, 0]
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]

@@ -124,7 +124,7 @@ def test_a_cpu_takes_bfloat16_only_with_its_instructions_and_a_wide_model(flags,
 def test_row_lengths_and_scanning_follow_the_device_unless_they_are_given(device, layers, multiple, scans):
     def chosen(*overrides):
         config = read_config("configs/base.yaml", overrides)
-        training = defaults.with_form_of_layers(defaults.with_row_lengths(config, device), layers + 6, device).training
+        training = defaults.with_scan_layers(defaults.with_row_lengths(config, device), layers + 6, device).training
         return training.length_multiple, training.scan_layers
 
     assert chosen() == chosen("training.scan_layers=null") == (multiple, scans)

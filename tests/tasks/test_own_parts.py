@@ -11,6 +11,8 @@ import pytest
 
 import transformer_jax as tj
 from tests.commands import assert_trees_close, assert_trees_equal, finish, losses, records, start
+from transformer_jax.config.schema import Training
+from transformer_jax.training.start import fit_to_device
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SIZES = {"src_vocab_size": 9, "d_model": 8, "d_ff": 8, "num_heads": 2, "num_encoder_layers": 1, "dropout": 0}
@@ -195,3 +197,20 @@ def test_each_example_is_short_and_trains_resumes_and_reloads(name, tmp_path, mo
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     (run,) = (tmp_path / "runs").iterdir()
     assert len(list((run / "checkpoints").iterdir())) >= 2
+
+
+def test_settings_that_could_not_be_resumed_are_refused_at_the_start(tmp_path):
+    with pytest.raises(tj.InputError, match="weight_decay needs optimizer adamw"):
+        tj.train({"output_dir": tmp_path, "task": "fit", "training": {"weight_decay": 0.1, "max_steps": 1}})
+
+
+def test_a_models_field_that_the_run_overrules_is_named():
+    model = tj.Transformer(tj.TransformerConfig(**SIZES), remat=True)
+    with pytest.warns(UserWarning, match=r"remat has no effect in this run; set training\.remat"):
+        fit_to_device(model, Training(), tj.make_mesh(), [(8, 8)])
+    assert fit_to_device(model, Training(remat=True), tj.make_mesh(), ())[0].attention_backend == "blocks"
+
+
+def test_a_class_of_the_same_name_from_another_file_cannot_take_a_name():
+    with pytest.raises(tj.InputError, match="is taken by Fit"):
+        tj.register("task", "fit")(type("Fit", (tj.Task,), {"__module__": "itertools"}))

@@ -85,11 +85,11 @@ def behaviour(settings, cache):
     training, model, feed = start.config.training, start.bundle.model, open_feed(start, given, mesh, cache)
     batches = [feed.batcher.build(*plan[:2]) for plan in itertools.islice(feed.batcher.plan(), 3)]
     weights, optimizer = {"encoder": {"query": {"kernel": np.eye(2)}}}, make_optimizer(training, 16)
-    for corpus in start.task.corpora.valid.values():
+    for corpus in start.task.text_corpora.valid.values():
         tokenizer_for(corpus, start.bundle.tokenizer)
     return (
         [array.tobytes() for array in jax.tree.leaves(batches)],
-        start.task.corpora.fingerprints,
+        start.task.text_corpora.fingerprints,
         start.bundle.decoding,
         start.bundle.tokenizer.languages,
         traced_loss(model, start.task.loss, training.label_smoothing, training.balance_weight),

@@ -1,6 +1,13 @@
 import csv
+import os
 
+import pytest
+
+import transformer_jax as tj
 from tests.commands import records
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.checkpoints.run_folder import write_setup
+from transformer_jax.data.tokenizers.separate import SeparateTokenizers
 
 
 def test_a_spreadsheet_is_filtered_split_and_trained_on(tiny_config, tmp_path, pairs, command):
@@ -30,3 +37,16 @@ def test_a_spreadsheet_is_filtered_split_and_trained_on(tiny_config, tmp_path, p
     command("train", tiny_config, *settings, "data.split.test=6").refused("cannot resume", "data.split.test")
     command("train", tiny_config, *settings, "data.train.columns=[1,2]").refused("corpus in data.train has changed")
     command("train", tiny_config, *settings, "data.split.test=999").refused("no pair to train on", "data.split")
+
+
+def test_a_pipe_is_refused_as_a_corpus(tmp_path, command):
+    os.mkfifo(tmp_path / "pipe")
+    command("train", f"data.train={tmp_path / 'pipe'}", f"output_dir={tmp_path / 'run'}").refused("read only once")
+
+
+def test_no_tokenizer_file_of_a_stranger_is_replaced(tmp_path, tokenizer):
+    (tmp_path / "source.tokenizer.model").write_text("mine")
+    bundle = Bundle(None, {}, SeparateTokenizers(tokenizer, tokenizer))
+    with pytest.raises(tj.InputError, match=r"would replace its source\.tokenizer\.model"):
+        write_setup(tmp_path, {"checkpoint": {"dir": None}}, bundle)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

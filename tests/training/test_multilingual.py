@@ -55,7 +55,7 @@ def test_directions_are_drawn_by_size_and_temperature(settings, tmp_path, temper
 
 def test_held_out_pairs_are_trained_on_in_neither_direction(settings, tmp_path):
     start, _ = started(settings(data__train=[GERMAN | {"both_ways": True}, LOUD], data__split__valid=30), tmp_path)
-    corpora = start.task.corpora
+    corpora = start.task.text_corpora
     assert list(corpora.valid) == ["en-de", "de-en", "en-loud"]
     assert list(corpora.valid["de-en"]) == [pair[::-1] for pair in corpora.valid["en-de"]]
     held, trained = (set(itertools.chain(*own)) for own in (corpora.valid.values(), corpora.train))
@@ -67,7 +67,7 @@ def test_one_direction_needs_no_tag_and_languages_choose_the_columns(settings, t
     start, feed = started(
         settings(data__train={"path": "pairs.tsv", "source_lang": "en", "target_lang": "de"}), tmp_path
     )
-    assert start.task.corpora.train[0].first == pairs[0]
+    assert start.task.text_corpora.train[0].first == pairs[0]
     assert not any(piece.startswith(">>") for piece in first_tokens(start, feed, 2))
     assert start.bundle.tokenizer.with_languages("eng", None).target_languages == ("de",)
     with pytest.raises(tj.InputError, match="no target language 'fr'; it has de"):

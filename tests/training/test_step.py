@@ -204,3 +204,14 @@ def test_the_step_works_inside_a_scan_of_the_users(use_devices):
     step = tj.make_train_step(MODEL, OPTIMIZER, average_decay=0.15, mesh=tj.make_mesh(fsdp=2))
     state, _ = jax.jit(lambda state: jax.lax.scan(lambda state, _: step(state, BATCH), state, length=2))(new_state())
     assert_trees_close(state, STEP(STEP(new_state(), BATCH)[0], BATCH)[0])
+
+
+def test_a_scalar_or_a_table_in_a_batch_goes_whole_to_every_micro_batch():
+    def loss(model, variables, batch, key):
+        return batch["alpha"] * variables["params"]["w"] * (batch["x"] * batch["a_table"]).mean()
+
+    x, table = np.arange(12.0).reshape(4, 1, 3), np.float32([1, 2, 3])
+    batch = {"alpha": 2.0, "a_table": table, "x": x, "tgt_segments": np.ones((4, 1, 3), int)}
+    state = tj.TrainState.create({"w": np.float32(1)}, optax.sgd(1))
+    _, metrics = tj.make_train_step(MODEL, optax.sgd(1), loss=loss)(state, batch)
+    assert [metrics["loss"], metrics["gradient_norm"]] == pytest.approx([2 * (x * table).mean()] * 2)

@@ -31,7 +31,7 @@ from transformer_jax.ops.scanned_weights import unstack_layers
 from transformer_jax.runtime import sharding
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-# In the weights' header: the config that they were saved with; and, in the first folders, their one checksum.
+# In the weights' header: the config that they were saved with; and, in some folders of release 1, their one checksum.
 _DESCRIPTION, _SHA256 = "transformer_jax.description", "sha256"
 # These change nothing that the weights compute, so a user may edit them.
 _EDITABLE = (

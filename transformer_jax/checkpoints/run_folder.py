@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,11 @@ def require_usable(folder: Path, checkpoint_dir: str | None = None) -> None:
     own = checkpoint_dir if checkpoint_dir and (folder / RUN_MARKER).exists() else folder / "checkpoints"
     if read_marker(folder) or saved_steps(own):
         return
-    if taken := [name for name in (RUN_MARKER, _CONFIG, METRICS, MODEL, FILE_NAME) if (folder / name).exists()]:
+    _refuse_to_replace(folder, (RUN_MARKER, _CONFIG, METRICS, MODEL, FILE_NAME))
+
+
+def _refuse_to_replace(folder: Path, names: Iterable[str]) -> None:
+    if taken := [name for name in names if (folder / name).exists()]:
         raise InputError(f"output_dir {folder} is not a run, and training would replace its {taken[0]}; choose another")
 
 
@@ -84,10 +88,13 @@ def write_setup(folder: Path, settings: dict, bundle: Bundle) -> None:
     """Writes what does not change during a run: the resolved config and the tokenizer."""
     if not hosts.is_leader():
         return
+    files = bundle.tokenizer.files() if bundle.tokenizer else {}
+    if not ((folder / RUN_MARKER).exists() or saved_steps(folder / "checkpoints")):
+        _refuse_to_replace(folder, files)
     marker = {"format_version": FORMAT_VERSION, "checkpoints": settings["checkpoint"]["dir"]}
     write_whole(folder / RUN_MARKER, json.dumps(marker).encode())
     write_whole(folder / _CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
-    for name, content in (bundle.tokenizer.files() if bundle.tokenizer else {}).items():
+    for name, content in files.items():
         write_whole(folder / name, content)
 
 

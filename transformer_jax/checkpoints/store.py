@@ -46,9 +46,7 @@ def save_state(directory: PathLike, step: int, state: Any, *, overwrite: bool = 
         raise InputError(f"{directory} already has step {step}; pass overwrite=True to replace it")
     # Orbax refuses NumPy's scalars, and cannot read Python's truth values back.
     state = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic | bool) else leaf, state)
-    parts = {"state": {"tree": unstack_layers(state)}}
-    with _saving_context():
-        ocp.save_checkpointables(folder, parts, overwrite=overwrite, custom_metadata=_custom_metadata(parts))
+    _write(folder, {"state": {"tree": unstack_layers(state)}})
 
 
 def restore_state(directory: PathLike, like: Tree, step: int | None = None) -> Tree:
@@ -72,7 +70,7 @@ def saved_steps(directory: PathLike) -> list[int]:
 class Checkpoint:
     """One saved step, for reading. It consists of named parts: trees of arrays, or JSON.
 
-    What is read is compared with its checksums, which only the first checkpoints lack. With several hosts, all must
+    What is read is compared with its checksums, unless release 1 saved it without any. With several hosts, all must
     make the same calls, and all fail if one does.
     """
 
@@ -189,14 +187,16 @@ class CheckpointWriter:
                 self._directory, context=_saving_context(), preservation_policy=policy, cleanup_tmp_directories=True
             )
 
-    def save(self, step: int, parts: dict[str, Any], again: bool = False) -> None:
+    def save(self, step: int, parts: dict[str, Any], overwrite: bool = False) -> None:
         """Returns once the arrays are copied, so they may be donated at once."""
         parts = unstack_layers(parts)
         metadata = _custom_metadata(parts)
         with self._writing():
-            self._checkpointer.save_checkpointables_async(
-                step, parts, force=True, overwrite=again, custom_metadata=metadata
-            )
+            if overwrite:
+                self._checkpointer.wait()
+                _write(self._directory / str(step), parts)
+            else:
+                self._checkpointer.save_checkpointables_async(step, parts, force=True, custom_metadata=metadata)
 
     def wait(self) -> None:
         with self._writing():
@@ -217,6 +217,21 @@ class CheckpointWriter:
             yield
         except Exception as error:  # A full disk comes as a ValueError, or as a group of them.
             raise OSError(f"cannot write a checkpoint to {self._directory}: {_first_line(error)}") from error
+
+
+def _write(folder: epath.Path, parts: dict[str, Any]) -> None:
+    """Orbax would delete a checkpoint before it writes the one that replaces it."""
+    new, old = (folder.parent / f"{age}-{folder.name}" for age in ("replacing", "replaced"))
+    replaces = hosts.leader_says(folder.exists())
+    with _saving_context():
+        metadata = _custom_metadata(parts)
+        ocp.save_checkpointables(new if replaces else folder, parts, overwrite=replaces, custom_metadata=metadata)
+    if replaces and hosts.is_leader():
+        old.rmtree(missing_ok=True)
+        folder.rename(old)
+        new.rename(folder)
+        old.rmtree()
+    hosts.largest(0)  # No host reads it before it is in place.
 
 
 def _absolute(directory: PathLike) -> epath.Path:

@@ -36,13 +36,15 @@ def read_tensors_and_metadata(path: Path) -> tuple[dict[str, np.ndarray], dict[s
         start = 8 + int.from_bytes(content[:8], "little")
         header = json.loads(content[8:start])
         metadata = header.pop("__metadata__", None) or {}
-        if others := sorted({entry["dtype"] for entry in header.values()} - _DTYPES.keys()):
-            raise TypeError(f"its tensors of type {others[0]} are not supported")
+        others = sorted({entry["dtype"] for entry in header.values()} - _DTYPES.keys())
         tensors = {
             name: np.ndarray(entry["shape"], _DTYPES[entry["dtype"]], content, start + entry["data_offsets"][0])
             for name, entry in header.items()
+            if not others
         }
         saved = dict(json.loads(metadata[CHECKSUMS])) if CHECKSUMS in metadata else None
+    if others:
+        raise InputError(f"cannot read {path}: its tensors of type {others[0]} are not supported")
     if saved is not None and (name := first_difference(checksums(tensors), saved)):
         raise InputError(f"{path} is damaged: tensor {name} differs from what was saved; {MEND}")
     return tensors, metadata

@@ -38,7 +38,7 @@ KEYS = (
     "training.clip_norm", "training.batch_tokens", "training.max_steps",
     "training.warmup_steps", "training.schedule", "decoding.length_penalty",
 )  # fmt: skip
-# These follow the device that a run starts on. Runs of format 1 that lack them had the values here.
+# These follow the device that a run starts on. Runs of release 1 that lack them had the values here.
 DEVICE_KEYS = {"training.micro_batch_tokens": None, "training.length_multiple": 4, "training.scan_layers": False}
 OLD_BATCHING = {"training.batching": "long_rows"}  # What a stored config means that lacks the key.
 # A scan copies all that each layer keeps, which slows every step. Up to this depth, compiling is the lesser cost.
@@ -115,7 +115,7 @@ def with_row_lengths(config: RunConfig, device: Any) -> RunConfig:
     )
 
 
-def with_form_of_layers(config: RunConfig, depth: int, device: Any) -> RunConfig:
+def with_scan_layers(config: RunConfig, depth: int, device: Any) -> RunConfig:
     scans = depth > _MOST_UNROLLED_LAYERS and device.platform != "cpu"
     return _with_device_keys(config, {"training.scan_layers": scans})
 

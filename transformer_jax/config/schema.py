@@ -296,7 +296,8 @@ class Validation(Section):
     metric: str = "bleu"
     """The score that chooses the best weights, such as `bleu`, `chrf` or `loss`, which is the default of other tasks
     than translation. With `loss`, nothing is translated until the end. Of several sets it is the mean, or one's, as in
-    `en-de_bleu`."""
+    `en-de_bleu`. Higher is better, unless the name ends in `loss`, `perplexity`, `error`, `error_rate`, `wer`, `cer`,
+    `ter`, `mse`, `rmse` or `mae`."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
     tokenize: BleuTokenizer | None = None

@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from transformer_jax.decoding.options import DecodingOptions
-from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.ops.products import true_precision
 from transformer_jax.ops.transposed_kernels import as_usual
 from transformer_jax.runtime import sharding
@@ -49,7 +48,7 @@ class Program:
 
     @property
     def has_encoder(self) -> bool:
-        return not isinstance(self.models[0], LanguageModel)
+        return self.models[0].has_encoder
 
     @property
     def max_len(self) -> int:

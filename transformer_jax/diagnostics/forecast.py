@@ -16,7 +16,7 @@ from transformer_jax.data.selection import even_sample
 from transformer_jax.errors import InputError
 from transformer_jax.tasks.languages import tokenizer_for
 from transformer_jax.tasks.loss import count, has_tokens
-from transformer_jax.tasks.translation import Translation
+from transformer_jax.tasks.translation import TranslationTask
 from transformer_jax.training.trainer import Trainer
 
 _FEWEST_STEPS, _MOST_STEPS, _ENOUGH_SECONDS = 3, 50, 15
@@ -62,14 +62,14 @@ def validation_seconds(trainer: Trainer) -> float:
     every = config.validation.every_steps
     left = math.ceil(config.training.max_steps / every) - trainer.progress.step // every
     total = compiling + left * once * whole / part
-    if isinstance(task, Translation):
-        for name, corpus in task.corpora.valid.items():
+    if isinstance(task, TranslationTask):
+        for name, corpus in task.text_corpora.valid.items():
             compiling, once = _translating(task, validator.bundle._replace(variables=variables), name, corpus)
             total += compiling + (left if validator.needs_slow_scores else 1) * once
     return total
 
 
-def _translating(task: Translation, bundle: Bundle, name: str, corpus: Corpus) -> tuple[float, float]:
+def _translating(task: TranslationTask, bundle: Bundle, name: str, corpus: Corpus) -> tuple[float, float]:
     assert bundle.tokenizer
     sample, tokenizer = even_sample([corpus], _VALIDATION_PAIRS), tokenizer_for(corpus, bundle.tokenizer)
     # An untrained model would stop at once or never, so its outputs are held to the references' mean length.

@@ -54,7 +54,7 @@ def preflight(config: RunConfig) -> Iterator[Finding]:
 
 
 def _text(start: Start, feed: PackedFeed) -> Iterator[Finding]:
-    corpora, sides = start.task.corpora, _sides(feed)
+    corpora, sides = start.task.text_corpora, _sides(feed)
     for corpus, trainable in zip(corpora.train, feed.corpora, strict=True):
         if feed.batcher.decoder_only:
             yield from (Finding("Texts", f"{corpus.name}: {trainable}"), _lengths(trainable, sides))
@@ -120,7 +120,7 @@ def _selection(config: RunConfig, corpora: Corpora) -> Iterator[Finding]:
 
 
 def _pieces(start: Start, sides: Sequence[str]) -> Iterator[Finding]:
-    corpora, tokenizer = start.task.corpora, start.bundle.tokenizer
+    corpora, tokenizer = start.task.text_corpora, start.bundle.tokenizer
     assert tokenizer
     mend = "raise tokenizer.vocab_size" if "vocab_size" in start.tokenizer_keys else "set tokenizer.extend=true"
     sizes = dict.fromkeys(f"{own.vocab_size:,}" for own in (tokenizer.source_side, tokenizer))

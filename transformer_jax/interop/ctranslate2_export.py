@@ -15,9 +15,8 @@ from transformer_jax.interop.plain_weights import by_path, with_every_head, with
 from transformer_jax.interop.text_files import tokenizer_of
 from transformer_jax.interop.tokenizer_export import vocabulary
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.embeddings import sines_first, sinusoidal_positions
+from transformer_jax.model.embeddings import FIXED_POSITIONS
 from transformer_jax.model.transformer import Transformer
-from transformer_jax.model.variants.fairseq_positions import fairseq_positions
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
 _NEVER = -1e4  # A bias that no logit makes up for, and that float16 can hold.
@@ -49,8 +48,8 @@ def export_ctranslate2(bundle: Bundle, path: Path) -> None:
     refuse("CTranslate2", faults_of(config, (*_CARRIED, "final_norm") if config.pre_norm else _CARRIED, _CHOICES))
     weights = with_own_tables(config, with_every_head(config, by_path(bundle.variables)))
     # The format has no list of forbidden ids. Our own models learn to avoid theirs, and so can keep their scores.
-    if tokenizer.unused_ids and (bundle.decoding.renormalize or tokenizer.is_pretrained):
-        forbidden = np.isin(np.arange(config.tgt_vocab_size), tokenizer.unused_ids)
+    ids, has_to = np.arange(config.tgt_vocab_size), bundle.decoding.renormalize or tokenizer.is_pretrained
+    if (forbidden := (ids >= tokenizer.vocab_size) | (np.isin(ids, tokenizer.unused_ids) & has_to)).any():
         weights["output/bias"] = np.where(forbidden, _NEVER, weights.get("output/bias", 0)).astype(np.float32)
     spec = _empty_spec(config)
     _fill_stack(spec.encoder, spec.encoder.embeddings[0], "encoder", "src_embedding", config, weights)
@@ -127,14 +126,9 @@ def _fill_stack(spec: Any, table: Any, stack: str, embedding: str, config: Trans
 
 
 def _position_table(config: TransformerConfig, learned: np.ndarray | None) -> np.ndarray:
-    sinusoids = sinusoidal_positions(config.max_len, config.d_model)
-    tables = {
-        "sinusoidal": sinusoids,
-        "sines_then_cosines": sinusoids[:, sines_first(config.d_model)],
-        "fairseq": fairseq_positions(config.max_len, config.d_model),
-        "learned": learned,
-    }
-    return np.array(tables.get(config.positions, np.zeros_like(sinusoids)), order="C")
+    shape = (config.max_len, config.d_model)
+    table = FIXED_POSITIONS[config.positions](*shape) if config.positions in FIXED_POSITIONS else learned
+    return np.zeros(shape, np.float32) if table is None else np.array(table, order="C")
 
 
 def _fill_attention(

@@ -23,8 +23,13 @@ class Repository:
             )
         # A mistyped path should not be sent to the Hub.
         is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+/-]*)?", name) and ".." not in name
-        if not is_name or ("/" in self._id and Path(self._id).parent.is_dir()):
+        if not is_name:
             raise InputError(f"{name} does not exist")
+        if "/" in self._id and (parent := Path(self._id).parent).is_dir():
+            raise InputError(
+                f"{name} does not exist; it is taken for a path, because {parent}/ is a folder here "
+                "(for the Hugging Face Hub's model, work in another directory)"
+            )
 
     def fetch(self, patterns: list[str]) -> Path:
         """The folder with the files that match. If the Hub fails, it is the cached one, which may lack some."""

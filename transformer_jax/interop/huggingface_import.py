@@ -1,9 +1,12 @@
 """Reading a Hugging Face model, by name or from a folder."""
 
+import json
 import warnings
 from pathlib import Path
+from typing import Any
 
 from flax.traverse_util import unflatten_dict
+from google.protobuf.message import DecodeError
 
 from transformer_jax.checkpoints.description import Bundle, check_tokenizer
 from transformer_jax.checkpoints.mapped_arrays import Place, load_all, on_the_host
@@ -17,8 +20,6 @@ from transformer_jax.interop.families.family import Family, Saved
 from transformer_jax.interop.hub import Repository
 from transformer_jax.interop.names import to_weights
 from transformer_jax.interop.settings import unknown_settings
-from transformer_jax.model.transformer import Transformer
-from transformer_jax.model.variants.decoder_only import LanguageModel
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 
@@ -43,7 +44,7 @@ def import_model(name: str, inference_only: bool = False, place: Place = on_the_
     try:
         ids = generation_import.special_ids(generation, given)
         files = tokenizer_import.TokenizerFolder(folder, given, ids)
-        tokenizer = family.read_tokenizer(files)
+        tokenizer = _read_tokenizer(family, files)
         tokenizer = tokenizer and with_their_languages(tokenizer, family.conventions, files.settings)
         model, tensors = family.read(Saved(settings, tensors, tokenizer))
         tokenizer = tokenizer and tokenizer.within(min(model.config.src_vocab_size, model.config.tgt_vocab_size))
@@ -60,16 +61,23 @@ def import_model(name: str, inference_only: bool = False, place: Place = on_the_
 
     known = {*family.settings, *family.only, *family.known, *generation_import.KEYS}
     reasons = unknown_settings(given, known)
-    if isinstance(model, Transformer | LanguageModel):
+    if hasattr(model, "decode_step"):
         overruled = dict.fromkeys(generation_import.overruled(given, generation), "ignored")
         _warn(f"{name}: as in transformers, {_GENERATION} overrules {_CONFIG}", overruled, given)
-        reasons |= generation_import.not_followed(generation, ids, has_prompt=isinstance(model, LanguageModel))
+        reasons |= generation_import.not_followed(generation, ids, has_prompt=not model.has_encoder)
     _warn(f"{name}: the output may differ from that of transformers", reasons, given | generation)
     if not inference_only:
         _warn(f"{name}: training differs from that in transformers", family.unlike_in_training(given), given)
     if (folder / weight_files.ADAPTER).exists():
         warnings.warn(f"{name}: its PEFT adapter is ignored; merge it with peft's merge_and_unload", stacklevel=2)
     return Bundle(model, {"params": unflatten_dict(load_all(weights, place), sep="/")}, tokenizer, decoding)
+
+
+def _read_tokenizer(family: Family, files: tokenizer_import.TokenizerFolder) -> Any:
+    try:
+        return family.read_tokenizer(files)
+    except (json.JSONDecodeError, UnicodeDecodeError, DecodeError) as error:
+        raise InputError(f"a file of its tokenizer is cut off or damaged ({error}); fetch it again") from error
 
 
 def _warn(consequence: str, reasons: dict[str, str], settings: dict) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.piece_tables import TABLE
 from transformer_jax.interop import tokenizer_json
-from transformer_jax.interop.tokenizer_import import FAIRSEQ_MODEL, TARGET_TABLE
+from transformer_jax.interop.tokenizer_import import FAIRSEQ_MODEL, TARGET_VOCABULARY
 from transformer_jax.model.config import TransformerConfig
 
 Files = dict[str, bytes | dict]  # By name. A dict is JSON, and that of `config.json` joins the family's settings.
@@ -40,7 +40,7 @@ def _as_marian(tokenizer: BaseTokenizer, config: TransformerConfig) -> Written:
     }
     if source is target:
         return files, _MARIAN_CLASS
-    return files | {TARGET_TABLE: table(target, config.tgt_vocab_size)}, _MARIAN_CLASS | {"separate_vocabs": True}
+    return files | {TARGET_VOCABULARY: table(target, config.tgt_vocab_size)}, _MARIAN_CLASS | {"separate_vocabs": True}
 
 
 def _as_m2m_100(tokenizer: BaseTokenizer, config: TransformerConfig) -> Written:

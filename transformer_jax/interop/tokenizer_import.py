@@ -14,10 +14,10 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import read_bytes
 from transformer_jax.interop import added_tokens
 
-CONFIG, SPIECE, TARGET_TABLE = "tokenizer_config.json", "spiece.model", "target_vocab.json"
+CONFIG, SPIECE, TARGET_VOCABULARY = "tokenizer_config.json", "spiece.model", "target_vocab.json"
 FAIRSEQ_MODEL = TableTokenizer.file_names[0]
 FILE_NAMES = (
-    *JsonTokenizer.file_names, *MarianTokenizer.file_names, TARGET_TABLE, SPIECE, FAIRSEQ_MODEL,
+    *JsonTokenizer.file_names, *MarianTokenizer.file_names, TARGET_VOCABULARY, SPIECE, FAIRSEQ_MODEL,
     *added_tokens.FILE_NAMES,
 )  # fmt: skip
 
@@ -49,7 +49,7 @@ class TokenizerFolder:
 
 def usual_tokenizer(folder: TokenizerFolder) -> BaseTokenizer | None:
     """Marian's files, or a `tokenizer.json`."""
-    if folder.has(TARGET_TABLE) and folder.settings.get("separate_vocabs"):
+    if folder.has(TARGET_VOCABULARY) and folder.settings.get("separate_vocabs"):
         return _separate(folder)
     for kind in (MarianTokenizer, JsonTokenizer):
         if folder.has(kind.file_names[0]):
@@ -66,7 +66,7 @@ def usual_tokenizer(folder: TokenizerFolder) -> BaseTokenizer | None:
 def _separate(folder: TokenizerFolder) -> SeparateTokenizers:
     """Added tokens have their ids in the source's table alone."""
     source_model, target_model, source_table, target_table = folder.read(
-        [*MarianTokenizer.file_names, TARGET_TABLE]
+        [*MarianTokenizer.file_names, TARGET_VOCABULARY]
     ).values()
     ids = json.loads(source_table)
     tags = {

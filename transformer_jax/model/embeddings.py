@@ -1,6 +1,7 @@
 """From token ids to vectors that know their position (sections 3.4 and 3.5 of the paper)."""
 
 import functools
+from collections.abc import Callable
 from typing import get_args
 
 import flax.linen as nn
@@ -59,6 +60,13 @@ def sines_first(d_model: int) -> Int[np.ndarray, "d_model"]:
     return np.concatenate([np.arange(0, d_model, 2), np.arange(1, d_model, 2)])
 
 
+FIXED_POSITIONS: dict[str, Callable[[int, int], np.ndarray]] = {
+    "sinusoidal": sinusoidal_positions,
+    "sines_then_cosines": lambda length, d_model: sinusoidal_positions(length, d_model)[:, sines_first(d_model)],
+    "fairseq": fairseq_positions,
+}
+
+
 class PositionalEncoding(nn.Module):
     """Adds each position's vector to its input.
 
@@ -83,19 +91,14 @@ class PositionalEncoding(nn.Module):
         # `init` also tells the weights' shapes, which should not cost the whole table.
         waves = (length, self.d_model) if positions is None and self.is_initializing() else shape
         table: Array | np.ndarray
-        match self.scheme:
-            case "sinusoidal":
-                table = sinusoidal_positions(*waves)
-            case "sines_then_cosines":
-                table = sinusoidal_positions(*waves)[:, sines_first(self.d_model)]
-            case "fairseq":
-                table = fairseq_positions(*waves)
-            case "learned":
-                table = self.param("embedding", nn.initializers.normal(self.d_model**-0.5), shape)
-            case "relative" | "rotary" | "none":
-                return x
-            case _:
-                raise InputError(f"scheme must be one of {get_args(Positions)}, not {self.scheme!r}")
+        if self.scheme in FIXED_POSITIONS:
+            table = FIXED_POSITIONS[self.scheme](*waves)
+        elif self.scheme == "learned":
+            table = self.param("embedding", nn.initializers.normal(self.d_model**-0.5), shape)
+        elif self.scheme in get_args(Positions):
+            return x
+        else:
+            raise InputError(f"scheme must be one of {get_args(Positions)}, not {self.scheme!r}")
         return x + (first_rows(table, length) if positions is None else jnp.take(table, positions, axis=0))
 
 

@@ -48,6 +48,8 @@ class Transformer(nn.Module):
     activation_dtype: DTypeLike = jnp.float32
     scan_layers: bool = False
 
+    has_encoder = True
+
     def setup(self) -> None:
         config = self.config
         self.shared_embedding = (

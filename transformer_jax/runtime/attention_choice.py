@@ -21,6 +21,7 @@ _NAMES = {"cudnn": "cuDNN", "splash": "splash", "blocks": "block"}
 _OF_PLATFORMS: dict[str, Backend] = {"tpu": "splash", "cpu": "blocks"}
 # The scores of shorter rows take little memory, so a kernel has little to save.
 _SHORTEST_FOR_SPLASH = 512
+_TRIAL_LENGTHS = ((128, 128),)
 
 
 def choose_attention(
@@ -35,14 +36,18 @@ def choose_attention(
         return "plain", f"plain attention ({lack})"
     backend: Backend = asked if asked != "auto" else _OF_PLATFORMS.get(device.platform, "cudnn")
     reason = _obstacle(backend, model, mesh, device)
-    if asked == "auto" and backend == "splash" and max(lengths[-1]) < _SHORTEST_FOR_SPLASH:
+    if asked == "auto" and backend == "splash" and not lengths:
+        reason = reason or "the rows' length is not known; for long ones, set training.attention=splash"
+    elif asked == "auto" and backend == "splash" and max(lengths[-1]) < _SHORTEST_FOR_SPLASH:
         reason = reason or f"splash gains only on rows of {_SHORTEST_FOR_SPLASH} slots or more"
     if backend == "blocks":  # It is plain JAX, which needs no trial.
         longest = max((max(pair) for pair in lengths), default=0)
-        if asked == "auto" and prefers_plain(backend, longest, longest):
+        if asked == "auto" and lengths and prefers_plain(backend, longest, longest):
             reason = "the rows are short"
     else:
-        reason = hosts.any_reason(reason) or failed_trial(backend, model.config, model.dtype, mesh, lengths)
+        reason = hosts.any_reason(reason) or failed_trial(
+            backend, model.config, model.dtype, mesh, lengths or _TRIAL_LENGTHS
+        )
     if reason and asked != "auto":
         raise InputError(f"training.attention={asked} cannot be used: {reason}")
     return ("plain", f"plain attention ({reason})") if reason else (backend, f"{_NAMES[backend]} attention")

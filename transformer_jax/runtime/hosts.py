@@ -56,6 +56,10 @@ def largest(value: int) -> int:
     return int(multihost_utils.process_allgather(np.int32(value)).max()) if jax.process_count() > 1 else int(value)
 
 
+def smallest(value: int) -> int:
+    return -largest(-value)
+
+
 def from_each(value: Any) -> list:
     """Every process's JSON value, in their order."""
     if jax.process_count() == 1:
@@ -83,7 +87,7 @@ class StopRequests(contextlib.ExitStack):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
         self._received: list[int] = []
-        self._agreed = _agreement(mesh) if jax.process_count() > 1 else int
+        self._agreed = _agreement(mesh) if jax.process_count() > 1 else lambda own: own
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -32,7 +32,7 @@ def bytes_on_a_device(tree: Any) -> int:
 
 def bytes_available() -> float | None:
     """On the smallest device of any host, so that all decide alike. With several hosts, all must call it."""
-    pages = -hosts.largest(-math.ceil((_bytes_on_own_device() or 0) / 2**16))
+    pages = hosts.smallest(math.ceil((_bytes_on_own_device() or 0) / 2**16))
     return pages * 2**16 or None
 
 

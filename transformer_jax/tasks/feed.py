@@ -38,7 +38,7 @@ class Feed(Protocol):
 
     @property
     def lengths(self) -> Sequence[tuple[int, int]]:
-        """Source and target lengths of the rows, the usual ones last."""
+        """Source and target lengths of the rows, the shortest last; none if they are not known."""
 
     def summary(self) -> dict[str, str]: ...
 
@@ -62,8 +62,8 @@ class IteratorFeed:
     mesh: Mesh
     starts_at_the_step: bool = False
 
-    # The shapes are not known ahead. These serve the trial of an attention kernel, and validation on text.
-    micro_batch_tokens, slots_in_a_micro_batch, lengths = None, 4096, ((128, 128),)
+    # The shapes are not known ahead. The slots serve validation on text.
+    micro_batch_tokens, slots_in_a_micro_batch, lengths = None, 4096, ()
 
     def summary(self) -> dict[str, str]:
         return {}

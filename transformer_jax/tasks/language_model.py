@@ -19,7 +19,7 @@ _LARGEST_LOSS = 700  # Above it, the exponential overflows.
 
 
 @register("task", "language_model")
-class LanguageModelling(TextTask):
+class LanguageModelTask(TextTask):
     reads = (*(key for key in BATCH_KEYS if key != "data.max_length_ratio"), "data.valid")
     defaults: ClassVar[Mapping[str, Any]] = {"training.label_smoothing": 0.0, "decoding.beam_size": 1}
     decoder_only = True
@@ -35,11 +35,11 @@ class LanguageModelling(TextTask):
                 raise InputError(f"model.{name} has no effect, for a language model has no encoder; remove it")
         return LanguageModel(config)
 
-    def fine_tuned(self, pretrained: Any, config: TransformerConfig) -> Any:
+    def model_to_fine_tune(self, pretrained: Any, config: TransformerConfig) -> Any:
         self._require_kind(pretrained, LanguageModel, "a decoder-only model")
         return pretrained.clone(config=config, start_token=True)
 
-    def depth(self, config: TransformerConfig) -> int:
+    def count_layers(self, config: TransformerConfig) -> int:
         return config.num_decoder_layers
 
     def trainable(self, encoded: EncodedCorpus, tokenizer: BaseTokenizer, max_length: int) -> Trainable:
@@ -51,9 +51,9 @@ class LanguageModelling(TextTask):
     def score_names(self, bundle: Bundle) -> Iterable[str]:
         return {"perplexity", *self.names_of("perplexity")}
 
-    def report(self, bundle: Bundle, losses: dict[str, float], slow: bool) -> Report:
+    def validation_report(self, bundle: Bundle, losses: dict[str, float], slow: bool) -> Report:
         """Of several sets, the perplexity is that of their mean loss."""
-        starts = ["valid_", *(f"valid_{name}_" for name in self.corpora.valid if f"valid_{name}_loss" in losses)]
+        starts = ["valid_", *(f"valid_{name}_" for name in self.text_corpora.valid if f"valid_{name}_loss" in losses)]
         return Report(losses | {f"{start}perplexity": _perplexity(losses[f"{start}loss"]) for start in starts})
 
 

@@ -1,6 +1,7 @@
 """What a loss is, what its mean is over, and ours: the cross-entropy of the next token."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -64,6 +65,20 @@ def micro_batch_axes(batch: Any) -> int:
     return max(0, jnp.ndim(_field(batch, "tgt_segments")) - 2) if has_tokens(batch) else 0
 
 
+def map_micro_batched(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Of the arrays that have rows for each micro-batch. The others, such as a scalar, belong whole to every one."""
+    if not (axes := micro_batch_axes(batch)):
+        return batch
+    leading = jnp.shape(_field(batch, "tgt_segments"))[:axes]
+    return jax.tree.map(
+        lambda array: function(array) if jnp.ndim(array) > axes and array.shape[:axes] == leading else array, batch
+    )
+
+
+def count_micro_batches(batch: Any) -> int:
+    return math.prod(jnp.shape(_field(batch, "tgt_segments"))[:-2]) if has_tokens(batch) else 1
+
+
 @register("loss", "cross_entropy")
 def next_token_loss(
     model: Any, variables: dict, batch: Any, key: jax.Array | None, label_smoothing: float, balance_weight: float
@@ -95,7 +110,8 @@ def _field(batch: Any, name: str) -> Any:
 
 
 def _as_batch(batch: Any, model: Any) -> Batch:
-    found, decoder_only = Batch(*(_field(batch, name) for name in Batch._fields)), isinstance(model, LanguageModel)
+    found = Batch(*(_field(batch, name) for name in Batch._fields))
+    decoder_only = not getattr(model, "has_encoder", True)
     if decoder_only and found.src is not None:
         raise InputError("a language model takes no src; make_batches(None, texts, ...) makes its batches")
     needed = [name for name in Batch._fields if not (decoder_only and name.startswith("src"))]

@@ -79,13 +79,16 @@ def _related(old: BaseTokenizer, new: BaseTokenizer, sample: Sequence[Pair]) -> 
 def _spelling(piece: str, old: BaseTokenizer) -> list[int]:
     letters = (letter for letter in unicodedata.normalize("NFKD", piece) if not unicodedata.combining(letter))
     known = "".join(letter for letter in letters if letter != SPACE and not old.lacks(letter))
-    ids = old._split([known], target=True, whole=False)[0]
+    ids = old._split([known], target=True, add_special_tokens=False)[0]
     return [token for token in ids if token < old.vocab_size and token not in (old.unknown_id, old.id_of(SPACE))]
 
 
 def _companions(tokenizer: BaseTokenizer, sample: Sequence[Pair], first_new: int) -> Related:
     """The old ids that most often stand on the other side of a pair from a new one, by Dice's coefficient."""
-    sides = [tokenizer._split([pair[side] for pair in sample], target=bool(side), whole=False) for side in (0, 1)]
+    sides = [
+        tokenizer._split([pair[side] for pair in sample], target=bool(side), add_special_tokens=False)
+        for side in (0, 1)
+    ]
     counts: collections.Counter[int] = collections.Counter()
     together: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
     for source, target in zip(*sides, strict=True):

@@ -71,10 +71,11 @@ class Task:
     defaults: ClassVar[Mapping[str, Any]] = {}
 
     # This and the methods with no docstring are for our own tasks.
-    corpora = Corpora([], {}, {}, 0)
+    text_corpora = Corpora([], {}, {}, 0)
 
     def __init__(self, config: RunConfig) -> None:
-        self.config = completed(config, {"validation.metric": "loss"})
+        # Named, the optimiser is checked against its settings now, and not first when the run resumes.
+        self.config = completed(config, {"validation.metric": "loss", "training.optimizer": config.training.optimizer})
 
     def tokenizer(self) -> Any:
         """The tokenizer of a new run that has no `training.init_from`. It is saved, and sets the vocabulary sizes."""
@@ -100,19 +101,19 @@ class Task:
         """More validation scores by name, such as those that need a search."""
         return {}
 
-    def fine_tuned(self, pretrained: Any, config: TransformerConfig) -> Any:
+    def model_to_fine_tune(self, pretrained: Any, config: TransformerConfig) -> Any:
         return self.model(config)
 
     def with_languages(self, tokenizer: Any) -> Any:
         return tokenizer
 
-    def adapted(self, pretrained: Bundle) -> Bundle:
+    def adapt_pretrained(self, pretrained: Bundle) -> Bundle:
         return pretrained
 
-    def depth(self, config: TransformerConfig) -> int:
+    def count_layers(self, config: TransformerConfig) -> int:
         return config.num_encoder_layers + config.num_decoder_layers
 
-    def feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> Feed:
+    def open_feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> Feed:
         return IteratorFeed(self.batches(bundle.tokenizer, step), mesh, starts_at_the_step=True)
 
     def validation_set(self, bundle: Bundle, mesh: Mesh, slots: int) -> Iterable | None:
@@ -121,7 +122,7 @@ class Task:
     def score_names(self, bundle: Bundle) -> Iterable[str]:
         return self.scores(*bundle[:3])
 
-    def report(self, bundle: Bundle, losses: dict[str, float], slow: bool) -> Report:
+    def validation_report(self, bundle: Bundle, losses: dict[str, float], slow: bool) -> Report:
         scores = self.scores(*bundle[:3])
         return Report(losses | {f"valid_{name}": float(value) for name, value in scores.items()})
 

@@ -48,10 +48,10 @@ class TextTask(Task, abc.ABC):
     loss = staticmethod(next_token_loss)  # type: ignore[assignment]
 
     def __init__(self, config: RunConfig) -> None:
-        self.corpora = Corpora.open(config.data, self.decoder_only)
+        self.text_corpora = Corpora.open(config.data, self.decoder_only)
         self._show_first_pairs(config)
-        if self.corpora.train:
-            config = defaults.for_corpora(config, self.corpora.train, self.decoder_only)
+        if self.text_corpora.train:
+            config = defaults.for_corpora(config, self.text_corpora.train, self.decoder_only)
             config = defaults.with_row_lengths(config, jax.local_devices()[0])
         super().__init__(config)
 
@@ -62,30 +62,30 @@ class TextTask(Task, abc.ABC):
     def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus: ...
 
     def tokenizer(self) -> BaseTokenizer | None:
-        if not (self.corpora.train or self.config.tokenizer.path):
+        if not (self.text_corpora.train or self.config.tokenizer.path):
             return None
-        return new_tokenizer(self.config, self.corpora, self.decoder_only)
+        return new_tokenizer(self.config, self.text_corpora, self.decoder_only)
 
     def with_languages(self, tokenizer: BaseTokenizer | None) -> BaseTokenizer | None:
-        return tokenizer and with_languages_of(self.corpora.train, tokenizer, may_add_tags=True)
+        return tokenizer and with_languages_of(self.text_corpora.train, tokenizer, may_add_tags=True)
 
-    def adapted(self, pretrained: Bundle) -> Bundle:
-        old, train = pretrained.tokenizer, self.corpora.train
+    def adapt_pretrained(self, pretrained: Bundle) -> Bundle:
+        old, train = pretrained.tokenizer, self.text_corpora.train
         if not (old and train and self.config.tokenizer.extend):
             return pretrained._replace(tokenizer=old and with_languages_of(train, old, may_add_tags=False))
-        tokenizer = with_languages_of(train, extended(old, self.config, self.corpora), may_add_tags=True)
+        tokenizer = with_languages_of(train, extended(old, self.config, self.text_corpora), may_add_tags=True)
         sizes = [own.vocab_size for own in (old.source_side, tokenizer.source_side, old, tokenizer)]
         log.info("Tokenizer: extended from %d to %d source ids, and from %d to %d target ids", *sizes)
         return with_vectors_for(tokenizer, pretrained, even_sample(train), self.config.seed)
 
-    def feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> PackedFeed:
+    def open_feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> PackedFeed:
         data, training, model = self.config.data, self.config.training, bundle.model.config
-        if not self.corpora.train:
+        if not self.text_corpora.train:
             keys = "data.train" if self.decoder_only else "data.train.source and data.train.target, or data.train.path"
             raise InputError(f"the config needs {keys}; or from Python, pass batches")
         assert bundle.tokenizer
-        self._check_spelling(self.corpora.train, bundle.tokenizer)
-        tokenizers = [tokenizer_for(corpus, bundle.tokenizer) for corpus in self.corpora.train]
+        self._check_spelling(self.text_corpora.train, bundle.tokenizer)
+        tokenizers = [tokenizer_for(corpus, bundle.tokenizer) for corpus in self.text_corpora.train]
         corpora = self._encode(tokenizers, min(data.max_length, model.max_len, training.batch_tokens), cache_dir)
         batcher = (LongRowBatcher if training.batching == "long_rows" else Batcher)(
             [corpus.kept for corpus in corpora],
@@ -100,12 +100,12 @@ class TextTask(Task, abc.ABC):
         return PackedFeed(batcher, mesh, training.micro_batch_tokens or training.batch_tokens, model, corpora)
 
     def validation_set(self, bundle: Bundle, mesh: Mesh, slots: int) -> Iterable | None:
-        if not self.corpora.valid:
+        if not self.text_corpora.valid:
             return None
         if bundle.tokenizer is None:
             raise InputError("data.valid is text, so pass train the tokenizer of your batches")
         sets = NamedSets()
-        for name, corpus in self.corpora.valid.items():
+        for name, corpus in self.text_corpora.valid.items():
             tokenizer = tokenizer_for(corpus, bundle.tokenizer)
             self._check_spelling([corpus], tokenizer)
             encoded = self.to_validate(EncodedCorpus.from_text(corpus, tokenizer, self.decoder_only), bundle)
@@ -118,19 +118,19 @@ class TextTask(Task, abc.ABC):
 
     def names_of(self, *scores: str) -> list[str]:
         """As `with_means` gives them."""
-        found = {name: dict.fromkeys(scores, 0.0) for name in self.corpora.valid}
+        found = {name: dict.fromkeys(scores, 0.0) for name in self.text_corpora.valid}
         return [key.removeprefix("valid_") for key in with_means(found)] if found else []
 
     def require_usable(self, bundle: Bundle) -> None:
         require_cached_decoding(bundle.model, bundle.variables)
 
     def write_files(self, run: Path) -> None:
-        self.corpora.write_held_out(run, ["txt"] if self.decoder_only else ["source", "target"])
+        self.text_corpora.write_held_out(run, ["txt"] if self.decoder_only else ["source", "target"])
 
     def _show_first_pairs(self, config: RunConfig) -> None:
         """Before any slow work, so that swapped or wrong columns are seen at once."""
-        given = self.corpora.valid.values() if config.data.valid else ()
-        for corpus in (*self.corpora.train, *given):
+        given = self.text_corpora.valid.values() if config.data.valid else ()
+        for corpus in (*self.text_corpora.train, *given):
             log.info("%s starts with", corpus.name)
             for side, text in zip(["text"] if self.decoder_only else ["source", "target"], corpus.first, strict=False):
                 log.info("  %s: %r%s", side, text[:_SHOWN_CHARACTERS], "..." * (len(text) > _SHOWN_CHARACTERS))
@@ -143,7 +143,7 @@ class TextTask(Task, abc.ABC):
             )
 
     def _check_spelling(self, corpora: Sequence[Corpus], tokenizer: BaseTokenizer) -> None:
-        check_spelling(corpora, self.corpora, tokenizer, self.decoder_only, self.config.tokenizer.extend)
+        check_spelling(corpora, self.text_corpora, tokenizer, self.decoder_only, self.config.tokenizer.extend)
 
     def _weights(self, corpora: Sequence[Trainable]) -> list[float] | None:
         """A corpus that is used both ways shares its weight between the two."""
@@ -158,7 +158,7 @@ class TextTask(Task, abc.ABC):
 
     def _encode(self, tokenizers: Sequence[BaseTokenizer], max_length: int, cache_dir: Path) -> list[Trainable]:
         corpora = []
-        for corpus, tokenizer in zip(self.corpora.train, tokenizers, strict=True):
+        for corpus, tokenizer in zip(self.text_corpora.train, tokenizers, strict=True):
             with progress_bar(f"Tokenizing {Path(corpus.name).name}", corpus.size) as update:
                 encoded = encode_cached(corpus, tokenizer, cache_dir, update, self.decoder_only)
             trainable = self.trainable(encoded, tokenizer, max_length)

@@ -22,13 +22,13 @@ _SAMPLES = 3
 
 
 @register("task", "translation")
-class Translation(TextTask):
+class TranslationTask(TextTask):
     reads, decoder_only = TASK_KEYS, False
 
     def __init__(self, config: RunConfig) -> None:
         has_text = config.data.train or config.data.synthetic or config.data.valid
         super().__init__(defaults.completed(config, {"validation.metric": "bleu"}) if has_text else config)
-        self._valid = {name: list(corpus) for name, corpus in self.corpora.valid.items()}
+        self._valid = {name: list(corpus) for name, corpus in self.text_corpora.valid.items()}
         self._tokenize = {
             name: choose_bleu_tokenizer([pair[1] for pair in pairs], config.validation.tokenize)
             for name, pairs in self._valid.items()
@@ -37,7 +37,7 @@ class Translation(TextTask):
     def model(self, config: TransformerConfig) -> Transformer:
         return Transformer(config)
 
-    def fine_tuned(self, pretrained: Any, config: TransformerConfig) -> Any:
+    def model_to_fine_tune(self, pretrained: Any, config: TransformerConfig) -> Any:
         self._require_kind(pretrained, Transformer, "an encoder-decoder model with a tokenizer")
         return pretrained.clone(config=config)
 
@@ -46,12 +46,12 @@ class Translation(TextTask):
 
     def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus:
         """Every pair, however long or empty."""
-        return encoded.cut(min(bundle.decoding.max_source_tokens, bundle.model.config.max_len))
+        return encoded.cut(bundle.decoding.source_limit(bundle.model.config.max_len))
 
     def score_names(self, bundle: Bundle) -> Iterable[str]:
         return self.names_of("bleu", "chrf")
 
-    def report(self, bundle: Bundle, losses: dict[str, float], slow: bool) -> Report:
+    def validation_report(self, bundle: Bundle, losses: dict[str, float], slow: bool) -> Report:
         if not (slow and self._valid):
             return Report(losses, lacks_slow_scores=bool(self._valid))
         found = {name: self.translate(bundle, name, pairs) for name, pairs in self._valid.items()}
@@ -64,7 +64,7 @@ class Translation(TextTask):
         """Pairs of the validation set `name`, with the decoding defaults that `evaluate` takes, for the same scores."""
         assert bundle.tokenizer
         sources, references = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        source_lang, target_lang = self.corpora.valid[name].direction
+        source_lang, target_lang = self.text_corpora.valid[name].direction
         translator = SteadyTranslator(bundle.model, bundle.variables, bundle.tokenizer, bundle.decoding)
         with warnings.catch_warnings(action="ignore"):  # A young model often hits the cap; it is counted below.
             translations = translator.search(

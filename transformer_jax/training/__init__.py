@@ -1,1 +1,1 @@
-"""The loss, the optimiser, the step, and the loop that the `train` command runs around them."""
+"""The optimiser, the step, and the loop that the `train` command runs around them."""

@@ -10,8 +10,6 @@ from flax.traverse_util import flatten_dict
 from transformer_jax import registry
 from transformer_jax.checkpoints.shapes import shapes_by_path, weight_shapes
 from transformer_jax.config.schema import RunConfig
-from transformer_jax.model.transformer import Transformer
-from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.model.variants.lora import freeze
 from transformer_jax.tasks.new_vectors import table_paths
 from transformer_jax.tasks.task import Task
@@ -29,6 +27,7 @@ def warn_of_idle_keys(asked: RunConfig, start: Start, given: Given) -> None:
         _warn(_changed_since_the_start(start), "the run is finished")
         return
     values, usual = _flat(asked, exclude_unset=True), _flat(RunConfig())
+    del usual["tokenizer.vocab_size"]  # Its real default follows the corpus.
     changed = [key for key, value in values.items() if value not in (usual.get(key), start.stored_settings.get(key))]
     for rules in (_of_tokenizer(start), _of_data(start), _of_model(start), _of_training(start, given)):
         for keys, is_idle, reason in rules:
@@ -56,7 +55,7 @@ def _of_tokenizer(start: Start) -> Iterator[Rule]:
     yield others, origin, f"training.init_from ({origin}) brings its own tokenizer"
     reason = "tokenizer.path gives the tokenizer" if settings.path else "the tokenizer is learned from this text"
     yield others, start.has_own_tokenizer, reason
-    yield "tokenizer.extend", origin and not start.task.corpora.train, "data.train gives no text"
+    yield "tokenizer.extend", origin and not start.task.text_corpora.train, "data.train gives no text"
     if origin and settings.extend and (patterns := start.config.training.freeze):
         for path in table_paths(shapes_by_path(freeze(weight_shapes(start.bundle.model), patterns)[1])):
             warnings.warn(f"training.freeze matches {path}, so its vectors for new ids are not trained", stacklevel=1)
@@ -64,8 +63,8 @@ def _of_tokenizer(start: Start) -> Iterator[Rule]:
 
 def _of_data(start: Start) -> Iterator[Rule]:
     data = start.config.data
-    yield "data.sampling_temperature", len(start.task.corpora.train) == 1, "there is only one corpus"
-    yield "data.valid.name", len(start.task.corpora.valid) == 1, "there is only one validation set"
+    yield "data.sampling_temperature", len(start.task.text_corpora.train) == 1, "there is only one corpus"
+    yield "data.valid.name", len(start.task.text_corpora.valid) == 1, "there is only one validation set"
     yield "data.synthetic", data.train, "data.train is set"
     yield "data.dir", not (data.train or data.valid), "the config names no file"
     yield "data.train.weight", len(data.corpora) == 1, "there is only one corpus"
@@ -77,7 +76,7 @@ def _of_data(start: Start) -> Iterator[Rule]:
 
 def _of_model(start: Start) -> Iterator[Rule]:
     model, decoding = start.bundle.model, start.bundle.decoding
-    config, decoder_only = model.config, isinstance(model, LanguageModel)
+    config, decoder_only = model.config, not getattr(model, "has_encoder", True)
     if not registry.own_parts(model):  # A user's code may read any field.
         relative = "model.relative_buckets model.relative_max_distance"
         yield relative, config.positions != "relative", "model.positions is not relative"
@@ -90,12 +89,12 @@ def _of_model(start: Start) -> Iterator[Rule]:
         decoder_only,
         "generate does not take it",
     )
-    yield "decoding.", not (decoder_only or isinstance(model, Transformer)), "the model does not decode"
+    yield "decoding.", not hasattr(model, "decode_step"), "the model does not decode"
     yield "decoding.beam_size", decoding.samples and decoding.beam_size > 1, "the model's default is to sample"
 
 
 def _of_training(start: Start, given: Given) -> Iterator[Rule]:
-    training, corpora = start.config.training, start.task.corpora
+    training, corpora = start.config.training, start.task.text_corpora
     validates = (
         corpora.valid or given.valid_batches is not None or type(start.task).valid_batches is not Task.valid_batches
     )

@@ -3,11 +3,13 @@
 import dataclasses
 import math
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
 
 from transformer_jax import registry
 from transformer_jax.checkpoints import run_folder
@@ -18,18 +20,29 @@ from transformer_jax.checkpoints.store import Checkpoint, saved_steps
 from transformer_jax.config import defaults
 from transformer_jax.config.loading import settings_of, validated
 from transformer_jax.config.resuming import require_same_run, require_same_task
-from transformer_jax.config.schema import RunConfig
+from transformer_jax.config.schema import RunConfig, Training
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.inference.loading import read_bundle
 from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.transformer import Transformer
 from transformer_jax.progress import log
+from transformer_jax.runtime.attention_choice import choose_attention
+from transformer_jax.runtime.precision import precision_name, with_fields, with_training_precision
 from transformer_jax.tasks.corpora import resuming
 from transformer_jax.tasks.new_vectors import table_paths
 from transformer_jax.tasks.task import Task
 from transformer_jax.tasks.text import BATCH_KEYS, TASK_KEYS
 from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.state import Progress
+
+_KEYS_OF_FIELDS = {
+    "dtype": "precision",
+    "activation_dtype": "precision",
+    "attention_backend": "attention",
+    "remat": "remat",
+    "scan_layers": "scan_layers",
+}
 
 
 class Given(NamedTuple):
@@ -74,7 +87,7 @@ class Start:
         settings["tokenizer"] = {key: own for key, own in settings["tokenizer"].items() if key in self.tokenizer_keys}
         if not settings["tokenizer"]:
             del settings["tokenizer"]
-        return new_record(self.bundle, config=settings, corpora=self.task.corpora.fingerprints)
+        return new_record(self.bundle, config=settings, corpora=self.task.text_corpora.fingerprints)
 
 
 def is_finished(config: RunConfig, progress: Progress) -> bool:
@@ -102,10 +115,25 @@ def find_start(config: RunConfig, given: Given, step: int | None = None) -> tupl
         require_same_run(record, start.record())
         return start, None
     bundle = _pretrained(task, given) if config.training.init_from else _new(task, given)
-    depth = task.depth(bundle.model.config) if hasattr(bundle.model, "scan_layers") else 0
-    config = defaults.with_form_of_layers(_with_tables_trained(task.config, bundle), depth, jax.local_devices()[0])
+    depth = task.count_layers(bundle.model.config) if hasattr(bundle.model, "scan_layers") else 0
+    config = defaults.with_scan_layers(_with_tables_trained(task.config, bundle), depth, jax.local_devices()[0])
     start = Start(config, task, bundle._replace(variables={}), None, Progress(), is_given, learns, {})
     return start, bundle.variables.get("params")
+
+
+def fit_to_device(model: Any, training: Training, mesh: Mesh, lengths: Sequence[tuple[int, int]]) -> tuple[Any, str]:
+    """The model as it will run, and words that say how."""
+    how, device = {"remat": training.remat, "scan_layers": bool(training.scan_layers)}, jax.local_devices()[0]
+    if lacking := [name for name, is_on in how.items() if is_on and not hasattr(model, name)]:
+        raise InputError(f"training.{lacking[0]} needs a field of that name, which {type(model).__name__} lacks")
+    given, model = model, with_training_precision(model, training.precision, device)
+    backend, attention = choose_attention(model, training.attention, mesh, device, lengths)
+    words = f"{precision_name(model)}, {attention}" + ", scanned layers" * how["scan_layers"]
+    model = with_fields(model, attention_backend=backend, **how)
+    for field, key in _KEYS_OF_FIELDS.items():
+        if hasattr(model, field) and getattr(given, field) not in (getattr(Transformer, field), getattr(model, field)):
+            warnings.warn(f"the model's {field} has no effect in this run; set training.{key}", stacklevel=1)
+    return model, words
 
 
 def _with_tables_trained(config: RunConfig, bundle: Bundle) -> RunConfig:
@@ -174,9 +202,9 @@ def _pretrained(task: Task, given: Given) -> Bundle:
     start = read_bundle(origin)
     if given.tokenizer and start.tokenizer and given.tokenizer.files() != start.tokenizer.files():
         raise InputError(f"training.init_from ({origin}) has its own tokenizer, and train was given another")
-    start = task.adapted(start._replace(tokenizer=start.tokenizer or given.tokenizer))
+    start = task.adapt_pretrained(start._replace(tokenizer=start.tokenizer or given.tokenizer))
     bundle = _configured(task, start, start.tokenizer)
-    if task.corpora.train and bundle.tokenizer is None:
+    if task.text_corpora.train and bundle.tokenizer is None:
         raise InputError(f"training.init_from needs a model with a tokenizer, which {origin} is not")
     found, expected = flatten_dict(start.variables["params"], sep="/"), shapes_by_path(weight_shapes(bundle.model))
     if type(bundle.model) is not type(start.model):  # It may have a new head, and may leave an old one out.
@@ -210,7 +238,7 @@ def _configured(task: Task, base: Bundle | None, tokenizer: BaseTokenizer | None
     """The model that the config describes. What that leaves unset is as in `base`, or the default."""
     config = task.config
     fields, decoding = (section.model_dump(exclude_unset=True) for section in (config.model, config.decoding))  # type: ignore[attr-defined]
-    if base or tokenizer or task.corpora.train:
+    if base or tokenizer or task.text_corpora.train:
         sizes = base.model.config if base else TransformerConfig()
         for name, side in (("src_vocab_size", tokenizer and tokenizer.source_side), ("tgt_vocab_size", tokenizer)):
             fields[name] = side.vocab_size if side and not base else getattr(sizes, name)
@@ -220,7 +248,7 @@ def _configured(task: Task, base: Bundle | None, tokenizer: BaseTokenizer | None
     if config.model_type:
         model = registry.look_up("model", config.model_type)(architecture)
     else:
-        model = task.fine_tuned(base.model, architecture) if base else task.model(architecture)
+        model = task.model_to_fine_tune(base.model, architecture) if base else task.model(architecture)
     if getattr(model, "architecture", architecture) != architecture:
         model = model.clone(config=model.architecture)
     bundle = Bundle(model, {}, tokenizer, _replace("decoding", (base or Bundle(None, {}, None)).decoding, decoding))
@@ -236,10 +264,10 @@ def _replace(section: str, base: Any, given: dict) -> Any:
 
 
 def _resolved(config: RunConfig, bundle: Bundle) -> dict:
-    """The config with every default filled in, and with paths that hold in any working directory."""
+    """The config with all its defaults. Its paths to data and checkpoints hold in any working directory."""
     settings = config.model_dump(mode="json")
     settings["model"], settings["decoding"] = map(dataclasses.asdict, (bundle.model.config, bundle.decoding))
-    for section in (settings["data"], settings["checkpoint"]):
-        if section["dir"] and "://" not in section["dir"]:
-            section["dir"] = os.path.abspath(os.path.expanduser(section["dir"]))  # noqa: PTH100, PTH111
+    for section, key in (("data", "dir"), ("data", "cache_dir"), ("checkpoint", "dir")):
+        if (path := settings[section][key]) and "://" not in path:
+            settings[section][key] = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
     return settings

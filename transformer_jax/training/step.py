@@ -20,7 +20,16 @@ from transformer_jax.ops.products import true_precision
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.gathering import gathered_on_use, gathering_again, is_gathered
 from transformer_jax.runtime.mesh import traced_on
-from transformer_jax.tasks.loss import BALANCE_WEIGHT, Loss, count, micro_batch_axes, next_token_loss, with_metrics
+from transformer_jax.tasks.loss import (
+    BALANCE_WEIGHT,
+    Loss,
+    count,
+    count_micro_batches,
+    map_micro_batched,
+    micro_batch_axes,
+    next_token_loss,
+    with_metrics,
+)
 
 _LABEL_SMOOTHING, _AVERAGE_DECAY = 0.1, 0.999
 
@@ -108,15 +117,13 @@ def make_train_step(
         # Rematerialised layers gather their weights again anyway.
         gathers = any(map(is_gathered, jax.tree.leaves(stored))) and not getattr(model, "remat", False)
         gradient = jax.grad(gathering_again(share_of_loss) if gathers else share_of_loss, has_aux=True)
-        axes = micro_batch_axes(batch)
-        micro_batches = jax.tree.map(lambda array: array.reshape(-1, *array.shape[axes:]), batch) if axes else None
+        axes, parts = micro_batch_axes(batch), count_micro_batches(batch)
 
         def one_micro_batch(number: Any) -> tuple[dict, dict]:
-            part = jax.tree.map(lambda array: array[number], micro_batches) if axes else batch
+            part = map_micro_batched(lambda array: array.reshape(parts, *array.shape[axes:])[number], batch)
             grads, metrics = gradient(state.params, part, jax.random.fold_in(key, number))
             return metrics, sharding.constrained(grads, placement and placement.params)
 
-        parts = len(jax.tree.leaves(micro_batches)[0]) if axes else 1
         if parts == 1:
             return one_micro_batch(0)
 

@@ -19,16 +19,14 @@ from transformer_jax.checkpoints.run_checkpoints import RECORD, from_newest_soun
 from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.checkpoints.store import CheckpointWriter
 from transformer_jax.config.loading import settings_of, validated
-from transformer_jax.config.schema import RunConfig, Training
+from transformer_jax.config.schema import RunConfig
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.runtime import hosts, memory
-from transformer_jax.runtime.attention_choice import choose_attention
 from transformer_jax.runtime.compiling import CompiledStep
 from transformer_jax.runtime.devices import peak_flops
 from transformer_jax.runtime.mesh import make_mesh
-from transformer_jax.runtime.precision import precision_name, with_fields, with_training_precision
 from transformer_jax.runtime.profiling import profiler
 from transformer_jax.tasks.feed import Feed, IteratorFeed, Loaded
 from transformer_jax.tasks.loss import has_tokens
@@ -36,7 +34,7 @@ from transformer_jax.tasks.task import Report, Task
 from transformer_jax.training.callbacks import Callback, Callbacks, Meter, RecordFiles
 from transformer_jax.training.idle_keys import warn_of_idle_keys
 from transformer_jax.training.optimizer import learning_rate, make_optimizer
-from transformer_jax.training.start import Given, Start, find_start, is_finished
+from transformer_jax.training.start import Given, Start, find_start, fit_to_device, is_finished
 from transformer_jax.training.state import Run, StateMaker, checkpoint_parts, make_run, model_variables, restore
 from transformer_jax.training.step import make_train_step
 from transformer_jax.training.validation import Validator
@@ -100,18 +98,9 @@ def open_feed(start: Start, given: Given, mesh: Mesh, cache_dir: Path) -> Feed:
     if given.batches is not None:
         return IteratorFeed(given.batches, mesh)
     named = start.config.data.cache_dir
-    return start.task.feed(start.bundle, mesh, start.progress.step, Path(named).expanduser() if named else cache_dir)
-
-
-def fit_to_device(model: Any, training: Training, mesh: Mesh, lengths: Sequence[tuple[int, int]]) -> tuple[Any, str]:
-    """The model as it will run, and words that say how."""
-    how, device = {"remat": training.remat, "scan_layers": bool(training.scan_layers)}, jax.local_devices()[0]
-    if lacking := [name for name, is_on in how.items() if is_on and not hasattr(model, name)]:
-        raise InputError(f"training.{lacking[0]} needs a field of that name, which {type(model).__name__} lacks")
-    model = with_training_precision(model, training.precision, device)
-    backend, attention = choose_attention(model, training.attention, mesh, device, lengths)
-    words = f"{precision_name(model)}, {attention}" + ", scanned layers" * how["scan_layers"]
-    return with_fields(model, attention_backend=backend, **how), words
+    return start.task.open_feed(
+        start.bundle, mesh, start.progress.step, Path(named).expanduser() if named else cache_dir
+    )
 
 
 class Trainer:
@@ -184,6 +173,8 @@ class Trainer:
         config, progress = self.config, self.progress
         if self.start.checkpoint:
             log.info("Resuming from step %d", progress.step)
+        if config.training.warmup_steps > config.training.max_steps:
+            log.info("The run ends before its warm-up does, so the learning rate will not reach its peak")
         run_folder.write_setup(config.folder, self._record["config"], self.start.bundle)
         with contextlib.ExitStack() as stack:
             self._writer = stack.enter_context(CheckpointWriter(config.checkpoint_dir, config.checkpoint.keep))
@@ -331,16 +322,16 @@ class Trainer:
         progress.best_is_model = self.best is not None and not latest_wins
         progress.position = self.feed.to_save(self._loaded.position)
         record = self._record | {"progress": dataclasses.asdict(progress)}
-        parts, again = checkpoint_parts(self.state, self.best), self._saved_step == progress.step
+        parts, overwrite = checkpoint_parts(self.state, self.best), self._saved_step == progress.step
         # The model folder never exists without a checkpoint, and is older than the latest only if that says so.
         try:
             if has_checkpoint:
                 self._save_model()
         except OSError:
-            self._writer.save(progress.step, parts | {RECORD: record | {_MODEL_IS_BEHIND: True}}, again)
+            self._writer.save(progress.step, parts | {RECORD: record | {_MODEL_IS_BEHIND: True}}, overwrite)
             self._writer.wait()
             raise
-        self._writer.save(progress.step, parts | {RECORD: record}, again)
+        self._writer.save(progress.step, parts | {RECORD: record}, overwrite)
         if not has_checkpoint:
             self._writer.wait()
             self._save_model()

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,11 +20,11 @@ from transformer_jax.runtime.gathering import gathered_on_use
 from transformer_jax.runtime.mesh import traced_on
 from transformer_jax.runtime.precision import with_precision
 from transformer_jax.tasks.feed import copied, iterate, place
-from transformer_jax.tasks.loss import count, micro_batch_axes, with_metrics
+from transformer_jax.tasks.loss import count, map_micro_batched, micro_batch_axes, with_metrics
 from transformer_jax.tasks.task import NamedSets, Report, Task, with_means
 
 MOST_OWN_BATCHES = 10_000
-_LOWER_IS_BETTER = ("loss", "perplexity", "error")
+_LOWER_IS_BETTER = re.compile(r".*(loss|perplexity|error(_rate)?)|(.*_)?([wct]er|r?mse|mae)")
 
 
 class Validator:
@@ -34,13 +35,13 @@ class Validator:
         self.bundle, self._task, self._mesh = bundle._replace(model=model), task, mesh
         named = batches if isinstance(batches, NamedSets) else {"": batches}
         self.sets = {name: _all(own) for name, own in named.items()}
-        self.metric, self.lower_is_better = settings.metric, settings.metric.endswith(_LOWER_IS_BETTER)
+        self.metric, self.lower_is_better = settings.metric, bool(_LOWER_IS_BETTER.fullmatch(settings.metric))
         loss = functools.partial(task.loss, **registry.named_by(task.loss, label_smoothing=0.0, balance_weight=0.0))
 
         @jax.jit
         def sums(params: dict, batch: Any) -> tuple[dict, jax.Array]:
             axes = micro_batch_axes(batch)
-            rows = jax.tree.map(lambda array: array.reshape(-1, *array.shape[axes + 1 :]), batch) if axes else batch
+            rows = map_micro_batched(lambda array: array.reshape(-1, *array.shape[axes + 1 :]), batch)
             with traced_on(mesh), true_precision(getattr(model, "dtype", jnp.float32)):
                 weights = gathered_on_use(model, params, sharding.shardings(params, mesh))
                 _, means = with_metrics(loss)(model, {"params": weights}, rows, None)
@@ -55,7 +56,7 @@ class Validator:
     def __call__(self, variables: dict, *, slow: bool) -> Report:
         """With `slow`, the report has the scores that need a search too."""
         slow = slow or self.needs_slow_scores
-        return self._task.report(self.bundle._replace(variables=variables), self.losses(variables), slow)
+        return self._task.validation_report(self.bundle._replace(variables=variables), self.losses(variables), slow)
 
     def losses(self, variables: dict) -> dict[str, float]:
         """The loss and its metrics, as means over each set's batches."""

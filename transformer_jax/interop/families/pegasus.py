@@ -5,13 +5,13 @@ import dataclasses
 from transformer_jax.interop.families import bart, marian
 from transformer_jax.interop.names import Tensors
 from transformer_jax.interop.plain_weights import with_sines_first
-from transformer_jax.model.embeddings import sines_first, sinusoidal_positions
+from transformer_jax.model.embeddings import FIXED_POSITIONS
 from transformer_jax.model.transformer import Transformer
 
 
 def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
     config = model.config
-    table = sinusoidal_positions(config.max_len, config.d_model)[:, sines_first(config.d_model)]
+    table = FIXED_POSITIONS["sines_then_cosines"](config.max_len, config.d_model)
     tables = {f"{side}_embedding/positions/embedding": table for side in ("src", "tgt")}
     return bart.write_as("PegasusForConditionalGeneration", model, with_sines_first(config, weights) | tables)
 

@@ -37,6 +37,8 @@ class LanguageModel(nn.Module):
     scan_layers: bool = False
     start_token: bool = True
 
+    has_encoder = False
+
     @property
     def architecture(self) -> TransformerConfig:
         # The config as this class follows it.
