@@ -1,5 +1,5 @@
 # Teaches t5-small Chinese, of which its tokenizer has no character, on Tatoeba's pairs.
-# It takes about 20 minutes on two cores.
+# docs/training.md says where to get them.
 output_dir: runs/finetune-t5-zh
 
 data:

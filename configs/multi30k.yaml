@@ -1,4 +1,4 @@
-# English to German on lower-cased, tokenized Multi30k, in an hour on two cores. Get the data with `download multi30k`.
+# English to German on lower-cased, tokenized Multi30k. Get the data with `download multi30k`.
 output_dir: runs/multi30k
 
 data:

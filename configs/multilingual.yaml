@@ -1,5 +1,5 @@
-# One model for English to and from German (`download multi30k`) and Chinese (Tatoeba's `cmn.txt`). It takes
-# about 40 minutes on two cores.
+# One model for English to and from German (`download multi30k`) and Chinese (Tatoeba's `cmn.txt`).
+# docs/training.md says where to get that file.
 output_dir: runs/multilingual
 
 data:

@@ -1,4 +1,4 @@
-# Chinese to English on Tatoeba's pairs, in 20 minutes on two cores. `cmn.txt` has English, Chinese and a credit on each
+# Chinese to English on Tatoeba's pairs (see docs/training.md). `cmn.txt` has English, Chinese and a credit on each
 # line. For English to Chinese, add "data.train.columns=[1,2]" and another output_dir.
 output_dir: runs/tatoeba-zh-en
 

@@ -83,7 +83,9 @@ def flag(parameter):
 
 def table(header, rows):
     lines = (header, ["---"] * len(header), *rows)
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+    return "\n".join(
+        "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in line) + " |" for line in lines
+    )
 
 
 def command_sections():
@@ -93,7 +95,8 @@ def command_sections():
     for name, command in commands().items():
         rows, shared = [], {}
         for parameter in command.params:
-            meaning = parameter.help
+            has_default = parameter.default not in (None, False) and parameter.param_type_name == "option"
+            meaning = parameter.help + f" Default: `{str(parameter.default).lower()}`." * has_default
             first = described.setdefault((flag(parameter), meaning), name)
             if first == name or parameter.required or parameter.param_type_name != "option":
                 rows.append((f"`{flag(parameter)}`", meaning))
