@@ -22,8 +22,8 @@ Result = tuple[Request, Hypotheses]
 # How many hypotheses a step should have so that its products run near the device's full rate.
 _ACCELERATOR_ROWS = 2048
 _CPU_ROWS, _MOST_CPU_SENTENCES = 128, 64
-# A wide model's products are near that rate sooner, and its cache is large.
-_WIDE, _CPU_ROWS_IF_WIDE, _MOST_CPU_SENTENCES_IF_WIDE = 512, 64, 32
+# A wide model's products are near that rate sooner.
+_CPU_ROWS_IF_WIDE, _MOST_CPU_SENTENCES_IF_WIDE = 64, 32
 _CPU_LANES = 2
 _SECONDS_BETWEEN_LOOKS = 0.05  # At whether the caller has cancelled.
 
@@ -176,7 +176,7 @@ def _slots_and_lanes(program: Program, batch_size: int | None) -> tuple[int, int
     if jax.default_backend() != "cpu":
         return batch_size or max(1, _ACCELERATOR_ROWS // program.options.width), 1
     slots = min(_CPU_ROWS // program.options.width, _MOST_CPU_SENTENCES)
-    if program.models[0].config.d_model >= _WIDE:
+    if program.is_wide:
         slots = min(_CPU_ROWS_IF_WIDE // program.options.width, _MOST_CPU_SENTENCES_IF_WIDE)
     if program.mesh or not slots or (batch_size and batch_size <= slots):
         return batch_size or max(1, slots), 1

@@ -14,6 +14,8 @@ from transformer_jax.ops.products import true_precision
 from transformer_jax.ops.transposed_kernels import as_usual
 from transformer_jax.runtime import sharding
 
+_WIDE = 512
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:
@@ -54,6 +56,15 @@ class Program:
     def max_len(self) -> int:
         return min(model.config.max_len for model in self.models)
 
+    @property
+    def is_wide(self) -> bool:
+        """If so, its products cost far more than the host's work, and its cache is large."""
+        return self.models[0].config.d_model >= _WIDE
+
+    def most_idle(self, slots: int) -> int:
+        """So many slots may wait for a sentence while steps go on, so that the host is needed less often."""
+        return slots // (16 if self.is_wide else 8)
+
     def apply(self, variables: tuple, method: Any, *arguments: Sequence, **options: Any) -> list[Any]:
         """`method` of each model. Each of `arguments` has a value for each model."""
         results = []
@@ -67,8 +78,14 @@ class Program:
         return results
 
 
-def mean_probability(logits: list[Array]) -> Array:
-    """The log of an ensemble's mean probability."""
+def mean_probability(logits: list[Array], in_columns: bool = False) -> Array:
+    """The log of an ensemble's mean probability. `in_columns` is as in `top_k`."""
+
+    def log_total(own: Array) -> Array:
+        rows = own.reshape(-1, own.shape[-1])
+        total = jax.nn.logsumexp(rows.T, axis=0) if in_columns else jax.nn.logsumexp(own, axis=-1)
+        return total.reshape(*own.shape[:-1], 1)
+
     # With `log_softmax`, XLA would fuse the output layer's product into it, and run three times slower on a CPU.
-    log_probs = [own - jax.nn.logsumexp(own, axis=-1, keepdims=True) for own in logits]
+    log_probs = [own - log_total(own) for own in logits]
     return log_probs[0] if len(logits) == 1 else jax.nn.logsumexp(jnp.stack(log_probs), axis=0) - jnp.log(len(logits))

@@ -118,10 +118,9 @@ class Scheduler:
             free = [slot for slot, job in enumerate(self.held) if job is None][: self._group(len(self.held))]
             self._admit([(slot, *self.encoded.popleft()) for slot in free[: len(self.encoded)]])
 
-    @staticmethod
-    def _group(slots: int) -> int:
+    def _group(self, slots: int) -> int:
         """How many sentences are moved at once. About so many finish between two refills."""
-        return 1 + slots // 4
+        return 1 + 2 * self.program.most_idle(slots)
 
     def _admit(self, new: list[tuple[int, Job, int]]) -> None:
         assert self.shape

@@ -34,8 +34,9 @@ def advance(
     options: DecodingOptions,
     eos_id: int,
     banned: Bool[Array, "vocab"],
+    in_columns: bool = False,
 ) -> tuple[SearchState, Indices]:
-    """The state one token later, and the old beam that each new one continues."""
+    """The state one token later, and the old beam that each new one continues. `in_columns` is as in `top_k`."""
     step = state.step + 1
     at_cap = step >= constraints.max_length
     prefix, terms_met = forced_tokens(state, constraints)[:, None], all_met(state.progress, constraints.terms)
@@ -46,7 +47,10 @@ def advance(
     totals = state.live.scores[..., None] + restrict(log_probs, state, forced, options, eos_id, banned)
     ending = jnp.where(may_end, totals[..., eos_id], -jnp.inf)
     going_on = jnp.where(jnp.arange(totals.shape[-1]) == eos_id, -jnp.inf, totals)
-    choice = (_sample if options.samples else _best)(going_on, ending, state, constraints, options, eos_id)
+    if options.samples:
+        choice = _sample(going_on, ending, state, constraints, eos_id)
+    else:
+        choice = _best(going_on, ending, state, constraints, in_columns)
 
     # With every other token forbidden, a hypothesis ends even if it is too short.
     stuck = jnp.isneginf(choice.scores)
@@ -70,18 +74,13 @@ def advance(
 
 
 def _best(
-    going_on: LogProbs,
-    ending: Scores,
-    state: SearchState,
-    constraints: Constraints,
-    options: DecodingOptions,
-    eos_id: int,
+    going_on: LogProbs, ending: Scores, state: SearchState, constraints: Constraints, in_columns: bool
 ) -> _Choice:
     batch, beams, vocab_size = going_on.shape
     if constraints.terms.shape[1]:
         scores, parents, tokens, progress = choose_by_bank(going_on, state.progress, constraints.terms)
     else:
-        scores, places = top_k(going_on.reshape(batch, -1), beams, rows=beams)
+        scores, places = top_k(going_on.reshape(batch, -1), beams, beams, in_columns)
         (parents, tokens), progress = jnp.divmod(places, vocab_size), state.progress
     # An end token counts only if it would have won a place in the beam, or unlikely ones would stop
     # the search early. Beams that still lack a required term are no fair rivals.
@@ -89,14 +88,7 @@ def _best(
     return _Choice(scores, parents, tokens, progress, jnp.where(counts, ending, -jnp.inf))
 
 
-def _sample(
-    going_on: LogProbs,
-    ending: Scores,
-    state: SearchState,
-    constraints: Constraints,
-    options: DecodingOptions,
-    eos_id: int,
-) -> _Choice:
+def _sample(going_on: LogProbs, ending: Scores, state: SearchState, constraints: Constraints, eos_id: int) -> _Choice:
     totals = going_on.at[..., eos_id].set(ending)
     tokens = draw(totals, constraints.keys, state.step, constraints.sampling, ~state.done)
     scores = jnp.take_along_axis(going_on, tokens[..., None], axis=-1)[..., 0]

@@ -14,6 +14,7 @@ from transformer_jax.decoding.request import constraints_of
 from transformer_jax.decoding.search import advance
 from transformer_jax.decoding.state import Constraints, SearchState, initial_state
 from transformer_jax.model.cache import DecodingCache, KeyValues
+from transformer_jax.ops.transposed_kernels import gives_logits_in_columns
 from transformer_jax.runtime import sharding
 
 # The keys and the values of each source token: for each model, for each layer.
@@ -125,8 +126,8 @@ def decode(
 ) -> Slots:
     """Takes a few steps, until sentences have finished or one has filled its cache. Slots that are not `held` end."""
     variables, constraints = sharding.gathered(variables, program.mesh), slots.constraints
-    # Among many slots, a few may stand idle, so that the host is needed less often.
-    until_busy = jnp.maximum(0, held.sum() - 1 - len(held) // 8)
+    in_columns = gives_logits_in_columns(variables, slots.search.last_tokens.size)
+    until_busy = jnp.maximum(0, held.sum() - 1 - program.most_idle(len(held)))
 
     def goes_on(carry: tuple) -> Array:
         steps, search, _ = carry
@@ -142,8 +143,8 @@ def decode(
             return model.decode_step(search.last_tokens, cache.replace(position=position))
 
         outputs = program.apply(variables, step, caches)
-        log_probs = mean_probability([logits for logits, _ in outputs])
-        search, parents = advance(search, log_probs, constraints, program.options, program.eos_id, banned)
+        log_probs = mean_probability([logits for logits, _ in outputs], in_columns)
+        search, parents = advance(search, log_probs, constraints, program.options, program.eos_id, banned, in_columns)
         return steps + 1, search, tuple(cache.follow(parents) for _, cache in outputs)
 
     search = slots.search._replace(done=slots.search.done | ~held)

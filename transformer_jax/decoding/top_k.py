@@ -9,11 +9,12 @@ _WIDTHS = range(_BLOCK // 2, 2 * _BLOCK + 1)
 
 
 def top_k(
-    scores: Float[Array, "*batch n"], k: int, rows: int = 1
+    scores: Float[Array, "*batch n"], k: int, rows: int = 1, in_columns: bool = False
 ) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
     """`lax.top_k` in two stages: the best `k` scores lie in the `k` blocks with the highest maxima.
 
     If the last axis joins several `rows`, blocks that end with those are five times as fast to fill.
+    `in_columns` says that the rows lie transposed in memory. Neither changes the result.
     """
     *batch, size = scores.shape
     if size <= 2 * k * _BLOCK:
@@ -23,7 +24,12 @@ def top_k(
     if size % width:
         scores = jnp.pad(scores, [(0, 0)] * len(batch) + [(0, -size % width)], constant_values=-jnp.inf)
     blocks = scores.reshape(*batch, -1, width)
-    _, best_blocks = _partial_sort(blocks.max(axis=-1), k)
+    if in_columns and size // rows % width == 0:
+        columns = scores.reshape(-1, size // rows).T
+        maxima = columns.reshape(-1, width, columns.shape[1]).max(axis=1).T.reshape(*batch, -1)
+    else:
+        maxima = blocks.max(axis=-1)
+    _, best_blocks = _partial_sort(maxima, k)
     values, places = _partial_sort(jnp.take_along_axis(blocks, best_blocks[..., None], axis=-2).reshape(*batch, -1), k)
     return values, jnp.take_along_axis(best_blocks, places // width, axis=-1) * width + places % width
 

@@ -5,6 +5,8 @@ step appends one entry for each beam to the row's past. Entries never move: a ma
 belong to each beam's history.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -24,10 +26,9 @@ class KeyValues(struct.PyTreeNode):
 
     def write(self, new: "KeyValues", position: Int[Array, "batch"]) -> "KeyValues":
         """A copy with `new`, an entry for each beam, stored at each row's `position`."""
-        write_rows = jax.vmap(jax.lax.dynamic_update_slice_in_dim, in_axes=(0, 0, 0, None))
         start = position * new.values.shape[2]
-        keys = write_rows(self.transposed_keys, new.transposed_keys.astype(self.values.dtype), start, -1)
-        return KeyValues(keys, write_rows(self.values, new.values.astype(self.values.dtype), start, -2))
+        keys = _write_rows(self.transposed_keys, new.transposed_keys, start, axis=-1)
+        return KeyValues(keys, _write_rows(self.values, new.values, start, axis=-2))
 
     def for_each_of(self, heads: int) -> "KeyValues":
         """With grouped queries, each head of keys and values is repeated for its group."""
@@ -37,6 +38,13 @@ class KeyValues(struct.PyTreeNode):
     @classmethod
     def zeros(cls, batch: int, heads: int, length: int, d_head: int, dtype: DTypeLike) -> "KeyValues":
         return cls(jnp.zeros((batch, heads, d_head, length), dtype), jnp.zeros((batch, heads, length, d_head), dtype))
+
+
+def _write_rows(old: Array, new: Array, start: Int[Array, "batch"], axis: int) -> Array:
+    write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=axis))
+    if len(old) == 1:  # XLA would copy the whole array to write one slice, so each head gets its own.
+        return write(old[0], new[0].astype(old.dtype), jnp.repeat(start, old.shape[1]))[None]
+    return write(old, new.astype(old.dtype), start)
 
 
 class DecodingCache(struct.PyTreeNode):

@@ -28,11 +28,13 @@ def project(
     """`x @ kernel + bias`, from factors that are rounded to `dtype`."""
     # XLA's CPU back end is much faster on the gradient of a 2-D product than on that of a batched one.
     rows = x.reshape(-1, x.shape[-1])
-    if jnp.dtype(dtype) == jnp.float32:
-        product = (kernel_on_the_left if gains_on_the_left(rows.shape[0], *kernel.shape) else _product)(rows, kernel)
-        product = in_dtype(product if bias is None else product + bias, result_dtype)
-    else:
+    if jnp.dtype(dtype) != jnp.float32:
         product = _rounded_product(rows, kernel, bias, dtype, result_dtype)
+    elif gains_on_the_left(rows.shape[0], *kernel.shape):
+        product = in_dtype(kernel_on_the_left(rows, kernel, bias), result_dtype)
+    else:
+        product = _product(rows, kernel)
+        product = in_dtype(product if bias is None else product + bias, result_dtype)
     return product.reshape(*x.shape[:-1], kernel.shape[-1])
 
 

@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-_MOST_ROWS, _LARGEST_RESULT = 128, 2**20
+_MOST_ROWS = 128
+_FEWEST_COLUMNS = 16  # Sums over fewer do not fill a vector register.
 _MOST_ROWS_IN_PLACE = 16  # More are faster to transpose first.
 _are_in_use = contextvars.ContextVar("transposed kernels", default=False)
 
@@ -36,23 +37,36 @@ def transpose_kernels(params: dict) -> None:
 @contextlib.contextmanager
 def as_usual(variables: dict) -> Iterator[dict]:
     """The variables as a model takes them, while it is traced. `project` turns the kernels back, which XLA cancels."""
-
-    def is_transposed(node: Any) -> bool:
-        return isinstance(node, Transposed)
-
-    token = _are_in_use.set(any(map(is_transposed, jax.tree.leaves(variables, is_transposed))))
+    token = _are_in_use.set(_has_transposed(variables))
     try:
-        yield jax.tree.map(lambda own: own.kernel.T if is_transposed(own) else own, variables, is_leaf=is_transposed)
+        yield jax.tree.map(lambda own: own.kernel.T if _is_transposed(own) else own, variables, is_leaf=_is_transposed)
     finally:
         _are_in_use.reset(token)
 
 
 def gains_on_the_left(rows: int, d_in: int, d_out: int) -> bool:
     """Otherwise, transposing the rows and the result costs more than repacking the kernel."""
-    return _are_in_use.get() and rows <= min(d_in // 4, _MOST_ROWS) and rows * d_out <= _LARGEST_RESULT
+    is_output_layer = d_out >= 16 * d_in  # The search reads its result as it lies.
+    return _are_in_use.get() and rows <= _MOST_ROWS and (4 * rows <= d_in or is_output_layer)
 
 
-def kernel_on_the_left(rows: Float[Array, "rows d_in"], kernel: Float[Array, "d_in d_out"]) -> Array:
-    """`rows @ kernel`. Without the outer barrier, XLA would swap the factors back."""
+def gives_logits_in_columns(variables: Any, rows: int) -> bool:
+    """Whether they lie in memory as `[vocab, rows]`, and sums over the vocabulary are faster that way."""
+    return _has_transposed(variables) and _FEWEST_COLUMNS <= rows <= _MOST_ROWS
+
+
+def kernel_on_the_left(
+    rows: Float[Array, "rows d_in"], kernel: Float[Array, "d_in d_out"], bias: Array | None
+) -> Array:
+    """`rows @ kernel + bias`. Without the outer barrier, XLA would swap the factors back."""
     columns = rows.T if len(rows) <= _MOST_ROWS_IN_PLACE else jax.lax.optimization_barrier(rows.T)
-    return jax.lax.optimization_barrier(kernel.T @ columns).T
+    product = jax.lax.optimization_barrier(kernel.T @ columns)
+    return (product if bias is None else product + bias[:, None]).T
+
+
+def _is_transposed(node: Any) -> bool:
+    return isinstance(node, Transposed)
+
+
+def _has_transposed(variables: Any) -> bool:
+    return any(map(_is_transposed, jax.tree.leaves(variables, _is_transposed)))
