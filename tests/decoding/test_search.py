@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import transformer_jax as tj
 from tests import formulas
 from transformer_jax.decoding.chosen_options import chosen_options
+from transformer_jax.decoding.program import mean_probability
 from transformer_jax.decoding.top_k import top_k
 
 EOS, A, B, C = range(4)
@@ -242,3 +243,13 @@ def test_an_option_that_the_others_leave_idle_is_named(options):
         stored = chosen_options(tj.DecodingOptions(), options)
         chosen_options(stored, {"max_length": 9})
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("vocab_size", [400, 401])
+@pytest.mark.parametrize("in_columns", [False, True])
+def test_the_way_that_scores_lie_changes_no_result(vocab_size, in_columns):
+    logits = np.random.RandomState(0).randn(5, 4, vocab_size).astype(np.float32)
+    log_probs = np.asarray(mean_probability([logits], in_columns))
+    np.testing.assert_allclose(np.exp(log_probs), formulas.softmax(logits), rtol=1e-5)
+    _, places = top_k(joined := log_probs.reshape(5, -1), 4, 4, in_columns)
+    assert places.tolist() == np.argsort(-joined)[:, :4].tolist()
