@@ -211,7 +211,6 @@ def test_a_column_of_row_numbers_is_named(tmp_path, monkeypatch, header, start):
     ("name", "text"),
     [
         ("a.csv", "de,en\nEin Hund.,A dog.\n"),
-        ("a.jsonl", '{"source": "Ein Hund.", "target": "A dog.", "en": "A dog."}'),
         ("a.tmx", '<tmx><header srclang="de"/><tu><tuv lang="de"><seg>Ein Hund.</seg></tuv>'
                   '<tuv lang="en"><seg>A dog.</seg></tuv></tu></tmx>'),
     ],
@@ -219,10 +218,10 @@ def test_a_column_of_row_numbers_is_named(tmp_path, monkeypatch, header, start):
 def test_a_column_that_a_language_names_is_never_read_as_the_other_side(tmp_path, name, text):
     with pytest.raises(tj.InputError, match=r"source_lang is en.*columns"):
         read(tmp_path, name, text, languages=("en", "es"))
-    if name != "a.jsonl":
-        for languages in (("en", None), (None, "de")):
-            assert read(tmp_path, name, text, languages=languages) == [("A dog.", "Ein Hund.")]
-        assert read(tmp_path, name, text, languages=("de", None)) == [("Ein Hund.", "A dog.")]
+    for languages in (("en", None), (None, "de")):
+        assert read(tmp_path, name, text, languages=languages) == [("A dog.", "Ein Hund.")]
+    assert read(tmp_path, name, text, languages=("de", None)) == [("Ein Hund.", "A dog.")]
+    assert read(tmp_path, "a.csv", "id,source,target\n1,Ya.,Yes.\n", languages=("id", "en")) == [("Ya.", "Yes.")]
 
 
 def test_rows_above_any_header_are_named(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from transformer_jax.inference.documents.translating import DocumentSearch
 KEPT = [
     "{name}", "{0}", "{}", "{{user.name}}", "${HOME}", "{n:,.2f}", "%s", "%1$d", "%(path)s", "%.2f", "%@", "%1",
     "https://example.org/a_(b)?c=1&d={id}", "www.example.org", "ann.lee+x@mail.example.org", "192.168.0.1:80",
-    "%02o", "%1$S", "%.*f", "%'d",
+    "%02o", "%1$S", "%.*f", "%'d", "%APPDATA%",
     "{count, plural, one {# file} other {# files}}",
 ]  # fmt: skip
 
@@ -115,7 +115,7 @@ def test_each_kind_is_found_whole_and_without_the_sentences_punctuation(kept):
 
 
 def test_running_text_is_not_taken_for_a_placeholder():
-    assert not PLACEHOLDER.findall("50% of 100%ig, 20%off at 3.5 a.m. @home, and/or { alone")
+    assert not PLACEHOLDER.findall("50% of 100%ig, 20%off, 20%-off at 3.5 a.m. @home, and/or { alone")
 
 
 @settings(max_examples=150)
@@ -139,7 +139,16 @@ def test_a_placeholder_takes_its_stand_ins_place_or_that_of_its_neighbours(throu
     assert through(lambda own: re.sub(r"X?\d+ ", "", own.upper()), text, protect=True) == "ONE {a} TWO %d THREE"
 
 
-@pytest.mark.parametrize("output", ["Es kostet 1.250.000.000 Euro.", "%50 indirim alın.", "Siehe www.example.org"])
+@pytest.mark.parametrize(
+    "output",
+    [
+        "Es kostet 1.250.000.000 Euro.",
+        "%50 indirim alın.",
+        "Die 5 %-Grenze, ein 5%-Anteil",
+        "3%p 상승",
+        "Siehe www.example.org",
+    ],
+)
 def test_output_that_only_looks_like_a_placeholder_stays(through, output):
     assert through(lambda _: output, "It costs a lot.", protect=True) == output
 
@@ -181,6 +190,9 @@ def test_placeholders_that_are_made_up_or_change_their_meaning_get_a_warning(thr
         ("<a>one</a><a>two</a><b>Three</b>", "<b>THREE</b> <a>TWO</a> <a>ONE</a>"),
         ("<del>20</del><ins>15</ins> a", "A <ins>15</ins> <del>20</del>"),
         ("a 2.5<sup>3</sup> b H<sub>2</sub>O c m<sup>2</sup>", "m<sup>2</sup> C H<sub>2</sub>O B 2.5<sup>3</sup> A"),
+        ("a Al<sub>2</sub>O<sub>3</sub> Ca(OH)<sub>2</sub>", "Ca(OH)<sub>2</sub> Al<sub>2</sub>O<sub>3</sub> A"),
+        ("a <sup>1</sup>/<sub>2</sub> b <sup>14</sup>C", "<sup>14</sup>C B <sup>1</sup>/<sub>2</sub> A"),
+        ("<a>www.example.org</a>-site", "<a>www.example.org</a>-SITE"),
         ("one<sup>[1]</sup>", "ONE<sup>[1]</sup>"),
         ("<ul><li class=notranslate>a b<li>a b</ul>", "<ul><li class=notranslate>a b<li>B A</ul>"),
         ("<p translate=no>a b<p>a b", "<p translate=no>a b<p>B A"),
@@ -191,13 +203,29 @@ def test_markup_stays_and_inline_tags_follow_their_words(through, source, expect
     assert through(backwards, source, protect=True, format="html") == (expected or source)
 
 
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("<span>$</span><span>1</span><span>9</span><span>.99</span> now", "$19.99 now"),
+        ("<span>Mc</span><span>Donald</span> <span>Home</span><span>About</span>", "McDonald Home About"),
+        ("FREE SHIPPING<sup>*</sup> SALE<sup>1</sup>", "FREE SHIPPING SALE"),
+        ("请访问<a>https://example.org/</a>了解更多。", "请访问X12了解更多。"),
+        ("<p>Type <b>{</b> first. Then <b>}</b>.</p>", "Type { first. Then }."),
+    ],
+)
+def test_the_model_reads_the_words_that_a_person_sees(through, source, expected):
+    read = []
+    through(lambda own: read.append(own) or own, source, protect=True, format="html")
+    assert read == [expected]
+
+
 def test_a_word_that_an_editor_has_split_is_read_whole_and_long_html_is_not_cut(through):
     read, text = [], ", ".join(["the small dog sees the big cat"] * 20)
     assert through(lambda own: read.append(own) or own, "<b>O</b><i>ne</i> two", format="html") and read == ["One two"]
     assert through(lambda own: read.append(own) or own, text, format="html") == text and len(read) > 3
 
 
-PIECES = ["one ", "two. ", "Three", " ", "&amp;", "{n}", "\n", "www.a", "H", "<sub>2</sub>"]
+PIECES = ["one ", "two. ", "Three", " ", "&amp;", "{n}", "\n", "www.a", "H", "<sub>2</sub>", "<sup>2</sup>", "/"]
 FRAGMENTS = st.recursive(
     st.sampled_from([*PIECES, "<img src='a'/>", "<code>a</code>", "<br/>", "<wbr/>"]),
     lambda inner: st.builds(

@@ -90,7 +90,7 @@ def write_setup(folder: Path, settings: dict, bundle: Bundle) -> None:
         return
     files = bundle.tokenizer.files() if bundle.tokenizer else {}
     if not ((folder / RUN_MARKER).exists() or saved_steps(folder / "checkpoints")):
-        _refuse_to_replace(folder, files)
+        _refuse_to_replace(folder, (name for name in files if not _holds(folder / name, files[name])))
     marker = {"format_version": FORMAT_VERSION, "checkpoints": settings["checkpoint"]["dir"]}
     write_whole(folder / RUN_MARKER, json.dumps(marker).encode())
     write_whole(folder / _CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
@@ -102,9 +102,13 @@ def has_whole_setup(folder: Path, bundle: Bundle) -> bool:
     files = bundle.tokenizer.files() if bundle.tokenizer else {}
     try:
         has_config = isinstance(yaml.safe_load((folder / _CONFIG).read_bytes()), dict)
-        return has_config and bool(read_marker(folder)) and all((folder / n).read_bytes() == files[n] for n in files)
+        return has_config and bool(read_marker(folder)) and all(_holds(folder / name, files[name]) for name in files)
     except (OSError, yaml.YAMLError):
         return False
+
+
+def _holds(file: Path, content: bytes) -> bool:
+    return file.is_file() and file.read_bytes() == content
 
 
 def has_model_files(folder: Path) -> bool:

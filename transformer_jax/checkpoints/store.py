@@ -77,7 +77,9 @@ class Checkpoint:
     def __init__(self, directory: PathLike, step: int | None = None) -> None:
         steps = saved_steps(directory)
         if not steps:
-            raise InputError(f"{directory} holds no checkpoint")
+            left = next(_absolute(directory).glob("replaced-*"), None) if _absolute(directory).is_dir() else None
+            hint = f"; an overwrite was cut short, so rename {left.name} to its number" if left else ""
+            raise InputError(f"{directory} holds no checkpoint{hint}")
         if step is not None and step not in steps:
             raise InputError(f"{directory} has no step {step}; it has {', '.join(map(str, steps))}")
         self.step = steps[-1] if step is None else int(step)

@@ -68,7 +68,7 @@ class Files(Section):
     sheet: str | None = None
     """The name of a workbook's sheet. Unset, the only visible one that has cells."""
     source_lang: Code | None = None
-    """The sources' language, as a code such as `en`. With no `columns`, a column of that name is the source."""
+    """The sources' language, as a code such as `en`. It also finds a column of that name, in place of `columns`."""
     target_lang: Code | None = None
     """The same for the targets."""
     both_ways: bool = False
@@ -296,8 +296,8 @@ class Validation(Section):
     metric: str = "bleu"
     """The score that chooses the best weights, such as `bleu`, `chrf` or `loss`, which is the default of other tasks
     than translation. With `loss`, nothing is translated until the end. Of several sets it is the mean, or one's, as in
-    `en-de_bleu`. Higher is better, unless the name ends in `loss`, `perplexity`, `error`, `error_rate`, `wer`, `cer`,
-    `ter`, `mse`, `rmse` or `mae`."""
+    `en-de_bleu`. Higher is better, unless the name ends in `loss`, `perplexity`, `error`, `error_rate`, `mse` or `mae`,
+    or in the word `wer`, `cer` or `ter`."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
     tokenize: BleuTokenizer | None = None

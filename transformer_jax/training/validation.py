@@ -24,7 +24,7 @@ from transformer_jax.tasks.loss import count, map_micro_batched, micro_batch_axe
 from transformer_jax.tasks.task import NamedSets, Report, Task, with_means
 
 MOST_OWN_BATCHES = 10_000
-_LOWER_IS_BETTER = re.compile(r".*(loss|perplexity|error(_rate)?)|(.*_)?([wct]er|r?mse|mae)")
+_LOWER_IS_BETTER = re.compile(r".*(loss|perplexity|error(_rate)?|mse|mae)|(.*[^a-z])?[wct]er")
 
 
 class Validator:

@@ -60,9 +60,9 @@ def choose(file: TableFile, place: Place, columns: Sequence[str | int] | None, n
     return places
 
 
-def oriented(file: TableFile, place: Place, places: list[int], names: Sequence[str]) -> list[int]:
-    """`places`, which the user has not chosen, with the column that a language names on that language's side."""
-    if file.columns or file.languages[0] == file.languages[1]:
+def oriented(file: TableFile, places: list[int], names: Sequence[str]) -> list[int]:
+    """`places`, which only their order has chosen, with the column that a language names on that language's side."""
+    if file.languages[0] == file.languages[1]:
         return places
     for side, language in enumerate(file.languages):
         if language and (named := matches(language, names)) and places[side] not in named:
@@ -70,7 +70,7 @@ def oriented(file: TableFile, place: Place, places: list[int], names: Sequence[s
                 return places[::-1]
             key, usual = f"{file.key}.{('source', 'target')[side]}_lang", listed([names[own] for own in places])
             problem = f"{key} is {language}, but the pair would be {usual}; choose two with {file.key}.columns"
-            raise file.fault(place, problem)
+            raise file.fault(None, problem)
     return places
 
 

@@ -23,7 +23,7 @@ def grid_pairs(file: TableFile, rows: Iterator[Row], one_column_mend: str) -> It
         raise file.fault(None, f"there is only one column; {one_column_mend}")
     columns = itertools.zip_longest(names, *(cells[: len(names)] for _, cells in body), fillvalue="")
     used = [place for place, column in enumerate(columns) if filled(column)]
-    places = oriented(file, None, choose(file, None, file.columns, names) or _only_two(file, names, used), names)
+    places = choose(file, None, file.columns, names) or oriented(file, _only_two(file, names, used), names)
     common = len(body[0][1]) if len(body) > 1 and len({len(cells) for _, cells in body}) == 1 else None
     repeat, last = [folded(name) for name in filled(names)], max(places)
     for line, cells in itertools.chain(body, rows):

@@ -115,7 +115,7 @@ def _declared(file: TableFile, sample: Sequence[_Unit]) -> list[str]:
     if len(languages) != 2 or sources not in ({(0,)}, {(1,)}):
         mend = f"name the source's and the target's with {file.key}.columns"
         raise file.fault(None, f"it has the languages {listed(languages)}; {mend}")
-    return [languages[place] for place in oriented(file, None, [0, 1] if sources == {(0,)} else [1, 0], languages)]
+    return [languages[place] for place in oriented(file, [0, 1] if sources == {(0,)} else [1, 0], languages)]
 
 
 def _places(file: TableFile, unit: _Unit, columns: Sequence[str | int]) -> list[int | None]:

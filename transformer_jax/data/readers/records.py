@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from transformer_jax.data.readers.columns import choose, listed, oriented
+from transformer_jax.data.readers.columns import choose, listed
 from transformer_jax.data.readers.table_file import Place, TableFile
 
 
@@ -18,9 +18,8 @@ def record_pairs(
             fields = list(_flattened(record, ""))
             if (own := [name for name, _ in fields]) != names:
                 names, places = own, choose(file, place, columns or (own == ["1", "2"] and own) or None, own)
-                if not places:
-                    raise file.fault(place, f"choose two of the fields {listed(own)} with {file.key}.columns")
-                places = oriented(file, place, places, own)
+            if not places:
+                raise file.fault(place, f"choose two of the fields {listed(own)} with {file.key}.columns")
             yield _text(fields[places[0]][1]), _text(fields[places[1]][1])
         except RecursionError as error:
             raise file.fault(place, "the record nests too deep") from error

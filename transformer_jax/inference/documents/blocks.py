@@ -48,16 +48,21 @@ class Block:
 
     def add_text(self, text: str, kept: list[tuple[int, int]], offset: int = 0) -> None:
         """A `kept` span may begin before the text, or end after it."""
-        done, goes_on = 0, bool(kept) and kept[0][0] < 0
+        done = 0
         for start, end, is_kept in spans_around(text, [(max(0, start), min(end, len(text))) for start, end in kept]):
             self.end += text[done:start]
-            self.add(Word("", text[start:end], offset + start, is_kept, is_joined=goes_on and not start))
+            self.add(Word("", text[start:end], offset + start, is_kept, is_joined=not start and goes_on(kept)))
             done = end
         self.end += text[done:]
 
     def add(self, word: Word) -> None:
         self.words.append(word._replace(gap=self.end))
         self.end = ""
+
+
+def goes_on(kept: list[tuple[int, int]]) -> bool:
+    """Whether the first of a text's kept spans has begun before it."""
+    return bool(kept) and kept[0][0] < 0
 
 
 def spans_around(text: str, kept: list[tuple[int, int]]) -> list[tuple[int, int, bool]]:

@@ -6,7 +6,7 @@ import itertools
 
 import regex
 
-from transformer_jax.inference.documents.blocks import Block, Element, Word, has_letters
+from transformer_jax.inference.documents.blocks import Block, Element, Word, goes_on, has_letters
 from transformer_jax.inference.documents.html_tokens import CODE_IN_A_SENTENCE, DEEPEST, Lexer, Token
 from transformer_jax.inference.documents.placeholders import placeholder_spans
 from transformer_jax.inference.words import word_spans
@@ -16,11 +16,19 @@ _INLINE = {
     *("q", "s", "small", "span", "strike", "strong", "sub", "sup", "time", "u"),
 }
 _UNSPOKEN = {"img", "input", "wbr", "svg", "sub", "sup"}
-_INDEX = "\u2063"  # Stands for a subscript or superscript that has no letter. After a word, that is a footnote's mark.
-_FORMULA = regex.compile(
-    rf"(?<![\w.,])(?:\d(?:[\d.,]*\d)?[a-z]?|(?:[A-Z][a-z]?)*[A-Z]|Ca|Cl|Fe|Na|[a-z]|[ckm]m){_INDEX}"
-    rf"(?:(?:[A-Z][a-z]?)++|{_INDEX})*+"
+_SUB, _SUP = "\u2062", "\u2063"  # These stand for a subscript and a superscript that have no letter.
+_SYMBOL = r"(?:[A-Za-z\d]|\([A-Za-z\d]++\))"
+_FORMULAS = (
+    rf"{_SYMBOL}++{_SUB}(?:{_SYMBOL}|[{_SUB}{_SUP}])*+",
+    # After anything longer, a superscript is a footnote's mark.
+    rf"(?:\d(?:[\d.,]*\d)?[a-z]?|[A-Z][a-z]?|[a-z]|[ckm]m){_SUP}",
+    rf"\d*+{_SUP}[/\u2044]{_SUB}",
+    rf"{_SUP}[A-Z][a-z]?(?![a-z])",
 )
+_FORMULA = regex.compile(rf"(?<![A-Za-z\d]|\d[.,])(?:{'|'.join(_FORMULAS)})")
+_EXPONENT = regex.compile(r"[\d\s.+\-\u2212]++")
+_PROSE_IN_BRACES = regex.compile(r"\{(?!.*, *(?:plural|select)).*[.!?] ")
+_STAND_ALONE = ("a", "del", "ins")
 
 
 def read_html(source: str, protect: bool) -> list[str | Block]:
@@ -50,7 +58,8 @@ class _Page:
         # A placeholder may have tags inside, so it is sought in the text as a reader sees it.
         seen = self._as_seen()
         self._places, text = [0, *itertools.accumulate(map(len, seen))], "".join(seen)
-        self._kept = _apart(placeholder_spans(text) * protect, [found.span() for found in _FORMULA.finditer(text)])
+        spans = [span for span in placeholder_spans(text) * protect if not _PROSE_IN_BRACES.match(text, *span)]
+        self._kept = _apart(spans, [found.span() for found in _FORMULA.finditer(text)])
 
     def raw(self, first: int, last: int) -> str:
         return self._source[self.tokens[first].start : self.tokens[last + 1].start]
@@ -75,10 +84,10 @@ class _Page:
                 if element.first < element.last:
                     elements.append(element)
                 else:
-                    block.add(Word("", element.opening + element.closing, 0, True, True, False, bool(kept)))
+                    block.add(Word("", element.opening + element.closing, 0, True, True, False, goes_on(kept)))
             else:
-                is_spoken = token.kind == "start" and token.tag not in _UNSPOKEN
-                block.add(Word("", self.raw(index, last), 0, True, True, is_spoken, bool(kept)))
+                is_spoken = bool(kept) or (token.kind == "start" and token.tag not in _UNSPOKEN)
+                block.add(Word("", self.raw(index, last), 0, True, True, is_spoken, goes_on(kept)))
             index = last + 1
         return index
 
@@ -95,8 +104,9 @@ class _Page:
         before = next((own for own in range(index - 2, -1, -1) if self.tokens[own].kind != "end"), 0)
         after = next(own for own in itertools.count(index) if self.tokens[own].kind != "start")
         meeting = self._text(before)[-1:] + self._text(after)[:1]
-        stands_alone = self.tokens[index].tag in ("a", "del", "ins")
-        return word_spans(meeting) == [(0, 2)] and (stands_alone or not (meeting[1].islower() or meeting.isupper()))
+        stands_alone = any(token.tag in _STAND_ALONE for token in self.tokens[index - 1 : index + 1])
+        starts_anew = self._text(before)[-2:].islower() and meeting[1:].isupper()
+        return word_spans(meeting) == [(0, 2)] and (stands_alone or starts_anew)
 
     def _as_seen(self) -> list[str]:
         """What each token adds to the text. No placeholder has a line break, so one stands for the end of a block."""
@@ -106,10 +116,14 @@ class _Page:
             token = self.tokens[index]
             if token.kind == "text":
                 seen[index] = self._text(index).replace("\n", " ") if token.is_in_an_element else self._text(index)
+            elif token.tag == "a" and (index in self._inline or index in inline_ends):
+                seen[index] = " "  # An address ends with its link.
             elif index not in self._inline:
                 seen[index] = "" if index in inline_ends else "\n"
             elif token.is_untranslated and token.tag in ("sub", "sup"):
-                seen[index] = _INDEX
+                seen[index] = (
+                    _SUB if token.tag == "sub" else _SUP if _EXPONENT.fullmatch(self._text(index + 1)) else " "
+                )
             elif token.kind == "start" and not token.is_untranslated:
                 seen[index] = " " * self._parts_two_words(index)
             else:

@@ -12,9 +12,10 @@ _IN_AN_ADDRESS = rf"[^\s<>\"{{}}()“”„«»{UNSPACED_OR_ITS_PUNCTUATION}]"
 _IN_A_NAME = rf"[\w--{UNSPACED_OR_ITS_PUNCTUATION}]"
 _ARGUMENTS = (
     rf"[$%#]?\{{(?:{_IN_BRACES}|\{{(?:{_IN_BRACES}|\{{{_IN_BRACES}*+\}})*+\}})*+\}}",
-    # In "50%off", the sign is a per cent.
-    r"(?!(?<=\d)%[A-Za-z']{2})%(?:\d+\$|\(\w++\))?[\-+#']*+(?:\*|\d*+)(?:\.(?:\*|\d+))?(?:hh?|ll?|z)?"
-    r"[sSdiouxXfFeEgGaAcCpr@%]",
+    r"%[A-Z][A-Z_]++%",
+    # In "50%off" and "5 %-Grenze", the sign is a per cent.
+    r"(?!(?<=\d)%[A-Za-z']{2}|(?<=\d\s?)%-\p{L})%(?:\d+\$|\(\w++\))?[\-+#']*+(?:\*|\d*+)(?:\.(?:\*|\d+))?"
+    r"(?:hh?|ll?|z)?(?:[sdiuxXfeEgGcr@%]|[SoFaACp](?![A-Za-z]))",
 )
 _ADDRESSES = (
     # A URL has its own brackets and placeholders, but not the sentence's punctuation.

@@ -69,7 +69,7 @@ class Attempt:
         written = placeholder_spans(text) * protect
         if any(start < end_of and start_of < end for start, end in written for start_of, end_of in places):
             return None
-        made_up = [(start, end) for start, end in written if self._is_one_too_many(text[start:end])]
+        made_up = [(start, end) for start, end in written if self._is_one_too_many(text[start:end], text[:start])]
         draft, done, gap = Draft(translation, [], {}, [text[start:end] for start, end in made_up]), 0, ""
         for start, end, is_kept in spans_around(text, sorted([*places, *made_up])):
             gap, done = gap or text[done:start], end
@@ -81,10 +81,10 @@ class Attempt:
             gap = ""
         return draft
 
-    def _is_one_too_many(self, placeholder: str) -> bool:
-        if ARGUMENT.fullmatch(placeholder) and placeholder not in self.text:
-            return True
-        return any(word.is_kept and word.text == placeholder for word in self.words)
+    def _is_one_too_many(self, placeholder: str, before: str) -> bool:
+        is_per_cent = placeholder[0] == "%" and before[-1:].isdigit()
+        is_known = any(word.is_kept and word.text == placeholder for word in self.words)
+        return placeholder not in self.text and (is_known or bool(ARGUMENT.fullmatch(placeholder) and not is_per_cent))
 
     @property
     def leaves_out_words(self) -> bool:
@@ -144,7 +144,7 @@ class Attempt:
 
     def _joins_a_kept_word(self, index: int) -> bool:
         word, before = self.words[index], self.words[index - 1]
-        return index > 0 and (word.is_joined or (word.is_kept and not word.gap and before.is_kept and before.is_spoken))
+        return index > 0 and before.is_kept and (word.is_joined or (word.is_kept and not word.gap and before.is_spoken))
 
 
 def links_to_itself(size: int) -> np.ndarray:
