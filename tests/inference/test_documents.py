@@ -219,6 +219,12 @@ def test_the_model_reads_the_words_that_a_person_sees(through, source, expected)
     assert read == [expected]
 
 
+def test_a_no_break_space_is_read_as_a_space_and_stays_between_the_same_words(through):
+    model = {"A dog runs 10 km": "Ein Hund läuft 10 km", "Call X12": "RufX12"}.get
+    assert through(model, "A&nbsp;dog runs 10&nbsp;km", format="html") == "Ein Hund läuft 10&nbsp;km"
+    assert through(model, "Call {name}", protect=True) == "Ruf {name}"
+
+
 def test_a_word_that_an_editor_has_split_is_read_whole_and_long_html_is_not_cut(through):
     read, text = [], ", ".join(["the small dog sees the big cat"] * 20)
     assert through(lambda own: read.append(own) or own, "<b>O</b><i>ne</i> two", format="html") and read == ["One two"]

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 
 import numpy as np
-import regex
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.inference.alignment import Pair
@@ -19,7 +18,7 @@ from transformer_jax.inference.documents.placeholders import (
 from transformer_jax.inference.translation import Span, Translation
 
 LAST_ATTEMPT = len(STAND_INS)  # It has no stand-ins, so it cannot fail.
-_LOOSE_SPACE = regex.compile(r"[ \t\n\r\f]+")
+_NO_BREAK_SPACES = ("\xa0", "\u202f")
 
 
 @dataclasses.dataclass
@@ -54,7 +53,7 @@ class Attempt:
             gap, text = gap + word.gap, self.stand_ins.get(index, "" if word.is_kept else word.text)
             if text:
                 would_merge = (word.is_kept or follows_a_stand_in) and _is_one_word(self.text[-1:] + text[0])
-                self.text += (_LOOSE_SPACE.sub(" ", gap) or " " * would_merge) * bool(self.text) + text
+                self.text += " " * bool(self.text and (gap or would_merge)) + text
                 gap, follows_a_stand_in = "", word.is_kept
             elif word.is_spoken and not following.gap and not following.text[0].isalnum():
                 gap = ""  # Punctuation closes up where a word is left out.
@@ -100,25 +99,24 @@ class Attempt:
         rows = np.full((len(draft.words), size), 1 / size) if links is None else links
         found = list(zip(draft.words, rows, strict=True))
         for place, origin in draft.origins.items():
-            found[place] = self.words[origin]._replace(gap=draft.words[place].gap), links_to_itself(size)[origin]
+            is_fused = place and self.words[origin].gap and _is_one_word(draft.words[place - 1].text[-1])
+            gap = draft.words[place].gap or " " * bool(is_fused)
+            found[place] = self.words[origin]._replace(gap=gap), links_to_itself(size)[origin]
         for origin, word in enumerate(self.words):
             if word.is_kept and origin not in self.stand_ins:
                 self._insert(found, origin)
-        self._close_up(found)
+        self._restore_gaps(found)
         return found
 
-    def _close_up(self, found: list[tuple[Word, np.ndarray]]) -> None:
-        """The model read `%dms` with a space. If both parts have come through side by side, that goes again."""
-        touching = {
-            (before.text, word.text)
+    def _restore_gaps(self, found: list[tuple[Word, np.ndarray]]) -> None:
+        """The model read a plain space in `%dms` and in `10&nbsp;km`. Neighbours that stay get their gap back."""
+        gaps = {
+            (before.text, word.text): word.gap
             for before, word in itertools.pairwise(self.words)
-            if not word.gap
-            and before.is_kept != word.is_kept
-            and _is_one_word((word if before.is_kept else before).text)
+            if word.gap in _NO_BREAK_SPACES or _touches_a_kept_word(before, word)
         }
         for place, ((before, _), (word, links)) in enumerate(itertools.pairwise(found), start=1):
-            if (before.text, word.text) in touching:
-                found[place] = word._replace(gap=""), links
+            found[place] = word._replace(gap=gaps.get((before.text, word.text), word.gap)), links
 
     def _insert(self, found: list[tuple[Word, np.ndarray]], origin: int) -> None:
         """At the place that has most of what came before it in the source on its left, and the rest on its right."""
@@ -150,6 +148,10 @@ class Attempt:
 def links_to_itself(size: int) -> np.ndarray:
     """The identity matrix, as a view that needs no memory for its square."""
     return np.lib.stride_tricks.sliding_window_view(np.arange(1 - size, size) == 0, size)[::-1]
+
+
+def _touches_a_kept_word(before: Word, word: Word) -> bool:
+    return not word.gap and before.is_kept != word.is_kept and _is_one_word((word if before.is_kept else before).text)
 
 
 def _is_one_word(characters: str) -> bool:
