@@ -15,6 +15,11 @@ PathLike = str | os.PathLike[str]
 _PARTIAL, _LOCK = ".partial", "writer.lock"
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe or a terminal, which can be read only once."""
+    return path.is_fifo() or path.is_char_device()
+
+
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
     try:
         with path.open("rb") as file:

@@ -46,7 +46,8 @@ def save_state(directory: PathLike, step: int, state: Any, *, overwrite: bool = 
         raise InputError(f"{directory} already has step {step}; pass overwrite=True to replace it")
     # Orbax refuses NumPy's scalars, and cannot read Python's truth values back.
     state = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic | bool) else leaf, state)
-    _write(folder, {"state": {"tree": unstack_layers(state)}})
+    parts = {"state": {"tree": unstack_layers(state)}}
+    _write(folder, parts, _custom_metadata(parts))
 
 
 def restore_state(directory: PathLike, like: Tree, step: int | None = None) -> Tree:
@@ -196,7 +197,7 @@ class CheckpointWriter:
         with self._writing():
             if overwrite:
                 self._checkpointer.wait()
-                _write(self._directory / str(step), parts)
+                _write(self._directory / str(step), parts, metadata)
             else:
                 self._checkpointer.save_checkpointables_async(step, parts, force=True, custom_metadata=metadata)
 
@@ -221,12 +222,11 @@ class CheckpointWriter:
             raise OSError(f"cannot write a checkpoint to {self._directory}: {_first_line(error)}") from error
 
 
-def _write(folder: epath.Path, parts: dict[str, Any]) -> None:
+def _write(folder: epath.Path, parts: dict[str, Any], metadata: dict) -> None:
     """Orbax would delete a checkpoint before it writes the one that replaces it."""
     new, old = (folder.parent / f"{age}-{folder.name}" for age in ("replacing", "replaced"))
     replaces = hosts.leader_says(folder.exists())
     with _saving_context():
-        metadata = _custom_metadata(parts)
         ocp.save_checkpointables(new if replaces else folder, parts, overwrite=replaces, custom_metadata=metadata)
     if replaces and hosts.is_leader():
         old.rmtree(missing_ok=True)

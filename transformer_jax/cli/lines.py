@@ -15,7 +15,7 @@ from transformer_jax.data.readers.archives import COMPRESSIONS, format_of
 from transformer_jax.data.readers.tables import FORMATS
 from transformer_jax.data.readers.text import decode_lines, encode_lines, read_lines
 from transformer_jax.errors import InputError
-from transformer_jax.files import staged
+from transformer_jax.files import is_stream, staged
 from transformer_jax.inference.stream import chunks_as_they_come
 from transformer_jax.progress import log, progress_bar
 
@@ -33,7 +33,7 @@ def input_lines(path: Path | None) -> tuple[Iterable[str], int | None]:
     if (ending := format_of(path)) in FORMATS:
         log.warning("%s is read as one text a line, not as a %s file; save the texts alone", path, ending)
     # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
-    total = None if path.is_fifo() or path.is_char_device() else sum(1 for _ in read_lines(path))
+    total = None if is_stream(path) else sum(1 for _ in read_lines(path))
     return read_lines(path), total
 
 

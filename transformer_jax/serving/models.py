@@ -61,7 +61,7 @@ class ServedModel:
         if (count := min(1 + asked.alternatives, settings.width)) <= asked.alternatives:
             warnings.warn(f"the server's --beam-size allows only {count - 1} alternatives", stacklevel=1)
         for own, code, label in zip((source, target), (asked.source, asked.target), self.labels, strict=True):
-            if label and not own and code != AUTO and not _is_same_language(code, label):
+            if label and not own and code != AUTO and not language_codes.is_same_language(code, label):
                 warnings.warn(f"{code!r:.40} has no effect: the model is served for {label}", stacklevel=1)
         found = self.translator.n_best(
             asked.texts, count, source_lang=source, target_lang=target, format=asked.format, cancel=cancel,
@@ -84,19 +84,14 @@ def model_for(models: Sequence[ServedModel], source: str, target: str) -> Served
             refusals.append(error)
         else:
             is_untrained = bool(languages.directions) and direction not in languages.directions
-            fitting.append(((direction.count(None), is_untrained), model))
+            fitting.append(((direction.count(None), is_untrained), direction[0], model))
     if not fitting:
         raise refusals[0] if len(models) == 1 else InputError(f"no model translates {source!r:.40} to {target!r:.40}")
-    best = [model for rank, model in fitting if rank == min(rank for rank, _ in fitting)]
-    sources = sorted({own for model in best if (own := model.direction(source, target)[0])})
-    if source == AUTO and not all(_is_same_language(own, sources[0]) for own in sources):
+    best_rank, _, best = min(fitting, key=lambda entry: entry[0])
+    sources = sorted({own for rank, own, _ in fitting if own and rank == best_rank})
+    if source == AUTO and not all(language_codes.is_same_language(own, sources[0]) for own in sources):
         raise InputError(f"languages are not detected, so source must be one of {language_codes.listed(sources)}")
-    return best[0]
-
-
-def _is_same_language(code: str, other: str) -> bool:
-    first, second = (langcodes.get(own).language if langcodes.tag_is_valid(own) else own for own in (code, other))
-    return first == second
+    return best
 
 
 def languages_of(models: Sequence[ServedModel]) -> list[Language]:

@@ -17,7 +17,7 @@ from transformer_jax.data.readers.text import encode_lines, read_lines
 from transformer_jax.data.selection import split_by_source, without_duplicates
 from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.errors import InputError
-from transformer_jax.files import write_whole
+from transformer_jax.files import is_stream, write_whole
 from transformer_jax.progress import log
 
 _OF_TEXTS = ("path", "weight", "name")
@@ -162,7 +162,7 @@ def _open_as_release_1(data: Data, files: Files, key: str) -> Corpus:
 
 def _file(data: Data, name: str | None) -> Path:
     path = data.path(name or "")
-    if path.is_fifo() or path.is_char_device():
+    if is_stream(path):
         raise InputError(f"{path} can be read only once, and a corpus is read several times; save it as a file")
     return path
 

@@ -88,9 +88,7 @@ class PackedFeed:
                     raise
                 part_that_fits = 0.5
             # Not all of a step shrinks with its rows, so aim a little lower. All hosts must take the same size.
-            fitting = -hosts.largest(
-                -(rows if part_that_fits >= 1 else max(1, math.floor(0.9 * part_that_fits * rows)))
-            )
+            fitting = hosts.smallest(rows if part_that_fits >= 1 else max(1, math.floor(0.9 * part_that_fits * rows)))
             if may_shrink and fitting < rows:
                 tokens = fitting * shape.target_length
                 log.info("%d slots at once do not fit a device; trying up to %d", rows * shape.target_length, tokens)

@@ -32,11 +32,16 @@ def fitting(code: str, known: Sequence[str]) -> list[str]:
     return next(filter(None, tiers), [])
 
 
+def is_same_language(code: str, other: str) -> bool:
+    """Whatever their scripts and regions."""
+    return _parts(code).language == _parts(other).language
+
+
 def near(code: str, known: Sequence[str]) -> str:
     """Words that name the languages which a user who wrote `code` may want."""
     by_folded = {_folded(own): own for own in known}
     similar = [by_folded[own] for own in difflib.get_close_matches(_folded(code), by_folded, _MOST_NAMED // 2, 0.3)]
-    found = dict.fromkeys([*(own for own in known if _parts(own).language == _parts(code).language), *similar])
+    found = dict.fromkeys([*(own for own in known if is_same_language(own, code)), *similar])
     return f"the nearest are {', '.join(found)}" if found and len(known) > _MOST_NAMED else f"it has {listed(known)}"
 
 

@@ -23,8 +23,8 @@ def with_pieces(content: bytes, scores: Mapping[str, float], kind: Kind = "NORMA
     old, last = {entry.piece for entry in model.pieces}, min(entry.score for entry in model.pieces)
     new = [piece for piece in scores if piece not in old]
     # An ordinary piece can be passed over for others, which one that is reserved must never be.
-    ordinary = [entry for entry in model.pieces if entry.piece in scores and entry.type == entry.NORMAL]
-    reserved = ordinary if kind == "USER_DEFINED" else []
+    entries = model.pieces if kind == "USER_DEFINED" else ()
+    reserved = [entry for entry in entries if entry.piece in scores and entry.type == entry.NORMAL]
     for entry in reserved:
         entry.type = entry.USER_DEFINED
     for rank, piece in enumerate(new, start=1):

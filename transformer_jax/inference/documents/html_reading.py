@@ -8,7 +8,7 @@ import regex
 
 from transformer_jax.inference.documents.blocks import Block, Element, Word, goes_on, has_letters
 from transformer_jax.inference.documents.html_tokens import CODE_IN_A_SENTENCE, DEEPEST, Lexer, Token
-from transformer_jax.inference.documents.placeholders import placeholder_spans
+from transformer_jax.inference.documents.placeholders import protected_spans
 from transformer_jax.inference.words import word_spans
 
 _INLINE = {
@@ -58,7 +58,7 @@ class _Page:
         # A placeholder may have tags inside, so it is sought in the text as a reader sees it.
         seen = self._as_seen()
         self._places, text = [0, *itertools.accumulate(map(len, seen))], "".join(seen)
-        spans = [span for span in placeholder_spans(text) * protect if not _PROSE_IN_BRACES.match(text, *span)]
+        spans = [span for span in protected_spans(text, protect) if not _PROSE_IN_BRACES.match(text, *span)]
         self._kept = _apart(spans, [found.span() for found in _FORMULA.finditer(text)])
 
     def raw(self, first: int, last: int) -> str:
@@ -75,7 +75,7 @@ class _Page:
             token, last, kept = self.tokens[index], self.last_of(index), self._kept_in(index)
             if token.kind == "text":
                 text = self._text(index)
-                block.add_text(text, _apart(kept, placeholder_spans(text) * self._protect))
+                block.add_text(text, _apart(kept, protected_spans(text, self._protect)))
             elif token.kind == "start" and not token.is_untranslated:
                 last, block.end = self._ends[index], block.end or " " * self._parts_two_words(index)
                 element = Element(self.raw(index, index), len(block.words), self.raw(last, last))

@@ -35,8 +35,8 @@ STAND_INS = ("X{}", "{}")
 _A_NUMBER = regex.compile(r"%.*[diuf]|.*\{\W*(?:n|count|num|number|total|amount)\b.*")
 
 
-def placeholder_spans(text: str) -> list[tuple[int, int]]:
-    return [found.span() for found in PLACEHOLDER.finditer(text)]
+def protected_spans(text: str, protect: bool) -> list[tuple[int, int]]:
+    return [found.span() for found in PLACEHOLDER.finditer(text)] if protect else []
 
 
 def stand_ins(kept: list[str], sentence: str, attempt: int) -> list[str]:

@@ -12,7 +12,7 @@ from transformer_jax.inference.documents.placeholders import (
     ARGUMENT,
     STAND_INS,
     find_once,
-    placeholder_spans,
+    protected_spans,
     stand_ins,
 )
 from transformer_jax.inference.translation import Span, Translation
@@ -65,7 +65,7 @@ class Attempt:
         places = {span: index for index, stand_in in self.stand_ins.items() if (span := find_once(stand_in, text))}
         if len(places) < len(self.stand_ins):
             return None
-        written = placeholder_spans(text) * protect
+        written = protected_spans(text, protect)
         if any(start < end_of and start_of < end for start, end in written for start_of, end_of in places):
             return None
         made_up = [(start, end) for start, end in written if self._is_one_too_many(text[start:end], text[:start])]

@@ -14,7 +14,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.inference.alignment import Aligner, Pair
 from transformer_jax.inference.documents.blocks import Block, Element, Word, has_letters
 from transformer_jax.inference.documents.html_reading import read_html
-from transformer_jax.inference.documents.placeholders import TAKEN_IN_ORDER, placeholder_spans
+from transformer_jax.inference.documents.placeholders import TAKEN_IN_ORDER, protected_spans
 from transformer_jax.inference.documents.sentences import gap_between, sentence_starts, within_limit
 from transformer_jax.inference.documents.stand_ins import LAST_ATTEMPT, Attempt, Draft, links_to_itself
 from transformer_jax.inference.documents.writing import Linked, as_html, escaped
@@ -122,7 +122,7 @@ class DocumentSearch:
         if self.format == "html":
             parts = read_html(text, self.protect)
         else:
-            block.add_text(text, placeholder_spans(text) * self.protect, offset=len(whole) - len(text))
+            block.add_text(text, protected_spans(text, self.protect), offset=len(whole) - len(text))
         return [self._sentences(part, tokenizer, line) if isinstance(part, Block) else part for part in parts]
 
     def _sentences(self, block: Block, tokenizer: BaseTokenizer, line: int) -> str | list[_Sentence]:
