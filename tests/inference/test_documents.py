@@ -165,7 +165,7 @@ def test_placeholders_that_are_made_up_or_change_their_meaning_get_a_warning(thr
         with pytest.warns(UserWarning, match="line 1: .* changed their order"):
             through(backwards, text, protect=True)
     with warnings.catch_warnings(action="error"):
-        through(backwards, "Copy %1$s to %2$s, {0} to {a}, %1 to %2, 5%% of %d", protect=True)
+        through(backwards, "Copy %1$s to %2$s, {0} to {a}, %1 to %2, 5%% of %d in %HOME%", protect=True)
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,7 @@ def test_a_bad_request_is_told_the_cause(serve):
         ({"json": ASKED | {"q": [1]}}, 400, "a list of texts"),
         ({"json": ASKED | {"format": "pdf"}}, 400, "format"),
         ({"json": ASKED | {"alternatives": -1}}, 400, "alternatives"),
+        ({"json": ASKED | {"target": "d" * 41}}, 400, "target: String should have at most 40"),
         ({"json": [TEXT]}, 400, "JSON object"),
         ({"content": "{", "headers": as_json}, 400, "not valid"),
         ({"content": "[" * 50_000, "headers": as_json}, 400, "not valid"),

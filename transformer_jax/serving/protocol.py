@@ -3,7 +3,7 @@
 import asyncio
 import json
 import urllib.parse
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 from starlette.exceptions import HTTPException
@@ -15,6 +15,7 @@ AUTO = "auto"
 MOST_TEXTS = 1000
 _SECONDS_FOR_A_BODY = 30
 _FORM, _MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
+_Code = Annotated[str, pydantic.Field(max_length=40)]  # Parsed codes are cached, so they must be small.
 
 
 class TranslateRequest(pydantic.BaseModel):
@@ -22,9 +23,9 @@ class TranslateRequest(pydantic.BaseModel):
 
     q: str | list[str]
     """A text, or a list of them."""
-    source: str = AUTO
+    source: _Code = AUTO
     """A language code. `auto` does for a model that need not be told."""
-    target: str
+    target: _Code
     """A language code."""
     format: Literal["text", "html"] = "text"
     alternatives: pydantic.NonNegativeInt = 0

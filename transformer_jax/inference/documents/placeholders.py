@@ -28,7 +28,7 @@ _OF_QT = r"(?<!\d)%\d++"
 PLACEHOLDER = regex.compile("|".join([*_ADDRESSES, *_ARGUMENTS, _OF_QT]), regex.V1)
 # The other kinds can be running text: German writes 1.250.000.000, and Turkish %50.
 ARGUMENT = regex.compile("|".join(_ARGUMENTS), regex.V1)
-TAKEN_IN_ORDER = regex.compile(r"%(?![%{(]|\d+\$|\d+$).+|\{(?:[:!].*)?\}")
+TAKEN_IN_ORDER = regex.compile(r"%(?![%{(]|\d+\$|\d+$|[A-Z_]+%).+|\{(?:[:!].*)?\}")
 
 # Each kind is tried if a model has not copied the one before. Most copy a code, and nearly all a number.
 STAND_INS = ("X{}", "{}")
