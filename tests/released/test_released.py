@@ -1,6 +1,7 @@
 """What a release promises. The files beside this one are never rewritten; lines may be added to `interface.txt`.
 
-`format-1/` is a run on the synthetic pairs in its `pairs.tsv`, with what that release computed from it.
+Each `format-*` folder has a run on synthetic text, that text, and what the release that wrote the run computed from it.
+Only the folder's name is cut off Orbax's `commit_success.txt`, whose content nothing reads.
 """
 
 import importlib.metadata
@@ -18,9 +19,7 @@ from transformer_jax.checkpoints.description import FORMAT_VERSION
 from transformer_jax.training.config_file import config_keys
 
 HERE = Path(__file__).parent
-FORMATS = pytest.mark.parametrize(
-    "fixture", [HERE / f"format-{n + 1}" for n in range(FORMAT_VERSION)], ids=lambda p: p.name
-)
+FIXTURES = sorted(HERE.glob("format-*"))
 
 
 def interface():
@@ -47,17 +46,28 @@ def test_the_interface_is_the_pinned_one():
     assert current - pinned == set(), "new; add them to interface.txt if users need them"
 
 
-@FORMATS
-def test_a_released_model_translates_as_it_did(fixture, command):
+def test_every_format_version_has_a_fixture():
+    assert {int(fixture.name.split("-")[1]) for fixture in FIXTURES} == set(range(1, FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_a_released_model_writes_what_it_did(fixture, command):
     expected = json.loads((fixture / "expected.json").read_text(encoding="utf-8"))
     for path in (fixture / "run/model", fixture / "run/checkpoints"):
-        found = tj.Translator.load(path).search(expected["sources"])
+        if "prompts" in expected:
+            assert tj.generate(*tj.load(path), expected["prompts"], max_length=12) == expected["continuations"]
+            continue
+        found = tj.Translator.load(path).search(expected["sources"], **expected.get("arguments", {}))
         assert [translation.text for translation in found] == expected["translations"]
         assert [translation.score for translation in found] == pytest.approx(expected["scores"], abs=1e-3)
     assert "checksum compared" in command("check", fixture / "run/model").ok().out
 
 
-@FORMATS
+@pytest.mark.parametrize(
+    "fixture",
+    [FIXTURES[0], *(pytest.param(path, marks=pytest.mark.slow) for path in FIXTURES[1:])],
+    ids=lambda p: p.name,
+)
 def test_a_released_run_resumes_with_the_losses_that_it_had(fixture, tmp_path, command):
     expected = json.loads((fixture / "expected.json").read_text(encoding="utf-8"))
     run = shutil.copytree(fixture / "run", tmp_path / "run")

@@ -1,0 +1,142 @@
+output_dir: run
+seed: 0
+task: translation
+model_type: null
+model:
+  src_vocab_size: 400
+  tgt_vocab_size: 400
+  d_model: 16
+  num_heads: 2
+  num_encoder_layers: 1
+  num_decoder_layers: 1
+  d_ff: 32
+  dropout: 0.1
+  attention_dropout: 0.0
+  token_dropout: 0.0
+  max_len: 128
+  positions: sinusoidal
+  scale_embeddings: true
+  padding_idx: null
+  share_embeddings: false
+  tie_output: false
+  output_bias: true
+  pre_norm: false
+  final_norm: null
+  norm_epsilon: 1.0e-05
+  norm: layer
+  embedding_norm: false
+  scale_output: false
+  use_bias: true
+  activation: relu
+  gated: false
+  d_head: null
+  num_kv_heads: null
+  scale_attention: true
+  relative_buckets: 32
+  relative_max_distance: 128
+  rotary_base: 10000.0
+  num_experts: 1
+  experts_per_token: 2
+  attention: multi_head
+  feed_forward: position_wise
+  encoder_layer: standard
+  decoder_layer: standard
+tokenizer:
+  vocab_size: 400
+  algorithm: bpe
+  sample_size: 1000000
+  shared: true
+  reserved: []
+data:
+  dir: /data
+  train:
+    source: null
+    target: null
+    path: pairs.tsv
+    columns:
+    - 1
+    - 2
+    separator: null
+    header: false
+    quoted: null
+    sheet: null
+    source_lang: en
+    target_lang: de
+    both_ways: true
+    weight: null
+  sampling_temperature: null
+  valid: null
+  split:
+    valid: 8
+    test: 0
+  drop_duplicates: false
+  max_length_ratio: null
+  synthetic: false
+  max_length: 256
+  source_prefix: null
+  cache_dir: null
+training:
+  max_steps: 403
+  batch_tokens: 256
+  batching: buckets
+  micro_batch_tokens: 256
+  length_multiple: 4
+  loss: null
+  optimizer: muon
+  learning_rate: 0.02
+  schedule: inverse_sqrt
+  warmup_steps: 20
+  adam_beta1: 0.9
+  adam_beta2: 0.98
+  adam_epsilon: 1.0e-09
+  weight_decay: 0.0
+  clip_norm: null
+  label_smoothing: 0.1
+  balance_weight: 0.01
+  average_decay: null
+  precision: auto
+  attention: auto
+  scan_layers: false
+  remat: false
+  init_from: null
+  freeze: []
+  lora: null
+  log_every: 100
+  profile_step: null
+  peak_tflops: null
+validation:
+  every_steps: 400
+  metric: loss
+  patience: null
+  tokenize: null
+  batch_size: 64
+  precision: auto
+decoding:
+  beam_size: 4
+  n_best: 1
+  length_penalty: 0.6
+  length_offset: 5.0
+  exact_stopping: false
+  min_length: 1
+  max_length: null
+  repetition_penalty: 1.0
+  no_repeat_ngram: 0
+  temperature: null
+  top_k: null
+  top_p: null
+  seed: 0
+  mbr: 0
+  max_source_tokens: 1024
+  early_stopping: true
+  renormalize: false
+  force_end: false
+  score_forced: true
+  summarizes: false
+checkpoint:
+  every_steps: 1000
+  keep: 1
+  dir: null
+mesh:
+  data: null
+  fsdp: 1
+  tensor: 1
