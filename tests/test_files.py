@@ -3,13 +3,15 @@ import signal
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import transformer_jax as tj
+from tests.buckets import in_memory_s3
 from tests.models import random_model
 from transformer_jax.cli.lines import line_writer
-from transformer_jax.files import new_folder, staged, write_whole
+from transformer_jax.files import as_path, is_remote, new_folder, staged, write_whole
 
 KILLED = """
 import os, pathlib, signal, sys
@@ -78,3 +80,29 @@ def test_a_killed_writer_blocks_no_retry_and_its_draft_is_cleared(tmp_path, comm
     assert list(tmp_path.rglob(".*"))
     command("import", tmp_path / "model", out).ok()
     assert tj.load(out)[0] == random_model()[0] and not list(tmp_path.rglob(".*"))
+
+
+def test_a_url_is_remote_even_after_pathlib_has_folded_its_slashes():
+    with in_memory_s3() as bucket:
+        for path in ("s3://bucket/file", Path("s3://bucket/file"), as_path("s3://bucket") / "file"):
+            assert is_remote(path) and str(as_path(path)) == "s3://bucket/file"
+        as_path("s3://bucket/file").write_bytes(b"text")
+        assert bucket.cat("bucket/file") == b"text"
+
+
+@pytest.mark.parametrize("name", ["~/model", "model", "/s3/mounted", "/hf/models", "./s3:/bucket", "at 12:30/model"])
+def test_a_local_path_stays_local(name):
+    assert not is_remote(name) and not is_remote(as_path(name)) and not is_remote(as_path(as_path(name)))
+    assert Path(as_path(name)).resolve() == Path(name).expanduser().resolve()
+
+
+@pytest.mark.parametrize("path", ["ftp://host/model", Path("ftp://host/model"), "cache::s3://bucket"])
+def test_another_scheme_is_refused(path):
+    with pytest.raises(tj.InputError, match="unsupported URL scheme"):
+        as_path(path)
+
+
+def test_a_scheme_without_its_package_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "adlfs", None)
+    with pytest.raises(tj.InputError, match="pip install adlfs"):
+        as_path("az://container/model")

@@ -3,16 +3,49 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from etils import epath
 
 from transformer_jax.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
 _PARTIAL, _LOCK = ".partial", "writer.lock"
+# One slash is enough, because `pathlib.Path("gs://bucket")` folds the two.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+(.*)", re.DOTALL)
+_FSSPEC_PACKAGES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs", "hf": "huggingface_hub"}
+
+
+def is_remote(path: PathLike) -> bool:
+    """Whether it starts with a URL scheme, supported or not."""
+    return _URL.match(os.fspath(path)) is not None
+
+
+def as_path(path: PathLike) -> epath.Path:
+    """A local path with `~` expanded, or a remote one whose file system is installed. Contacts nothing."""
+    name = os.fspath(path)
+    url = _URL.match(name)
+    if url and url[1] in _FSSPEC_PACKAGES:
+        import fsspec  # Slow to import.
+
+        remote = f"{url[1]}://{url[2]}"
+        try:
+            fsspec.get_filesystem_class(url[1])
+        except ImportError as error:
+            package = _FSSPEC_PACKAGES[url[1]]
+            raise InputError(f"{remote} needs the package {package}; run `pip install {package}`") from error
+        return epath.Path(remote)
+    if url or "://" in name:
+        schemes = ", ".join(f"{scheme}://" for scheme in _FSSPEC_PACKAGES)
+        raise InputError(f"{name} has an unsupported URL scheme; give a local path, or one that starts with {schemes}")
+    local = Path(name).expanduser()
+    # epath reads the local folder /s3/data as s3://data, but not //s3/data, which is the same folder.
+    return epath.Path(f"/{local.absolute()}" if is_remote(epath.Path(local.absolute())) or is_remote(local) else local)
 
 
 def is_stream(path: Path) -> bool:
