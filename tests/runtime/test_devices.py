@@ -22,6 +22,7 @@ from transformer_jax.training.optimizer import make_optimizer
 
 H100 = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0")
 T4 = types.SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
+P100 = types.SimpleNamespace(platform="gpu", device_kind="Tesla P100-PCIE-16GB", compute_capability="6.0")
 TPU = types.SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")
 CPU = types.SimpleNamespace(platform="cpu", device_kind="cpu")
 
@@ -83,7 +84,9 @@ def test_float32_products_are_float32_in_training_and_decoding_unless_the_user_s
         (H100, {}, "bfloat16, cuDNN attention"),
         (H100, {"attention_dropout": 0.1}, "bfloat16, plain attention (cuDNN has no attention dropout)"),
         (H100, {"d_head": 12}, "multiple of 8"),
-        (T4, {}, "float32, plain attention"),
+        (T4, {}, "float16, plain attention"),
+        (T4, {"positions": "relative"}, "float16 matmuls, plain attention"),
+        (P100, {}, "float32, plain attention"),
         (TPU, {}, "bfloat16, plain attention (splash gains only on rows of 512"),
         (TPU, {"asked": "splash"}, "bfloat16, splash attention"),
         (TPU, {"lengths": (1024, 128)}, "bfloat16, splash attention"),
@@ -96,6 +99,12 @@ def test_precision_and_attention_follow_the_device(device, options, how, monkeyp
     assert how in said and f", {backend} attention" in said.lower()
 
 
+@pytest.mark.parametrize(("device", "dtype"), [(T4, "bfloat16"), (P100, "bfloat16"), (TPU, "float16")])
+def test_a_dtype_that_the_device_would_only_emulate_is_refused(device, dtype):
+    with pytest.raises(tj.InputError, match=f"{device.device_kind} has no {dtype} matmuls"):
+        precision.with_precision(random_model()[0], dtype, device)
+
+
 @pytest.mark.parametrize("heads", [{"num_heads": 2, "d_head": 64}, {"num_kv_heads": 2}])
 def test_heads_that_the_tensor_axis_does_not_divide_take_plain_attention(heads, use_devices):
     use_devices(4)
@@ -106,7 +115,7 @@ def test_heads_that_the_tensor_axis_does_not_divide_take_plain_attention(heads, 
 @pytest.mark.parametrize(
     ("flags", "d_model", "how"),
     [
-        ("avx2 avx512_bf16", 512, "bfloat16 products,"),
+        ("avx2 avx512_bf16", 512, "bfloat16 matmuls,"),
         ("avx2 avx512_bf16", 128, "float32,"),
         ("avx2 avx512f", 512, "float32,"),
     ],

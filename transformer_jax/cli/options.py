@@ -24,7 +24,8 @@ Output = Annotated[
 Step = Annotated[int | None, Option(help="A run's checkpoint to take, in place of its best model.")]
 SourcePrefix = Annotated[str | None, Option(help="Text to put before every source, such as T5's task.")]
 Precision = Annotated[
-    Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on an accelerator that has it.")
+    Literal["auto", "float32", "bfloat16", "float16"],
+    Option(help="auto is bfloat16 on an accelerator that has it, and float16 on a T4 or V100."),
 ]
 KeepSpecialTokens = Annotated[
     bool, Option("--keep-special-tokens", help="Leave tokens such as <extra_id_0> and <unk> in the output.")

@@ -259,7 +259,8 @@ class Training(Section):
     average_decay: Share | None = None
     """Keep a moving average of the weights with this decay, and validate and save that."""
     precision: Precision = "auto"
-    """The dtype of products and activations; `auto` is bfloat16 where the device is faster with it."""
+    """The dtype of matmuls and activations. `auto` is bfloat16 where the device is faster with it, and float16 on a T4
+    or V100. A float16 run scales its loss, and continues in float32 if it overflows at every scale."""
     attention: AttentionChoice = "auto"
     """`auto` takes the device's fused kernel where its conditions hold."""
     scan_layers: bool | None = None
@@ -305,7 +306,7 @@ class Validation(Section):
     batch_size: PositiveInt = 64
     """The most sentences being translated at once."""
     precision: Precision = "auto"
-    """As `--precision` of `evaluate`: `auto` is bfloat16 on an accelerator that has it."""
+    """As `--precision` of `evaluate`: `auto` is bfloat16 on an accelerator that has it, and float16 on a T4 or V100."""
 
 
 class Checkpointing(Section):

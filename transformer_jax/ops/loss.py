@@ -14,6 +14,8 @@ from transformer_jax.ops.products import project
 
 # On each device. Products of this size run at full speed, and take half a gigabyte in bfloat16.
 _LOGITS_IN_A_CHUNK = 2**28
+# A chunk's gradients are taken before the loss scale is known. This weight on each token keeps them in float16's range.
+_FLOAT16_TOKEN_WEIGHT = 2.0**8
 
 
 def token_losses(
@@ -71,9 +73,11 @@ def output_cross_entropy(
         return padded.reshape(parts, count, -1, *array.shape[2:]).swapaxes(0, 1).reshape(count, -1, *array.shape[2:])
 
     is_real = counted(labels, mask)
-    weights = (is_real / jnp.maximum(is_real.sum(), 1)).astype(jnp.float32)
+    total = jnp.maximum(is_real.sum(), 1)
+    scale = total * _FLOAT16_TOKEN_WEIGHT if x.dtype == jnp.float16 else 1
+    weights = (is_real * scale / total).astype(jnp.float32)
     loss = _chunked(label_smoothing, dtype, in_chunks(x), kernel, bias, in_chunks(labels), in_chunks(weights))
-    return loss + _nan_if_past(kernel.shape[1], labels, is_real)
+    return loss / scale + _nan_if_past(kernel.shape[1], labels, is_real)
 
 
 def _for_each_token(name: str, values: ArrayLike, logits: Array) -> Array:

@@ -13,6 +13,7 @@ _PEAK_TFLOPS = {
 }  # fmt: skip
 # Tensor cores take eight 16-bit values at a time, and a TPU's registers are 128 wide.
 _LENGTH_MULTIPLES = {"gpu": 8, "tpu": SPLASH_BLOCK}
+_NVIDIA_NAMES = ("NVIDIA", "Tesla", "Quadro", "GeForce", "TITAN")
 
 
 def peak_flops(device: Any, given_tflops: float | None = None) -> float | None:
@@ -27,6 +28,11 @@ def length_multiple(device: Any, batch_tokens: int) -> int:
     return multiple if multiple <= batch_tokens else LENGTH_MULTIPLE
 
 
+def compute_capability(device: Any) -> float | None:
+    """An NVIDIA GPU's: 7 has float16 tensor cores (V100, T4), and 8 adds bfloat16 (Ampere). None for other devices."""
+    is_nvidia = device.platform == "gpu" and any(name in device.device_kind for name in _NVIDIA_NAMES)
+    return float(device.compute_capability) if is_nvidia else None
+
+
 def is_ampere_or_later(device: Any) -> bool:
-    is_nvidia = device.platform == "gpu" and any(name in device.device_kind for name in ("NVIDIA", "Tesla"))
-    return is_nvidia and float(device.compute_capability) >= 8
+    return (compute_capability(device) or 0) >= 8

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from transformer_jax.errors import InputError
-from transformer_jax.runtime.devices import is_ampere_or_later
+from transformer_jax.runtime.devices import compute_capability
 
-Precision = Literal["auto", "float32", "bfloat16"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 _CPU_INFO = Path("/proc/cpuinfo")
 # In a narrower model, rounding costs a CPU about as much as its faster products save.
@@ -29,11 +29,27 @@ def with_precision(model: Any, precision: Precision, device: Any) -> Any:
     """`auto` goes by the hardware and not by a timing, which could change its answer when a run resumes."""
     if precision not in get_args(Precision):
         raise InputError(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}")
-    has_bfloat16 = device.platform == "tpu" or is_ampere_or_later(device)
-    if precision == "bfloat16" and not hasattr(model, "dtype"):
-        raise InputError(f"bfloat16 needs a model with a dtype field, which {type(model).__name__} lacks")
-    dtype = jnp.bfloat16 if precision == "bfloat16" or (precision == "auto" and has_bfloat16) else jnp.float32
-    return with_fields(model, dtype=dtype, activation_dtype=dtype)
+    capability = compute_capability(device)
+    if precision == "auto":
+        has_bfloat16 = device.platform == "tpu" or (capability or 0) >= 8
+        precision = "bfloat16" if has_bfloat16 else "float16" if (capability or 0) >= 7 else "float32"
+    elif precision != "float32" and not hasattr(model, "dtype"):
+        raise InputError(f"{precision} needs a model with a dtype field, which {type(model).__name__} lacks")
+    elif (precision == "bfloat16" and (capability or 8) < 8) or (precision == "float16" and device.platform == "tpu"):
+        raise InputError(f"the {device.device_kind} has no {precision} matmuls; set the precision to auto")
+    dtype = getattr(jnp, precision)
+    # The feed-forward outputs and the residual stream of T5, the family with relative positions, pass float16's range.
+    would_overflow = precision == "float16" and model.config.positions == "relative"
+    return with_fields(model, dtype=dtype, activation_dtype=jnp.float32 if would_overflow else dtype)
+
+
+def is_float16(model: Any) -> bool:
+    return any(jnp.dtype(getattr(model, name, None)) == jnp.float16 for name in ("dtype", "activation_dtype"))
+
+
+def without_float16(model: Any) -> Any:
+    """What takes over from a model that has overflowed. bfloat16 has the range of float32, and stays."""
+    return with_fields(model, dtype=jnp.float32, activation_dtype=jnp.float32) if is_float16(model) else model
 
 
 def with_training_precision(model: Any, precision: Precision, device: Any) -> Any:
@@ -46,8 +62,8 @@ def with_training_precision(model: Any, precision: Precision, device: Any) -> An
 
 
 def precision_name(model: Any) -> str:
-    products, activations = (jnp.dtype(getattr(model, name, jnp.float32)) for name in ("dtype", "activation_dtype"))
-    return products.name if products == activations else f"{products.name} products"
+    matmuls, activations = (jnp.dtype(getattr(model, name, jnp.float32)) for name in ("dtype", "activation_dtype"))
+    return matmuls.name if matmuls == activations else f"{matmuls.name} matmuls"
 
 
 def dtype_in_use(model: Any, path: tuple) -> DTypeLike | None:

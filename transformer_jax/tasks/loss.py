@@ -24,7 +24,7 @@ BALANCE_WEIGHT = 0.01
 
 _RECORD_KEYS = {
     "step", "time", "epoch", "tokens", "skipped", "gradient_norm", "learning_rate", "tokens_per_second",
-    "rows_per_second", "tflops", "flops_share",
+    "rows_per_second", "tflops", "flops_share", "loss_scale",
 }  # fmt: skip
 
 

@@ -32,6 +32,7 @@ class _Window:
     flops: float = 0.0
     sums: dict[str, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(float))
     gradient_norm: float = math.nan
+    loss_scale: float | None = None
 
 
 class Meter:
@@ -44,6 +45,7 @@ class Meter:
         """Waits for the step that gave `metrics`. Returns whether its update was skipped."""
         means, window = jax.device_get(metrics), self._window
         tokens, skipped, norm = int(means.pop("tokens")), bool(means.pop("skipped")), float(means.pop("gradient_norm"))
+        window.loss_scale = float(means.pop("loss_scale")) if "loss_scale" in means else None
         window.steps, window.tokens, window.flops = (
             window.steps + 1,
             window.tokens + tokens,
@@ -72,6 +74,8 @@ class Meter:
         seconds = self._window.started - window.started
         record = {name: total / (window.counted_tokens or math.nan) for name, total in window.sums.items()}
         record |= {"gradient_norm": window.gradient_norm, f"{unit}_per_second": window.tokens / seconds}
+        if window.loss_scale:
+            record["loss_scale"] = window.loss_scale
         if window.flops:
             record["tflops"] = window.flops / seconds / 1e12
             if self._peak_flops:

@@ -28,7 +28,7 @@ from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.progress import log
 from transformer_jax.runtime.attention_choice import choose_attention
-from transformer_jax.runtime.precision import precision_name, with_fields, with_training_precision
+from transformer_jax.runtime.precision import precision_name, with_fields, with_training_precision, without_float16
 from transformer_jax.tasks.corpora import resuming
 from transformer_jax.tasks.new_vectors import table_paths
 from transformer_jax.tasks.task import Task
@@ -121,12 +121,15 @@ def find_start(config: RunConfig, given: Given, step: int | None = None) -> tupl
     return start, bundle.variables.get("params")
 
 
-def fit_to_device(model: Any, training: Training, mesh: Mesh, lengths: Sequence[tuple[int, int]]) -> tuple[Any, str]:
+def fit_to_device(
+    model: Any, training: Training, mesh: Mesh, lengths: Sequence[tuple[int, int]], overflowed: bool = False
+) -> tuple[Any, str]:
     """The model as it will run, and words that say how."""
     how, device = {"remat": training.remat, "scan_layers": bool(training.scan_layers)}, jax.local_devices()[0]
     if lacking := [name for name, is_on in how.items() if is_on and not hasattr(model, name)]:
         raise InputError(f"training.{lacking[0]} needs a field of that name, which {type(model).__name__} lacks")
     given, model = model, with_training_precision(model, training.precision, device)
+    model = without_float16(model) if overflowed else model
     backend, attention = choose_attention(model, training.attention, mesh, device, lengths)
     words = f"{precision_name(model)}, {attention}" + ", scanned layers" * how["scan_layers"]
     model = with_fields(model, attention_backend=backend, **how)

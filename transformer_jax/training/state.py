@@ -27,10 +27,11 @@ from transformer_jax.runtime import sharding
 from transformer_jax.runtime.mesh import mesh_over
 from transformer_jax.runtime.precision import with_fields
 from transformer_jax.tasks.task import Report
+from transformer_jax.training.loss_scale import LossScale
 from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.step import TrainState
 
-_TREES = ("params", "opt_state", "average", "frozen")
+_TREES = ("params", "opt_state", "average", "frozen", "loss_scale")
 
 
 @dataclasses.dataclass
@@ -43,6 +44,7 @@ class Progress:
         best_score: Of the scheduled validations; higher is better.
         stale: How many of those have come since the best.
         best_is_model: Whether the run's model is the best weights, and not the latest.
+        overflowed: Whether float16 has overflowed at every loss scale, so that float32 takes its place.
     """
 
     step: int = 0
@@ -52,6 +54,7 @@ class Progress:
     best_step: int | None = None
     stale: int = 0
     best_is_model: bool = False
+    overflowed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +65,7 @@ class StateMaker:
     optimizer: optax.GradientTransformation
     mesh: Mesh
     rules: sharding.Rules = sharding.SHARDING_RULES
+    loss_scale: bool = False
 
     def abstract(self) -> TrainState:
         """The state's shapes and shardings."""
@@ -93,7 +97,8 @@ class StateMaker:
             trained, frozen = freeze(weights, training.freeze)
         if training.scan_layers:
             trained, frozen = self._scanned(trained), self._scanned(frozen)
-        return TrainState.create(trained, self.optimizer, average=training.average_decay is not None, frozen=frozen)
+        average = training.average_decay is not None
+        return TrainState.create(trained, self.optimizer, average=average, frozen=frozen, loss_scale=self.loss_scale)
 
     @property
     def _model(self) -> Any:
@@ -121,7 +126,10 @@ def checkpoint_parts(state: TrainState, best: dict | None) -> dict[str, Any]:
 
 def restore(checkpoint: Checkpoint, like: TrainState) -> tuple[TrainState, dict | None]:
     """The state and the best weights so far, on the devices of `like`."""
-    trees = checkpoint.read_trees(checkpoint_parts(like, like.params if checkpoint.has("best") else None))
+    parts, new = checkpoint_parts(like, like.params if checkpoint.has("best") else None), {}
+    if like.loss_scale and not checkpoint.has("loss_scale"):  # The run has changed to float16.
+        new["loss_scale"] = jax.device_put(LossScale.create(), parts.pop("loss_scale").scale.sharding)
+    trees = checkpoint.read_trees(parts) | new
     best = trees.pop("best", None)
     return like.replace(step=jax.device_put(jax.numpy.int32(checkpoint.step), like.step.sharding), **trees), best
 
@@ -196,6 +204,6 @@ def restore_run(
         warnings.warn("the run's linear schedule has ended, so its optimizer's rate is 0 from here on", stacklevel=2)
     optimizer = make_optimizer(config.training, bundle.model.config.d_model)
     mesh, rules = mesh or mesh_over(jax.local_devices()[:1]), sharding.SHARDING_RULES if rules is None else rules
-    maker = StateMaker(bundle.model, config.training, config.seed, optimizer, mesh, rules)
+    maker = StateMaker(bundle.model, config.training, config.seed, optimizer, mesh, rules, checkpoint.has("loss_scale"))
     state, best = restore(checkpoint, maker.abstract())
     return make_run(bundle, maker, state, best if step is None else None, Progress(**record["progress"]), None)

@@ -20,6 +20,7 @@ from transformer_jax.ops.products import true_precision
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.gathering import gathered_on_use, gathering_again, is_gathered
 from transformer_jax.runtime.mesh import traced_on
+from transformer_jax.runtime.precision import is_float16
 from transformer_jax.tasks.loss import (
     BALANCE_WEIGHT,
     Loss,
@@ -30,6 +31,7 @@ from transformer_jax.tasks.loss import (
     next_token_loss,
     with_metrics,
 )
+from transformer_jax.training.loss_scale import LossScale, with_loss_scale
 
 _LABEL_SMOOTHING, _AVERAGE_DECAY = 0.1, 0.999
 
@@ -43,6 +45,7 @@ class TrainState(struct.PyTreeNode):
         opt_state: The optimiser's.
         average: The moving average of `params`, if one is kept.
         frozen: The model's other weights, if only some are trained.
+        loss_scale: The state of dynamic loss scaling, which a float16 model needs.
     """
 
     step: jax.Array
@@ -50,15 +53,28 @@ class TrainState(struct.PyTreeNode):
     opt_state: Any
     average: dict | None = None
     frozen: dict | None = None
+    loss_scale: LossScale | None = None
 
     @classmethod
     def create(
-        cls, params: dict, optimizer: optax.GradientTransformation, *, average: bool = False, frozen: dict | None = None
+        cls,
+        params: dict,
+        optimizer: optax.GradientTransformation,
+        *,
+        average: bool = False,
+        frozen: dict | None = None,
+        loss_scale: bool = False,
     ) -> "TrainState":
         """The state before the first update. It has copies, because the step uses its input's memory up."""
         copy = functools.partial(jax.tree.map, jnp.array)
-        step = jnp.zeros((), jnp.int32)
-        return cls(step, copy(params), optimizer.init(params), copy(params) if average else None, copy(frozen or None))
+        return cls(
+            step=jnp.zeros((), jnp.int32),
+            params=copy(params),
+            opt_state=optimizer.init(params),
+            average=copy(params) if average else None,
+            frozen=copy(frozen or None),
+            loss_scale=LossScale.create() if loss_scale else None,
+        )
 
     @property
     def variables(self) -> dict:
@@ -83,7 +99,8 @@ def make_train_step(
     A batch is any tree of arrays that the loss takes. One whose `tgt_segments` are `[micro_batches, rows, length]` is
     taken one micro-batch at a time, and gives the update of all its rows together. An update that is not finite is
     skipped. The metrics are the `loss` for each target token, the number of those `tokens` (of rows, in a batch
-    without `tgt_segments`), the `gradient_norm`, whether it was `skipped`, and the loss's own.
+    without `tgt_segments`), the `gradient_norm`, whether it was `skipped`, the `loss_scale` if the state has one,
+    and the loss's own.
 
     Args:
         model: How it runs applies. In float32, its products are true float32 ones on every device.
@@ -103,7 +120,9 @@ def make_train_step(
         raise InputError("rules say how to split the state over a mesh, so pass mesh too")
     objective = _with_settings(loss or next_token_loss, model, label_smoothing, balance_weight)
 
-    def metrics_and_gradient(state: TrainState, placement: Any, batch: Any, tokens: jax.Array) -> tuple[dict, dict]:
+    def metrics_and_gradient(
+        state: TrainState, placement: Any, batch: Any, tokens: jax.Array, scale: Any = 1
+    ) -> tuple[dict, dict]:
         key = jax.random.fold_in(jax.random.key(seed), state.step)
         stored = (placement.params, placement.frozen) if mesh else ()
 
@@ -112,7 +131,7 @@ def make_train_step(
             value, metrics = objective(model, {"params": weights}, _split_rows(batch, mesh), key)
             share = count(batch) / jnp.maximum(tokens, 1)
             # An empty micro-batch's mean may be NaN.
-            return jax.tree.map(lambda mean: jnp.where(share > 0, share * mean, 0), (value, metrics))
+            return jax.tree.map(lambda mean: jnp.where(share > 0, share * mean, 0), (scale * value, metrics))
 
         # Rematerialised layers gather their weights again anyway.
         gathers = any(map(is_gathered, jax.tree.leaves(stored))) and not getattr(model, "remat", False)
@@ -136,7 +155,13 @@ def make_train_step(
 
     def update(state: TrainState, placement: Any, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
         tokens = count(batch)
-        metrics, grads = metrics_and_gradient(state, placement, batch, tokens)
+        gradient, loss_scale = functools.partial(metrics_and_gradient, state, placement, batch, tokens), None
+        if state.loss_scale is not None:
+            metrics, grads, loss_scale = with_loss_scale(gradient, state.loss_scale)
+        elif is_float16(model):
+            raise InputError("small gradients underflow in float16; pass loss_scale=True to TrainState.create")
+        else:
+            metrics, grads = gradient()
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
         new = state.replace(params=optax.apply_updates(state.params, updates), opt_state=opt_state)
         if state.average is not None:
@@ -148,7 +173,7 @@ def make_train_step(
         gradient_norm = _norm(grads)
         skipped = ~jnp.isfinite(metrics["loss"] + gradient_norm + _norm(updates))
         new = optax.tree.where(skipped | (tokens == 0), state.replace(frozen=None), new.replace(frozen=None))
-        new = new.replace(step=state.step + 1, frozen=state.frozen)
+        new = new.replace(step=state.step + 1, frozen=state.frozen, loss_scale=loss_scale)
         metrics |= {"tokens": tokens, "gradient_norm": gradient_norm, "skipped": skipped}
         return sharding.constrained(new, placement), sharding.replicate(metrics, mesh)
 

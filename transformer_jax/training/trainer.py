@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import signal
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from transformer_jax.runtime import hosts, memory
 from transformer_jax.runtime.compiling import CompiledStep
 from transformer_jax.runtime.devices import peak_flops
 from transformer_jax.runtime.mesh import make_mesh
+from transformer_jax.runtime.precision import is_float16
 from transformer_jax.runtime.profiling import profiler
 from transformer_jax.tasks.feed import Feed, IteratorFeed, Loaded
 from transformer_jax.tasks.loss import has_tokens
@@ -113,8 +114,24 @@ class Trainer:
 
     def __init__(self, start: Start, weights: dict | None, feed: Feed, given: Given, mesh: Mesh) -> None:
         self.start, self.config, self.progress = start, start.config, dataclasses.replace(start.progress)
-        self.mesh, self.maker, training = mesh, _state_maker(start, mesh), start.config.training
-        model, how = fit_to_device(start.bundle.model, training, mesh, feed.lengths)
+        self.mesh, self.feed, checkpoint = mesh, feed, start.checkpoint
+        self._record = start.record()
+        self._compile(_share_of_memory(start, is_new=not checkpoint))
+        like = self.step.like
+        self.state, self.best = restore(checkpoint, like) if checkpoint else (self.maker.fresh(like, weights), None)
+
+        start.task.require_usable(start.bundle._replace(variables=self.state.variables))
+        self.validator = self._validator(given)
+        self._skips_in_a_row, self._note, self._model_step = 0, "", -1
+        self._saved_step, self._validated_step = self.progress.step, self.progress.step
+        self._report: Report | None = None
+        self._feed_failure: Exception | None = None
+
+    def _compile(self, share_of_memory: float | None) -> None:
+        """Chooses how the model runs, compiles its step, and sizes the micro-batches."""
+        start, mesh, training = self.start, self.mesh, self.config.training
+        model, how = fit_to_device(start.bundle.model, training, mesh, self.feed.lengths, self.progress.overflowed)
+        self.maker = _state_maker(start, mesh, loss_scale=is_float16(model))
         axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
         devices = f"{mesh.size} x {jax.devices()[0].device_kind} ({axes})"
         self.summary = {"Model": f"{count_weights(model):,} parameters on {devices}; {how}"}
@@ -137,21 +154,11 @@ class Trainer:
         log.info("Compiling the step")
         with progress_bar("Compiling", None):
             self.step = CompiledStep(step, model, like)
-            self.feed = feed.compiled_for(self.step, _share_of_memory(start))
-            checkpoint = start.checkpoint
-            self.state, self.best = restore(checkpoint, like) if checkpoint else (self.maker.fresh(like, weights), None)
+            self.feed = self.feed.compiled_for(self.step, share_of_memory)
+        self._record["config"]["training"]["micro_batch_tokens"] = self.feed.micro_batch_tokens
         for name, text in self.feed.summary().items():
             self.summary[name] = text
             log.info("%s: %s", name, text)
-
-        start.task.require_usable(start.bundle._replace(variables=self.state.variables))
-        self.validator = self._validator(given)
-        self._record = start.record()
-        self._record["config"]["training"]["micro_batch_tokens"] = self.feed.micro_batch_tokens
-        self._skips_in_a_row, self._note, self._model_step = 0, "", -1
-        self._saved_step, self._validated_step = self.progress.step, self.progress.step
-        self._report: Report | None = None
-        self._feed_failure: Exception | None = None
 
     def _validator(self, given: Given) -> Validator | None:
         start, batches = self.start, given.valid_batches
@@ -202,11 +209,11 @@ class Trainer:
         is_synchronous = jax.default_backend() == "cpu" and not jax.config.values["jax_cpu_enable_async_dispatch"]
         with (
             progress_bar("Training", config.training.max_steps, progress.step) as show,
-            contextlib.closing(self.feed.stream(progress.position)) as stream,
+            contextlib.closing(self._batches()) as stream,
             profiler(config.folder / "profile", config.training.profile_step) as before_update,
         ):
             for loaded in self._until_a_failure(stream):
-                self._loaded = loaded
+                self._loaded: Loaded = loaded
                 before_update(progress.step + 1, self.state)
                 with self._meter.paused():
                     self.step.program_for(loaded.batch)
@@ -222,7 +229,8 @@ class Trainer:
                 calls_back = self._has_callbacks and progress.step % config.training.log_every == 0
                 validates = self.validator and progress.step % config.validation.every_steps == 0
                 saves = progress.step % config.checkpoint.every_steps == 0
-                if is_synchronous or received or calls_back or validates or saves or is_finished(config, progress):
+                pauses = received or calls_back or validates or saves or self._must_leave_float16
+                if is_synchronous or pauses or is_finished(config, progress):
                     self._read(*unread)
                     unread = None
                     with self._meter.paused():
@@ -231,10 +239,14 @@ class Trainer:
                         if is_finished(config, progress) or self._is_asked_to_stop():
                             self._finish()
                             return None
-                        if saves or received:
+                        if saves or received or self._must_leave_float16:
                             self._save()
-                    if received:
-                        return received
+                        if received:
+                            return received
+                        if self._must_leave_float16:
+                            log.warning("float16 has overflowed at every loss scale, so the run continues in float32")
+                            self.state = self.state.replace(loss_scale=None)
+                            self._compile(_share_of_memory(self.start, is_new=True))
         if progress.step == self.start.progress.step:
             raise InputError(f"there is no batch for step {progress.step + 1}: the iterator is empty or used up")
         if unread:
@@ -245,6 +257,22 @@ class Trainer:
             log.warning("the batches have ended at step %d, before training.max_steps", progress.step)
         self._finish()
         return None
+
+    @property
+    def _must_leave_float16(self) -> bool:
+        return self.progress.overflowed and self.maker.loss_scale
+
+    def _batches(self) -> Generator[Loaded, None, None]:
+        """The feed's. If smaller micro-batches replace the feed, the new one goes on from the same position."""
+        feed, position = None, self.progress.position
+        while feed is not self.feed:
+            feed = self.feed
+            with contextlib.closing(feed.stream(position)) as stream:
+                for loaded in stream:
+                    yield loaded
+                    if feed is not self.feed:
+                        position = feed.to_save(loaded.position)
+                        break
 
     def _until_a_failure(self, stream: Iterator[Loaded]) -> Iterator[Loaded]:
         """That is kept, to be raised once the steps before it are saved. One host of several cannot save alone."""
@@ -262,6 +290,7 @@ class Trainer:
         training = self.config.training
         skipped = self._meter.add(metrics, loaded.flops)
         self.progress.skipped += skipped
+        self.progress.overflowed |= skipped and self.maker.loss_scale
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or (step == training.max_steps and self._skips_in_a_row > 1):
             ids = "check that no id in the batches is past the vocabulary, " * isinstance(self.feed, IteratorFeed)
@@ -345,22 +374,24 @@ class Trainer:
             self._model_step = step or 0
 
 
-def _state_maker(start: Start, mesh: Mesh) -> StateMaker:
+def _state_maker(start: Start, mesh: Mesh, loss_scale: bool) -> StateMaker:
     config, model = start.config, start.bundle.model
-    return StateMaker(model, config.training, config.seed, make_optimizer(config.training, model.config.d_model), mesh)
+    optimizer = make_optimizer(config.training, model.config.d_model)
+    return StateMaker(model, config.training, config.seed, optimizer, mesh, loss_scale=loss_scale)
 
 
-def _share_of_memory(start: Start) -> float | None:
+def _share_of_memory(start: Start, is_new: bool) -> float | None:
     """A size that is given stands. One that a run has trained with stands if it can, for dropout follows it."""
     if start.micro_batch_is_given:
         return None
     # A new run leaves room for the best weights, validation and saving; on a CPU, for the corpus and the system too.
-    return 1.0 if start.checkpoint else 0.5 if jax.default_backend() == "cpu" else 0.75
+    return 1.0 if not is_new else 0.5 if jax.default_backend() == "cpu" else 0.75
 
 
 def _finished_run(start: Start, mesh: Mesh) -> Run:
     assert start.checkpoint
-    config, step, maker = start.config, start.progress.step, _state_maker(start, mesh)
+    config, step = start.config, start.progress.step
+    maker = _state_maker(start, mesh, start.checkpoint.has("loss_scale"))
     key = "training.max_steps" if step >= config.training.max_steps else "validation.patience"
     run = make_run(start.bundle, maker, *restore(start.checkpoint, maker.abstract()), start.progress, None)
     log.info("%s is already finished, at step %d; raise %s to go on", config.output_dir, step, key)

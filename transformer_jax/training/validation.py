@@ -18,7 +18,7 @@ from transformer_jax.ops.products import true_precision
 from transformer_jax.runtime import hosts, sharding
 from transformer_jax.runtime.gathering import gathered_on_use
 from transformer_jax.runtime.mesh import traced_on
-from transformer_jax.runtime.precision import with_precision
+from transformer_jax.runtime.precision import with_precision, without_float16
 from transformer_jax.tasks.feed import copied, iterate, place
 from transformer_jax.tasks.loss import count, map_micro_batched, micro_batch_axes, with_metrics
 from transformer_jax.tasks.task import NamedSets, Report, Task, with_means
@@ -33,6 +33,7 @@ class Validator:
     def __init__(self, task: Task, bundle: Bundle, batches: Iterable, mesh: Mesh, settings: Validation) -> None:
         model = with_precision(bundle.model, settings.precision, jax.local_devices()[0])
         self.bundle, self._task, self._mesh = bundle._replace(model=model), task, mesh
+        model = without_float16(model)  # For the loss alone, where an overflow would hide the best weights.
         named = batches if isinstance(batches, NamedSets) else {"": batches}
         self.sets = {name: _all(own) for name, own in named.items()}
         self.metric, self.lower_is_better = settings.metric, bool(_LOWER_IS_BETTER.fullmatch(settings.metric))
