@@ -37,9 +37,9 @@ def test_each_weight_goes_straight_to_its_devices(tmp_path, use_devices, monkeyp
     tj.save(tmp_path / "model", model, variables)
     mesh, read = tj.make_mesh(fsdp=4), collections.defaultdict(list)
 
-    def watched(path, array):
+    def watched(path, array, dtype):
         read[path].append(array.shape)
-        return mapped_arrays.on_the_host(path, array)
+        return mapped_arrays.on_the_host(path, array, dtype)
 
     monkeypatch.setattr("transformer_jax.inference.loading.on_the_host", watched)
     loaded = tj.load(tmp_path / "model", mesh=mesh)[1]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 Place = Callable[[str, np.ndarray], Any]  # Takes a weight's path and its array in the file, and gives what is kept.
 
@@ -14,10 +15,10 @@ _BLOCK_BYTES = 2**22
 _ALIGNMENT = 64  # On a CPU, JAX takes such memory over without a copy.
 
 
-def on_the_host(path: str, array: np.ndarray) -> np.ndarray:
-    """A float32 copy."""
-    memory = np.empty(4 * array.size + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, np.float32, memory, -memory.ctypes.data % _ALIGNMENT)
+def on_the_host(path: str, array: np.ndarray, dtype: DTypeLike = np.float32) -> np.ndarray:
+    """A copy in `dtype`."""
+    memory = np.empty(np.dtype(dtype).itemsize * array.size + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
     for block in _blocks(array):
         copy[block] = array[block]
         _release(array[block])

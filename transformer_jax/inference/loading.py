@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from transformer_jax.checkpoints.checksums import path_name
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.mapped_arrays import Place, on_the_host
 from transformer_jax.checkpoints.model_folder import CONFIG, is_model_folder, read_model_folder
@@ -16,7 +17,9 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.interop.huggingface_import import import_model
 from transformer_jax.interop.weight_files import refuse_adapter, weight_files
+from transformer_jax.model.transformer import Transformer
 from transformer_jax.runtime import sharding
+from transformer_jax.runtime.precision import Precision, dtype_in_use, with_precision
 
 
 def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -> tuple[Any, dict, Any]:
@@ -34,26 +37,43 @@ def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -
 
 
 def load_bundle(
-    path: PathLike, step: int | None = None, mesh: Mesh | None = None, source_prefix: str | None = None
+    path: PathLike,
+    step: int | None = None,
+    mesh: Mesh | None = None,
+    source_prefix: str | None = None,
+    *,
+    precision: Precision | None = None,
 ) -> Bundle:
-    def place(path: str, weight: np.ndarray) -> jax.Array:
-        """A host reads only its own devices' parts, and each of those once."""
-        if mesh is None:
-            return jax.device_put(on_the_host(path, weight)).block_until_ready()
-        parts: dict[str, np.ndarray] = {}
+    """With `precision`, a `Transformer` computes in it, and its weights are cast before they reach a device."""
+    bundle = read_bundle(path, step, inference_only=True, place=lambda _, mapped: mapped)
+    model = bundle.model
+    precision = precision if isinstance(model, Transformer) else None
+    if precision is not None:
+        model = with_precision(model, precision, jax.local_devices()[0])
+    weights, tree = jax.tree.flatten_with_path(bundle.variables["params"])
+    # Only the list holds the weights now, so each one read from a checkpoint is freed once it is on its devices.
+    bundle = bundle._replace(model=model, variables={}).with_source_prefix(source_prefix)
+    placed = []
+    while weights:
+        key, weight = weights.pop(0)
+        dtype = dtype_in_use(model, key) if precision else None
+        array = _to_devices(path_name(key), weight, np.float32 if dtype is None else dtype, mesh)
+        placed.append(array.block_until_ready())
+    return bundle._replace(variables={"params": tree.unflatten(placed)})
 
-        def part(index: Any) -> np.ndarray:
-            if str(index) not in parts:
-                parts[str(index)] = on_the_host(path, weight[(*index, ...)])
-            return parts[str(index)]
 
-        placement = sharding.shardings({path: weight}, mesh)[path]
-        return jax.make_array_from_callback(weight.shape, placement, part).block_until_ready()
+def _to_devices(path: str, weight: np.ndarray, dtype: Any, mesh: Mesh | None) -> jax.Array:
+    """A host reads only its own devices' shards, and each of those once."""
+    if mesh is None:
+        return jax.device_put(on_the_host(path, weight, dtype))
+    shards: dict[str, np.ndarray] = {}
 
-    bundle = read_bundle(path, step, inference_only=True, place=place).with_source_prefix(source_prefix)
-    # A checkpoint's weights are still on the host.
-    placement = None if mesh is None else sharding.shardings(bundle.variables, mesh)
-    return bundle._replace(variables=jax.device_put(bundle.variables, placement))
+    def shard(index: Any) -> np.ndarray:
+        if str(index) not in shards:
+            shards[str(index)] = on_the_host(path, weight[(*index, ...)], dtype)
+        return shards[str(index)]
+
+    return jax.make_array_from_callback(weight.shape, sharding.shardings({path: weight}, mesh)[path], shard)
 
 
 def read_bundle(
