@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from transformer_jax.errors import InputError
+from transformer_jax.runtime.task_gpus import local_device_ids
 
 
 def join_cluster(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -20,8 +21,9 @@ def join_cluster(coordinator: str | None, num_processes: int | None, process_id:
     # That service stops at one exact step, which a run may have passed already. `StopRequests` takes its place.
     jax.config.update("jax_enable_preemption_service", False)
     if coordinator is None and num_processes is None and process_id is None:
+        gpus = local_device_ids()
         try:
-            return jax.distributed.initialize()
+            return jax.distributed.initialize(local_device_ids=gpus)
         except ValueError as error:
             raise InputError("found no cluster; pass --coordinator, --num-processes and --process-id") from error
     if coordinator is None or num_processes is None or process_id is None:
