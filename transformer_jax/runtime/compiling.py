@@ -1,10 +1,13 @@
 """Compiling a train step for each shape of its batches, with what XLA is told beyond its defaults."""
 
+import contextlib
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.compilation_cache import compilation_cache
 
 from transformer_jax.progress import log
 from transformer_jax.runtime import memory
@@ -45,6 +48,30 @@ class CompiledStep:
 def _shapes(batch: Any) -> tuple:
     arrays, structure = jax.tree.flatten(batch)
     return structure, *((array.shape, array.dtype) for array in arrays)
+
+
+@contextlib.contextmanager
+def no_cache_across_gpu_processes() -> Iterator[None]:
+    """Turns JAX's persistent compilation cache off, in every thread, if several processes use GPUs.
+
+    XLA divides a program's autotuning among the processes, and each waits for the others' results. One that finds
+    the program in its cache never sends any, and only process 0 writes the cache. Autotuning apart is no way out:
+    processes that choose different kernels can order their collectives differently, which hangs too.
+    """
+    if jax.process_count() == 1 or jax.default_backend() != "gpu":
+        yield
+        return
+
+    def enable(value: bool) -> None:
+        jax.config.update("jax_enable_compilation_cache", value)
+        compilation_cache.reset_cache()  # JAX reads the setting only at its first compilation.
+
+    before = jax.config.values["jax_enable_compilation_cache"]
+    enable(False)
+    try:
+        yield
+    finally:
+        enable(before)
 
 
 def compiler_options(model: Any) -> dict[str, Any]:

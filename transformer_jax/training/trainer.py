@@ -24,7 +24,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.runtime import hosts, memory
-from transformer_jax.runtime.compiling import CompiledStep
+from transformer_jax.runtime.compiling import CompiledStep, no_cache_across_gpu_processes
 from transformer_jax.runtime.devices import peak_flops
 from transformer_jax.runtime.mesh import make_mesh
 from transformer_jax.runtime.precision import is_float16
@@ -72,7 +72,7 @@ def train(
         raise InputError("callbacks must be a list of functions, such as [print]")
     asked, given = validated(settings_of(config, overrides)), Given(batches, valid_batches, tokenizer)
     mesh = make_mesh(**asked.mesh.model_dump())
-    with hosts.StopRequests(mesh) as stop:
+    with no_cache_across_gpu_processes(), hosts.StopRequests(mesh) as stop:
         if jax.process_count() > 1:
             stop.listen()  # One process that died while they start would leave the others waiting.
         with run_folder.claimed(asked.folder, asked.checkpoint_dir), memory.explained_failures():
