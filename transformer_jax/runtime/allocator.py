@@ -1,6 +1,7 @@
 """Telling glibc what to do with freed memory. With another C library, nothing happens."""
 
 import ctypes
+import importlib.util
 import mmap
 import os
 import platform
@@ -12,9 +13,10 @@ _NEVER, _MADV_HUGEPAGE = -1, 14
 def keep_freed_memory() -> None:
     """Stops XLA's buffers from going back to the system, only to be faulted in again at the next step.
 
-    It changes the whole process, so only a command may call it. A user's own `MALLOC_*` settings win.
+    It changes the whole process, so only a command may call it. A user's own `MALLOC_*` settings win. With an
+    accelerator it does nothing: the buffers are on the device, and the host's many threads would queue for one arena.
     """
-    if _has_glibc() and not any(name.startswith("MALLOC_") for name in os.environ):
+    if _has_glibc() and _will_compute_on_the_cpu() and not any(name.startswith("MALLOC_") for name in os.environ):
         for setting, value in ((_M_TRIM_THRESHOLD, _NEVER), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(setting, value)
 
@@ -36,6 +38,13 @@ def release_freed_memory() -> None:
     """Hands back, once, what a large one-off job has freed."""
     if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _will_compute_on_the_cpu() -> bool:
+    """Asking JAX would start its threads, and a thread keeps the arena that it first gets."""
+    if platforms := os.environ.get("JAX_PLATFORMS"):
+        return platforms.split(",")[0] == "cpu"
+    return not any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
 
 
 def _has_glibc() -> bool:
