@@ -1,21 +1,26 @@
 """Muon (Jordan et al., 2024): momentum, then the nearest orthogonal matrix.
 
 It gives what `optax.contrib.muon(consistent_rms=0.2)` does, but kernels of one shape are stacked, so a
-model's many small products become a few large ones.
+model's many small matmuls become a few large ones. On a mesh, each device takes a part of each stack.
 """
 
 import collections
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
+
+from transformer_jax.ops.mesh_axes import device_count
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAM_RMS = 0.2  # Updates get the size of Adam's, so that one learning rate serves both.
+_MOST_DEVICES_PER_MATRIX = 4  # A stack is padded to the number of devices, and the padding is gathered too.
 
 
 def scale_by_muon() -> optax.GradientTransformation:
@@ -40,8 +45,22 @@ def _orthogonalize_by_shape(kernels: list[Array]) -> list[Array]:
         groups[kernel.shape].append(index)
     results: dict[int, Array] = {}
     for indices in groups.values():
-        results.update(zip(indices, _orthogonalize(jnp.stack([kernels[index] for index in indices])), strict=True))
+        stack = jnp.stack([kernels[index] for index in indices])
+        results.update(zip(indices, _orthogonalize_across_devices(stack), strict=True))
     return [results[index] for index in range(len(kernels))]
+
+
+def _orthogonalize_across_devices(stack: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack rows columns"]:
+    """Each device takes whole matrices, so the iteration needs no collectives."""
+    count, axes = math.prod(stack.shape[:-2]), jax.sharding.get_abstract_mesh().auto_axes
+    while device_count(axes) > _MOST_DEVICES_PER_MATRIX * count:
+        axes = axes[1:]  # The first axes have the slowest links.
+    if device_count(axes) == 1:
+        return _orthogonalize(stack)
+    matrices = jnp.pad(stack.reshape(count, *stack.shape[-2:]), [(0, -count % device_count(axes)), (0, 0), (0, 0)])
+    split = PartitionSpec(axes)
+    results = jax.shard_map(_orthogonalize, in_specs=split, out_specs=split, axis_names=set(axes))(matrices)
+    return results[:count].reshape(stack.shape)
 
 
 def _orthogonalize(x: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack rows columns"]:
