@@ -100,7 +100,7 @@ def test_two_processes_stop_together_outlive_a_death_and_give_the_run_of_one(sta
     wait_until(lambda: len(records(run)) > stopped, processes[0])
     processes[1].kill()
     survivor = finish(processes[0])
-    assert survivor.status == 1 and "lost contact" in survivor.err.splitlines()[-1], survivor.err
+    assert survivor.status == 1 and "another process has died" in survivor.err.splitlines()[-1], survivor.err
     assert saved_steps(run / "checkpoints") == [before, stopped]
 
     leader, follower = (finish(process).ok() for process in start_two(*settings, f"training.max_steps={stopped + 3}"))

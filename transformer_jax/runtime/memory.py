@@ -61,7 +61,7 @@ def check_memory(needed: int, what: str = "a step", hint: str = _MEMORY_HINT) ->
 
 @contextlib.contextmanager
 def explained_failures() -> Iterator[None]:
-    """Turns the runtime's errors for want of memory, or of another process, into messages that name the mend."""
+    """Turns the runtime's errors for want of memory, and for failed collectives, into messages that name the fix."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -69,6 +69,10 @@ def explained_failures() -> Iterator[None]:
             raise InputError(
                 f"the device ran out of memory; {_MEMORY_HINT}; if it was validating, lower validation.batch_size"
             ) from error
-        if any(library in str(error) for library in ("Gloo", "NCCL")):
-            raise ConnectionError(f"lost contact with another process; start all again to resume ({error})") from error
-        raise
+        is_nccl = "NCCL" in str(error)
+        if not (is_nccl or "Gloo" in str(error)):
+            raise
+        # A dead process is one cause of many: NCCL also fails for want of shared memory, or on a wrong driver.
+        hints = ["if another process has died, start all again to resume"] * (jax.process_count() > 1)
+        hints += ["NCCL_DEBUG=WARN makes NCCL print the cause"] * is_nccl
+        raise ConnectionError("; ".join([f"communication between devices failed ({error})", *hints])) from error
