@@ -49,16 +49,16 @@ def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, comman
     from transformer_jax.tasks.corpora import Corpora
 
     (root, url), folder = server, tmp_path / "data"
-    for name, member in [source for sources in download.WMT14_PARTS.values() for source in sources]:
+    for name, *members in [source for sources in download.WMT14_PARTS.values() for source in sources]:
         (root / name).parent.mkdir(exist_ok=True)
         with tarfile.open(root / name, "w:gz") as archive:
-            for language in ("en", "de"):
+            for language, member in zip(("en", "de"), members, strict=True):
                 text = (
                     f'<doc>\n<seg id="1">{language} & co</seg>\n</doc>\n'
                     if "sgm" in member
                     else f"a\r{language}\n{name}"
                 )
-                entry = tarfile.TarInfo(member.format(language))
+                entry = tarfile.TarInfo(member)
                 entry.size = len(text)
                 archive.addfile(entry, io.BytesIO(text.encode()))
     for name in download.WMT14_CHECKSUMS:
@@ -70,12 +70,15 @@ def test_wmt14_is_joined_into_the_files_that_base_reads(server, tmp_path, comman
     assert (inputs.train[0].size, *(valid.size for valid in inputs.valid.values())) == (6, 1)
     assert next(iter(inputs.train[0])) == ("a\ren", "a\rde")
     assert (folder / "newstest2014.de").read_text() == "de & co\n"
+    command("download", "wmt14", folder, "--mirror", url).ok()
+    for name in ("newstest2014.de", "archives/test.tgz"):
+        (folder / name).write_text("mine\n")
+        command("download", "wmt14", folder, "--mirror", url).refused(name, "move it away")
+        assert (folder / name).read_text() == "mine\n"
 
 
 @pytest.mark.parametrize(("part", "test_set"), [("newstest2013", "wmt13"), ("newstest2014", "wmt14/full")])
 def test_wmt14s_test_sets_are_those_that_sacrebleu_lists(part, test_set):
-    [(name, member)], listed = download.WMT14_PARTS[part], sacrebleu.DATASETS[test_set]
+    [(name, *members)], listed = download.WMT14_PARTS[part], sacrebleu.DATASETS[test_set]
     assert listed.data == [f"https://statmt.org/{name}"] and download.WMT14_CHECKSUMS[name] == f"md5:{listed.md5[0]}"
-    assert [member.format(pair[:2]) for pair in ("en-de", "de-en")] == [
-        listed.langpairs[pair][0] for pair in ("en-de", "de-en")
-    ]
+    assert members == listed.langpairs["en-de"]

@@ -1,11 +1,13 @@
 """Fetching public corpora."""
 
+import filecmp
 import re
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import pooch
+import pooch.hashes
 
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.errors import InputError
@@ -29,15 +31,21 @@ MULTI30K_SHA256 = {
 }
 
 WMT14_URL = "https://www.statmt.org"
-# For each part, its archives and their members; {} is the language.
+# For each part, its archives and their English and German members.
 WMT14_PARTS = {
     "train": [
-        ("wmt13/training-parallel-europarl-v7.tgz", "training/europarl-v7.de-en.{}"),
-        ("wmt13/training-parallel-commoncrawl.tgz", "commoncrawl.de-en.{}"),
-        ("wmt14/training-parallel-nc-v9.tgz", "training/news-commentary-v9.de-en.{}"),
+        ("wmt13/training-parallel-europarl-v7.tgz", "training/europarl-v7.de-en.en", "training/europarl-v7.de-en.de"),
+        ("wmt13/training-parallel-commoncrawl.tgz", "commoncrawl.de-en.en", "commoncrawl.de-en.de"),
+        (
+            "wmt14/training-parallel-nc-v9.tgz",
+            "training/news-commentary-v9.de-en.en",
+            "training/news-commentary-v9.de-en.de",
+        ),
     ],
-    "newstest2013": [("wmt13/test.tgz", "test/newstest2013-src.{}.sgm")],
-    "newstest2014": [("wmt14/test-full.tgz", "test-full/newstest2014-deen-src.{}.sgm")],
+    "newstest2013": [("wmt13/test.tgz", "test/newstest2013-src.en.sgm", "test/newstest2013-src.de.sgm")],
+    "newstest2014": [
+        ("wmt14/test-full.tgz", "test-full/newstest2014-deen-src.en.sgm", "test-full/newstest2014-deen-ref.de.sgm")
+    ],
 }
 # The organisers publish none. The SHA-256s are from TensorFlow Datasets 4.9.10, and the MD5s from sacreBLEU 2.6.0.
 WMT14_CHECKSUMS = {
@@ -52,30 +60,32 @@ WMT14_CHECKSUMS = {
 def download_multi30k(folder: Path, url: str = MULTI30K_URL) -> None:
     """English and German, raw and tokenized. Files that are already there are checked and kept."""
     for name, sha256 in MULTI30K_SHA256.items():
-        path = folder / Path(name).name
-        if path.exists() and pooch.file_hash(str(path)) != sha256:
-            raise InputError(f"{path} exists and is not Multi30k's file; move it away, or choose another folder")
-        _fetch(f"{url}/{name}", path, sha256)
+        _fetch(f"{url}/{name}", folder / Path(name).name, sha256)
 
 
 def download_wmt14(folder: Path, url: str = WMT14_URL) -> None:
-    """English-German `train`, `newstest2013` and `newstest2014`, each as a `.en` and a `.de` file."""
+    """English-German `train`, `newstest2013` and `newstest2014`, each as a `.en` and a `.de` file.
+
+    Files that are already there must equal what the archives give.
+    """
     for part, sources in WMT14_PARTS.items():
         paths = [folder / f"{part}.{language}" for language in ("en", "de")]
-        if not all(path.exists() for path in paths):
-            with staged(paths[0]) as english, staged(paths[1]) as german:
-                _join(sources, url, folder / "archives", {"en": english, "de": german})
+        with staged(paths[0]) as english, staged(paths[1]) as german:
+            _join(sources, url, folder / "archives", (english, german))
+            for path, draft in zip(paths, (english, german), strict=True):
+                if path.exists() and not filecmp.cmp(path, draft, shallow=False):
+                    raise _in_the_way(path)
         log.info("%s: %d pairs", part, Corpus.open(*paths).size)
 
 
-def _join(sources: list[tuple[str, str]], url: str, archives: Path, outputs: dict[str, Path]) -> None:
-    for name, member in sources:
+def _join(sources: list[tuple[str, str, str]], url: str, archives: Path, outputs: tuple[Path, Path]) -> None:
+    for name, *members in sources:
         archive, counts = _fetch(f"{url}/{name}", archives / Path(name).name, WMT14_CHECKSUMS[name]), []
-        for language, output in outputs.items():
+        for member, output in zip(members, outputs, strict=True):
             with output.open("ab") as file:
-                counts.append(sum(1 for line in _member_lines(archive, member.format(language)) if file.write(line)))
+                counts.append(sum(1 for line in _member_lines(archive, member) if file.write(line)))
         if counts[0] != counts[1]:
-            raise InputError(f"{archive}: the two sides of {member} have {counts[0]} and {counts[1]} lines")
+            raise InputError(f"{archive}: {' and '.join(members)} have {counts[0]} and {counts[1]} lines")
 
 
 def _member_lines(archive: Path, name: str) -> Iterator[bytes]:
@@ -93,10 +103,16 @@ def _member_lines(archive: Path, name: str) -> Iterator[bytes]:
         raise InputError(f"{archive} is damaged ({error}); delete it and try again") from error
 
 
+def _in_the_way(path: Path) -> InputError:
+    return InputError(f"{path} exists and is not the corpus's file; move it away, or choose another folder")
+
+
 def _fetch(url: str, path: Path, checksum: str) -> Path:
     pooch.get_logger().setLevel("WARNING")
     if not path.exists():
         log.info("Fetching %s", url)
+    elif not pooch.hashes.hash_matches(str(path), checksum):  # Pooch would overwrite it.
+        raise _in_the_way(path)
     try:
         return Path(pooch.retrieve(url, checksum, path.name, path.parent))
     except ValueError as error:
