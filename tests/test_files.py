@@ -63,10 +63,10 @@ def test_a_replaced_file_keeps_its_mode_and_a_new_one_gets_the_usual(tmp_path, k
     assert {mode(path) for path in paths} == {kept} and paths[0].read_text() == "new"
 
 
-def test_a_link_stays_a_link_and_the_longest_name_works(tmp_path):
+def test_a_link_that_the_user_gave_stays_a_link_and_the_longest_name_works(tmp_path):
     target = tmp_path / ("n" * os.pathconf(tmp_path, "PC_NAME_MAX"))
     (tmp_path / "link").symlink_to(target)
-    write_whole(tmp_path / "link", b"new")
+    write_whole(tmp_path / "link", b"new", follow_link=True)
     assert (tmp_path / "link").is_symlink() and target.read_bytes() == b"new"
 
 

@@ -1,19 +1,23 @@
-"""Whole files. A crash or a full disk while writing leaves each one either old or new, never a part."""
+"""Local and remote files. A crash or a full disk while writing leaves each one either old or new, never a part."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 from etils import epath
 
 from transformer_jax.errors import InputError
 
 PathLike = str | os.PathLike[str]
+AnyPath: TypeAlias = Path | epath.Path  # What `local_or_remote` returns.
 
 _PARTIAL, _LOCK = ".partial", "writer.lock"
 # One slash is enough, because `pathlib.Path("gs://bucket")` folds the two.
@@ -48,36 +52,76 @@ def as_path(path: PathLike) -> epath.Path:
     return epath.Path(f"/{local.absolute()}" if is_remote(epath.Path(local.absolute())) or is_remote(local) else local)
 
 
-def is_stream(path: Path) -> bool:
+def local_or_remote(path: PathLike) -> AnyPath:
+    """As `as_path`, but a local path is pathlib's, which knows about links, pipes and permissions."""
+    checked = as_path(path)
+    return checked if is_remote(checked) else Path(checked)
+
+
+def require_local(path: PathLike, name: str) -> None:
+    if is_remote(path):
+        url = _URL.sub(r"\1://\2", os.fspath(path))
+        raise InputError(f"{name} must be a local path, not {url}; write to a local disk, then copy the result")
+
+
+def is_stream(path: AnyPath) -> bool:
     """A pipe or a terminal, which can be read only once."""
-    return path.is_fifo() or path.is_char_device()
+    return isinstance(path, Path) and (path.is_fifo() or path.is_char_device())
 
 
-def read_bytes(path: Path, limit: int | None = None) -> bytes:
+def read_bytes(path: AnyPath, limit: int | None = None) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(-1 if limit is None else limit + 1)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+        raise InputError(f"cannot read {path}: {reason_of(error)}") from error
     if limit is not None and len(content) > limit:
         raise InputError(f"{path} is larger than {limit:,} bytes, the limit for such a file")
     return content
 
 
+def reason_of(error: Exception) -> str:
+    """fsspec's error for a missing file holds only the file's name."""
+    if isinstance(error, FileNotFoundError):
+        return os.strerror(errno.ENOENT)
+    return getattr(error, "strerror", None) or str(error)
+
+
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yields a path to build a file or folder at, and moves it into place once it is whole.
+def local_file(path: AnyPath) -> Iterator[Path]:
+    """`path` itself, or a temporary download of it. A memory map of the download outlives the context."""
+    if isinstance(path, Path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(as_path(path).copy(Path(folder, path.name)))
+
+
+@contextlib.contextmanager
+def staged(path: AnyPath, *, follow_link: bool = False, last: str | None = None) -> Iterator[Path]:
+    """Yields a local path to build a file or folder at, and moves it into place once it is whole.
 
     A folder's files replace those of the same names in an existing folder, one by one, and it keeps its others. A
-    file that is replaced passes its permissions on. Of several writers at once, the last to finish wins.
+    file that is replaced passes its permissions on. Of several local writers at once, the last to finish wins.
+
+    Args:
+        follow_link: For a path that the user gave. Otherwise a link is replaced, since it may point at any file.
+        last: The file without which the folder does not load. It is moved after the others.
     """
-    path = path.resolve()
+    path = local_or_remote(path)
+    if not isinstance(path, Path):
+        with _staged_upload(path, last) as draft:
+            yield draft
+        return
+    path = path.resolve() if follow_link else path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
     # An existing folder may be a mount point, into which nothing can be moved from beside it.
-    with _scratch_folder(path if path.is_dir() else path.parent) as scratch:
+    with _scratch_folder(path if path.is_dir() and not path.is_symlink() else path.parent) as scratch:
         draft = scratch / "draft"
         yield draft
-        moves = {part: path / part.name for part in sorted(draft.iterdir())} if draft.is_dir() else {draft: path}
+        if draft.is_dir() and path.is_symlink():
+            path.unlink()
+        moves = _moves(draft, path, last)
         for part, place in moves.items():
             with part.open("rb+") as file:
                 os.fsync(file.fileno())
@@ -86,24 +130,57 @@ def staged(path: Path) -> Iterator[Path]:
             part.replace(place)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    with staged(path) as draft:
+def write_whole(path: AnyPath, content: bytes, *, follow_link: bool = False) -> None:
+    with staged(path, follow_link=follow_link) as draft:
         draft.write_bytes(content)
 
 
 @contextlib.contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """As `staged`, for a folder that must replace nothing."""
+def new_folder(path: AnyPath, last: str | None = None) -> Iterator[Path]:
+    """As `staged`, for a folder that the user gave and that must replace nothing."""
     require_free(path)
-    with staged(path) as draft:
+    with staged(path, follow_link=True, last=last) as draft:
         draft.mkdir()
         yield draft
         require_free(path)  # Another writer may have been quicker.
 
 
-def require_free(folder: Path) -> None:
-    if folder.is_file() or (folder.exists() and any(not path.name.startswith(_PARTIAL) for path in folder.iterdir())):
+def require_free(folder: AnyPath) -> None:
+    folder = local_or_remote(folder)
+    # A bucket lists the placeholder of an empty folder as the folder itself.
+    entries = (path for path in (folder.iterdir() if folder.is_dir() else ()) if path != folder)
+    if folder.is_file() or any(not path.name.startswith(_PARTIAL) for path in entries):
         raise InputError(f"{folder} already exists; choose a new or empty folder")
+
+
+def _moves(draft: Path, path: AnyPath, last: str | None) -> dict[Path, AnyPath]:
+    if not draft.is_dir():
+        return {draft: path}
+    return {part: path / part.name for part in sorted(draft.iterdir(), key=lambda part: (part.name == last, part))}
+
+
+@contextlib.contextmanager
+def _staged_upload(path: epath.Path, last: str | None) -> Iterator[Path]:
+    """fsspec commits an interrupted upload as far as it got, so files get their names only once all are uploaded."""
+    if re.search(r"[*?\[]", str(path)):
+        raise InputError(f"cannot write {path}: fsspec reads *, ? and [ as wildcards; choose a name without them")
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch, "draft")
+        yield draft
+        uploads = {}
+        try:
+            for part, place in _moves(draft, path, last).items():
+                uploads[place] = place.parent / f"{_PARTIAL}-{uuid.uuid4().hex}"
+                as_path(part).copy(uploads[place])
+            if last and (path / last).exists():  # Renames are slow here, and a mix of two models must not load.
+                (path / last).unlink()
+            for place in list(uploads):
+                uploads[place].replace(place)
+                del uploads[place]
+        finally:
+            for upload in uploads.values():
+                with contextlib.suppress(OSError):
+                    upload.unlink()
 
 
 @contextlib.contextmanager
@@ -125,7 +202,7 @@ def _scratch_folder(parent: Path) -> Iterator[Path]:
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    if old.is_file():
+    if old.is_file() and not old.is_symlink():
         status = old.stat()
         # Only root may give a file away, and some file systems have no owners or modes.
         for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):

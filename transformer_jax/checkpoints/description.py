@@ -26,6 +26,7 @@ _TOKENIZERS = {
     kind.kind: kind
     for kind in (Tokenizer, JsonTokenizer, MarianTokenizer, TableTokenizer, ByteTokenizer, SeparateTokenizers)
 }
+TOKENIZER_FILES = frozenset(name for kind in _TOKENIZERS.values() for name in kind.possible_files())
 _NOT_SAVED = ("config", "dtype", "attention_backend", "remat", "activation_dtype", "scan_layers", "parent", "name")
 
 
@@ -143,11 +144,18 @@ def _with_tuples(value: Any) -> Any:
 
 
 def _rebuild_tokenizer(description: dict, read: Callable[[str], bytes]) -> BaseTokenizer:
+    kind = _TOKENIZERS[description["kind"]]
+    # These names are read now, and written by every later save.
+    if unknown := sorted(description["sha256"].keys() - set(kind.possible_files())):
+        raise InputError(
+            f"tokenizer.sha256 lists {unknown[0]!r}, which is not a file of a {kind.kind} tokenizer; "
+            "get the model again from a source that you trust"
+        )
     files = {name: read(name) for name in description["sha256"]}
     for name, content in files.items():
         if hashlib.sha256(content).hexdigest() != description["sha256"][name]:
             raise InputError(f"{name} is not the tokenizer that the model was saved with")
-    tokenizer = _TOKENIZERS[description["kind"]].from_files(files, description)
+    tokenizer = kind.from_files(files, description)
     tokenizer.source_prefix = description["source_prefix"].strip()  # Its spelling was checked when it was set.
     languages = {name: _with_tuples(value) for name, value in description.get("languages", {}).items()}
     return tokenizer.speaking(Languages(**languages))

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from transformer_jax.checkpoints.description import Bundle, Model, describe, rebuild
+from transformer_jax.checkpoints.description import TOKENIZER_FILES, Bundle, Model, describe, rebuild
 from transformer_jax.checkpoints.mapped_arrays import Place, load_all, on_the_host
+from transformer_jax.checkpoints.run_layout import MODEL, is_run, require_outside_runs
 from transformer_jax.checkpoints.shapes import check_depth, check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.tensor_files import (
     CHECKSUMS,
@@ -26,7 +27,7 @@ from transformer_jax.checkpoints.tensor_files import (
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.errors import InputError
-from transformer_jax.files import PathLike, read_bytes, staged
+from transformer_jax.files import AnyPath, PathLike, local_or_remote, read_bytes, staged
 from transformer_jax.ops.scanned_weights import unstack_layers
 from transformer_jax.runtime import sharding
 
@@ -56,7 +57,7 @@ def save(
     `decoding` holds the defaults that `Translator.load` and the commands will use. Unset, they are those
     that the tokenizer was loaded with.
     """
-    folder = Path(path).expanduser()
+    folder = local_or_remote(path)
     description = describe(model, tokenizer, decoding or defaults_of(tokenizer))
     if "params" not in variables:
         raise InputError('variables must be what model.init returns: {"params": ...}')
@@ -65,23 +66,52 @@ def save(
     for path, weight in flatten_dict(params, sep="/").items():
         if not jnp.issubdtype(weight.dtype, jnp.floating):
             raise InputError(f"a model folder holds float32 weights, and {path} is {weight.dtype}")
-    if not is_replaceable(folder):
-        raise InputError(f"{folder} holds files that are not a transformer-jax model; choose another folder")
+    files = tokenizer.files() if tokenizer else {}
+    # A run from someone else may have a link to any folder as its `model`.
+    replaces_a_link = (
+        isinstance(folder, Path) and folder.name == MODEL and folder.is_symlink() and is_run(folder.parent)
+    )
+    old_files = set() if replaces_a_link else _require_replaceable(folder, files)
     weights = sharding.to_host(params)
     if jax.process_index() == 0:
-        with staged(folder) as draft:
+        with staged(folder, follow_link=not replaces_a_link, last=CONFIG) as draft:
             draft.mkdir()
             write_tensors(draft / WEIGHTS, flatten_dict(weights, sep="/"), {_DESCRIPTION: json.dumps(description)})
-            for name, content in (tokenizer.files() if tokenizer else {}).items():
+            for name, content in files.items():
                 (draft / name).write_bytes(content)
             write_json(draft / CONFIG, description)
+        for name in {name for name, _ in old_files} - files.keys():
+            if (folder / name).is_file() and (name, _hash_of(folder / name)) in old_files:
+                (folder / name).unlink()
 
 
-def is_model_folder(folder: Path) -> bool:
+def _require_replaceable(folder: AnyPath, files: dict[str, bytes]) -> set[tuple[str, str]]:
+    """Returns the name and SHA-256 of each tokenizer file of the model that is there."""
+    require_outside_runs(folder)
+    if not is_replaceable(folder):
+        raise InputError(f"{folder} holds files that are not a transformer-jax model; choose another folder")
+    old_files = set()
+    # Either description may be lost or damaged.
+    for read in (lambda: read_json(folder / CONFIG), lambda: json.loads(read_metadata(folder / WEIGHTS)[_DESCRIPTION])):
+        with contextlib.suppress(InputError, AttributeError, KeyError, TypeError, ValueError):
+            old_files |= {entry for entry in read()["tokenizer"]["sha256"].items() if entry[0] in TOKENIZER_FILES}
+    for name in sorted(files.keys() - {name for name, _ in old_files}):
+        if (folder / name).exists() and read_bytes(folder / name) != files[name]:
+            raise InputError(
+                f"{folder / name} belongs to no saved model and would be replaced; move it, or choose another folder"
+            )
+    return old_files
+
+
+def _hash_of(path: AnyPath) -> str:
+    return hashlib.sha256(read_bytes(path)).hexdigest()
+
+
+def is_model_folder(folder: AnyPath) -> bool:
     return (folder / CONFIG).is_file() and "format_version" in read_json(folder / CONFIG)
 
 
-def is_replaceable(folder: Path) -> bool:
+def is_replaceable(folder: AnyPath) -> bool:
     """Whether saving there would replace nothing but a model of ours, or what is left of one."""
     with contextlib.suppress(InputError):
         if is_model_folder(folder):
@@ -91,13 +121,13 @@ def is_replaceable(folder: Path) -> bool:
     return not (folder.is_file() or (folder / CONFIG).exists() or (folder / WEIGHTS).exists())
 
 
-def has_checksums(folder: Path) -> bool:
+def has_checksums(folder: AnyPath) -> bool:
     return bool({CHECKSUMS, _SHA256} & read_metadata(folder / WEIGHTS).keys())
 
 
-def read_model_folder(folder: Path, place: Place = on_the_host) -> Bundle:
+def read_model_folder(folder: AnyPath, place: Place = on_the_host) -> Bundle:
     description = read_json(folder / CONFIG)
-    bundle = rebuild(description, lambda name: read_bytes(folder / Path(name).name), str(folder / CONFIG))
+    bundle = rebuild(description, lambda name: read_bytes(folder / name), str(folder / CONFIG))
     tensors, metadata = read_tensors_and_metadata(folder / WEIGHTS)
     _check_weights(bundle, tensors, str(folder / WEIGHTS))
     if _SHA256 in metadata and metadata[_SHA256] != _sha256(tensors):
@@ -115,7 +145,7 @@ def _sha256(tensors: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def _require_unchanged(description: dict, metadata: dict[str, str], folder: Path) -> None:
+def _require_unchanged(description: dict, metadata: dict[str, str], folder: AnyPath) -> None:
     """Shapes do not tell the number of heads, say, nor that the files are of two saves."""
     try:
         saved = flatten_dict(json.loads(metadata[_DESCRIPTION]), sep=".")

@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +13,7 @@ import safetensors.numpy
 from transformer_jax.checkpoints.checksums import checksums, first_difference
 from transformer_jax.checkpoints.mapped_arrays import map_file
 from transformer_jax.errors import InputError
-from transformer_jax.files import read_bytes
+from transformer_jax.files import AnyPath, local_file, read_bytes
 
 MAX_JSON_BYTES = 16_000_000
 MEND = "copy it again, or make it anew (`train RUN` rebuilds a run's model)"
@@ -25,14 +24,15 @@ _DTYPES = {
 }  # fmt: skip
 
 
-def read_tensors(path: Path) -> dict[str, np.ndarray]:
+def read_tensors(path: AnyPath) -> dict[str, np.ndarray]:
     return read_tensors_and_metadata(path)[0]
 
 
-def read_tensors_and_metadata(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+def read_tensors_and_metadata(path: AnyPath) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The tensors stay in the file; see `mapped_arrays`. Compares the checksums, if the file has ours."""
-    with _opened(path):  # The library checks the header against the file, but it could only copy the tensors.
-        content = map_file(path)
+    # The library checks the header against the file, but it could only copy the tensors.
+    with _reading(path), local_file(path) as file, safetensors.safe_open(file, "numpy"):
+        content = map_file(file)
         start = 8 + int.from_bytes(content[:8], "little")
         header = json.loads(content[8:start])
         metadata = header.pop("__metadata__", None) or {}
@@ -50,16 +50,17 @@ def read_tensors_and_metadata(path: Path) -> tuple[dict[str, np.ndarray], dict[s
     return tensors, metadata
 
 
-def read_metadata(path: Path) -> dict[str, str]:
-    with _opened(path) as file:
-        return file.metadata() or {}
+def read_metadata(path: AnyPath) -> dict[str, str]:
+    """Reads the header alone, so a remote file is not downloaded."""
+    with _reading(path), path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return dict(dict(json.loads(file.read(min(size, MAX_JSON_BYTES)))).get("__metadata__") or {})
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _reading(path: AnyPath) -> Iterator[None]:
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            yield file
+        yield
     except (OSError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot read {path}, which is missing, cut off or damaged: {error}") from error
 
@@ -72,7 +73,7 @@ def write_tensors(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str
     path.write_bytes(safetensors.numpy.save(contiguous, metadata))
 
 
-def read_json(path: Path) -> dict:
+def read_json(path: AnyPath) -> dict:
     text = read_bytes(path, MAX_JSON_BYTES)
     try:
         content = json.loads(text)

@@ -9,6 +9,7 @@ from typer import Argument
 
 from transformer_jax.cli.options import settings_from
 from transformer_jax.errors import InputError
+from transformer_jax.files import is_remote, local_or_remote
 from transformer_jax.findings import Finding
 from transformer_jax.progress import log
 
@@ -20,9 +21,7 @@ def check(
     ],
 ) -> None:
     """Report on a config before a long run, or verify a model."""
-    first = Path(arguments[0]).expanduser()
-    names_a_config = first.is_file() or first.suffix in (".yaml", ".yml") or "=" in arguments[0]
-    if len(arguments) == 1 and (first.is_dir() or not names_a_config):
+    if len(arguments) == 1 and _names_a_model(arguments[0]):
         from transformer_jax.diagnostics.verification import verify
 
         if problems := _show(verify(arguments[0]), "FAILED"):
@@ -36,6 +35,13 @@ def check(
         log.setLevel(logging.WARNING)  # The report says all that the messages of `train` would.
         problems = _show(preflight(validated(settings_from(arguments))), "warning")
     print(f"{len(problems)} warning(s)" if problems else "No problem found")
+
+
+def _names_a_model(argument: str) -> bool:
+    if "=" in argument and not is_remote(argument):  # A setting, whose value may be a URL.
+        return Path(argument).expanduser().is_dir()
+    path = local_or_remote(argument)
+    return path.is_dir() or not (path.is_file() or path.suffix in (".yaml", ".yml"))
 
 
 def _show(findings: Iterable[Finding], label: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from transformer_jax.cli.options import ModelPath, SourcePrefix, Step
-from transformer_jax.files import require_free
+from transformer_jax.files import AnyPath, local_or_remote, require_free
 from transformer_jax.progress import log
 
 Out = Annotated[Path, Argument(help="The folder to write; it must be new or empty.")]
@@ -21,10 +21,10 @@ def average(
     from transformer_jax.checkpoints.model_folder import save
     from transformer_jax.checkpoints.run_checkpoints import average_checkpoints
 
-    require_free(out)
+    folder = _destination(out)
     bundle, steps = average_checkpoints(run, last)
-    save(out, *bundle)
-    log.info("Averaged steps %s into %s", ", ".join(map(str, steps)), out)
+    save(folder, *bundle)
+    log.info("Averaged steps %s into %s", ", ".join(map(str, steps)), folder)
 
 
 def import_(
@@ -34,9 +34,9 @@ def import_(
     from transformer_jax.checkpoints.model_folder import save
     from transformer_jax.inference.loading import read_bundle
 
-    require_free(out)
-    save(out, *read_bundle(name).with_source_prefix(source_prefix))
-    log.info("Wrote %s", out)
+    folder = _destination(out)
+    save(folder, *read_bundle(name).with_source_prefix(source_prefix))
+    log.info("Wrote %s", folder)
 
 
 def export(
@@ -53,10 +53,10 @@ def export(
     from transformer_jax.interop.generation_export import for_ctranslate2, how_to_choose_languages
     from transformer_jax.interop.huggingface_export import export_huggingface
 
-    require_free(out)
+    folder = _destination(out)
     bundle = read_bundle(model, step, inference_only=True)
-    (export_ctranslate2 if format == "ctranslate2" else export_huggingface)(bundle, out)
-    log.info("Wrote %s", out)
+    (export_ctranslate2 if format == "ctranslate2" else export_huggingface)(bundle, folder)
+    log.info("Wrote %s", folder)
     if format == "ctranslate2" and bundle.tokenizer:
         search = for_ctranslate2(bundle.decoding, bundle.tokenizer)
         log.warning("the format stores no search settings; pass %s to translate_batch", search)
@@ -64,3 +64,13 @@ def export(
         log.warning("the model must be told its languages: %s", advice)
     if bundle.tokenizer and bundle.tokenizer.source_prefix:
         log.warning("the format stores no source prefix; start each source with '%s '", bundle.tokenizer.source_prefix)
+
+
+def _destination(out: Path) -> AnyPath:
+    """Refuses before any slow work."""
+    from transformer_jax.checkpoints.run_layout import require_outside_runs
+
+    folder = local_or_remote(out)
+    require_outside_runs(folder)
+    require_free(folder)
+    return folder

@@ -6,12 +6,12 @@ Two words are a pair of terms unless they are the usual names of columns, so no 
 import contextlib
 import re
 import warnings
-from pathlib import Path
 
 from transformer_jax.data.readers.corpus import Pair
 from transformer_jax.data.readers.tables import Table
 from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
+from transformer_jax.files import AnyPath, local_or_remote
 
 _KEY = "\0"  # Marks the table's advice about config keys, which a glossary does not have.
 _MEND = (
@@ -25,8 +25,9 @@ _MAYBE_HEADER = re.compile(r"(english|en([-_]\w+)?)\t.*|.*\t(english|en([-_]\w+)
 _QUOTED = re.compile(r'"([^"]|"")*"')
 
 
-def read_glossary(path: Path) -> dict[str, str]:
+def read_glossary(path: AnyPath) -> dict[str, str]:
     entries: dict[str, str] = {}
+    path = local_or_remote(path)
     for source, target in _below_header(path, _plain_pairs(path) or _table_pairs(path)):
         if not (source and target):
             raise InputError(f"{path}: the term {source or target!r} has no counterpart; add one, or remove its row")
@@ -37,7 +38,7 @@ def read_glossary(path: Path) -> dict[str, str]:
     return entries
 
 
-def _plain_pairs(path: Path) -> list[Pair]:
+def _plain_pairs(path: AnyPath) -> list[Pair]:
     """If each line has one tab, it is a pair, whatever the file is called. So a pipe is read only once."""
     try:
         rows = [[cell.strip() for cell in line.strip().split("\t")] for line in read_lines(path) if line.strip()]
@@ -61,7 +62,7 @@ def _has_added_quotes(rows: list[list[str]]) -> bool:
     return is_regular and any(side == 0 or re.search('[",;]', cell[1:-1]) for side, cell in quoted)
 
 
-def _table_pairs(path: Path) -> list[Pair]:
+def _table_pairs(path: AnyPath) -> list[Pair]:
     endings = [suffix.lower() for suffix in path.suffixes]
     quoted = None if any(map(_WORKBOOKS.fullmatch, endings)) else True
     try:
@@ -83,7 +84,7 @@ def _without_keys(message: str) -> str:
     return "; ".join([cause, *([_MEND] if is_about_layout else advice)])
 
 
-def _below_header(path: Path, pairs: list[Pair]) -> list[Pair]:
+def _below_header(path: AnyPath, pairs: list[Pair]) -> list[Pair]:
     first, second = header = pairs[0] if pairs else ("", "")
     if _SOURCE.fullmatch(first) and _TARGET.fullmatch(second):
         return [pair for pair in pairs if pair != header]

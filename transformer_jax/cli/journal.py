@@ -41,7 +41,9 @@ def journal_of(output: Path, settings: Any) -> Iterator[Journal | None]:
     """None if another run has it, or the file system has no locks. It is removed once all has gone well."""
     path = output.with_name(f".{output.name}.journal")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "rb+") as file:  # noqa: PTH123
+    if path.is_symlink():  # Its target would be truncated.
+        path.unlink()
+    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb+") as file:  # noqa: PTH123
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:

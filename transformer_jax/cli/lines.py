@@ -15,7 +15,7 @@ from transformer_jax.data.readers.archives import COMPRESSIONS, format_of
 from transformer_jax.data.readers.tables import FORMATS
 from transformer_jax.data.readers.text import decode_lines, encode_lines, read_lines
 from transformer_jax.errors import InputError
-from transformer_jax.files import is_stream, staged
+from transformer_jax.files import is_stream, require_local, staged
 from transformer_jax.inference.stream import chunks_as_they_come
 from transformer_jax.progress import log, progress_bar
 
@@ -96,13 +96,16 @@ def _with_prefixes(lines: Iterable[str], path: Path) -> Iterator[tuple[str, str]
 @contextlib.contextmanager
 def line_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[[Iterable[str]], Any]]:
     """A file replaces the old one only once it is whole. Anything else gets each chunk at once."""
+    if path:
+        require_local(path, "--output")
     if path and path.is_file() and any(other and other.exists() and path.samefile(other) for other in inputs):
         raise InputError(f"--output would replace an input, {path}")
     with contextlib.ExitStack() as stack:
         file: Any = sys.stdout.buffer
         if path and str(path) not in _STANDARD_OUTPUT:
             try:
-                file = stack.enter_context((stack.enter_context(staged(path)) if _is_file(path) else path).open("wb"))
+                draft = stack.enter_context(staged(path, follow_link=True)) if _is_file(path) else path
+                file = stack.enter_context(draft.open("wb"))
             except OSError as error:
                 raise InputError(f"cannot write {path}: {error.strerror}") from error
             if compress := COMPRESSIONS.get(path.suffix.lower()):

@@ -25,7 +25,7 @@ from transformer_jax.cli.options import (
 from transformer_jax.data.readers.corpus import read_aligned
 from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
-from transformer_jax.files import write_whole
+from transformer_jax.files import require_local, write_whole
 from transformer_jax.inference.documents.html_tokens import html_documents
 from transformer_jax.progress import log
 
@@ -149,8 +149,10 @@ def attention(
     kind = output.suffix.lower().lstrip(".")
     if kind not in FORMATS:
         raise InputError(f"--output must end in .png, .svg or .html, not {output.name}")
+    require_local(output, "--output")
     bundle = load_bundle(model, step, source_prefix=source_prefix)
-    write_whole(output, render(attention_maps(bundle, sentence, target, **vars(languages)), kind, layer, head))
+    picture = render(attention_maps(bundle, sentence, target, **vars(languages)), kind, layer, head)
+    write_whole(output, picture, follow_link=True)
     print(output)
 
 

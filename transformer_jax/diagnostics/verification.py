@@ -2,31 +2,32 @@
 
 import functools
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
 from transformer_jax.checkpoints.description import Bundle, Model
-from transformer_jax.checkpoints.model_folder import CONFIG, has_checksums, is_model_folder
+from transformer_jax.checkpoints.model_folder import has_checksums, is_model_folder
 from transformer_jax.checkpoints.run_checkpoints import RECORD, checkpoints_of, read_record
+from transformer_jax.checkpoints.run_layout import MODEL
 from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint, saved_steps
 from transformer_jax.data.tokenizers import language_codes
+from transformer_jax.files import AnyPath, local_or_remote
 from transformer_jax.findings import Finding
 from transformer_jax.inference import probes
-from transformer_jax.inference.loading import read_bundle
+from transformer_jax.inference.loading import is_a_model, read_bundle
 
 
 def verify(path: str) -> Iterator[Finding]:
     """Loading itself refuses a missing file or tensor, a wrong checksum, and a tokenizer other than the saved one."""
     bundle = read_bundle(path)
-    folder = Path(path).expanduser()
-    saved = next((place for place in (folder, folder / "model") if is_model_folder(place)), None)
-    yield _weights(bundle, saved)
-    if not (folder / CONFIG).exists():
-        yield from _checkpoints(checkpoints_of(path if "://" in path else folder))
+    folder = local_or_remote(path)
+    saved = folder if is_a_model(folder) else folder / MODEL
+    yield _weights(bundle, saved if is_model_folder(saved) else None)
+    if saved != folder:
+        yield from _checkpoints(checkpoints_of(folder))
     yield _tokenizer(bundle)
     model, variables = bundle.model, jax.device_put(bundle.variables)
     outputs = jax.tree.leaves(jax.jit(model.apply)(variables, *model.example_inputs()))
@@ -50,7 +51,7 @@ def _behaviour(model: Model, variables: dict, topic: str) -> Finding:
     return Finding(topic, text, None if is_rounding else f"{what} changes the logits")
 
 
-def _weights(bundle: Bundle, folder: Path | None) -> Finding:
+def _weights(bundle: Bundle, folder: AnyPath | None) -> Finding:
     tensors = flatten_dict(bundle.variables["params"], sep="/")
     broken = [name for name, tensor in tensors.items() if not np.isfinite(tensor).all()]
     text = f"{count_weights(bundle.model):,} in {len(tensors)} tensors, each of the config's shape"

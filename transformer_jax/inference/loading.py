@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,8 +12,9 @@ from transformer_jax.checkpoints.checksums import path_name
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.mapped_arrays import Place, on_the_host
 from transformer_jax.checkpoints.model_folder import CONFIG, is_model_folder, read_model_folder
+from transformer_jax.checkpoints.run_layout import MODEL, has_trained_weights
 from transformer_jax.errors import InputError
-from transformer_jax.files import PathLike
+from transformer_jax.files import AnyPath, PathLike, local_or_remote
 from transformer_jax.interop.huggingface_import import import_model
 from transformer_jax.interop.weight_files import refuse_adapter, weight_files
 from transformer_jax.model.transformer import Transformer
@@ -59,7 +59,7 @@ def load_bundle(
         dtype = dtype_in_use(model, key) if precision else None
         array = _to_devices(path_name(key), weight, np.float32 if dtype is None else dtype, mesh)
         placed.append(array.block_until_ready())
-    return bundle._replace(variables={"params": tree.unflatten(placed)})
+    return bundle._replace(variables={"params": jax.tree.unflatten(tree, placed)})
 
 
 def _to_devices(path: str, weight: np.ndarray, dtype: Any, mesh: Mesh | None) -> jax.Array:
@@ -83,23 +83,31 @@ def read_bundle(
 
     `inference_only` spares the warning of imported settings that act only in training.
     """
-    name, folder = os.fspath(path), Path(path).expanduser()
-    if "://" not in name:
-        if folder.is_file():
-            raise InputError(f"{name} is a file; give the folder of a run or a model")
-        if (folder / CONFIG).exists() or not folder.exists():
-            if step is not None and folder.exists():
-                raise InputError(f"{name} is a model, which has no steps; give a run folder")
-            is_ours = is_model_folder(folder)
-            bundle = read_model_folder(folder, place) if is_ours else import_model(name, inference_only, place)
-            if step is not None:
-                warnings.warn(f"step is ignored: {name} has no steps; NAME@REVISION picks a version", stacklevel=2)
-            return bundle
-        if (folder / "model" / CONFIG).exists() and step is None:
-            return read_model_folder(folder / "model", place)
+    name, folder = os.fspath(path), local_or_remote(path)
+    if folder.is_file():
+        raise InputError(f"{name} is a file; give the folder of a run or a model")
+    if not folder.exists():
+        bundle = import_model(name, inference_only, place)
+        if step is not None:
+            warnings.warn(f"step is ignored: {name} has no steps; NAME@REVISION picks a version", stacklevel=2)
+        return bundle
+    if is_a_model(folder):
+        if step is not None:
+            raise InputError(f"{name} is a model, which has no steps; give a run folder")
+        return (
+            read_model_folder(folder, place) if is_model_folder(folder) else import_model(name, inference_only, place)
+        )
+    if (folder / MODEL / CONFIG).exists() and step is None:
+        return read_model_folder(folder / MODEL, place)
+    if not has_trained_weights(folder):
         refuse_adapter(folder, name)
         if weight_files(folder):
             raise InputError(f"{name} has weights but no {CONFIG}, which describes the model; put that beside them")
     from transformer_jax.checkpoints import run_checkpoints  # Orbax is slow to import.
 
-    return run_checkpoints.read_model(name if "://" in name else folder, step)
+    return run_checkpoints.read_model(folder, step)
+
+
+def is_a_model(folder: AnyPath) -> bool:
+    """Ours or Hugging Face's. Model files at the top of a run are stale, so they do not count."""
+    return (folder / CONFIG).exists() and not has_trained_weights(folder)

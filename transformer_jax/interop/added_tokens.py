@@ -1,15 +1,15 @@
 """The tokens that transformers adds to a tokenizer from files beside it."""
 
-from pathlib import Path
 from typing import Any
 
 from transformer_jax.checkpoints.tensor_files import read_json
+from transformer_jax.files import AnyPath
 
 _CONFIG, _LIST, _ROLES = FILE_NAMES = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
 _FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_added_tokens(folder: Path) -> dict[str, dict]:
+def read_added_tokens(folder: AnyPath) -> dict[str, dict]:
     """Each token's fields by its id. As in transformers, the two older files count only if the config lists none."""
 
     def read(name: str) -> dict:

@@ -1,6 +1,5 @@
 """Writing a folder that CTranslate2 runs."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.errors import InputError
-from transformer_jax.files import new_folder
+from transformer_jax.files import AnyPath, new_folder
 from transformer_jax.interop.expressible import faults_of, refuse
 from transformer_jax.interop.names import Tensors
 from transformer_jax.interop.plain_weights import by_path, with_every_head, with_own_tables
@@ -33,7 +32,7 @@ _CHOICES = {
 }
 
 
-def export_ctranslate2(bundle: Bundle, path: Path) -> None:
+def export_ctranslate2(bundle: Bundle, path: AnyPath) -> None:
     """The model takes plain pieces and adds the end token itself. The tokenizer's files lie beside it.
 
     One that is told its source language takes all special tokens too, as from CTranslate2's own converter.
@@ -71,7 +70,7 @@ def export_ctranslate2(bundle: Bundle, path: Path) -> None:
     spec.config.layer_norm_epsilon = config.norm_epsilon
     spec.validate()
     spec.optimize()
-    with new_folder(path) as folder:
+    with new_folder(path, last="model.bin") as folder:
         spec.save(str(folder))
         for name, content in tokenizer.files().items():
             (folder / name.replace(".spm", ".model")).write_bytes(content)

@@ -1,11 +1,9 @@
 """Writing a folder that transformers loads, as the family that can express the model."""
 
-from pathlib import Path
-
 from transformer_jax.checkpoints.description import Bundle, Model
 from transformer_jax.checkpoints.tensor_files import write_json, write_tensors
 from transformer_jax.errors import InputError
-from transformer_jax.files import new_folder
+from transformer_jax.files import AnyPath, new_folder
 from transformer_jax.interop import tokenizer_json
 from transformer_jax.interop.conventions import their_settings
 from transformer_jax.interop.expressible import faults_of, refuse
@@ -15,7 +13,7 @@ from transformer_jax.interop.settings import fields_of, from_config
 from transformer_jax.model.config import TransformerConfig
 
 
-def export_huggingface(bundle: Bundle, path: Path) -> None:
+def export_huggingface(bundle: Bundle, path: AnyPath) -> None:
     model = bundle.model
     config = getattr(model, "architecture", model.config)
     model_type = _model_type(model, config)
@@ -28,7 +26,7 @@ def export_huggingface(bundle: Bundle, path: Path) -> None:
     files.setdefault("config.json", {})
     if bundle.tokenizer and isinstance(of_tokenizer := files.get("tokenizer_config.json"), dict):
         of_tokenizer |= their_settings(bundle.tokenizer, family.conventions, tokenizer_json.NAME in files)
-    with new_folder(path) as folder:
+    with new_folder(path, last="config.json") as folder:
         write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
         for name, content in files.items():
             if isinstance(content, dict):

@@ -13,6 +13,7 @@ from transformer_jax.checkpoints.mapped_arrays import Place, load_all, on_the_ho
 from transformer_jax.checkpoints.shapes import check_depth, weight_shapes
 from transformer_jax.checkpoints.tensor_files import read_json
 from transformer_jax.errors import InputError
+from transformer_jax.files import AnyPath, local_or_remote
 from transformer_jax.interop import generation_import, tokenizer_import, weight_files
 from transformer_jax.interop.conventions import with_their_languages
 from transformer_jax.interop.families import FAMILIES
@@ -29,8 +30,8 @@ def import_model(name: str, inference_only: bool = False, place: Place = on_the_
 
     A warning names each setting that is not followed; with `inference_only`, not those that act only in training.
     """
-    local = Path(name).expanduser()
-    folder = local if local.is_dir() else _download(name)
+    given_folder = local_or_remote(name)
+    folder = given_folder if given_folder.is_dir() else _download(name)
     settings = _read_settings(folder, name)
     family = _family(settings, name)
     assert family.read
@@ -86,7 +87,7 @@ def _warn(consequence: str, reasons: dict[str, str], settings: dict) -> None:
         warnings.warn(f"{consequence}: {', '.join(named)}", stacklevel=3)
 
 
-def _read_settings(folder: Path, name: str) -> dict:
+def _read_settings(folder: AnyPath, name: str) -> dict:
     if not (folder / _CONFIG).exists():
         weight_files.refuse_adapter(folder, name)
         raise InputError(f"{name} has no {_CONFIG}, which describes the model; save_pretrained writes one")

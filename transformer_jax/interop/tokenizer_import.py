@@ -2,19 +2,18 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import Path
 
 from transformer_jax.checkpoints.tensor_files import read_json
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
 from transformer_jax.data.tokenizers.piece_tables import TABLE, MarianTokenizer, TableTokenizer
-from transformer_jax.data.tokenizers.pretrained import Pretrained, added_token
+from transformer_jax.data.tokenizers.pretrained import SPIECE, Pretrained, added_token
 from transformer_jax.data.tokenizers.separate import SeparateTokenizers
 from transformer_jax.errors import InputError
-from transformer_jax.files import read_bytes
+from transformer_jax.files import AnyPath, read_bytes
 from transformer_jax.interop import added_tokens
 
-CONFIG, SPIECE, TARGET_VOCABULARY = "tokenizer_config.json", "spiece.model", "target_vocab.json"
+CONFIG, TARGET_VOCABULARY = "tokenizer_config.json", "target_vocab.json"
 FAIRSEQ_MODEL = TableTokenizer.file_names[0]
 FILE_NAMES = (
     *JsonTokenizer.file_names, *MarianTokenizer.file_names, TARGET_VOCABULARY, SPIECE, FAIRSEQ_MODEL,
@@ -25,7 +24,7 @@ FILE_NAMES = (
 class TokenizerFolder:
     """`settings` are those of `tokenizer_config.json`. `config.json` may name the class in its place."""
 
-    def __init__(self, path: Path, config: dict, special_ids: dict) -> None:
+    def __init__(self, path: AnyPath, config: dict, special_ids: dict) -> None:
         self.path, self.special_ids = path, special_ids
         self.settings = read_json(path / CONFIG) if self.has(CONFIG) else {}
         name = self.settings.get("tokenizer_class") or config.get("tokenizer_class") or ""
@@ -53,7 +52,6 @@ def usual_tokenizer(folder: TokenizerFolder) -> BaseTokenizer | None:
         return _separate(folder)
     for kind in (MarianTokenizer, JsonTokenizer):
         if folder.has(kind.file_names[0]):
-            # T5's SentencePiece model is kept for CTranslate2's users.
             files = folder.read([*kind.file_names, *filter(folder.has, [SPIECE])])
             return folder.tokenizer(kind, files, folder.added_tokens())
     if any(map(folder.has, (SPIECE, FAIRSEQ_MODEL, "vocab.txt", "merges.txt"))):

@@ -1,5 +1,6 @@
 """The files in which transformers keeps weights: safetensors or PyTorch's own, whole or in shards."""
 
+import re
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from transformer_jax.checkpoints.mapped_arrays import map_file
 from transformer_jax.checkpoints.tensor_files import read_json, read_tensors
 from transformer_jax.errors import InputError
+from transformer_jax.files import AnyPath, local_file
 from transformer_jax.interop.names import Tensors
 
 ADAPTER = "adapter_config.json"
@@ -18,15 +20,20 @@ _PREFERRED = (_SAFE, _SAFE + _INDEX, _PICKLED, _PICKLED + _INDEX)
 SAFE_PATTERNS = ["model*.safetensors", _SAFE + _INDEX]
 PICKLED_PATTERNS = ["pytorch_model*.bin", _PICKLED + _INDEX]
 _SAFE_TORCH = "2.6"  # Before it, a file could run code in spite of `weights_only` (CVE-2025-32434).
+_CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
 _CONVERT = "with transformers: call from_pretrained on the model and its tokenizer, then save_pretrained on both"
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: AnyPath) -> list[AnyPath]:
     """The files to read, of which a shard may be missing. Empty if the folder has no weights."""
     first = next((folder / name for name in _PREFERRED if (folder / name).exists()), None)
     if first is None or not first.name.endswith(_INDEX):
         return [first] if first else []
-    return [folder / Path(shard).name for shard in sorted(set(read_json(first).get("weight_map", {}).values()))]
+    weight_map = read_json(first).get("weight_map", {})
+    for shard in weight_map.values() if isinstance(weight_map, dict) else [weight_map]:
+        if not (isinstance(weight_map, dict) and isinstance(shard, str) and re.fullmatch(r"[^/\0]+\.\w+", shard)):
+            raise InputError(f"{first}: weight_map must name files in the same folder, not {shard!r:.80}")
+    return [folder / shard for shard in sorted(set(weight_map.values()))]
 
 
 def require_weights(file_names: Collection[str], name: str) -> None:
@@ -38,7 +45,7 @@ def require_weights(file_names: Collection[str], name: str) -> None:
         _torch(name)
 
 
-def read_weights(folder: Path, name: str) -> Tensors:
+def read_weights(folder: AnyPath, name: str) -> Tensors:
     require_weights([path.name for path in folder.iterdir()], name)
     tensors: Tensors = {}
     for path in weight_files(folder):
@@ -46,7 +53,7 @@ def read_weights(folder: Path, name: str) -> Tensors:
     return tensors
 
 
-def refuse_adapter(folder: Path, name: str) -> None:
+def refuse_adapter(folder: AnyPath, name: str) -> None:
     if (folder / ADAPTER).exists():
         base = read_json(folder / ADAPTER).get("base_model_name_or_path") or "its base model"
         raise InputError(
@@ -62,7 +69,8 @@ def _torch(name: str) -> Any:
         torch = None  # type: ignore[assignment]
     if torch is None or torch.__version__ < _SAFE_TORCH:  # Its version compares as a version, not as text.
         raise InputError(
-            f"{name} has only pickled weights ({_PICKLED}), which need PyTorch: pip install 'torch>={_SAFE_TORCH}', "
+            f"{name} has only pickled weights ({_PICKLED}), which need PyTorch: "
+            f"pip install 'torch>={_SAFE_TORCH}' --index-url {_CPU_WHEELS} (the CUDA build can replace JAX's cuDNN), "
             f"or convert them elsewhere {_CONVERT}"
         )
     return torch
@@ -81,15 +89,16 @@ def _in_the_file(tensor: Any, content: Any) -> np.ndarray:
     return np.ndarray(tuple(tensor.shape), dtype, content, start, [step * dtype.itemsize for step in tensor.stride()])
 
 
-def _read_pickled(path: Path, name: str) -> Tensors:
+def _read_pickled(path: AnyPath, name: str) -> Tensors:
     torch = _torch(name)
     try:
-        if _is_plain_zip(path):
-            state, content = torch.load(path, map_location="meta", weights_only=True), map_file(path)
-            if all(getattr(tensor.untyped_storage(), "_checkpoint_offset", None) for tensor in state.values()):
-                return {key: _in_the_file(tensor, content) for key, tensor in state.items()}
-        # An old file, or an old PyTorch, does not tell where the tensors lie.
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        with local_file(path) as file:
+            if _is_plain_zip(file):
+                state, content = torch.load(file, map_location="meta", weights_only=True), map_file(file)
+                if all(getattr(tensor.untyped_storage(), "_checkpoint_offset", None) for tensor in state.values()):
+                    return {key: _in_the_file(tensor, content) for key, tensor in state.items()}
+            # An old file, or an old PyTorch, does not tell where the tensors lie.
+            state = torch.load(file, map_location="cpu", weights_only=True)
         return {key: tensor.detach().float().numpy() for key, tensor in state.items()}
     except Exception as error:  # Unpickling can raise anything, and PyTorch's message advises the unsafe way.
         raise InputError(

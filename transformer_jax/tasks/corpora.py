@@ -17,7 +17,7 @@ from transformer_jax.data.readers.text import encode_lines, read_lines
 from transformer_jax.data.selection import split_by_source, without_duplicates
 from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.errors import InputError
-from transformer_jax.files import is_stream, write_whole
+from transformer_jax.files import AnyPath, is_stream, staged
 from transformer_jax.progress import log
 
 _OF_TEXTS = ("path", "weight", "name")
@@ -123,8 +123,10 @@ class Corpora:
     def write_held_out(self, run: Path, endings: Sequence[str]) -> None:
         for name, corpus in self.held_out.items():
             files = [f"split/{name}.{ending}" for ending in endings]
-            for file, lines in zip(files, zip(*corpus, strict=True), strict=False):
-                write_whole(run / file, encode_lines(lines))
+            with staged(run / "split") as draft:  # As a folder, so that a link in its place is not followed.
+                draft.mkdir()
+                for ending, lines in zip(endings, zip(*corpus, strict=True), strict=False):
+                    (draft / f"{name}.{ending}").write_bytes(encode_lines(lines))
             log.info("Held out %d %s as %s", corpus.size, "pairs" if len(files) == 2 else "texts", " and ".join(files))
 
 
@@ -160,7 +162,7 @@ def _open_as_release_1(data: Data, files: Files, key: str) -> Corpus:
     return Corpus.of(str(table.path), lambda: release_1.read_table(table))
 
 
-def _file(data: Data, name: str | None) -> Path:
+def _file(data: Data, name: str | None) -> AnyPath:
     path = data.path(name or "")
     if is_stream(path):
         raise InputError(f"{path} can be read only once, and a corpus is read several times; save it as a file")

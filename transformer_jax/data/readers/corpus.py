@@ -4,12 +4,12 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
 from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
+from transformer_jax.files import AnyPath
 
 Pair = tuple[str, str]
 Direction = tuple[str | None, str | None]
@@ -46,7 +46,7 @@ class Corpus:
         return cls(name, read, size, digest.hexdigest(), first)
 
     @classmethod
-    def open(cls, source: Path, target: Path) -> "Corpus":
+    def open(cls, source: AnyPath, target: AnyPath) -> "Corpus":
         """Two files whose lines translate each other."""
         return cls.of(str(source), lambda: _aligned(source, target))
 
@@ -70,7 +70,7 @@ class Corpus:
         )
 
 
-def read_aligned(source: Path, *targets: Path) -> list[list[str]]:
+def read_aligned(source: AnyPath, *targets: AnyPath) -> list[list[str]]:
     """The lines of files that fit in memory. Each is read once, so it may be a pipe."""
     sides = [list(read_lines(path)) for path in (source, *targets)]
     for target, lines in zip(targets, sides[1:], strict=True):
@@ -78,7 +78,7 @@ def read_aligned(source: Path, *targets: Path) -> list[list[str]]:
     return sides
 
 
-def _aligned(source: Path, target: Path) -> Iterator[Pair]:
+def _aligned(source: AnyPath, target: AnyPath) -> Iterator[Pair]:
     source_size = target_size = 0
     for left, right in itertools.zip_longest(read_lines(source), read_lines(target)):
         source_size, target_size = source_size + (left is not None), target_size + (right is not None)
@@ -87,7 +87,7 @@ def _aligned(source: Path, target: Path) -> Iterator[Pair]:
     _require_aligned(source, source_size, target, target_size)
 
 
-def _require_aligned(source: Path, source_size: int, target: Path, target_size: int) -> None:
+def _require_aligned(source: AnyPath, source_size: int, target: AnyPath, target_size: int) -> None:
     if source_size != target_size:
         raise InputError(
             f"{source} has {source_size} lines but {target} has {target_size}; "

@@ -3,10 +3,10 @@
 import dataclasses
 import importlib
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 
 from transformer_jax.errors import InputError
+from transformer_jax.files import AnyPath
 from transformer_jax.progress import log
 
 Place = int | str | None  # A line number, words such as "row 3", or the whole file.
@@ -16,7 +16,7 @@ Place = int | str | None  # A line number, words such as "row 3", or the whole f
 class TableFile:
     """`key` is the config's name for this file, under which messages name the mend."""
 
-    path: Path
+    path: AnyPath
     columns: Sequence[str | int] | None = None
     separator: str | None = None
     header: bool | None = None

@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import IO
 
 from transformer_jax.data.readers.archives import open_bytes
 from transformer_jax.errors import InputError
+from transformer_jax.files import AnyPath, local_or_remote
 
 MAX_LINE_BYTES = 1_000_000
 SAVE_AS_UTF8 = 'save the file as UTF-8, and a spreadsheet as "CSV UTF-8"'
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: AnyPath) -> Iterator[str]:
     """The file's lines, without their endings."""
+    path = local_or_remote(path)
     with open_bytes(path) as file:
         yield from decode_lines(file, str(path))
 

@@ -196,6 +196,11 @@ class BaseTokenizer(abc.ABC):
     @abc.abstractmethod
     def from_files(cls, files: dict[str, bytes], settings: dict) -> "BaseTokenizer": ...
 
+    @classmethod
+    def possible_files(cls) -> tuple[str, ...]:
+        """Every name that `files` may have."""
+        return ()
+
     @abc.abstractmethod
     def files(self) -> dict[str, bytes]: ...
 

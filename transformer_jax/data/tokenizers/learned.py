@@ -7,7 +7,6 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Literal, Self, get_args
 
 import sentencepiece
@@ -17,7 +16,7 @@ from transformer_jax.data.tokenizers.arguments import as_texts, as_whole_number,
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.spelling import survey
 from transformer_jax.errors import InputError
-from transformer_jax.files import PathLike, write_whole
+from transformer_jax.files import PathLike, local_or_remote, write_whole
 
 Algorithm = Literal["bpe", "unigram"]
 
@@ -120,7 +119,7 @@ class Tokenizer(BaseTokenizer):
     def load(cls, path: PathLike) -> "Tokenizer":
         """Reads any SentencePiece model. If it lacks pieces for padding, start or end, they get new ids."""
         try:
-            content = Path(path).expanduser().read_bytes()
+            content = local_or_remote(path).read_bytes()
             sentencepiece.SentencePieceProcessor().LoadFromSerializedProto(content)  # It refuses other files.
             return cls(sentencepiece_models.with_special_pieces(content))
         except (OSError, RuntimeError, InputError) as error:
@@ -128,17 +127,21 @@ class Tokenizer(BaseTokenizer):
 
     def save(self, path: PathLike) -> None:
         """Writes the SentencePiece model."""
-        if (file := Path(path).expanduser()).is_dir():
+        if (file := local_or_remote(path)).is_dir():
             raise InputError(f"{path} is a folder; name a file, such as {FILE_NAME}")
         if self.source_prefix or self.languages.sources or self.languages.targets:
             warnings.warn("the file holds no source prefix or languages; transformer_jax.save keeps them", stacklevel=2)
-        write_whole(file, self._model)
+        write_whole(file, self._model, follow_link=True)
 
     @classmethod
     def from_files(cls, files: dict[str, bytes], settings: dict) -> "Tokenizer":
         if settings["normalization"] != NORMALIZATION:
             raise InputError(f"the tokenizer's normalization, {settings['normalization']!r}, is unknown")
         return cls(files[FILE_NAME])
+
+    @classmethod
+    def possible_files(cls) -> tuple[str, ...]:
+        return (FILE_NAME,)
 
     def files(self) -> dict[str, bytes]:
         return {FILE_NAME: self._model}

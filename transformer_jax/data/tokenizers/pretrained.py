@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from typing import ClassVar, Self
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.sentencepiece_models import is_model
 from transformer_jax.errors import InputError
+
+SPIECE = "spiece.model"  # T5's SentencePiece model, which is kept for CTranslate2's users.
 
 # By id, the tokens that a text gets only by spelling them out, such as <mask>. Each has the fields of the tokenizers
 # library's `AddedToken`.
@@ -23,7 +26,8 @@ class Pretrained(BaseTokenizer):
     _added: AddedTokens
 
     def __init__(self, files: dict[str, bytes], settings: dict) -> None:
-        self._files = files
+        # Nothing else parses this file, and a link in its place would carry any file into the next saved model.
+        self._files = {name: content for name, content in files.items() if name != SPIECE or is_model(content)}
         self.pad_id, self.start_id, self.eos_id = settings["pad_id"], settings["start_id"], settings["eos_id"]
         self.unused_ids, self.forced_ids = tuple(settings["unused_ids"]), tuple(settings["forced_ids"])
         declared = {int(token): fields for token, fields in settings.get("added_tokens", {}).items()}
@@ -37,6 +41,10 @@ class Pretrained(BaseTokenizer):
     @classmethod
     def from_files(cls, files: dict[str, bytes], settings: dict) -> Self:
         return cls(files, settings)
+
+    @classmethod
+    def possible_files(cls) -> tuple[str, ...]:
+        return (*cls.file_names, SPIECE)
 
     def files(self) -> dict[str, bytes]:
         return self._files

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
+import sentencepiece
+
 SPACE = "▁"
 Kind = Literal["NORMAL", "CONTROL", "USER_DEFINED"]
 
@@ -11,6 +13,14 @@ def parse(content: bytes) -> Any:
     from sentencepiece import sentencepiece_model_pb2
 
     return sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+
+
+def is_model(content: bytes) -> bool:
+    try:
+        sentencepiece.SentencePieceProcessor().LoadFromSerializedProto(content)
+    except RuntimeError:
+        return False
+    return True
 
 
 def is_bpe(model: Any) -> bool:

@@ -42,6 +42,11 @@ class SeparateTokenizers(BaseTokenizer):
 
         return cls(read("source"), read("target"))
 
+    @classmethod
+    def possible_files(cls) -> tuple[str, ...]:
+        names = [name for kind in _KINDS.values() for name in kind.possible_files()]
+        return tuple(f"{side}.{name}" for side in ("source", "target") for name in names)
+
     def files(self) -> dict[str, bytes]:
         return {f"{side}.{name}": content for side, own in self.sides.items() for name, content in own.files().items()}
 

@@ -7,7 +7,7 @@ from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.byte_tokenizer import FIRST_ADDED, ByteTokenizer
 from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
 from transformer_jax.data.tokenizers.languages import Languages
-from transformer_jax.data.tokenizers.pretrained import added_token
+from transformer_jax.data.tokenizers.pretrained import SPIECE, added_token
 from transformer_jax.interop import text_files, tokenizer_json
 from transformer_jax.interop.conventions import MARIAN_TAGS, Convention
 from transformer_jax.interop.expressible import refuse
@@ -15,7 +15,7 @@ from transformer_jax.interop.families.family import TIED_COPIES, Family, Saved
 from transformer_jax.interop.names import Names, Tensors, to_tensors, under
 from transformer_jax.interop.plain_weights import SHARED_TABLE, SOURCE_TABLE, TARGET_TABLE, with_own_tables
 from transformer_jax.interop.settings import Settings, our_activation, their_activation, to_config
-from transformer_jax.interop.tokenizer_import import SPIECE, TokenizerFolder, usual_tokenizer
+from transformer_jax.interop.tokenizer_import import TokenizerFolder, usual_tokenizer
 from transformer_jax.model.transformer import Transformer
 
 _MAX_LEN = 5000  # Relative positions have no limit of their own.
