@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from transformer_jax.data.tokenizers.language_codes import CODE
 from transformer_jax.data.tokenizers.learned import MIN_VOCAB_SIZE, Algorithm
 from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.files import AnyPath, is_remote, local_or_remote
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.runtime.attention_choice import AttentionChoice
 from transformer_jax.runtime.precision import Precision
@@ -150,6 +151,13 @@ class Data(Section):
         many = Annotated[list[one], Field(min_length=1)]
         return pydantic.TypeAdapter(many if isinstance(value, list) else one | None).validate_python(value)
 
+    @pydantic.field_validator("cache_dir")
+    @classmethod
+    def _local(cls, name: str | None) -> str | None:
+        if name and is_remote(name):
+            raise ValueError("it must be a local folder, because the cache is memory-mapped")
+        return name
+
     @pydantic.field_serializer("train", "valid")
     def _as_given(self, value: Any) -> Any:
         return value
@@ -170,8 +178,9 @@ class Data(Section):
     def validation_sets(self) -> list[ValidationFiles]:
         return self.valid if isinstance(self.valid, list) else [self.valid] if self.valid else []
 
-    def path(self, name: str) -> Path:
-        return Path(self.dir).expanduser() / Path(name).expanduser()
+    def path(self, name: str) -> AnyPath:
+        path = local_or_remote(name)
+        return path if path.is_absolute() else local_or_remote(self.dir) / path
 
 
 class TokenizerSection(Section):
