@@ -185,3 +185,19 @@ def test_a_run_trains_from_a_remote_model_and_corpus_and_resumes(bucket, tmp_pat
     command("import", tmp_path, "s3://b/end").ok()
     assert_trees_equal(tj.load("s3://b/end")[1], tj.load(tmp_path, step=2)[1])
     assert "checksum compared" in command("check", "s3://b/end").ok().out
+
+
+@pytest.mark.parity
+@pytest.mark.filterwarnings("ignore")
+def test_libraries_that_need_local_files_work_too(bucket, model, tokenizer, command):
+    import safetensors.torch
+    import torch
+
+    export_huggingface(Bundle(*model, tokenizer), "s3://b/theirs")
+    expected, pickled = tj.load("s3://b/theirs")[1], io.BytesIO()
+    torch.save(safetensors.torch.load(bucket.cat("b/theirs/model.safetensors")), pickled)
+    bucket.pipe("b/theirs/pytorch_model.bin", pickled.getvalue())
+    bucket.rm("b/theirs/model.safetensors")
+    assert_trees_equal(tj.load("s3://b/theirs")[1], expected)
+    command("export", "s3://b/theirs", "s3://b/converted", "--format", "ctranslate2").ok()
+    assert {"b/converted/model.bin", "b/converted/source.model"} < set(bucket.find("b"))
