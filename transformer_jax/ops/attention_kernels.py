@@ -13,7 +13,7 @@ from jaxtyping import Array
 from transformer_jax.errors import InputError
 from transformer_jax.ops.block_attention import HIDDEN, DistanceBias, Heads, attend_in_blocks
 from transformer_jax.ops.masks import Mask, StructuredMask, structured
-from transformer_jax.ops.mesh_axes import BATCH_AXES, TENSOR_AXIS, axes_that_split, device_count
+from transformer_jax.ops.mesh_axes import TENSOR_AXIS, axes_that_split, axes_that_split_rows, device_count
 
 Backend = Literal["plain", "cudnn", "splash", "blocks", "xla"]
 
@@ -129,7 +129,7 @@ def _splash_rows(causal: bool, interpret: bool, queries: Heads, keys: Heads, val
 
 def _on_each_device(kernel: Callable[..., Heads], queries: Heads, keys: Heads, *others: Array | None) -> Heads:
     """XLA cannot split a kernel, so each device gets its rows and heads. All arrays are `[batch, #heads, ...]`."""
-    rows = axes_that_split(BATCH_AXES, len(queries))
+    rows = axes_that_split_rows(len(queries))
     heads = axes_that_split((TENSOR_AXIS,), queries.shape[1], keys.shape[1])
     mesh = jax.sharding.get_abstract_mesh()
     if not mesh.are_all_axes_auto or device_count(mesh.axis_names) == 1:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from transformer_jax.errors import InputError
-from transformer_jax.ops.mesh_axes import BATCH_AXES, TENSOR_AXIS, axes_that_split, device_count
+from transformer_jax.ops.mesh_axes import TENSOR_AXIS, axes_that_split, axes_that_split_rows, device_count
 from transformer_jax.ops.products import project
 
 # On each device. Products of this size run at full speed, and take half a gigabyte in bfloat16.
@@ -59,7 +59,7 @@ def output_cross_entropy(
     dtype: DTypeLike,
 ) -> Float[Array, ""]:
     """`cross_entropy(x @ kernel + bias, ...)`, whose logits exist only a chunk at a time, in the dtype of `x`."""
-    parts = device_count(axes_that_split(BATCH_AXES, len(x)))
+    parts = device_count(axes_that_split_rows(len(x)))
     tokens, columns = (
         labels.size // parts,
         kernel.shape[1] / device_count(axes_that_split((TENSOR_AXIS,), kernel.shape[1])),

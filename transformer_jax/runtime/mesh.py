@@ -9,6 +9,7 @@ from jax.sharding import AxisType, Mesh
 
 from transformer_jax.errors import InputError
 from transformer_jax.ops.mesh_axes import BATCH_AXES, TENSOR_AXIS
+from transformer_jax.runtime.axis_types import auto_mesh
 
 
 def make_mesh(data: int | None = None, fsdp: int = 1, tensor: int = 1) -> Mesh:
@@ -46,4 +47,13 @@ def mesh_over(devices: list, data: int | None = None, fsdp: int = 1, tensor: int
 
 def traced_on(mesh: Mesh | None) -> contextlib.AbstractContextManager:
     """Inside, attention kernels and the loss see the mesh, and split their work over it."""
-    return contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+    if mesh is None:
+        return contextlib.nullcontext()
+    context = jax.sharding.get_abstract_mesh()
+    if context.manual_axes:
+        raise InputError("inside shard_map the work is already split over the devices, so pass no mesh")
+    if not context.empty and context.size != mesh.size:
+        raise InputError(
+            f"the mesh has {mesh.size} device(s), but jax.set_mesh has set one of {context.size}; use one mesh for both"
+        )
+    return jax.sharding.use_abstract_mesh(auto_mesh(mesh).abstract_mesh)

@@ -1,7 +1,8 @@
-"""Which part of each array lies on which device. The model knows nothing of this.
+"""Which part of each array is on which device. The model knows nothing of this.
 
-A mesh has three axes. Batch rows are split over `data` and `fsdp` together. Weights are split over
-`fsdp` while they are stored, and over `tensor` while they are used too.
+Batch rows are split over `data` and `fsdp` together. Weights are split over `fsdp` while they are stored, and over
+`tensor` while they are used too. An axis with any other name acts as `tensor` if weights are split over it, and else
+as `data`.
 """
 
 import math
@@ -10,12 +11,15 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from transformer_jax.ops.mesh_axes import BATCH_AXES
+from transformer_jax.errors import InputError
+from transformer_jax.ops.mesh_axes import BATCH_AXES, batch_axes, dividing_axes
+from transformer_jax.runtime.axis_types import auto_mesh, axes_of, mesh_for_arrays
 
 Tree = TypeVar("Tree")
-Rules = Sequence[tuple[str, tuple[str | None, ...]]]
+Rules = Sequence[tuple[str, tuple[str | tuple[str, ...] | None, ...]]]
 
 # A user's matrices. Those of ours that have no rule are small, and stay whole. So do vectors, which a scan stacks.
 _SMALL = r"bias|scale|lora_\w+|(router|pooler|patches|classifier)/kernel|(relative_bias|token_types)/embedding"
@@ -36,28 +40,45 @@ SHARDING_RULES: Rules = (
 def shardings(tree: Any, mesh: Mesh, rules: Rules = SHARDING_RULES) -> Any:
     """A `NamedSharding` for each array of `tree`: variables, or anything that holds copies of their tree.
 
-    An axis that the mesh lacks, or that does not divide its dimension, is replicated.
+    A rule is a pattern for paths, and an entry for each of an array's last dimensions: None, an axis, or a tuple of
+    axes. An axis that does not divide its dimension is left out. `SHARDING_RULES` suit any mesh; other rules may name
+    only axes that it has. Explicit axes become Auto, which `model.apply` needs, except under `jax.set_mesh(mesh)`.
     """
+    mesh = mesh_for_arrays(mesh)
+    check_rules(rules, mesh)
     rules = sorted(rules, key=lambda rule: rule == _ANY_OTHER)  # Rules that a user appends to ours come before it.
 
     def by_rule(path: tuple, leaf: Any) -> NamedSharding:
         name, shape = jax.tree_util.keystr(path, simple=True, separator="/"), getattr(leaf, "shape", ())
         axes = next((axes for pattern, axes in rules if re.search(pattern, name) and len(axes) <= len(shape)), ())
         axes = (None,) * (len(shape) - len(axes)) + tuple(axes)
-        fitting = (axis if _divides(mesh, axis, size) else None for axis, size in zip(axes, shape, strict=True))
+        fitting = (dividing_axes(mesh, axes_of(entry), size) or None for entry, size in zip(axes, shape, strict=True))
         return NamedSharding(mesh, PartitionSpec(*fitting))
 
     return jax.tree.map_with_path(by_rule, tree)
 
 
+def check_rules(rules: Rules, mesh: Mesh) -> None:
+    for rule in rules:
+        if rule in SHARDING_RULES:
+            continue
+        if len(rule) != 2 or not isinstance(rule[1], tuple | list | PartitionSpec):
+            raise InputError(f"a sharding rule must be like ('kernel$', (None, 'fsdp')), not {rule!r}")
+        named = [axis for entry in rule[1] for axis in axes_of(entry)]
+        for axis in named:
+            if axis not in mesh.axis_names:
+                raise InputError(f"the sharding rule {rule!r} names {axis!r}; the mesh's axes are {mesh.axis_names}")
+            if named.count(axis) > 1:
+                raise InputError(f"the sharding rule {rule!r} names {axis!r} twice; an axis can split one dimension")
+
+
 def batch_devices(mesh: Mesh) -> int:
     """Over how many devices a batch's rows are split."""
-    return math.prod(mesh.shape.get(axis, 1) for axis in BATCH_AXES)
+    return math.prod(mesh.shape[axis] for axis in batch_axes(mesh))
 
 
 def batch_sharding(mesh: Mesh, row_axis: int = 0) -> NamedSharding:
-    axes = tuple(axis for axis in BATCH_AXES if axis in mesh.shape)
-    return NamedSharding(mesh, PartitionSpec(*[None] * row_axis, axes))
+    return NamedSharding(mesh, PartitionSpec(*[None] * row_axis, batch_axes(mesh)))
 
 
 def mesh_of(tree: Any) -> Mesh | None:
@@ -67,14 +88,35 @@ def mesh_of(tree: Any) -> Mesh | None:
     return sharding.mesh if several else None  # type: ignore[union-attr]
 
 
+def mesh_in_use(tree: Any) -> Any:
+    """The Auto version of the mesh that the arrays are on, or else of `jax.set_mesh`'s. None inside `shard_map`."""
+    context, first = jax.sharding.get_abstract_mesh(), next(map(_visible_sharding, jax.tree.leaves(tree)), None)
+    if first is not None and not first.mesh.empty:
+        return auto_mesh(first.mesh)
+    # With a tracer on Auto axes, it is unknown which of them split the weights. The caller's shardings then decide.
+    is_traced = any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(tree)[:1])
+    return None if context.empty or context.manual_axes or is_traced else auto_mesh(context)
+
+
+def _visible_sharding(array: Any) -> NamedSharding | None:
+    """Under `jit`, only a sharding over Explicit axes can be seen."""
+    if isinstance(array, jax.core.Tracer):
+        sharding = jax.typeof(array).sharding
+        return sharding if sharding.mesh.explicit_axes and not sharding.mesh.manual_axes else None
+    sharding = getattr(array, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
 def leaf_shardings(tree: Any, mesh: Mesh, rules: Rules | None) -> tuple[NamedSharding, ...]:
-    """By `rules`; without them, where each array lies on the mesh, and by the default rules if it is not on it."""
+    """`mesh` has Auto axes. Without `rules`, an array on it keeps its sharding, and the others get the default."""
 
-    def own(array: Any) -> NamedSharding | None:
-        sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
-        return sharding if rules is None and isinstance(sharding, NamedSharding) and sharding.mesh == mesh else None
+    def kept(array: Any) -> NamedSharding | None:
+        sharding = _visible_sharding(array) if rules is None else None
+        if sharding is None or sharding.mesh == mesh:
+            return sharding
+        return sharding.update(mesh=mesh) if sharding.mesh.shape_tuple == mesh.shape_tuple else None
 
-    found: list[Any] = [own(array) for array in jax.tree.leaves(tree)]
+    found: list[Any] = [kept(array) for array in jax.tree.leaves(tree)]
     if None not in found:  # As at every step but the first, where matching paths would hold the devices up.
         return tuple(found)
     by_rule = jax.tree.leaves(shardings(tree, mesh, SHARDING_RULES if rules is None else rules))
@@ -82,10 +124,10 @@ def leaf_shardings(tree: Any, mesh: Mesh, rules: Rules | None) -> tuple[NamedSha
 
 
 def in_use(stored: NamedSharding) -> NamedSharding:
-    """A weight as a product uses it. Left split over the batch's axes, it could make XLA move activations instead."""
+    """A weight as a matmul uses it. Left split over `data` or `fsdp`, it could make XLA move activations instead."""
 
     def kept(entry: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
-        axes = (entry,) if isinstance(entry, str) else entry or ()
+        axes = axes_of(entry)
         gathered = {axis for axis in axes if axis in BATCH_AXES and stored.mesh.shape[axis] > 1}
         return (tuple(axis for axis in axes if axis not in gathered) or None) if gathered else entry
 
@@ -110,15 +152,19 @@ def replicate(tree: Tree, mesh: Mesh | None) -> Tree:
     return constrained(tree, mesh and replicated(mesh))
 
 
-def split_rows(tree: Tree, mesh: Mesh | None) -> Tree:
-    """Under `jit`, splits each array's first axis like a batch's, where it divides."""
+def split_rows(tree: Tree, mesh: Mesh | None, weights: Any = None) -> Tree:
+    """Under `jit`, splits each array's first axis like a batch's, as far as it divides.
+
+    `weights` are the shardings of the weights. An axis that still splits one while it is used cannot split rows too.
+    """
     if mesh is None:
         return tree
+    taken = {axis for stored in jax.tree.leaves(weights) for entry in in_use(stored).spec for axis in axes_of(entry)}
+    axes = [axis for axis in batch_axes(mesh) if axis in BATCH_AXES or axis not in taken]
 
     def split(array: jax.Array) -> jax.Array:
-        if len(array) % batch_devices(mesh):
-            return replicate(array, mesh)
-        return jax.lax.with_sharding_constraint(array, batch_sharding(mesh))
+        spec = PartitionSpec(*(dividing_axes(mesh, axes, rows) or None for rows in np.shape(array)[:1]))
+        return constrained(array, NamedSharding(mesh, spec))
 
     return jax.tree.map(split, tree)
 
@@ -132,7 +178,3 @@ def to_host(tree: Tree) -> Tree:
         return jax.device_get(array)
 
     return jax.tree.map(fetch, tree)
-
-
-def _divides(mesh: Mesh, axis: str | None, size: int) -> bool:
-    return axis in mesh.shape and size % mesh.shape[axis] == 0

@@ -17,7 +17,7 @@ from transformer_jax import registry
 from transformer_jax.errors import InputError
 from transformer_jax.model.variants.lora import combine
 from transformer_jax.ops.products import true_precision
-from transformer_jax.runtime import sharding
+from transformer_jax.runtime import axis_types, sharding
 from transformer_jax.runtime.gathering import gathered_on_use, gathering_again, is_gathered
 from transformer_jax.runtime.mesh import traced_on
 from transformer_jax.runtime.precision import is_float16
@@ -109,8 +109,9 @@ def make_train_step(
         seed: With the state's step, it decides dropout.
         average_decay: For a state that keeps an average; it is lower in the first updates.
         balance_weight: The weight of a mixture of experts' load-balancing loss.
-        mesh: The devices to split the batch and the state over.
-        rules: How to split the state, as in `shardings`. Unset, an array that lies on the mesh keeps its
+        mesh: The devices to split the batch and the state over. Unset, the state's mesh, or that of `jax.set_mesh`.
+            Every axis but `tensor` splits the batch, unless it has a name of yours and splits weights.
+        rules: How to split the state, as in `shardings`. Unset, an array that is on the mesh keeps its
             sharding, and the others follow `SHARDING_RULES`.
         loss: `loss(model, variables, batch, key)` gives the batch's mean loss, or that and a dict of scalar metrics.
             `key` is for dropout. It gets `label_smoothing` and `balance_weight` if it has such parameters. Unset, the
@@ -118,17 +119,20 @@ def make_train_step(
     """
     if rules is not None and mesh is None:
         raise InputError("rules say how to split the state over a mesh, so pass mesh too")
+    if mesh is not None:
+        mesh = axis_types.auto_mesh(mesh)
+        sharding.check_rules(rules or (), mesh)
     objective = _with_settings(loss or next_token_loss, model, label_smoothing, balance_weight)
 
     def metrics_and_gradient(
         state: TrainState, placement: Any, batch: Any, tokens: jax.Array, scale: Any = 1
     ) -> tuple[dict, dict]:
         key = jax.random.fold_in(jax.random.key(seed), state.step)
-        stored = (placement.params, placement.frozen) if mesh else ()
+        stored = (placement.params, placement.frozen) if placement else ()
 
         def share_of_loss(params: dict, batch: Any, key: jax.Array) -> tuple[jax.Array, dict]:
             weights = gathered_on_use(model, combine(params, state.frozen), *stored)
-            value, metrics = objective(model, {"params": weights}, _split_rows(batch, mesh), key)
+            value, metrics = objective(model, {"params": weights}, _split_rows(batch, placement), key)
             share = count(batch) / jnp.maximum(tokens, 1)
             # An empty micro-batch's mean may be NaN.
             return jax.tree.map(lambda mean: jnp.where(share > 0, share * mean, 0), (scale * value, metrics))
@@ -175,14 +179,22 @@ def make_train_step(
         new = optax.tree.where(skipped | (tokens == 0), state.replace(frozen=None), new.replace(frozen=None))
         new = new.replace(step=state.step + 1, frozen=state.frozen, loss_scale=loss_scale)
         metrics |= {"tokens": tokens, "gradient_norm": gradient_norm, "skipped": skipped}
-        return sharding.constrained(new, placement), sharding.replicate(metrics, mesh)
+        return sharding.constrained(new, placement), sharding.replicate(metrics, placement and placement.step.mesh)
 
     @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
     def step(state: TrainState, batch: Any, shardings: tuple = ()) -> tuple[TrainState, dict[str, jax.Array]]:
-        with traced_on(mesh), true_precision(getattr(model, "dtype", jnp.float32)):
-            return update(state, mesh and jax.tree.unflatten(jax.tree.structure(state), shardings), batch)
+        with true_precision(getattr(model, "dtype", jnp.float32)):
+            if not shardings:
+                return update(state, None, batch)
+            placement, mesh = jax.tree.unflatten(jax.tree.structure(state), shardings), shardings[0].mesh
+            with traced_on(mesh):
+                results = update(axis_types.as_auto(state), placement, axis_types.as_auto(batch))
+        explicit = axis_types.explicit_mesh_of(state, mesh)
+        return (
+            axis_types.as_explicit(results, (placement, sharding.replicated(mesh)), explicit) if explicit else results
+        )
 
-    return step if mesh is None else _StepOnMesh(step, mesh, rules)
+    return _StepOnMesh(step, mesh, rules)
 
 
 def _with_settings(loss: Loss, model: Any, label_smoothing: float, balance_weight: float) -> Callable:
@@ -201,8 +213,10 @@ def _with_settings(loss: Loss, model: Any, label_smoothing: float, balance_weigh
     return with_metrics(functools.partial(loss, **settings))
 
 
-def _split_rows(batch: Any, mesh: Mesh | None) -> Any:
-    return jax.tree.map(lambda array: sharding.split_rows(array, mesh) if jnp.ndim(array) else array, batch)
+def _split_rows(batch: Any, placement: Any) -> Any:
+    if placement is None:
+        return batch
+    return sharding.split_rows(batch, placement.step.mesh, (placement.params, placement.frozen))
 
 
 def _norm(tree: Any) -> jax.Array:
@@ -218,7 +232,7 @@ class _StepOnMesh:
     """Acts as the jitted function. Under `jit` an array's sharding cannot be seen, so it is read before."""
 
     jitted: Any
-    mesh: Mesh
+    mesh: Mesh | None
     rules: sharding.Rules | None
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
@@ -237,9 +251,12 @@ class _StepOnMesh:
         return getattr(super().__getattribute__("jitted"), name)
 
     def _shardings(self, state: TrainState) -> tuple:
-        found = sharding.leaf_shardings(state, self.mesh, self.rules)
-        could_split = any(self.mesh.shape.get(axis, 1) > 1 for axis in ("fsdp", "tensor"))
-        if could_split and self.rules is None and all(own.is_fully_replicated for own in found):
-            message = "the state lies whole on every device and stays so; pass rules=SHARDING_RULES to split it"
+        mesh = self.mesh or sharding.mesh_in_use(state.params)
+        if mesh is None:
+            return ()
+        found = sharding.leaf_shardings(state, mesh, self.rules)
+        could_split = any(mesh.shape.get(axis, 1) > 1 for axis in ("fsdp", "tensor"))
+        if could_split and self.rules is None and all(one.is_fully_replicated for one in found):
+            message = "the state is replicated and stays so; pass the mesh and rules=SHARDING_RULES to split it"
             warnings.warn(message, stacklevel=3)
         return found
