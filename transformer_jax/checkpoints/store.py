@@ -20,6 +20,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.ops.scanned_weights import stack_layers_like, unstack_layers
 from transformer_jax.runtime import hosts
+from transformer_jax.runtime.axis_types import with_devices
 
 Tree = TypeVar("Tree")
 
@@ -56,7 +57,7 @@ def restore_state(directory: PathLike, like: Tree, step: int | None = None) -> T
     `like` may hold `jax.ShapeDtypeStruct`s, may lie on other devices than the saved tree did, and may have
     its layers scanned or unrolled, whichever that tree had. A damaged checkpoint is refused.
     """
-    return Checkpoint(directory, step).read_trees({"state": {"tree": like}})["state"]["tree"]
+    return Checkpoint(directory, step).read_trees({"state": {"tree": with_devices(like)}})["state"]["tree"]
 
 
 def saved_steps(directory: PathLike) -> list[int]:

@@ -24,12 +24,14 @@ from transformer_jax.inference.requests import banned_ids
 from transformer_jax.inference.text_checks import check_input, check_output, check_special_tokens_to_keep
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
+from transformer_jax.runtime.axis_types import no_context_mesh, on_auto_mesh
 
 MAX_LENGTH = 50
 _BATCH_SIZE = 32
 _FOR_TRANSLATION = {"max_source_tokens": "a prompt is never cut", "summarizes": "there is no source"}
 
 
+@no_context_mesh()
 def generate(
     model: LanguageModel,
     variables: dict,
@@ -82,6 +84,7 @@ class Generator:
             warnings.warn("the tokenizer's source prefix has no effect; put it in each prompt", stacklevel=3)
         if options.mbr:
             raise InputError("mbr compares texts, so it needs a Translator")
+        variables = on_auto_mesh(variables)
         require_cached_decoding(model, variables)
         decoding = DecodingWeights(model, variables)
         self._model, weights = decoding.model, (decoding.variables,)

@@ -43,6 +43,7 @@ from transformer_jax.inference.text_checks import (
 from transformer_jax.inference.translation import Translation
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
+from transformer_jax.runtime.axis_types import no_context_mesh, on_auto_mesh
 from transformer_jax.runtime.precision import Precision, with_precision
 
 
@@ -59,6 +60,7 @@ class Translator:
     _steady = False
     _is_warm = False
 
+    @no_context_mesh()
     def __init__(
         self,
         model: Transformer,
@@ -75,11 +77,13 @@ class Translator:
             raise InputError("the model has no tokenizer, so it cannot take text; save it with one")
         check_tokenizer(model, tokenizer)
         self.tokenizer, self.options = tokenizer, options or defaults_of(tokenizer)
+        variables = on_auto_mesh(variables)
         require_cached_decoding(model, variables)
         self._members: tuple[DecodingWeights, ...] = (DecodingWeights(model, variables),)
         self._banned = banned_ids(tokenizer, model.config.tgt_vocab_size)
 
     @classmethod
+    @no_context_mesh()
     def load(
         cls,
         path: PathLike,
@@ -130,6 +134,7 @@ class Translator:
             raise InputError("search and translate give one output for each sentence; call n_best for more")
         return [translations[0] for translations in self.n_best(sentences, **{**options, "n_best": 1})]
 
+    @no_context_mesh()
     def n_best(
         self,
         sentences: Iterable[str],
@@ -202,6 +207,7 @@ class Translator:
             warnings.warn(message, stacklevel=2)
         return results
 
+    @no_context_mesh()
     def score(
         self,
         sources: Iterable[str],
@@ -228,6 +234,7 @@ class Translator:
         scores = token_scores(self._program(DecodingOptions()), self._variables, source_ids, starts, target_ids)
         return [Translation(text, ids, sum(own), own) for text, ids, own in zip(texts, target_ids, scores, strict=True)]
 
+    @no_context_mesh()
     def warm_up(self, *, batch_size: int | None = None, alignments: bool = False, **options: Any) -> None:
         """Compiles all that calls with these options can need, so that none of them compiles; a glossary still does.
 

@@ -24,6 +24,7 @@ from transformer_jax.files import PathLike
 from transformer_jax.model.variants.lora import add_lora, combine, freeze
 from transformer_jax.ops.scanned_weights import stack_layers, stack_layers_like, unstack_layers
 from transformer_jax.runtime import sharding
+from transformer_jax.runtime.axis_types import context_mesh
 from transformer_jax.runtime.mesh import mesh_over
 from transformer_jax.runtime.precision import with_fields
 from transformer_jax.tasks.task import Report
@@ -192,7 +193,7 @@ def restore_run(
     Args:
         path: A run, or its checkpoints.
         step: A checkpoint to take in place of the last. `variables` are then that step's too.
-        mesh: The devices to split the state over, whichever the run had. Unset, one.
+        mesh: The devices to split the state over, whichever the run had. Unset, those of `jax.set_mesh`, or one.
         rules: How to split it, as in `shardings`.
     """
     if rules is not None and mesh is None:
@@ -203,7 +204,8 @@ def restore_run(
     if config.training.schedule == "linear" and checkpoint.step >= config.training.max_steps:
         warnings.warn("the run's linear schedule has ended, so its optimizer's rate is 0 from here on", stacklevel=2)
     optimizer = make_optimizer(config.training, bundle.model.config.d_model)
-    mesh, rules = mesh or mesh_over(jax.local_devices()[:1]), sharding.SHARDING_RULES if rules is None else rules
+    mesh = mesh or context_mesh() or mesh_over(jax.local_devices()[:1])
+    rules = sharding.SHARDING_RULES if rules is None else rules
     maker = StateMaker(bundle.model, config.training, config.seed, optimizer, mesh, rules, checkpoint.has("loss_scale"))
     state, best = restore(checkpoint, maker.abstract())
     return make_run(bundle, maker, state, best if step is None else None, Progress(**record["progress"]), None)

@@ -24,6 +24,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.runtime import hosts, memory
+from transformer_jax.runtime.axis_types import no_context_mesh
 from transformer_jax.runtime.compiling import CompiledStep, no_cache_across_gpu_processes
 from transformer_jax.runtime.devices import peak_flops
 from transformer_jax.runtime.mesh import make_mesh
@@ -44,6 +45,7 @@ _MOST_SKIPS_IN_A_ROW = 10
 _MODEL_IS_BEHIND = "model_is_behind"  # In the record of a step whose model could not be written.
 
 
+@no_context_mesh()
 def train(
     config: Mapping[str, Any] | PathLike,
     *,
