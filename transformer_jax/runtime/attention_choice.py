@@ -69,9 +69,9 @@ def _obstacle(backend: Backend, model: Transformer, mesh: Mesh, device: Any) -> 
     own = {
         "cudnn": {
             "needs an NVIDIA GPU from Ampere on": is_ampere_or_later(device),
-            "needs bfloat16": model.dtype == jnp.bfloat16,
+            "needs bfloat16 or float16": model.dtype in (jnp.bfloat16, jnp.float16),
             "needs a head width that is a multiple of 8, up to 128": config.head_width in range(8, 129, 8),
-            "would round the relative bias to bfloat16": config.positions != "relative",
+            "would round the relative bias to 16 bits": config.positions != "relative",
         },
         "splash": {
             "needs a TPU": device.platform == "tpu",
