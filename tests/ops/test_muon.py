@@ -1,3 +1,5 @@
+import re
+
 import jax
 import pytest
 
@@ -7,8 +9,9 @@ from tests.models import random_vectors
 from transformer_jax.ops.muon import scale_by_muon
 from transformer_jax.runtime.mesh import traced_on
 
-# Seven matrices of one shape, some of them scanned or experts; and one that has no like.
-GRADS = [random_vectors(7, 32, 48), random_vectors(8, 4, seed=1)]
+# Seven kernels of one shape, a stack of experts, and a kernel that has no like.
+SHAPES = [*[(32, 48)] * 7, (3, 16, 8), (8, 4)]
+GRADS = [{"query": {"kernel": random_vectors(*shape, seed=seed)}} for seed, shape in enumerate(SHAPES)]
 
 
 def compiled_update(mesh):
@@ -22,9 +25,15 @@ def compiled_update(mesh):
 
 
 @pytest.mark.parametrize("axes", [{"data": 8}, {"data": 2, "fsdp": 2, "tensor": 2}], ids=str)
-def test_each_device_orthogonalises_its_share_of_the_matrices(axes, use_devices):
+def test_each_device_does_its_share_of_the_orthogonalisation(axes, use_devices):
     alone = compiled_update(tj.make_mesh())
     use_devices(8)
     split = compiled_update(tj.make_mesh(**axes))
     assert split.cost_analysis()["flops"] < alone.cost_analysis()["flops"] / 5
     assert_trees_close(split(GRADS), alone(GRADS))
+
+
+def test_data_parallel_replicas_exchange_only_each_stack_of_results(use_devices):
+    use_devices(8)
+    text = compiled_update(tj.make_mesh()).as_text()
+    assert re.findall(r" (all-[\w-]+|collective-permute)\(", text) == ["all-gather"] * 2

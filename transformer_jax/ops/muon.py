@@ -1,7 +1,7 @@
 """Muon (Jordan et al., 2024): momentum, then the nearest orthogonal matrix.
 
 It gives what `optax.contrib.muon(consistent_rms=0.2)` does, but kernels of one shape are stacked, so a
-model's many small matmuls become a few large ones. On a mesh, each device takes a part of each stack.
+model's many small matmuls become a few large ones. On a mesh, the devices share that work.
 """
 
 import collections
@@ -14,13 +14,13 @@ import optax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from transformer_jax.ops.mesh_axes import device_count
+from transformer_jax.ops.mesh_axes import batch_axes
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAM_RMS = 0.2  # Updates get the size of Adam's, so that one learning rate serves both.
-_MOST_DEVICES_PER_MATRIX = 4  # A stack is padded to the number of devices, and the padding is gathered too.
+_MOST_REPLICAS_PER_MATRIX = 4  # A stack is padded to the number of replicas, and the padding is gathered too.
 
 
 def scale_by_muon() -> optax.GradientTransformation:
@@ -51,16 +51,19 @@ def _orthogonalize_by_shape(kernels: list[Array]) -> list[Array]:
 
 
 def _orthogonalize_across_devices(stack: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack rows columns"]:
-    """Each device takes whole matrices, so the iteration needs no collectives."""
-    count, axes = math.prod(stack.shape[:-2]), jax.sharding.get_abstract_mesh().auto_axes
-    while device_count(axes) > _MOST_DEVICES_PER_MATRIX * count:
-        axes = axes[1:]  # The first axes have the slowest links.
-    if device_count(axes) == 1:
+    """Data-parallel replicas divide the matrices among them. Over `fsdp` and `tensor`, XLA splits each matmul."""
+    mesh, count = jax.sharding.get_abstract_mesh(), math.prod(stack.shape[:-2])
+    axis = next((axis for axis in batch_axes(mesh) if axis != "fsdp" and axis in mesh.auto_axes), None)
+    if axis is None or not 1 < mesh.shape[axis] <= _MOST_REPLICAS_PER_MATRIX * count:
         return _orthogonalize(stack)
-    matrices = jnp.pad(stack.reshape(count, *stack.shape[-2:]), [(0, -count % device_count(axes)), (0, 0), (0, 0)])
-    split = PartitionSpec(axes)
-    results = jax.shard_map(_orthogonalize, in_specs=split, out_specs=split, axis_names=set(axes))(matrices)
-    return results[:count].reshape(stack.shape)
+
+    def split_over(axis: str | None, matrices: Array) -> Array:
+        return jax.lax.with_sharding_constraint(matrices, PartitionSpec(axis, *[PartitionSpec.UNCONSTRAINED] * 2))
+
+    # Without the constraints on either side, XLA would spread the split to the single kernels, and move each alone.
+    matrices = split_over(None, stack.reshape(count, *stack.shape[-2:]))
+    shares = split_over(axis, jnp.pad(matrices, [(0, -count % mesh.shape[axis]), (0, 0), (0, 0)]))
+    return split_over(None, split_over(axis, _orthogonalize(shares)))[:count].reshape(stack.shape)
 
 
 def _orthogonalize(x: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack rows columns"]:
