@@ -32,7 +32,7 @@ validation:
 
 # The paper scores the mean of the last 5 checkpoints, 10 minutes apart: `average runs/base runs/base-mean`.
 checkpoint:
-  every_steps: 1500
+  every_minutes: 10
   keep: 5
 
 decoding:

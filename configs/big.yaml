@@ -32,7 +32,7 @@ validation:
 
 # The paper scores the mean of the last 20 checkpoints, 10 minutes apart: `average runs/big runs/big-mean`.
 checkpoint:
-  every_steps: 600
+  every_minutes: 10
   keep: 20
 
 decoding:

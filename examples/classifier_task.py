@@ -46,7 +46,8 @@ class Order(tj.Task):
 
 if __name__ == "__main__":
     sizes = {"src_vocab_size": 8, "d_model": 32, "d_ff": 64, "num_heads": 4, "num_encoder_layers": 1}
-    config = {"output_dir": "runs/order", "task": "order", "model": sizes, "validation": {"metric": "accuracy"}}
+    validation = {"metric": "accuracy", "mode": "max"}
+    config = {"output_dir": "runs/order", "task": "order", "model": sizes, "validation": validation}
     for steps in (100, 400):  # The second call resumes.
         run = tj.train(config | {"training": {"max_steps": steps, "warmup_steps": 50, "learning_rate": 0.005}})
     print(run)

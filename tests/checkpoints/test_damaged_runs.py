@@ -10,7 +10,7 @@ import transformer_jax as tj
 from tests import damage
 from tests.commands import assert_trees_equal, finish, losses, records, saved_state, start
 from transformer_jax.checkpoints import model_folder
-from transformer_jax.checkpoints.store import saved_steps
+from transformer_jax.checkpoints.steps import saved_steps
 from transformer_jax.training.callbacks import RecordFiles
 
 RELEASED = Path(__file__).parents[1] / "released/format-1"
@@ -48,7 +48,7 @@ def test_a_run_sets_damaged_steps_aside_and_ends_as_if_nothing_had_happened(run,
     assert [damage.contents(steps / f"damaged-{name}") for name in "46"] == damaged
 
 
-@pytest.mark.parametrize("harm", [damage.cut, lambda path: path.write_text(path.read_text().replace("init_", "x"))])
+@pytest.mark.parametrize("harm", [damage.cut, lambda path: path.write_text(path.read_text().replace("item_", "x"))])
 def test_damage_to_an_older_step_blocks_nothing(run, tiny_config, command, harm):
     harm(run / "checkpoints/4/_CHECKPOINT_METADATA")
     assert "Resuming from step 6" in command("train", tiny_config, OFTEN, "training.max_steps=8").ok().err
@@ -136,7 +136,7 @@ def test_records_survive_the_damage_around_them(tmp_path, monkeypatch):
     lines = [json.dumps({"step": step, "loss": 1.0}).encode() + b"\n" for step in range(1, 6)]
     pieces = [lines[0], lines[1][:9], bytes(99), lines[2], b"\xff}\n[]\n{}\n", lines[3], lines[4], b'{"step": 2']
     (tmp_path / "metrics.jsonl").write_bytes(b"".join(pieces))
-    RecordFiles(tmp_path, step=4).close()
+    RecordFiles(tmp_path, step=4)
     assert (tmp_path / "metrics.jsonl").read_bytes() == lines[0] + lines[2] + lines[3]
 
 

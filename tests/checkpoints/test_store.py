@@ -64,6 +64,3 @@ def test_a_step_is_overwritten_only_by_a_whole_one(tmp_path):
     tj.save_state(tmp_path, 1, {"w": jnp.zeros(2)}, overwrite=True)
     assert tj.restore_state(tmp_path, like={"w": jnp.ones(2)})["w"].tolist() == [0, 0]
     assert [path.name for path in tmp_path.iterdir()] == ["1"]
-    (tmp_path / "1").rename(tmp_path / "replaced-1")
-    with pytest.raises(tj.InputError, match="rename replaced-1"):
-        tj.restore_state(tmp_path, like={"w": jnp.ones(2)})

@@ -69,8 +69,9 @@ def fit(tmp_path):
 @pytest.mark.parametrize("devices", [1, 4])
 def test_an_own_task_and_optimiser_follow_gradient_descent_in_numpy(fit, tmp_path, use_devices, devices):
     use_devices(devices)
-    fit({"training.max_steps": 3, "validation.metric": "error", "validation.every_steps": 2})
-    run = fit({"validation.metric": "error", "validation.every_steps": 2})
+    validation = {"validation": {"metric": "error", "mode": "min", "every_steps": 2}}
+    fit(validation | {"training.max_steps": 3})
+    run = fit(validation)
     slope, expected = np.zeros(3), []
     for number in range(6):
         x, y, _ = points(number, 8 + 4 * (number % 2)).values()
@@ -101,12 +102,22 @@ def test_an_own_task_and_optimiser_follow_gradient_descent_in_numpy(fit, tmp_pat
         ("training.remat", True, "training.remat needs a field"),
         ("training.precision", "bfloat16", "dtype field"),
         ("validation.metric", "bleu", "one of error, first_slope, loss"),
+        ("validation.metric", "error", "set validation.mode to min or max"),
+        ("validation.mode", "max", "would keep the worst loss"),
     ],
 )
 def test_a_name_or_a_key_that_cannot_act_is_refused_before_the_first_step(fit, tmp_path, key, value, words):
     with pytest.raises(tj.InputError, match=words):
         fit({key: value})
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_that_changes_its_mode_chooses_its_best_weights_anew(fit, tmp_path):
+    settings = {"validation.metric": "error", "validation.every_steps": 1}
+    worst = fit(settings | {"validation.mode": "max", "training.max_steps": 3}).scores["valid_error"]
+    best = fit(settings | {"validation.mode": "min"}).scores["valid_error"]
+    errors = [record["valid_error"] for record in records(tmp_path / "run", "valid_error")]
+    assert (worst, best) == (max(errors[:3]), min(errors[3:]))
 
 
 def test_a_name_is_taken_only_by_its_own_definition():

@@ -33,7 +33,7 @@ OF_THE_LOOP = {
     "training.max_steps",
     "training.micro_batch_tokens", "validation.every_steps", "validation.metric", "validation.patience",
     "validation.tokenize", "validation.batch_size", "validation.precision", "checkpoint.every_steps",
-    "checkpoint.keep", "checkpoint.dir",
+    "checkpoint.keep", "checkpoint.dir", "checkpoint.every_minutes", "checkpoint.keep_best", "validation.mode",
 }  # fmt: skip
 # Other keys get the next value of their type. A name that nothing has must be refused.
 VALUES = {

@@ -1,37 +1,36 @@
 """What a training run's checkpoint holds, and how to get a model out of it.
 
-Its parts are the trees `params`, `opt_state` and, where the run has them, `average`, `frozen` and
-`best`; and the JSON record `run`, with the config, the tokenizer and the run's progress.
+Its parts are the trees `params`, `opt_state` and, where the run has them, `average`, `frozen`, `best`
+and `loss_scale`; and the JSON record `run`, with the config, the tokenizer and the run's progress.
 """
 
 import base64
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from etils import epath
 from flax.traverse_util import flatten_dict
 
+from transformer_jax.checkpoints.damage import is_damage
 from transformer_jax.checkpoints.description import FORMAT_VERSION, Bundle, check_version, describe, rebuild
+from transformer_jax.checkpoints.migrate import upgrade_run_record
 from transformer_jax.checkpoints.model_folder import CONFIG, WEIGHTS, with_weights
-from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint, saved_steps
+from transformer_jax.checkpoints.run_layout import RECORD, RUN_MARKER
+from transformer_jax.checkpoints.steps import saved_steps
+from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint
 from transformer_jax.checkpoints.tensor_files import MEND, read_json
 from transformer_jax.errors import InputError
-from transformer_jax.files import PathLike
+from transformer_jax.files import PathLike, as_path
 from transformer_jax.model.variants.lora import combine
 from transformer_jax.runtime import hosts
 
 Result = TypeVar("Result")
 
-RECORD = "run"
-RUN_MARKER = "run.json"
-
 
 def checkpoints_of(path: PathLike) -> str:
     """Where the checkpoints are, given a run folder or that place itself."""
-    folder = epath.Path(os.fspath(path))
+    folder = as_path(path)
     marker = read_marker(folder)
     if marker and marker.get("checkpoints"):
         return marker["checkpoints"]
@@ -46,8 +45,10 @@ def read_marker(folder: Any) -> dict | None:
     """None if it is missing or damaged. It refuses a stranger's, and a newer format."""
     try:
         marker = read_json(folder / RUN_MARKER) if (folder / RUN_MARKER).exists() else None
-    except InputError:
-        return None
+    except InputError as error:
+        if is_damage(error):
+            return None
+        raise
     if marker is not None:
         check_version(marker, str(folder / RUN_MARKER))
     return marker
@@ -89,14 +90,19 @@ def new_record(bundle: Bundle, **entries: Any) -> dict:
     }
 
 
-def read_record(checkpoint: Checkpoint) -> dict:
+def require_record(checkpoint: Checkpoint) -> None:
     if not checkpoint.has(RECORD):
         raise InputError(
-            f"{checkpoint.path} is not a training run's checkpoint; restore_state reads those of save_state"
+            f"{checkpoint.path} is not a training run's checkpoint; restore_state reads those of save_state, "
+            "and a run needs a checkpoint.dir of its own"
         )
+
+
+def read_record(checkpoint: Checkpoint) -> dict:
+    require_record(checkpoint)
     record = checkpoint.read_json(RECORD)
     check_version(record, str(checkpoint.path))
-    return record
+    return upgrade_run_record(record)
 
 
 def bundle_of(record: dict, origin: str) -> Bundle:
@@ -106,7 +112,7 @@ def bundle_of(record: dict, origin: str) -> Bundle:
 
 def read_model(path: PathLike, step: int | None = None) -> Bundle:
     """The weights at `step`, averaged if that was on; with no step, the run's model. As NumPy arrays."""
-    if (epath.Path(os.fspath(path)) / WEIGHTS).exists() and not saved_steps(checkpoints_of(path)):
+    if (as_path(path) / WEIGHTS).exists() and not saved_steps(checkpoints_of(path)):
         raise InputError(f"{path} has weights but no {CONFIG}; {MEND}")
     checkpoint = Checkpoint(checkpoints_of(path), step)
     record = read_record(checkpoint)

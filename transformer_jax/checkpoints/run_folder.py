@@ -4,43 +4,48 @@ import contextlib
 import itertools
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import filelock
 import yaml
 from etils import epath
 
-from transformer_jax.checkpoints import model_folder
+from transformer_jax.checkpoints import model_folder, steps
+from transformer_jax.checkpoints.damage import is_damage
 from transformer_jax.checkpoints.description import FORMAT_VERSION, Bundle
-from transformer_jax.checkpoints.run_checkpoints import RUN_MARKER, read_marker
-from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint, saved_steps
+from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, read_marker, require_record
+from transformer_jax.checkpoints.run_layout import MODEL, RUN_MARKER
+from transformer_jax.checkpoints.steps import saved_steps
+from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint
 from transformer_jax.checkpoints.tensor_files import MEND
 from transformer_jax.data.tokenizers.learned import FILE_NAME
 from transformer_jax.errors import InputError
-from transformer_jax.files import write_whole
+from transformer_jax.files import as_path, is_remote, write_whole
 from transformer_jax.progress import log
 from transformer_jax.runtime import hosts
 
-MODEL, METRICS = "model", "metrics.jsonl"
+METRICS = "metrics.jsonl"
 _CONFIG = "config.yaml"
 
 
 @contextlib.contextmanager
 def claimed(folder: Path, checkpoint_dir: str) -> Iterator[None]:
-    if not hosts.is_leader():
-        yield
-        return
-    require_usable(folder, checkpoint_dir)
+    """With several hosts, all must call it."""
+    steps.require_supported(checkpoint_dir)
     with contextlib.ExitStack() as locks:
-        is_new = not folder.exists()
-        locks.enter_context(_lock(folder / ".lock", folder))
-        if is_new:
-            locks.callback(_remove_if_unused, folder)
-        if "://" not in checkpoint_dir:
-            store = Path(checkpoint_dir).expanduser().resolve()
-            locks.enter_context(_lock(store.with_name(f".{store.name}.lock"), store))
+
+        def claim() -> None:
+            require_usable(folder, checkpoint_dir)
+            is_new = not folder.exists()
+            locks.enter_context(_lock(folder / ".lock", folder))
+            if is_new:
+                locks.callback(_remove_if_unused, folder)
+            if not is_remote(checkpoint_dir):
+                store = Path(checkpoint_dir).expanduser().resolve()
+                locks.enter_context(_lock(store.with_name(f".{store.name}.lock"), store))
+
+        hosts.on_the_leader(claim)
         yield
 
 
@@ -84,26 +89,52 @@ def refuse_to_replace_a_model(folder: Path, checkpoint_dir: str) -> None:
         )
 
 
-def write_setup(folder: Path, settings: dict, bundle: Bundle) -> None:
-    """Writes what does not change during a run: the resolved config and the tokenizer."""
-    if not hosts.is_leader():
-        return
-    files = bundle.tokenizer.files() if bundle.tokenizer else {}
+def refuse_another_runs_checkpoints(folder: Path, checkpoint_dir: str, owner: str) -> None:
+    """`owner` is the folder of the run that saved them. A run that has been moved is no longer there."""
+    first = Path(owner).expanduser()
+
+    def refuse() -> None:
+        is_another = first.is_dir() and not (folder.exists() and first.samefile(folder))
+        if is_another and _resolved(checkpoints_of(first)) == _resolved(checkpoint_dir):
+            raise InputError(
+                f"{checkpoint_dir} holds the checkpoints of the run {first}; resume that run in its own folder, "
+                f"or give {folder} its own checkpoint.dir (a copy of that one, to continue from there)"
+            )
+
+    hosts.on_the_leader(refuse)
+
+
+def _resolved(path: str) -> str:
+    return str(as_path(path) if is_remote(path) else Path(path).expanduser().resolve())
+
+
+def refuse_taken_step_numbers(checkpoint_dir: str, step: int, max_steps: int) -> None:
+    """A signal can make the run save at any step."""
+    root = steps.absolute(checkpoint_dir)
+    if taken := [number for number in steps.foreign_numbers(root, steps.RUN_PARTS) if step < number <= max_steps]:
+        raise InputError(
+            f"{root / str(taken[0])} is not a checkpoint, and has the name of one; move it, or set checkpoint.dir"
+        )
+
+
+def write_setup(folder: Path, settings: dict, files: Mapping[str, bytes]) -> None:
+    """Writes what does not change during a run: the resolved config, and `files` such as the tokenizer's."""
     if not ((folder / RUN_MARKER).exists() or saved_steps(folder / "checkpoints")):
         _refuse_to_replace(folder, (name for name in files if not _holds(folder / name, files[name])))
     marker = {"format_version": FORMAT_VERSION, "checkpoints": settings["checkpoint"]["dir"]}
     write_whole(folder / RUN_MARKER, json.dumps(marker).encode())
     write_whole(folder / _CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
     for name, content in files.items():
+        if "/" in name and (folder / name).parent.is_symlink():  # It may point at any folder.
+            (folder / name).parent.unlink()
         write_whole(folder / name, content)
 
 
-def has_whole_setup(folder: Path, bundle: Bundle) -> bool:
-    files = bundle.tokenizer.files() if bundle.tokenizer else {}
+def has_whole_setup(folder: Path, files: Mapping[str, bytes]) -> bool:
     try:
         has_config = isinstance(yaml.safe_load((folder / _CONFIG).read_bytes()), dict)
         return has_config and bool(read_marker(folder)) and all(_holds(folder / name, files[name]) for name in files)
-    except (OSError, yaml.YAMLError):
+    except (FileNotFoundError, yaml.YAMLError):
         return False
 
 
@@ -117,48 +148,52 @@ def has_model_files(folder: Path) -> bool:
 
 def save_model(folder: Path, bundle: Bundle) -> None:
     """With several hosts, all must call it, and all fail if the first does."""
-    with _together():
-        if hosts.is_leader() and not model_folder.is_replaceable(folder / MODEL):
-            _set_aside(folder / MODEL, f"{folder / MODEL} is not a whole model folder")
-    with _together():
+    if not hosts.on_the_leader(lambda: model_folder.is_replaceable(folder / MODEL)):
+        set_aside_a_damaged_model(folder)
+    failure = None
+    try:
         model_folder.save(folder / MODEL, *bundle)
+    except (InputError, OSError) as error:
+        failure = error
+    if reason := hosts.any_reason(str(failure) if failure else None):
+        raise OSError(f"cannot write {folder / MODEL}: {reason}") from failure
 
 
 def set_aside_a_damaged_model(folder: Path) -> None:
-    with _together():
+    def set_aside() -> None:
         try:
-            if hosts.is_leader() and (folder / MODEL).exists():
+            if (folder / MODEL).exists():
                 model_folder.read_model_folder(folder / MODEL)
         except InputError as error:
-            _set_aside(folder / MODEL, str(error).removesuffix(f"; {MEND}"))
+            if not is_damage(error):
+                raise OSError(str(error)) from error
+            _set_aside(steps.absolute(folder / MODEL), str(error).removesuffix(f"; {MEND}"))
+
+    hosts.on_the_leader(set_aside)
 
 
 def set_aside_steps(checkpoint_dir: str, faults: dict[int, str]) -> None:
-    """Those with `faults`, and those that cannot be opened: all would block saves. Every host must call it."""
-    for step in sorted(set(saved_steps(checkpoint_dir)) - faults.keys()):
+    """Those with `faults`, and those that cannot be opened. Every host must call it.
+
+    It refuses checkpoints that no run wrote, which would be deleted as they grow old.
+    """
+    root, faults = steps.absolute(checkpoint_dir), dict(faults)
+    for step in sorted(set(saved_steps(root)) - faults.keys()):
         try:
-            Checkpoint(checkpoint_dir, step)
+            require_record(Checkpoint(root, step))
         except DamagedCheckpoint as error:
-            faults = faults | {step: error.fault}
-    with _together():
-        for step, fault in faults.items() if hosts.is_leader() else ():
-            _set_aside(epath.Path(checkpoint_dir).expanduser() / str(step), fault)
+            faults[step] = error.fault
+
+    def set_aside() -> None:
+        for step, fault in faults.items():
+            steps.settle(root, step, steps.RUN_PARTS)
+            _set_aside(root / str(step), fault)
+
+    hosts.on_the_leader(set_aside)
 
 
-def _set_aside(path: Any, fault: str) -> None:
+def _set_aside(path: epath.Path, fault: str) -> None:
     names = (f"damaged-{path.name}" + f"-{number}" * (number > 1) for number in itertools.count(1))
     place = next(path.parent / name for name in names if not (path.parent / name).exists())
-    path.rename(place)
+    steps.move(path, place)
     log.warning("%s; it is set aside as %s", fault, place)
-
-
-@contextlib.contextmanager
-def _together() -> Iterator[None]:
-    """Every host waits for the others at its end, and fails if one could not write."""
-    failure = None
-    try:
-        yield
-    except OSError as error:
-        failure = error
-    if reason := hosts.any_reason(str(failure) if failure else None):
-        raise failure or OSError(f"cannot write to the run: {reason}")

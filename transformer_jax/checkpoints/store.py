@@ -1,21 +1,21 @@
-"""Numbered checkpoints in a folder, local or remote. This is the only module that talks to Orbax."""
+"""Reading and writing numbered checkpoints with Orbax, on a disk or in a bucket."""
 
+import concurrent.futures
 import contextlib
 import json
-import os
-import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
 from etils import epath
-from orbax.checkpoint import step as step_folders
 from orbax.checkpoint import v1 as ocp
 
+from transformer_jax.checkpoints import steps
 from transformer_jax.checkpoints.checksums import Checksums, checksums, dtype_of, first_difference, is_key, path_name
+from transformer_jax.checkpoints.damage import is_damage, one_line
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path
+from transformer_jax.checkpoints.steps import METADATA, RUN_PARTS, saved_steps
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.ops.scanned_weights import stack_layers_like, unstack_layers
@@ -23,11 +23,6 @@ from transformer_jax.runtime import hosts
 from transformer_jax.runtime.axis_types import with_devices
 
 Tree = TypeVar("Tree")
-
-_METADATA = "_CHECKPOINT_METADATA"  # Orbax's JSON, which names the parts and holds our checksums.
-_NOT_THE_FILES_FAULT = re.compile(
-    "RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|Too many open files"
-)
 
 
 class DamagedCheckpoint(InputError):
@@ -40,15 +35,20 @@ class DamagedCheckpoint(InputError):
 
 def save_state(directory: PathLike, step: int, state: Any, *, overwrite: bool = False) -> None:
     """Writes any tree of arrays as checkpoint `step`, whole or not at all. With several hosts, all must call it."""
-    folder = _absolute(directory) / str(int(step))
-    if int(step) < 0:
+    root, step = steps.absolute(directory), int(step)
+    if step < 0:
         raise InputError(f"step must not be negative, but is {step}")
-    if folder.exists() and not overwrite:
-        raise InputError(f"{directory} already has step {step}; pass overwrite=True to replace it")
+    steps.require_supported(directory)
+    if hosts.leader_says(bool(steps.folder_of(root, step))):
+        if not overwrite:
+            raise InputError(f"{directory} already has step {step}; pass overwrite=True to replace it")
+        with contextlib.suppress(DamagedCheckpoint):
+            if not Checkpoint(root, step).has("state"):
+                raise InputError(f"save_state did not write step {step} of {directory}; choose another folder")
     # Orbax refuses NumPy's scalars, and cannot read Python's truth values back.
     state = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic | bool) else leaf, state)
-    parts = {"state": {"tree": unstack_layers(state)}}
-    _write(folder, parts, _custom_metadata(parts))
+    _start_saving(root, step, {"state": {"tree": state}}).result()
+    hosts.on_the_leader(lambda: steps.settle_all(root, ["state"], only_overwrites=True))
 
 
 def restore_state(directory: PathLike, like: Tree, step: int | None = None) -> Tree:
@@ -60,48 +60,38 @@ def restore_state(directory: PathLike, like: Tree, step: int | None = None) -> T
     return Checkpoint(directory, step).read_trees({"state": {"tree": with_devices(like)}})["state"]["tree"]
 
 
-def saved_steps(directory: PathLike) -> list[int]:
-    """The steps whose saving was completed, in rising order."""
-    folder = _absolute(directory)
-    if not folder.is_dir():
-        return []
-    # The same call of Orbax's v1 also reads each step's metadata, and fails for all if that of one is damaged.
-    return sorted(found.step for found in step_folders.standard_name_format().find_all(folder))
-
-
 class Checkpoint:
     """One saved step, for reading. It consists of named parts: trees of arrays, or JSON.
 
-    What is read is compared with its checksums, unless release 1 saved it without any. With several hosts, all must
+    What is read is compared with its checksums, unless version 0.1.0 saved it without any. With several hosts, all must
     make the same calls, and all fail if one does.
     """
 
     def __init__(self, directory: PathLike, step: int | None = None) -> None:
-        steps = saved_steps(directory)
-        if not steps:
-            left = next(_absolute(directory).glob("replaced-*"), None) if _absolute(directory).is_dir() else None
-            hint = f"; an overwrite was cut short, so rename {left.name} to its number" if left else ""
-            raise InputError(f"{directory} holds no checkpoint{hint}")
-        if step is not None and step not in steps:
-            raise InputError(f"{directory} has no step {step}; it has {', '.join(map(str, steps))}")
-        self.step = steps[-1] if step is None else int(step)
-        self.path = _absolute(directory) / str(self.step)
-        self._step_before = max((other for other in steps if other < self.step), default=None)
+        steps.require_supported(directory)
+        root = steps.absolute(directory)
+        number = max(saved_steps(root), default=0) if step is None else int(step)
+        if not (path := steps.folder_of(root, number)):
+            if saved := ", ".join(map(str, saved_steps(root))):
+                raise InputError(f"{directory} has no step {step}; it has {saved}")
+            raise InputError(f"{directory} holds no checkpoint")
+        self.step, self.path = number, path
         self._shapes: dict[str, Any] = {}
-        with self._reading(_METADATA):
-            ocp.path.step.standard_name_format().find_step(self.path.parent, self.step)  # As a writer will.
-            metadata = json.loads((self.path / _METADATA).read_bytes())
-            self.parts, ours = sorted(metadata["item_handlers"]), metadata["custom_metadata"]
-            self.checksums: dict[str, Checksums] = dict(ours["checksums"]) if ours else {}
+        self.parts, self.checksums = self._read(METADATA, self._parts_and_checksums)
         if self.checksums and sorted(self.checksums) != self.parts:
             raise self._damaged("it lists other parts than were saved")
+
+    def _parts_and_checksums(self) -> tuple[list[str], dict[str, Checksums]]:
+        metadata = json.loads((self.path / METADATA).read_bytes())
+        parts, custom = sorted(metadata["item_handlers"] or ()), metadata.get("custom_metadata")
+        is_ours = custom and {"run", "state"} & set(parts)
+        return parts, dict(custom["checksums"]) if is_ours else {}
 
     def has(self, part: str) -> bool:
         return part in self.parts
 
     def read_json(self, part: str) -> Any:
-        with self._reading(part):
-            content = ocp.load_checkpointables(self.path, {part: None})[part]
+        content = self._read(part, lambda: ocp.load_checkpointables(self.path, {part: None})[part])
         self._verify(part, content)
         return content
 
@@ -109,8 +99,7 @@ class Checkpoint:
         if not self.has(part):
             raise InputError(f"{self.path} has no part {part}; it has {', '.join(self.parts)}")
         if part not in self._shapes:
-            with self._reading(part):
-                saved = ocp.metadata(self.path, part).metadata
+            saved = self._read(part, lambda: ocp.metadata(self.path, part).metadata)
             if self.checksums and shapes_by_path(saved).keys() != self.checksums[part].keys():
                 raise self._damaged(f"{part} lists other tensors than were saved")
             self._shapes[part] = jax.tree.map(
@@ -126,9 +115,8 @@ class Checkpoint:
                 lambda leaf: jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf, tree
             )
             check_tensors(shapes_by_path(self.shapes(part)), shapes_by_path(stored), str(self.path / part))
-        with self._reading(", ".join(like)):
-            targets = {part: self._in_saved_dtypes(part, tree) for part, tree in unrolled.items()}
-            trees = ocp.load_checkpointables(self.path, targets)
+        targets = self._read(METADATA, lambda: {part: self._in_saved_dtypes(part, unrolled[part]) for part in like})
+        trees = self._read(", ".join(like), lambda: ocp.load_checkpointables(self.path, targets))
         for part in targets:
             self._verify(part, trees[part])
         return stack_layers_like(like, jax.tree.map(_cast, unrolled, targets, trees))
@@ -156,101 +144,97 @@ class Checkpoint:
         if fault := hosts.any_reason(name and f"{part}/{name} differs from what was saved"):
             raise self._damaged(fault)
 
-    @contextlib.contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
+    def _read(self, what: str, read: Callable[[], Tree]) -> Tree:
+        """A second try follows a failure, because Orbax reports some passing ones as a missing file."""
         # Orbax's own barrier would wait for a host that has failed.
         context, failure = ocp.Context(), None
         context.multiprocessing.active_processes = {jax.process_index()}
         context.multiprocessing.primary_host = jax.process_index()
-        try:
-            with context:
-                yield
-        except Exception as error:  # Orbax and TensorStore report damage with many types, the base one too.
-            failure = error
-        if reason := hosts.any_reason(_first_line(failure) if failure else None):
-            if hosts.largest(
-                isinstance(failure, MemoryError | PermissionError) or bool(_NOT_THE_FILES_FAULT.search(reason))
-            ):
-                raise InputError(f"cannot read the checkpoint {self.path}: {reason}") from failure
+        for _ in range(2):
+            try:
+                with context:
+                    result, failure = read(), None
+                break
+            except Exception as error:  # Orbax and TensorStore raise many types, the base one too.
+                failure = error
+        if reason := hosts.any_reason(one_line(failure) if failure else None):
+            if hosts.largest(failure is not None and not is_damage(failure)):
+                raise InputError(f"cannot read the checkpoint {self.path}: {reason}; nothing was changed") from failure
             raise self._damaged(f"a file of {what} is missing, cut off or changed ({reason})") from failure
+        return result
 
     def _damaged(self, fault: str) -> DamagedCheckpoint:
-        before = self._step_before
+        before = max((step for step in saved_steps(self.path.parent) if step < self.step), default=None)
         mend = "; restore it from a copy" + ("" if before is None else f", or take step {before}")
         return DamagedCheckpoint(f"the checkpoint {self.path} is damaged: {fault}", mend)
 
 
 class CheckpointWriter:
-    """Saves in the background and keeps the last `keep` steps. A step counts only once it is whole."""
+    """Saves a run's steps in the background, and keeps the last `keep`. A step counts only once it is whole.
+
+    It deletes only the steps that were there when it was made, and those that it has saved.
+    """
 
     def __init__(self, directory: PathLike, keep: int) -> None:
-        self._directory = _absolute(directory)
-        policy = ocp.training.preservation_policies.LatestN(keep)
+        self._root, self._keep = steps.absolute(directory), keep
+        self._background = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
+        self._saving: concurrent.futures.Future | None = None
         with self._writing():
-            self._checkpointer = ocp.training.Checkpointer(
-                self._directory, context=_saving_context(), preservation_policy=policy, cleanup_tmp_directories=True
-            )
+            hosts.on_the_leader(lambda: steps.settle_all(self._root, RUN_PARTS))
+            self._steps = set(saved_steps(self._root))
 
-    def save(self, step: int, parts: dict[str, Any], overwrite: bool = False) -> None:
-        """Returns once the arrays are copied, so they may be donated at once."""
-        parts = unstack_layers(parts)
-        metadata = _custom_metadata(parts)
+    def save(self, step: int, parts: dict[str, Any], also_keep: Collection[int] = ()) -> None:
+        """Returns once the arrays are copied, so they may be donated at once. It replaces a `step` that exists."""
+        self.wait()
         with self._writing():
-            if overwrite:
-                self._checkpointer.wait()
-                _write(self._directory / str(step), parts, metadata)
-            else:
-                self._checkpointer.save_checkpointables_async(step, parts, force=True, custom_metadata=metadata)
+            response = _start_saving(self._root, step, parts)
+        saved = sorted(self._steps | {step})
+        self._steps = {*saved[-self._keep :], *(number for number in saved if number in also_keep)}
+        self._saving = self._background.submit(self._finish, response, step, set(saved) - self._steps)
+
+    def _finish(self, response: Any, step: int, outdated: set[int]) -> None:
+        response.result()
+        if hosts.is_leader():
+            steps.settle(self._root, step, RUN_PARTS)
+            for folder in filter(None, (steps.folder_of(self._root, number) for number in outdated)):
+                steps.remove(folder)
 
     def wait(self) -> None:
-        with self._writing():
-            self._checkpointer.wait()
+        saving, self._saving = self._saving, None
+        if saving:
+            with self._writing():
+                saving.result()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
-        # Closing waits for every process, and after a failure some may be gone.
+        self._background.shutdown(wait=False)
+        # A save waits for every process, and after a failure some may be gone.
         if failure is None or jax.process_count() == 1:
-            with self._writing():
-                self._checkpointer.close()
+            self.wait()
+        if failure is None:
+            hosts.largest(0)  # No host reads a step before the leader has put it in place.
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # A full disk comes as a ValueError, or as a group of them.
-            raise OSError(f"cannot write a checkpoint to {self._directory}: {_first_line(error)}") from error
+            raise OSError(f"cannot write a checkpoint to {self._root}: {one_line(error)}") from error
 
 
-def _write(folder: epath.Path, parts: dict[str, Any], metadata: dict) -> None:
-    """Orbax would delete a checkpoint before it writes the one that replaces it."""
-    new, old = (folder.parent / f"{age}-{folder.name}" for age in ("replacing", "replaced"))
-    replaces = hosts.leader_says(folder.exists())
-    with _saving_context():
-        ocp.save_checkpointables(new if replaces else folder, parts, overwrite=replaces, custom_metadata=metadata)
-    if replaces and hosts.is_leader():
-        old.rmtree(missing_ok=True)
-        folder.rename(old)
-        new.rename(folder)
-        old.rmtree()
-    hosts.largest(0)  # No host reads it before it is in place.
-
-
-def _absolute(directory: PathLike) -> epath.Path:
-    name = os.fspath(directory)
-    return epath.Path(name if "://" in name else Path(name).expanduser().absolute())
-
-
-def _custom_metadata(parts: dict[str, Any]) -> dict:
-    return {"checksums": {part: checksums(tree) for part, tree in parts.items()}}
-
-
-def _saving_context() -> Any:
-    """A GPU's replicas of an array can differ in their last bits, so only the one that is summed may be written."""
-    context = ocp.Context()
+def _start_saving(root: epath.Path, step: int, parts: dict[str, Any]) -> Any:
+    """Orbax's own overwrite would delete a checkpoint before it writes the one that replaces it."""
+    name = hosts.on_the_leader(lambda: steps.place_to_write(root, step, parts).name)
+    parts, context = unstack_layers(parts), ocp.Context()
+    # A GPU's replicas of an array can differ in their last bits, so only the one in the checksum may be written.
     context.array.saving.use_replica_parallel = False
-    return context
+    # JAX keeps the host copy that the checksums read. Orbax then writes that one, and makes no second.
+    context.array.saving.enable_pinned_host_transfer = False
+    metadata = {"checksums": {part: checksums(tree) for part, tree in parts.items()}}
+    with context:
+        return ocp.save_checkpointables_async(root / name, parts, custom_metadata=metadata)
 
 
 def _target(leaf: Any) -> Any:
@@ -268,9 +252,3 @@ def _cast(like: Any, target: Any, leaf: Any) -> Any:
     return (
         jax.device_put(leaf.astype(like.dtype), like.sharding) if hasattr(like, "sharding") else leaf.astype(like.dtype)
     )
-
-
-def _first_line(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return str(error).partition("\n")[0].partition(" [")[0][:300] or type(error).__name__

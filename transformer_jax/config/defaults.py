@@ -38,9 +38,8 @@ KEYS = (
     "training.clip_norm", "training.batch_tokens", "training.max_steps",
     "training.warmup_steps", "training.schedule", "decoding.length_penalty",
 )  # fmt: skip
-# These follow the device that a run starts on. Runs of release 1 that lack them had the values here.
-DEVICE_KEYS = {"training.micro_batch_tokens": None, "training.length_multiple": 4, "training.scan_layers": False}
-OLD_BATCHING = {"training.batching": "long_rows"}  # What a stored config means that lacks the key.
+# These follow the device that a run starts on.
+DEVICE_KEYS = ("training.micro_batch_tokens", "training.length_multiple", "training.scan_layers")
 # A scan copies all that each layer keeps, which slows every step. Up to this depth, compiling is the lesser cost.
 _MOST_UNROLLED_LAYERS = 24
 
@@ -104,8 +103,8 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus], decoder_only: bool
 
 def as_stored(config: RunConfig, stored: dict) -> RunConfig:
     """`config` for a run that resumes. It keeps the defaults that it started with, whichever release chose them."""
-    values = DEVICE_KEYS | OLD_BATCHING | flatten_dict(stored, sep=".")
-    kept = {key: values[key] for key in (*KEYS, *OLD_BATCHING, _SUMMARIZES) if key in values}
+    values = flatten_dict(stored, sep=".")
+    kept = {key: values[key] for key in (*KEYS, "training.batching", "validation.mode", _SUMMARIZES) if key in values}
     return _with_device_keys(completed(config, kept), values)
 
 

@@ -15,7 +15,7 @@ from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, newest_s
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.config.strict_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
 from transformer_jax.errors import InputError
-from transformer_jax.files import PathLike, read_bytes
+from transformer_jax.files import PathLike, is_remote, read_bytes
 
 DEMO = Path(__file__).with_name("demo.yaml")
 
@@ -47,8 +47,8 @@ def settings_of(config: Mapping | PathLike, overrides: Mapping[str, Any] | None 
         settings = _nested(config)
     elif isinstance(config, str | os.PathLike):
         name, path = os.fspath(config), Path(config).expanduser()
-        if "://" in name or path.is_dir():
-            settings = _stored_settings(name if "://" in name else str(path))
+        if is_remote(name) or path.is_dir():
+            settings = _stored_settings(name if is_remote(name) else str(path))
         else:
             settings = _nested(_file_settings(path))
     else:
@@ -91,7 +91,7 @@ def _file_settings(file: Path) -> dict:
 def _stored_settings(path: str) -> dict:
     directory = checkpoints_of(path)
     settings = newest_sound_record(directory)["config"]
-    if "://" not in path and ("://" in directory or not Path(directory).samefile(path)):
+    if not is_remote(path) and (is_remote(directory) or not Path(directory).samefile(path)):
         settings["output_dir"] = path
     else:
         settings["checkpoint"]["dir"] = directory

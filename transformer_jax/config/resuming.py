@@ -1,15 +1,12 @@
 """Whether a config and its text still describe the run that wrote a checkpoint."""
 
-import dataclasses
 import json
 from typing import Any
 
 from flax.traverse_util import flatten_dict
 
-from transformer_jax.config.defaults import DEVICE_KEYS, OLD_BATCHING
 from transformer_jax.config.schema import TokenizerSection
 from transformer_jax.errors import InputError
-from transformer_jax.model.config import TransformerConfig
 
 # Changing one of these would make the saved state, data position or best score mean something else.
 _FIXED_KEYS = (
@@ -34,16 +31,13 @@ _FIXED_KEYS = (
     "validation.tokenize",
 )
 _FREE_KEYS = ("model.dropout", "model.attention_dropout", "model.token_dropout")
-# What a run had for a key that its release did not know.
-_IMPLIED = {"task": "translation"} | {
-    f"model.{field.name}": field.default for field in dataclasses.fields(TransformerConfig)
-}
-_IMPLIED |= {f"tokenizer.{name}": value for name, value in TokenizerSection()}
+# A record holds only those keys of the tokenizer that took effect.
+_UNSET = {f"tokenizer.{name}": value for name, value in TokenizerSection()}
 
 
 def require_same_task(record: dict, task: str, output_dir: str) -> None:
     """Apart from the rest, because another task would first complain of the config and the text."""
-    _require_equal({"task": (_IMPLIED | record["config"])["task"]}, {"task": task}, output_dir)
+    _require_equal({"task": record["config"]["task"]}, {"task": task}, output_dir)
 
 
 def require_same_run(record: dict, new_record: dict) -> None:
@@ -67,7 +61,7 @@ def _require_equal(then: dict, now: dict, output_dir: str) -> None:
 
 def _identity(record: dict) -> dict[str, Any]:
     settings, corpora, description = record["config"], record["corpora"], record["description"]
-    flat = _IMPLIED | DEVICE_KEYS | OLD_BATCHING | flatten_dict(settings, sep=".")
+    flat = _UNSET | flatten_dict(settings, sep=".")
     identity = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS}
     train, valid = (own if isinstance(own, list) else [own] for own in map(settings["data"].get, ("train", "valid")))
     return identity | {

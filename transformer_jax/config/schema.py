@@ -306,25 +306,31 @@ class Validation(Section):
     metric: str = "bleu"
     """The score that chooses the best weights, such as `bleu`, `chrf` or `loss`, which is the default of other tasks
     than translation. With `loss`, nothing is translated until the end. Of several sets it is the mean, or one's, as in
-    `en-de_bleu`. Higher is better, unless the name ends in `loss`, `perplexity`, `error`, `error_rate`, `mse` or `mae`,
-    or in the word `wer`, `cer` or `ter`."""
+    `en-de_bleu`."""
+    mode: Literal["min", "max"] | None = None
+    """Whether a lower or a higher `metric` is better. Any but `loss`, `perplexity`, `bleu` and `chrf` needs it."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
     tokenize: BleuTokenizer | None = None
     """sacreBLEU's tokenizer. Unset, `zh` for Chinese and `13a` otherwise."""
-    batch_size: PositiveInt = 64
-    """The most sentences being translated at once."""
+    batch_size: PositiveInt | None = None
+    """The most sentences being translated at once on each device. Unset, it follows the free memory."""
     precision: Precision = "auto"
     """As `--precision` of `evaluate`: `auto` is bfloat16 on an accelerator that has it, and float16 on a T4 or V100."""
 
 
 class Checkpointing(Section):
-    every_steps: PositiveInt = 1000
-    """Updates between checkpoints. There is one at the end, and on SIGTERM or Ctrl-C, too."""
+    every_steps: PositiveInt | None = None
+    """Updates between checkpoints. Unset, 1,000 unless `every_minutes` is set. There is one at the end, and on SIGTERM
+    or Ctrl-C, too."""
+    every_minutes: PositiveFloat | None = None
+    """Save whenever this much time has passed since the last checkpoint."""
     keep: PositiveInt = 5
     """How many of the latest to keep."""
+    keep_best: NonNegativeInt = 0
+    """Also save and keep this many of the steps with the best `validation.metric`."""
     dir: str | None = None
-    """Any path that Orbax takes, such as `gs://bucket/run`. Unset, `checkpoints` in the run folder."""
+    """A local path or a `gs://` one, for this run alone. Unset, `checkpoints` in the run folder."""
 
 
 class MeshSection(Section):
@@ -359,7 +365,7 @@ class RunConfig(Section):
     @pydantic.field_validator("output_dir")
     @classmethod
     def _local(cls, name: str) -> str:
-        if "://" in name:
+        if is_remote(name):
             raise ValueError("it must be a local folder; a remote path goes in checkpoint.dir")
         return name
 

@@ -9,10 +9,11 @@ from flax.traverse_util import flatten_dict
 
 from transformer_jax.checkpoints.description import Bundle, Model
 from transformer_jax.checkpoints.model_folder import has_checksums, is_model_folder
-from transformer_jax.checkpoints.run_checkpoints import RECORD, checkpoints_of, read_record
-from transformer_jax.checkpoints.run_layout import MODEL
+from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, read_record
+from transformer_jax.checkpoints.run_layout import MODEL, RECORD
 from transformer_jax.checkpoints.shapes import count_weights
-from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint, saved_steps
+from transformer_jax.checkpoints.steps import saved_steps
+from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint
 from transformer_jax.data.tokenizers import language_codes
 from transformer_jax.files import AnyPath, local_or_remote
 from transformer_jax.findings import Finding

@@ -76,6 +76,19 @@ def any_reason(reason: str | None) -> str | None:
     return (reason or "it failed on another host") if largest(reason is not None) else None
 
 
+def on_the_leader(action: Callable[[], Any]) -> Any:
+    """Process 0 runs it. Every process waits, gets its JSON result, and fails if it is refused or cannot write."""
+    result, failure = None, None
+    try:
+        result = action() if is_leader() else None
+    except (InputError, OSError) as error:
+        failure = error
+    result, reason, is_refusal = from_each([result, failure and str(failure), isinstance(failure, InputError)])[0]
+    if reason is not None:
+        raise failure or (InputError if is_refusal else OSError)(reason)
+    return result
+
+
 def require_agreement(fingerprint: str, what: str) -> None:
     if jax.process_count() > 1:
         everyone = multihost_utils.process_allgather(jax.numpy.array(list(bytes.fromhex(fingerprint))))
@@ -89,7 +102,7 @@ class StopRequests(contextlib.ExitStack):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
         self._received: list[int] = []
-        self._agreed = _agreement(mesh) if jax.process_count() > 1 else lambda own: own
+        self._agreed = delayed_maximum(mesh)
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -106,8 +119,13 @@ class StopRequests(contextlib.ExitStack):
         self._received.append(number)
 
 
-def _agreement(mesh: Mesh) -> Callable[[int], int]:
-    """Each call gives the largest number that any process gave to the call before, so it never holds the devices up."""
+def delayed_maximum(mesh: Mesh) -> Callable[[int], int]:
+    """Each call gives the largest number that any process gave to the call before, so it never holds the devices up.
+
+    One process alone gets its own number back at once.
+    """
+    if jax.process_count() == 1:
+        return lambda number: number
     one_each = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     maximum = jax.jit(jax.numpy.max, out_shardings=NamedSharding(mesh, PartitionSpec()))
     coming: jax.Array | int = 0

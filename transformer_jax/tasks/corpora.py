@@ -13,11 +13,11 @@ from transformer_jax.data.readers import release_1
 from transformer_jax.data.readers.archives import format_of
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.readers.tables import FORMATS, Table
-from transformer_jax.data.readers.text import encode_lines, read_lines
+from transformer_jax.data.readers.text import read_lines
 from transformer_jax.data.selection import split_by_source, without_duplicates
 from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.errors import InputError
-from transformer_jax.files import AnyPath, is_stream, staged
+from transformer_jax.files import AnyPath, is_stream
 from transformer_jax.progress import log
 
 _OF_TEXTS = ("path", "weight", "name")
@@ -119,15 +119,6 @@ class Corpora:
     @property
     def not_trained_on(self) -> list[Corpus]:
         return [*self.valid.values(), *self.held_out.values()]
-
-    def write_held_out(self, run: Path, endings: Sequence[str]) -> None:
-        for name, corpus in self.held_out.items():
-            files = [f"split/{name}.{ending}" for ending in endings]
-            with staged(run / "split") as draft:  # As a folder, so that a link in its place is not followed.
-                draft.mkdir()
-                for ending, lines in zip(endings, zip(*corpus, strict=True), strict=False):
-                    (draft / f"{name}.{ending}").write_bytes(encode_lines(lines))
-            log.info("Held out %d %s as %s", corpus.size, "pairs" if len(files) == 2 else "texts", " and ".join(files))
 
 
 def open_pairs(data: Data, files: Files, key: str) -> Corpus:

@@ -129,5 +129,5 @@ class Task:
     def require_usable(self, bundle: Bundle) -> None:
         pass
 
-    def write_files(self, run: Path) -> None:
-        pass
+    def files(self) -> dict[str, bytes]:
+        return {}

@@ -16,6 +16,7 @@ from transformer_jax.data.batching.encoded import EncodedCorpus, Trainable, enco
 from transformer_jax.data.batching.long_rows import LongRowBatcher
 from transformer_jax.data.batching.packing import LENGTH_MULTIPLE
 from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.readers.text import encode_lines
 from transformer_jax.data.selection import even_sample
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.errors import InputError
@@ -124,8 +125,16 @@ class TextTask(Task, abc.ABC):
     def require_usable(self, bundle: Bundle) -> None:
         require_cached_decoding(bundle.model, bundle.variables)
 
-    def write_files(self, run: Path) -> None:
-        self.text_corpora.write_held_out(run, ["txt"] if self.decoder_only else ["source", "target"])
+    def files(self) -> dict[str, bytes]:
+        endings = ["txt"] if self.decoder_only else ["source", "target"]
+        files: dict[str, bytes] = {}
+        for name, corpus in self.text_corpora.held_out.items():
+            names = [f"split/{name}.{ending}" for ending in endings]
+            files |= dict(zip(names, map(encode_lines, zip(*corpus, strict=True)), strict=False))
+            log.info(
+                "Held out %d %s as %s", corpus.size, "texts" if self.decoder_only else "pairs", " and ".join(names)
+            )
+        return files
 
     def _show_first_pairs(self, config: RunConfig) -> None:
         """Before any slow work, so that swapped or wrong columns are seen at once."""

@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 import json
 import math
+import socket
+import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -84,25 +86,64 @@ class Meter:
 
 
 class RecordFiles:
-    """A callback that appends to the records up to `step`. Later ones belong to updates that will be redone."""
+    """A callback that appends to the records up to `step`. Later ones belong to updates that will be redone.
+
+    While the disk is full, records wait in memory. tensorboardX's own writer would lose its thread, and then block.
+    """
 
     def __init__(self, folder: Path, step: int) -> None:
-        import tensorboardX
-
         path = folder / METRICS
         write_whole(path, b"".join(_lines_up_to(step, path)) if path.exists() else b"")
-        self._file = path.open("a")
-        self._board = tensorboardX.SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
+        events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        write_whole(events, b"")
+        self._metrics, self._events, self._is_behind = _Appender(path), _Appender(events), False
+        self._events.pending += _event(file_version="brain.Event:2")
+        # TensorBoard drops what it has from this step on.
+        self._events.pending += _event(step=step + 1, session_log={"status": "START"})
 
     def __call__(self, record: Record) -> None:
-        print(json.dumps(record), file=self._file, flush=True)
-        for name, value in record.items():
-            if name not in ("step", "time") and isinstance(value, int | float):
-                self._board.add_scalar(name, value, record["step"])
+        scalars = [
+            {"tag": name, "simple_value": value}
+            for name, value in record.items()
+            if name not in ("step", "time") and isinstance(value, int | float)
+        ]
+        self._metrics.pending += json.dumps(record).encode() + b"\n"
+        self._events.pending += _event(step=record["step"], summary={"value": scalars})
+        try:
+            self.flush()
+            self._is_behind = False
+        except OSError as error:
+            if not self._is_behind:
+                log.warning("cannot write the run's metrics (%s); they are kept until that is possible again", error)
+            self._is_behind = True
 
-    def close(self) -> None:
-        self._file.close()
-        self._board.close()
+    def flush(self) -> None:
+        self._metrics.flush()
+        self._events.flush()
+
+
+class _Appender:
+    """A write that fails half way is repeated from its start, so the file never has a broken record in the middle."""
+
+    def __init__(self, path: Path) -> None:
+        self.pending, self._path, self._size = b"", path, path.stat().st_size
+
+    def flush(self) -> None:
+        with self._path.open("ab") as file:
+            self._size = file.truncate(min(self._size, file.tell()))
+            file.write(self.pending)
+        self.pending, self._size = b"", self._size + len(self.pending)
+
+
+def _event(**fields: Any) -> bytes:
+    """A TensorBoard event as a TFRecord: its length and its bytes, each with a checksum."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    content = Event(wall_time=time.time(), **fields).SerializeToString()
+    return b"".join(
+        part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(content)), content)
+    )
 
 
 def _lines_up_to(step: int, path: Path) -> Iterator[bytes]:

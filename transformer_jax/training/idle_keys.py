@@ -101,7 +101,11 @@ def _of_training(start: Start, given: Given) -> Iterator[Rule]:
     is_in_the_run = start.progress.step < (training.profile_step or 0) <= training.max_steps
     yield "training.profile_step", training.profile_step and not is_in_the_run, "the run does not take that step"
     yield "training.peak_tflops", given.batches is not None or not corpora.train, "only packed text has a count of work"
-    yield "validation.", not validates, "the run has no validation set; set data.valid or data.split.valid"
+    yield (
+        "validation. checkpoint.keep_best",
+        not validates,
+        "the run has no validation set; set data.valid or data.split.valid",
+    )
     yield "validation.tokenize validation.batch_size", validates and not corpora.valid, "no text is translated"
 
 

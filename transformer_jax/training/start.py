@@ -16,13 +16,15 @@ from transformer_jax.checkpoints import run_folder
 from transformer_jax.checkpoints.description import Bundle, describe
 from transformer_jax.checkpoints.run_checkpoints import bundle_of, new_record, read_record
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
-from transformer_jax.checkpoints.store import Checkpoint, saved_steps
+from transformer_jax.checkpoints.steps import saved_steps
+from transformer_jax.checkpoints.store import Checkpoint
 from transformer_jax.config import defaults
 from transformer_jax.config.loading import settings_of, validated
 from transformer_jax.config.resuming import require_same_run, require_same_task
 from transformer_jax.config.schema import RunConfig, Training
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.files import is_remote
 from transformer_jax.inference.loading import read_bundle
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
@@ -87,7 +89,16 @@ class Start:
         settings["tokenizer"] = {key: own for key, own in settings["tokenizer"].items() if key in self.tokenizer_keys}
         if not settings["tokenizer"]:
             del settings["tokenizer"]
-        return new_record(self.bundle, config=settings, corpora=self.task.text_corpora.fingerprints)
+        folder, corpora = str(self.config.folder.resolve()), self.task.text_corpora.fingerprints
+        return new_record(self.bundle, config=settings, corpora=corpora, folder=folder)
+
+    @property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return self.bundle.tokenizer.files() if self.bundle.tokenizer else {}
+
+    def files(self) -> dict[str, bytes]:
+        """Those of the run folder that never change, by their relative paths."""
+        return self.tokenizer_files | self.task.files()
 
 
 def is_finished(config: RunConfig, progress: Progress) -> bool:
@@ -102,6 +113,7 @@ def find_start(config: RunConfig, given: Given, step: int | None = None) -> tupl
     checkpoint = Checkpoint(config.checkpoint_dir, step) if saved_steps(config.checkpoint_dir) else None
     record = read_record(checkpoint) if checkpoint else None
     if record:
+        run_folder.refuse_another_runs_checkpoints(config.folder, config.checkpoint_dir, record["folder"])
         require_same_task(record, config.task, config.output_dir)
     else:
         run_folder.refuse_to_replace_a_model(config.folder, config.checkpoint_dir)
@@ -111,7 +123,10 @@ def find_start(config: RunConfig, given: Given, step: int | None = None) -> tupl
     if record:
         bundle, stored = _resumed(task, given, record), flatten_dict(record["config"], sep=".")
         config = _with_tables_trained(task.config, bundle)
-        start = Start(config, task, bundle, checkpoint, Progress(**record["progress"]), is_given, learns, stored)
+        progress = Progress(**record["progress"])
+        if {stored["validation.mode"], config.validation.mode} == {"min", "max"}:  # Its best weights are the worst.
+            progress = Progress(progress.step, progress.position, progress.skipped, overflowed=progress.overflowed)
+        start = Start(config, task, bundle, checkpoint, progress, is_given, learns, stored)
         require_same_run(record, start.record())
         return start, None
     bundle = _pretrained(task, given) if config.training.init_from else _new(task, given)
@@ -271,6 +286,6 @@ def _resolved(config: RunConfig, bundle: Bundle) -> dict:
     settings = config.model_dump(mode="json")
     settings["model"], settings["decoding"] = map(dataclasses.asdict, (bundle.model.config, bundle.decoding))
     for section, key in (("data", "dir"), ("data", "cache_dir"), ("checkpoint", "dir")):
-        if (path := settings[section][key]) and "://" not in path:
+        if (path := settings[section][key]) and not is_remote(path):
             settings[section][key] = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
     return settings

@@ -2,10 +2,8 @@
 
 import copy
 import dataclasses
-import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -43,6 +41,7 @@ class Progress:
         position: The next batch's, as the feed tells it.
         skipped: How many updates were not finite.
         best_score: Of the scheduled validations; higher is better.
+        ranking: The step and the score of the best few of those, best first, for `checkpoint.keep_best`.
         stale: How many of those have come since the best.
         best_is_model: Whether the run's model is the best weights, and not the latest.
         overflowed: Whether float16 has overflowed at every loss scale, so that float32 takes its place.
@@ -53,6 +52,7 @@ class Progress:
     skipped: int = 0
     best_score: float | None = None
     best_step: int | None = None
+    ranking: list[list] = dataclasses.field(default_factory=list)
     stale: int = 0
     best_is_model: bool = False
     overflowed: bool = False
@@ -198,7 +198,7 @@ def restore_run(
     """
     if rules is not None and mesh is None:
         raise InputError("rules say how to split the state over a mesh, so pass mesh too")
-    checkpoint = Checkpoint(checkpoints_of(path if "://" in os.fspath(path) else Path(path).expanduser()), step)
+    checkpoint = Checkpoint(checkpoints_of(path), step)
     record = read_record(checkpoint)
     config, bundle = validated(record["config"]), bundle_of(record, str(checkpoint.path))
     if config.training.schedule == "linear" and checkpoint.step >= config.training.max_steps:

@@ -15,7 +15,8 @@ from jax.sharding import Mesh
 
 from transformer_jax import registry
 from transformer_jax.checkpoints import run_folder
-from transformer_jax.checkpoints.run_checkpoints import RECORD, from_newest_sound, read_record
+from transformer_jax.checkpoints.run_checkpoints import from_newest_sound, read_record
+from transformer_jax.checkpoints.run_layout import MODEL, RECORD
 from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.checkpoints.store import CheckpointWriter
 from transformer_jax.config.loading import settings_of, validated
@@ -36,6 +37,7 @@ from transformer_jax.tasks.task import Report, Task
 from transformer_jax.training.callbacks import Callback, Callbacks, Meter, RecordFiles
 from transformer_jax.training.idle_keys import warn_of_idle_keys
 from transformer_jax.training.optimizer import learning_rate, make_optimizer
+from transformer_jax.training.save_schedule import SaveSchedule
 from transformer_jax.training.start import Given, Start, find_start, fit_to_device, is_finished
 from transformer_jax.training.state import Run, StateMaker, checkpoint_parts, make_run, model_variables, restore
 from transformer_jax.training.step import make_train_step
@@ -90,6 +92,7 @@ def _prepare(asked: RunConfig, given: Given, mesh: Mesh, step: int | None) -> "T
     warn_of_idle_keys(asked, start, given)
     if start.is_finished:
         return _finished_run(start, mesh)
+    run_folder.refuse_taken_step_numbers(asked.checkpoint_dir, start.progress.step, start.config.training.max_steps)
     return Trainer(start, weights, open_feed(start, given, mesh, asked.folder / "cache"), given, mesh)
 
 
@@ -121,6 +124,8 @@ class Trainer:
         self._compile(_share_of_memory(start, is_new=not checkpoint))
         like = self.step.like
         self.state, self.best = restore(checkpoint, like) if checkpoint else (self.maker.fresh(like, weights), None)
+        if self.progress.best_step is None:
+            self.best = None
 
         start.task.require_usable(start.bundle._replace(variables=self.state.variables))
         self.validator = self._validator(given)
@@ -174,7 +179,7 @@ class Trainer:
             return None
         validator = Validator(start.task, start.bundle, batches, self.mesh, self.config.validation)
         validator.require_the_metric(self.state.variables)
-        end = "lowest" if validator.lower_is_better else "highest"
+        end = "lowest" if validator.mode == "min" else "highest"
         log.info("The model will be the weights with the %s valid_%s", end, validator.metric)
         return validator
 
@@ -184,16 +189,17 @@ class Trainer:
             log.info("Resuming from step %d", progress.step)
         if config.training.warmup_steps > config.training.max_steps:
             log.info("The run ends before its warm-up does, so the learning rate will not reach its peak")
-        run_folder.write_setup(config.folder, self._record["config"], self.start.bundle)
+        hosts.on_the_leader(lambda: run_folder.write_setup(config.folder, self._record["config"], self.start.files()))
         with contextlib.ExitStack() as stack:
             self._writer = stack.enter_context(CheckpointWriter(config.checkpoint_dir, config.checkpoint.keep))
             files = None
             if hosts.is_leader():
-                self.start.task.write_files(config.folder)
-                files = stack.enter_context(contextlib.closing(RecordFiles(config.folder, progress.step)))
+                files = RecordFiles(config.folder, progress.step)
+                stack.callback(files.flush)
             self._callbacks, self._has_callbacks = Callbacks(files, callbacks), hosts.leader_says(bool(callbacks))
             peak = peak_flops(jax.local_devices()[0], config.training.peak_tflops)
             self._meter = Meter(peak and peak * self.mesh.size)
+            self._schedule = SaveSchedule(config.checkpoint, self.mesh)
             stop.listen()
             received = self._take_steps(stop)
         if received:
@@ -201,7 +207,7 @@ class Trainer:
             raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
         if failure := self._feed_failure or self._callbacks.failure:
             raise failure
-        log.info("The model is in %s", config.folder / run_folder.MODEL)
+        log.info("The model is in %s", config.folder / MODEL)
         return make_run(self.start.bundle, self.maker, self.state, self.best, progress, self._report)
 
     def _take_steps(self, stop: hosts.StopRequests) -> int | None:
@@ -230,7 +236,7 @@ class Trainer:
                 received = stop.signal()
                 calls_back = self._has_callbacks and progress.step % config.training.log_every == 0
                 validates = self.validator and progress.step % config.validation.every_steps == 0
-                saves = progress.step % config.checkpoint.every_steps == 0
+                saves = self._schedule.is_due(progress.step)
                 pauses = received or calls_back or validates or saves or self._must_leave_float16
                 if is_synchronous or pauses or is_finished(config, progress):
                     self._read(*unread)
@@ -238,6 +244,7 @@ class Trainer:
                     with self._meter.paused():
                         if validates:
                             self._validate_on_schedule()
+                            saves |= any(step == progress.step for step, _ in progress.ranking)
                         if is_finished(config, progress) or self._is_asked_to_stop():
                             self._finish()
                             return None
@@ -331,8 +338,11 @@ class Trainer:
         progress = self.progress
         report, improved = self._validate(last=progress.step == self.config.training.max_steps)
         progress.stale = 0 if improved else progress.stale + 1
+        if math.isfinite(score := self.validator.score(report)):
+            ranking = sorted([*progress.ranking, [progress.step, score]], key=lambda entry: -entry[1])
+            progress.ranking = ranking[: self.config.checkpoint.keep_best]
         if improved:
-            progress.best_score, progress.best_step, self._report = self.validator.score(report), progress.step, report
+            progress.best_score, progress.best_step, self._report = score, progress.step, report
             self.best = jax.tree.map(jax.numpy.copy, self.state.average or self.state.params)
 
     def _finish(self) -> None:
@@ -353,20 +363,21 @@ class Trainer:
         progress.best_is_model = self.best is not None and not latest_wins
         progress.position = self.feed.to_save(self._loaded.position)
         record = self._record | {"progress": dataclasses.asdict(progress)}
-        parts, overwrite = checkpoint_parts(self.state, self.best), self._saved_step == progress.step
+        parts, best_steps = checkpoint_parts(self.state, self.best), [step for step, _ in progress.ranking]
         # The model folder never exists without a checkpoint, and is older than the latest only if that says so.
         try:
             if has_checkpoint:
                 self._save_model()
         except OSError:
-            self._writer.save(progress.step, parts | {RECORD: record | {_MODEL_IS_BEHIND: True}}, overwrite)
+            self._writer.save(progress.step, parts | {RECORD: record | {_MODEL_IS_BEHIND: True}}, best_steps)
             self._writer.wait()
             raise
-        self._writer.save(progress.step, parts | {RECORD: record}, overwrite)
+        self._writer.save(progress.step, parts | {RECORD: record}, best_steps)
         if not has_checkpoint:
             self._writer.wait()
             self._save_model()
         self._saved_step = progress.step
+        self._schedule.restart()
 
     def _save_model(self) -> None:
         step = self.progress.best_step if self.progress.best_is_model else self.progress.step
@@ -397,8 +408,8 @@ def _finished_run(start: Start, mesh: Mesh) -> Run:
     key = "training.max_steps" if step >= config.training.max_steps else "validation.patience"
     run = make_run(start.bundle, maker, *restore(start.checkpoint, maker.abstract()), start.progress, None)
     log.info("%s is already finished, at step %d; raise %s to go on", config.output_dir, step, key)
-    if hosts.is_leader() and not run_folder.has_whole_setup(config.folder, start.bundle):
-        run_folder.write_setup(config.folder, start.record()["config"], start.bundle)
+    if hosts.is_leader() and not run_folder.has_whole_setup(config.folder, start.tokenizer_files):
+        run_folder.write_setup(config.folder, start.record()["config"], start.files())
     run_folder.set_aside_a_damaged_model(config.folder)
     if not run_folder.has_model_files(config.folder) or read_record(start.checkpoint).get(_MODEL_IS_BEHIND):
         run_folder.save_model(config.folder, start.bundle._replace(variables=run.variables))

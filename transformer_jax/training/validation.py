@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,7 +23,7 @@ from transformer_jax.tasks.loss import count, map_micro_batched, micro_batch_axe
 from transformer_jax.tasks.task import NamedSets, Report, Task, with_means
 
 MOST_OWN_BATCHES = 10_000
-_LOWER_IS_BETTER = re.compile(r".*(loss|perplexity|error(_rate)?|mse|mae)|(.*[^a-z])?[wct]er")
+_MODES = {"loss": "min", "perplexity": "min", "bleu": "max", "chrf": "max"}
 
 
 class Validator:
@@ -36,7 +35,10 @@ class Validator:
         model = without_float16(model)  # For the loss alone, where an overflow would hide the best weights.
         named = batches if isinstance(batches, NamedSets) else {"": batches}
         self.sets = {name: _all(own) for name, own in named.items()}
-        self.metric, self.lower_is_better = settings.metric, bool(_LOWER_IS_BETTER.fullmatch(settings.metric))
+        modes = _MODES | {f"{name}_{metric}": mode for name in self.sets for metric, mode in _MODES.items()}
+        self.metric, self.mode = settings.metric, modes.get(settings.metric, settings.mode)
+        if settings.mode not in (None, self.mode):
+            raise InputError(f"validation.mode={settings.mode} would keep the worst {self.metric}; leave it unset")
         loss = functools.partial(task.loss, **registry.named_by(task.loss, label_smoothing=0.0, balance_weight=0.0))
 
         @jax.jit
@@ -71,7 +73,7 @@ class Validator:
 
     def score(self, report: Report) -> float:
         """Higher is better."""
-        return report.record[f"valid_{self.metric}"] * (-1 if self.lower_is_better else 1)
+        return report.record[f"valid_{self.metric}"] * (-1 if self.mode == "min" else 1)
 
     def require_the_metric(self, variables: dict) -> None:
         """Before the first step, and not after the first thousand."""
@@ -82,6 +84,10 @@ class Validator:
             names += self._task.score_names(self.bundle._replace(variables=variables))
         if self.metric not in names:
             raise InputError(f"validation.metric must be one of {', '.join(sorted(names))}, not {self.metric!r}")
+        if self.mode is None:
+            raise InputError(
+                f"set validation.mode to min or max, to say whether a lower or a higher {self.metric} is better"
+            )
 
 
 def _all(batches: Iterable) -> list:

@@ -1,0 +1,298 @@
+"""Checkpoints beside other files, under kills and failed reads: on a disk, and under GCS's commit rule."""
+
+import errno
+import itertools
+import json
+import shutil
+import struct
+import types
+from pathlib import Path
+
+import jax
+import pytest
+from etils import epath
+from orbax.checkpoint._src.path import atomicity, atomicity_defaults
+from orbax.checkpoint._src.serialization import replica_slices
+from tensorboardX.proto.event_pb2 import Event
+
+import transformer_jax as tj
+from tests import damage
+from tests.commands import VALID, assert_trees_equal, records
+from transformer_jax.checkpoints import run_folder, steps, store
+from transformer_jax.checkpoints.migrate import upgrade_run_record
+from transformer_jax.training import callbacks, save_schedule, validation
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def storage(request, monkeypatch):
+    """The bucket is a local folder in which a step is written in place and counts once it has its commit file."""
+    if request.param == "bucket":
+        for name in ("get_default_temporary_path_class", "get_item_default_temporary_path_class"):
+            monkeypatch.setattr(atomicity_defaults, name, lambda *_, **__: atomicity.CommitFileTemporaryPath)
+        monkeypatch.setattr(steps, "is_remote", lambda _: True)
+        monkeypatch.setattr(steps, "require_supported", lambda _: None)
+    return request.param
+
+
+def write(path, content="mine"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content)
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_a_run_removes_only_its_own_old_and_unfinished_steps(storage, tiny_config, tmp_path, command):
+    root, settings = tmp_path / "shared", ["checkpoint.every_steps=2", "checkpoint.keep=1"]
+    mine = ["0/a.txt", "2024/report.txt", "data/train.en", "notes.orbax-checkpoint-tmp/a.txt", "params/a.txt"]
+    for name in mine:
+        write(root / name)
+    write(root / ("3/params/d/half" if storage == "bucket" else "3.orbax-checkpoint-tmp/params/d/half"))
+    command("train", tiny_config, f"checkpoint.dir={root}", *settings, "training.max_steps=4").ok()
+    assert "Resuming from step 4" in command("train", tiny_config, f"checkpoint.dir={root}", *settings).ok().err
+    assert names(root) == sorted(["6", *(Path(name).parts[0] for name in mine)])
+    assert all((root / name).read_text() == "mine" for name in mine)
+    assert_trees_equal(tj.load(root)[1], tj.load(tmp_path / "run")[1])
+
+    before = damage.contents(root)
+    command("train", tmp_path / "run", "training.max_steps=3000").refused("2024 is not a checkpoint")
+    assert damage.contents(root) == before
+
+
+def test_neither_kind_of_checkpoint_replaces_the_other_or_a_users_folder(storage, trained_run, tmp_path):
+    root = shutil.copytree(trained_run / "checkpoints", tmp_path / "checkpoints")
+    write(root / "7/a.txt")
+    tj.save_state(root, 1, [1])
+    before = damage.contents(root)
+    for step, words in ((80, "save_state did not write step 80"), (7, "7 is not a checkpoint")):
+        with pytest.raises(tj.InputError, match=words):
+            tj.save_state(root, step, [2], overwrite=True)
+    with pytest.raises(tj.InputError, match=r"1 is not a training run's checkpoint.*checkpoint\.dir"):
+        run_folder.set_aside_steps(str(root), {})
+    assert damage.contents(root) == before
+
+
+def test_a_kill_at_any_moment_of_an_overwrite_leaves_the_new_step(storage, tmp_path, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    for step, value in ((1, 10), (2, 20), (3, 21)):
+        tj.save_state(tmp_path / "before", step, [value])
+    (tmp_path / "before/3").rename(tmp_path / "before/replacing-2")
+
+    for count in itertools.count():
+        root, left = shutil.copytree(tmp_path / "before", tmp_path / str(count)), iter(range(count))
+
+        def mortal(method, left=left):
+            def call(*arguments, **options):
+                if next(left, None) is None:
+                    raise Killed
+                return method(*arguments, **options)
+
+            return call
+
+        with monkeypatch.context() as patch:
+            for name in ("unlink", "rename", "rmtree", "copy"):
+                patch.setattr(type(epath.Path()), name, mortal(getattr(type(epath.Path()), name)))
+            try:
+                steps.settle(epath.Path(root), 2, ["state"])
+                break
+            except Killed:
+                pass
+        assert tj.restore_state(root, [0]) == [21]
+        steps.settle_all(epath.Path(root), ["state"])
+        assert names(root) == ["1", "2"] and tj.restore_state(root, [0]) == [21]
+    assert count >= 4
+
+
+def test_a_kill_between_the_two_renames_of_an_earlier_release_leaves_the_new_step(tmp_path):
+    for step, name in ((1, "1"), (2, "replaced-2"), (3, "replacing-2")):
+        tj.save_state(tmp_path, step, [step])
+        (tmp_path / str(step)).rename(tmp_path / name)
+    assert tj.restore_state(tmp_path, [0]) == [3]
+    tj.save_state(tmp_path, 4, [4])
+    assert names(tmp_path) == ["1", "2", "4"] and tj.restore_state(tmp_path, [0], step=2) == [3]
+
+
+def wrapped_twice(cause):
+    error = cause
+    for kind in (ValueError, KeyError):
+        error, error.__cause__ = kind("Failed to load checkpointable"), error
+    return error
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        ValueError("UNAVAILABLE: HTTP 503"),
+        ValueError('NOT_FOUND: Error reading local file "d/0" [OS error 116: ESTALE]'),
+        OSError(errno.EIO, "Input/output error"),
+        PermissionError(errno.EACCES, "Permission denied"),
+        MemoryError(),
+        RuntimeError("can't start new thread"),
+    ],
+    ids=repr,
+)
+def test_a_read_that_fails_changes_nothing(cause, trained_run, tmp_path, command, monkeypatch):
+    run = shutil.copytree(trained_run, tmp_path / "run", ignore=shutil.ignore_patterns("cache"))
+    before, load = damage.contents(run), store.ocp.load_checkpointables
+
+    def fail_on_the_newest(path, *arguments):
+        if path.name == "240":
+            raise wrapped_twice(cause)
+        return load(path, *arguments)
+
+    monkeypatch.setattr(store.ocp, "load_checkpointables", fail_on_the_newest)
+    command("train", run / "config.yaml", f"output_dir={run}").refused("cannot read", "240", str(cause)[:20])
+    assert damage.contents(run) == before
+
+
+def test_a_file_that_seems_missing_once_is_not_damage(tmp_path, monkeypatch):
+    tj.save_state(tmp_path, 1, [5])
+    failures, load = [FileNotFoundError("_METADATA")], store.ocp.load_checkpointables
+
+    def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return load(*arguments)
+
+    monkeypatch.setattr(store.ocp, "load_checkpointables", fail_once)
+    assert tj.restore_state(tmp_path, [0]) == [5] and not failures
+
+
+def test_a_model_that_cannot_be_read_is_not_set_aside(trained_run, tmp_path, monkeypatch):
+    shutil.copytree(trained_run / "model", tmp_path / "model")
+
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        patch.setattr(Path, "open", fail)
+        run_folder.set_aside_a_damaged_model(tmp_path)
+    assert names(tmp_path) == ["model"]
+
+
+def test_checkpoints_belong_to_one_run_which_may_move(tiny_config, tmp_path, command):
+    first, root = tmp_path / "run", tmp_path / "store"
+    command("train", tiny_config, f"checkpoint.dir={root}").ok()
+    before, longer = damage.contents(root), "training.max_steps=7"
+    second = ["train", tiny_config, f"checkpoint.dir={root}", f"output_dir={tmp_path / 'second'}", longer]
+    command(*second).refused(root, first, "checkpoint.dir")
+    command("train", shutil.copytree(first, tmp_path / "copy"), longer).refused(root, first)
+    assert damage.contents(root) == before and not (tmp_path / "second").exists()
+    assert "Resuming from step 6" in command("train", first.rename(tmp_path / "moved"), longer).ok().err
+    command(*second).refused(tmp_path / "moved")
+
+
+def test_a_users_files_are_not_replaced_by_the_held_out_pairs(tiny_config, tmp_path, command):
+    write(tmp_path / "run/split/valid.source")
+    command("train", tiny_config, "data.split.valid=5").refused("would replace", "split/valid.source")
+    assert (tmp_path / "run/split/valid.source").read_text() == "mine"
+
+
+def test_links_in_a_run_are_replaced_and_not_written_through(tmp_path):
+    write(tmp_path / "mine/valid.source")
+    write(tmp_path / "run/run.json", json.dumps({"format_version": 1}))
+    (tmp_path / "run/split").symlink_to(tmp_path / "mine")
+    (tmp_path / "run/config.yaml").symlink_to(tmp_path / "mine/valid.source")
+    run_folder.write_setup(tmp_path / "run", {"checkpoint": {"dir": None}}, {"split/valid.source": b"new"})
+    assert (tmp_path / "mine/valid.source").read_text() == "mine"
+    assert (tmp_path / "run/split/valid.source").read_text() == "new"
+
+
+def test_checkpoints_in_a_bucket_that_orbax_cannot_write_are_refused(tiny_config, tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = names(tmp_path)
+    for place in ("s3://bucket/run", "scheme://bucket/run"):
+        command("train", tiny_config, f"checkpoint.dir={place}").refused(place)
+        with pytest.raises(tj.InputError, match=place):
+            tj.save_state(place, 1, [1])
+    assert names(tmp_path) == before
+
+
+def test_starting_looks_at_each_checkpoint_a_fixed_number_of_times(trained_run, tmp_path, monkeypatch):
+    looks, listed = [], steps._names
+    monkeypatch.setattr(steps, "_names", lambda folder: looks.append(folder) or listed(folder))
+
+    def looks_at(count):
+        root = tmp_path / str(count)
+        for step in range(1, count + 1):
+            write(root / str(step) / steps.METADATA, (trained_run / "checkpoints/80" / steps.METADATA).read_text())
+        looks.clear()
+        run_folder.set_aside_steps(str(root), {})
+        with store.CheckpointWriter(root, keep=count):
+            return len(looks)
+
+    assert looks_at(60) <= 3 * looks_at(20)
+
+
+def test_the_best_checkpoints_are_kept_beside_the_latest(tiny_config, tmp_path, command, monkeypatch):
+    losses = iter([5.0, 2.0, 4.0, 6.0, 3.0, 7.0, 8.0])
+    monkeypatch.setattr(
+        validation.Validator, "__call__", lambda *_, slow: validation.Report({"valid_loss": next(losses)})
+    )
+    settings = [*VALID, "validation.metric=loss", "validation.every_steps=1", "checkpoint={keep: 1, keep_best: 2}"]
+    command("train", tiny_config, *settings, "training.max_steps=4").ok()
+    assert names(tmp_path / "run/checkpoints") == ["2", "3", "4"]
+    losses = iter([3.0, 7.0, 2.0])
+    command("train", tiny_config, *settings).ok()
+    assert names(tmp_path / "run/checkpoints") == ["2", "5", "6"]
+    assert_trees_equal(tj.load(tmp_path / "run")[1], tj.load(tmp_path / "run", step=2)[1])
+
+
+@pytest.mark.parametrize(("is_delayed", "expected"), [(False, ["3", "6", "9"]), (True, ["4", "8", "9"])])
+def test_a_run_saves_by_the_clock(is_delayed, expected, tiny_config, tmp_path, monkeypatch):
+    clock, given = [], [0]
+    monkeypatch.setattr(save_schedule, "time", types.SimpleNamespace(monotonic=lambda: 240 * len(clock)))
+    is_due = save_schedule.SaveSchedule.is_due
+    monkeypatch.setattr(save_schedule.SaveSchedule, "is_due", lambda *both: clock.append(0) or is_due(*both))
+    if is_delayed:  # As among several hosts.
+        delayed = types.SimpleNamespace(delayed_maximum=lambda _: lambda number: given.append(number) or given[-2])
+        monkeypatch.setattr(save_schedule, "hosts", delayed)
+    tj.train(tiny_config, overrides={"checkpoint.every_minutes": 10, "training.max_steps": 9})
+    assert names(tmp_path / "run/checkpoints") == expected
+
+
+def test_orbax_writes_the_host_copy_that_the_checksums_have_read(tmp_path, monkeypatch):
+    array, transfer, seen = jax.numpy.arange(4.0), replica_slices.transfer_arrays_to_host, []
+
+    def watched(*arguments, **options):
+        seen.append(options["enable_pinned_host_transfer"])
+        return transfer(*arguments, **options)
+
+    monkeypatch.setattr(replica_slices, "transfer_arrays_to_host", watched)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # There, Orbax's default is a second, pinned copy.
+    tj.save_state(tmp_path, 1, [array])
+    assert seen == [False]
+
+
+def test_records_wait_while_the_disk_is_full(tmp_path, monkeypatch):
+    files, open_file = callbacks.RecordFiles(tmp_path, 0), Path.open
+
+    def write_half(path, mode):
+        with open_file(path, mode) as file:
+            file.write(b"half a rec")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    for step in range(1, 41):
+        with monkeypatch.context() as patch:
+            if 2 < step < 30:
+                patch.setattr(Path, "open", write_half)
+            files({"step": step, "time": 0, "loss": step / 2})
+    assert [record["step"] for record in records(tmp_path)] == list(range(1, 41))
+    content, events = next((tmp_path / "tensorboard").iterdir()).read_bytes(), []
+    while content:
+        (size,) = struct.unpack_from("<Q", content)
+        events.append(Event.FromString(content[12 : 12 + size]))
+        content = content[16 + size :]
+    assert [(event.step, event.summary.value[0].simple_value) for event in events[2:]] == [
+        (step, step / 2) for step in range(1, 41)
+    ]
+
+
+@pytest.mark.parametrize(("metric", "mode"), [("bleu", "max"), ("accuracy", "max"), ("wer", "min"), ("loss", "min")])
+def test_a_stored_run_keeps_the_mode_that_its_release_took_from_the_name(metric, mode):
+    old = {"config": {"output_dir": "run", "model": {}, "training": {}, "validation": {"metric": metric}}}
+    record = upgrade_run_record(old)
+    assert record["config"]["validation"] == {"metric": metric, "mode": mode} and upgrade_run_record(record) == record

@@ -1,0 +1,22 @@
+"""The one place that upgrades stored records as they are read. The files themselves are never rewritten."""
+
+import dataclasses
+import re
+
+from transformer_jax.model.config import TransformerConfig
+
+# What a run had in place of the keys that its release did not know.
+_TRAINING = {"batching": "long_rows", "micro_batch_tokens": None, "length_multiple": 4, "scan_layers": False}
+_MODEL = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
+# Up to version 0.2.0, the metric's name decided `validation.mode`.
+_MINIMIZED = re.compile(r".*(loss|perplexity|error(_rate)?|mse|mae)|(.*[^a-z])?[wct]er")
+
+
+def upgrade_run_record(record: dict) -> dict:
+    """A checkpoint's JSON record, with every entry that this release writes."""
+    config = {"task": "translation"} | record["config"]
+    validation = {"mode": "min" if _MINIMIZED.fullmatch(config["validation"]["metric"]) else "max"}
+    for section, missing in (("model", _MODEL), ("training", _TRAINING), ("validation", validation)):
+        config[section] = missing | config[section]
+    # Up to version 0.2.0, a run did not record its absolute folder.
+    return {"folder": config["output_dir"]} | record | {"config": config}
