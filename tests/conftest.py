@@ -30,15 +30,17 @@ hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, de
 hypothesis.settings.load_profile("quick")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="session")
+def one_device():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "device_count", lambda backend=None: 1)
+        yield
+
+
+@pytest.fixture
 def use_devices(monkeypatch):
-    """Meshes span one device, or as many of the eight as a test asks for."""
-
-    def use(count):
-        monkeypatch.setattr(jax, "device_count", lambda backend=None: count)
-
-    use(1)
-    return use
+    """Meshes and translators span one device, or as many of the eight as a test asks for."""
+    return lambda count: monkeypatch.setattr(jax, "device_count", lambda backend=None: count)
 
 
 @pytest.fixture
@@ -67,7 +69,6 @@ def trained_run(tmp_path_factory, worker_id):
     base = tmp_path_factory.getbasetemp()
     run = (base if worker_id == "master" else base.parent) / "trained run"
     with filelock.FileLock(run.with_suffix(".lock")), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "device_count", lambda backend=None: 1)
         settings = [
             "model.pre_norm=false", "model.d_model=32", "model.d_ff=64", "model.num_encoder_layers=1",
             "model.num_decoder_layers=1", "model.max_len=120", "training.max_steps=240", "training.batch_tokens=512",

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import decoding_memory
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,17 +82,26 @@ def test_a_train_step_compiles_for_a_tensor_axis(tensor):
     assert ("bf16", [rows, LENGTH, heads, 64]) in results(found, "fusion")
 
 
-def test_a_decode_step_rounds_no_weight_and_keeps_a_bfloat16_cache():
+def test_a_decode_step_rounds_no_weight_keeps_a_bfloat16_cache_and_syncs_every_four_tokens():
     model, mesh = tuned(attention_backend="plain"), mesh_over(h100s(1))
     variables = ({"params": jax.eval_shape(functools.partial(rounded_weights, model), initial_shapes(model))},)
-    program, ids = Program((model,), tj.DecodingOptions(), 3), np.zeros((4, 64), np.int32)
+    program, ids = Program((model,), tj.DecodingOptions(), 3, steps_per_check=4), np.zeros((4, 64), np.int32)
     sources = slot_steps.encode.eval_shape(program, variables, ids, ids, ids.size)
     slots = slot_steps.empty_slots.eval_shape(program, slot_steps.Layout.of(sources, (0, 8)), (48, 64))
     arguments = placed((variables, slots, np.zeros(VOCAB, bool), np.ones(48, bool)), mesh, ())
-    found = kernels(compile_for_h100(slot_steps.decode, program, *arguments).as_text())
-    written = results(found, "product", "fusion")
+    text = compile_for_h100(slot_steps.decode, program, *arguments).as_text()
+    # The host reads the condition only of a loop whose trip count is not known.
+    loops = [line for line in text.splitlines() if " while(" in line]
+    assert sum("known_trip_count" not in line for line in loops) == 1 and '"known_trip_count":{"n":"4"}' in text
+    written = results(kernels(text), "product", "fusion")
     assert not [shape for _, shape in written if math.prod(shape) in (WIDTH * 1024, WIDTH * VOCAB)]
     assert {dtype for dtype, shape in written if math.prod(shape) == 48 * 4 * 64 * WIDTH} == {"bf16"}
+
+
+def test_a_search_fits_the_memory_that_was_planned_for_it_and_the_card():
+    model, card = decoding_memory.nllb(1024, 2, 4096, jnp.float16), 4e9
+    sentences, _, planned, peak = decoding_memory.search_memory(model, card, 256)
+    assert 1 < sentences < 256 and planned / 2 < peak <= planned <= decoding_memory.JAX_SHARE * card
 
 
 def test_the_estimate_counts_a_loops_products_and_only_the_slices_that_it_reads():

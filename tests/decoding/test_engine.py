@@ -10,9 +10,9 @@ import pytest
 import transformer_jax as tj
 from tests.models import VARIANTS, random_model
 from transformer_jax.data.tokenizers.base import pad
-from transformer_jax.decoding import engine
-from transformer_jax.decoding.program import Program
+from transformer_jax.decoding import engine, program
 from transformer_jax.decoding.request import Request
+from transformer_jax.decoding.weights import DecodingWeights
 
 START, EOS = 1, 2
 
@@ -23,10 +23,10 @@ def random_sources(lengths):
 
 
 def slot_search(model, variables, requests, batch_size, steady=False, lanes=1, fine=False, **options):
-    program = Program((model,), tj.DecodingOptions(**options), EOS, None)
+    weights, banned = DecodingWeights(model, variables), np.zeros(23, bool)
+    decoder = engine.Engine(weights, tj.DecodingOptions(**options), EOS, banned, None, steady, fine)
     with mock.patch.object(engine, "_slots_and_lanes", lambda *_: (batch_size, lanes)):
-        decoder = engine.Engine(program, (variables,), np.zeros(23, bool), None, steady, fine)
-    found = {request.index: hypotheses for request, hypotheses in decoder.run(requests)}
+        found = {request.index: hypotheses for request, hypotheses in decoder.run(requests)}
     return [found[index].tokens[0, : found[index].lengths[0]].tolist() for index in range(len(requests))]
 
 
@@ -54,8 +54,11 @@ def test_refilled_slots_give_what_the_plain_search_does(variant, beam_size):
         assert slot_search(model, variables, requests, 3, lanes=lanes, beam_size=beam_size) == expected
 
 
-@pytest.mark.parametrize(("steady", "fine"), [(False, False), (True, False), (False, True)])
-def test_growing_shrinking_and_restarting_change_nothing(steady, fine):
+@pytest.mark.parametrize(
+    ("steady", "fine", "steps"), [(False, False, 1), (True, False, 1), (False, True, 1), (False, False, 3)]
+)
+def test_growing_shrinking_and_restarting_change_nothing(steady, fine, steps, monkeypatch):
+    monkeypatch.setitem(program._STEPS_PER_CHECK, "cpu", steps)  # A GPU takes several.
     model, variables = random_model(max_len=300, num_decoder_layers=1)
     variables["params"]["output"]["bias"][EOS] = -20
     sources, caps = random_sources([20, 19, 18, 17, 5, 4, 3, 2]), [140, 135, 40, 131, 3, 20, 70, 9]

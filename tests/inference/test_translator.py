@@ -147,6 +147,6 @@ def test_bfloat16_translates_nearly_as_float32_does_from_half_the_memory(trained
     assert sum(own.text == text for own, text in zip(found, translator.translate(sources), strict=True)) >= 16
     exact = translator.score(sources, [own.ids for own in found])
     assert 0 < max(abs(a.log_probability - b.log_probability) for a, b in zip(found, exact, strict=True)) < 0.3
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(half._variables) if leaf.ndim == 2} == {"bfloat16"}
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(half._weights.variables()) if leaf.ndim == 2} == {"bfloat16"}
     with pytest.raises(tj.InputError, match="precision must be one of"):
         tj.Translator.load(trained_run, precision="float16")

@@ -43,27 +43,25 @@ def generate(
     prompt: Annotated[list[str] | None, Option(help="A prompt, in place of the input; may be repeated.")] = None,
     input: Input = None,
     output: Output = None,
-    batch_size: Annotated[int | None, Option(help="The most prompts in progress at once. Unset, 32.")] = None,
+    batch_size: Annotated[
+        int | None, Option(help="The most prompts in progress at once on each device. Unset, 32.")
+    ] = None,
     keep_special_tokens: KeepSpecialTokens = False,
     step: Step = None,
     precision: Precision = "auto",
 ) -> None:
     """Write a language model's continuation of each line of standard input or a file."""
-    import jax
-
     from transformer_jax.decoding.chosen_options import chosen_options
     from transformer_jax.inference.generation import Generator, check_language_model
     from transformer_jax.inference.loading import load_bundle
-    from transformer_jax.runtime.precision import with_precision
 
     if prompt and input:
         raise InputError("give either --prompt or --input")
     lines: Iterable[str]
     lines, total = (prompt, len(prompt)) if prompt else input_lines(input)
     with line_writer(output, input) as write:
-        module, variables, tokenizer, defaults = load_bundle(model, step)
+        module, variables, tokenizer, defaults = load_bundle(model, step, precision=precision)
         check_language_model(module)
-        module = with_precision(module, precision, jax.local_devices()[0])
         options = chosen_options(defaults, vars(search))
         generator = Generator(module, variables, tokenizer, options, batch_size, keep_special_tokens)  # type: ignore[arg-type]
         chunks = chunks_as_they_come(lines, max(_CHUNK_LINES, batch_size or 0), 0.05 if total is None else None)

@@ -22,7 +22,7 @@ from transformer_jax.progress import log, progress_bar
 if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translation, Translator
 
-_CHUNK_LINES = 2048
+_CHUNK_LINES = 2048  # For each device.
 _STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 
 
@@ -65,12 +65,13 @@ def translated_lines(
             return [found[0].text for found in results]
         return [as_json({"line": n, "hypotheses": [*map(entry, found)]}) for n, found in enumerate(results, first)]
 
+    chunk_lines = _CHUNK_LINES * translator.device_count
     with contextlib.ExitStack() as stack:
         update, journal = stack.enter_context(progress_bar("Translating", total, shown=shown)), None
-        if output and _is_file(output) and total and total > _CHUNK_LINES:
+        if output and _is_file(output) and total and total > chunk_lines:
             settings = {name: value for name, value in arguments.items() if name != "batch_size"}
             journal = stack.enter_context(journal_of(output, (translator.identity(), settings, n_best)))
-        for chunk in chunks_as_they_come(pairs, _CHUNK_LINES, patience=0.05 if total is None else None):
+        for chunk in chunks_as_they_come(pairs, chunk_lines, patience=0.05 if total is None else None):
             work = functools.partial(translate, chunk, first)
             yield journal.lines(first, chunk, work) if journal else work()
             first += len(chunk)

@@ -41,7 +41,9 @@ class ModelOptions:
     )
     step: Step = None
     source_prefix: SourcePrefix = None
-    mesh: Annotated[str | None, Option(help="Run on all devices, split as in data=2,tensor=4.")] = None
+    mesh: Annotated[
+        str | None, Option(help="Shard the model, as in fsdp=2,tensor=4. Unset, each local device has a copy.")
+    ] = None
     precision: Precision = "auto"
 
     def load(self, model: str) -> "Translator":
@@ -98,7 +100,9 @@ class CommonSearchOptions:
 class SearchOptions(CommonSearchOptions):
     """Of a translator."""
 
-    batch_size: Annotated[int | None, Option(help="The most sentences in progress at once.")] = None
+    batch_size: Annotated[
+        int | None, Option(help="The most sentences in progress at once on each device. Unset, what fits.")
+    ] = None
     min_length: Annotated[int | None, Option(help="The fewest tokens before the end token.")] = None
     max_length: Annotated[int | None, Option(help="The most tokens in an output.")] = None
     max_source_tokens: Annotated[int | None, Option(help="A longer source is cut, with a warning.")] = None

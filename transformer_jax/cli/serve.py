@@ -25,7 +25,9 @@ def serve(
     target_lang: Annotated[str | None, Option(help="The same for its output.")] = None,
     precision: Precision = "auto",
     beam_size: Annotated[int | None, Option(help="Unset, the model's own.")] = None,
-    batch_size: Annotated[int | None, Option(help="The most sentences in progress at once, for each model.")] = None,
+    batch_size: Annotated[
+        int | None, Option(help="The most sentences in progress at once, for each model and device.")
+    ] = None,
     max_source_tokens: Annotated[
         int | None, Option(help="Of a sentence. Unset, 256 if sentences are split, else the model's own limit.")
     ] = None,

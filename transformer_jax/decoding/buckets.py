@@ -12,8 +12,9 @@ SHORTEST = 32
 LENGTH_MULTIPLE = 16
 _USUAL_LENGTH = 64
 _ENCODER_ROW = 64
+_FEW_SLOTS = 8  # With fewer, reading the weights sets a step's cost.
 # All slots are used up to this length; beyond it, fewer are, so that the cache's size stays the same.
-_FULL_LENGTH = 128
+FULL_LENGTH = 128
 
 
 def bucket(length: int) -> int:
@@ -30,6 +31,7 @@ class Buckets:
         steady: Size the slots for the caps. It is slower, but the shapes then depend on the sources alone, so
             new weights never cause a new compilation.
         fine: Take more shapes, which fit the work better. That is worth it once they are compiled ahead.
+        steps: How many a slot must have room for, as `Program.steps_per_check`.
     """
 
     slots: int
@@ -37,10 +39,12 @@ class Buckets:
     has_encoder: bool = True
     steady: bool = False
     fine: bool = False
+    steps: int = 1
 
     def room(self, request: Request, step: int = 0) -> int:
         """How long a slot the request needs now."""
-        output = request.max_length if self.steady else max(len(request.prefix), step) + 1
+        next_check = max(len(request.prefix) + 1, min(step + self.steps, request.max_length))
+        output = request.max_length if self.steady else next_check
         if not self.has_encoder:
             return len(request.source) + output
         return max(len(request.source) if self.steady else len(request.source) * 9 // 8, output)
@@ -48,13 +52,15 @@ class Buckets:
     def for_slots(self, room: int, sentences: int, now: Shape | None = None) -> Shape:
         """With few sentences, the weights set a step's cost, so one length serves more."""
         length = bucket(room)
-        most, usual = max(1, self.slots * _FULL_LENGTH // max(length, _FULL_LENGTH)), max(length, _USUAL_LENGTH)
+        most, usual = max(1, self.slots * FULL_LENGTH // max(length, FULL_LENGTH)), max(length, _USUAL_LENGTH)
         if sentences == 1 and (self.fine or now is None or now[0] == 1):
             return 1, usual
         is_fine = self.fine and length <= _USUAL_LENGTH
-        count = min(
-            most // part for part in ((1, 2, 4, 8) if is_fine else (1, 4)) if part == 1 or most // part >= sentences
-        )
+        counts = [most // part for part in ((2, 4, 8) if is_fine else (4,))]
+        # A short input would leave most of an accelerator's slots empty. A long one's end is not worth compiling for.
+        fewest = _FEW_SLOTS if self.fine or now is None else max(_FEW_SLOTS, min(now[0], most // 4))
+        counts += [most // part for part in (16, 64, 256) if most // part >= fewest]
+        count = min([most, *(count for count in counts if count >= sentences)])
         if is_fine and 2 * count + 1 >= most:
             return count, max(SHORTEST, round_up(room, LENGTH_MULTIPLE))
         return count, length if sentences > 4 * most or now == (count, length) else usual

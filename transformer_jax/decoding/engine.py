@@ -2,28 +2,33 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import itertools
+import math
 import queue
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from transformer_jax.decoding.batch_size import efficient_slots, fitting_slots, free_bytes
 from transformer_jax.decoding.buckets import Buckets, bucket
+from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.program import Program
 from transformer_jax.decoding.request import Request, terms_shape
 from transformer_jax.decoding.scheduler import Job, Scheduler
 from transformer_jax.decoding.state import Hypotheses
+from transformer_jax.decoding.weights import DecodingWeights
+from transformer_jax.errors import InputError
+from transformer_jax.progress import log
+from transformer_jax.runtime import memory, sharding
 
 Result = tuple[Request, Hypotheses]
 
-# How many hypotheses a step should have so that its products run near the device's full rate.
-_ACCELERATOR_ROWS = 2048
-_CPU_ROWS, _MOST_CPU_SENTENCES = 128, 64
-# A wide model's products are near that rate sooner.
-_CPU_ROWS_IF_WIDE, _MOST_CPU_SENTENCES_IF_WIDE = 64, 32
 _CPU_LANES = 2
 _SECONDS_BETWEEN_LOOKS = 0.05  # At whether the caller has cancelled.
 
@@ -32,41 +37,93 @@ _MESH_LOCK = threading.Lock()  # The devices of a mesh must get their programs i
 _IN_USE: "weakref.WeakValueDictionary[tuple, _Lanes]" = weakref.WeakValueDictionary()
 
 
-class Engine:
-    """Runs the search of `program`, with one set of `variables` for each of its models.
+class _Plan(NamedTuple):
+    program: Program
+    buckets: Buckets
+    lanes: int
 
-    Calls that overlap in time share their steps, if they have the same program, variables and batch size.
+
+class Engine:
+    """Searches with the models of `weights`, on all of its devices.
+
+    Calls that overlap in time share their steps, if they have the same weights, program and batch size. Sentences for
+    which the memory runs out are searched again in smaller batches, and those that overflow float16 in float32.
 
     Args:
         banned: True for each id that must not be chosen.
-        batch_size: The most sentences in progress at once.
+        batch_size: The most sentences in progress at once on each device.
         steady, fine: As in `Buckets`.
     """
 
     def __init__(
         self,
-        program: Program,
-        variables: tuple,
+        weights: DecodingWeights,
+        options: DecodingOptions,
+        eos_id: int,
         banned: np.ndarray,
         batch_size: int | None,
         steady: bool = False,
         fine: bool = False,
     ) -> None:
-        self._program, self._variables, self._banned = program, variables, banned
-        slots, self._lanes = _slots_and_lanes(program, batch_size)
-        self._buckets = Buckets(slots, program.options.width, program.has_encoder, steady, fine and not steady)
+        self._weights, self._options, self._eos_id, self._banned = weights, options, eos_id, banned
+        self._batch_size, self._steady, self._fine = batch_size, steady, fine and not steady
 
     def run(self, requests: Sequence[Request], cancel: threading.Event | None = None) -> Generator[Result, None, None]:
         """Yields each request with its hypotheses, as NumPy arrays, in the order in which they finish.
 
         Closing the iterator gives up the rest. So does setting `cancel`, which then raises `CancelledError`.
         """
-        room, call = self._buckets.room, _Call()
+        left = {id(request): request for request in requests}
+        while left:
+            with self._attempt() as plan, contextlib.closing(self._search(plan, [*left.values()], cancel)) as results:
+                for request, found in results:
+                    if plan.program.is_float16 and np.isnan(found.scores).any():
+                        self._weights.leave_float16()
+                        break
+                    yield left.pop(id(request)), found
+
+    def warm_up(self, largest: Request) -> None:
+        """Compiles all that requests without terms need, if neither their source nor their cap passes this one's."""
+        while True:
+            with self._attempt() as plan, _turn_on(plan.program):
+                most_room = plan.buckets.room(largest, largest.max_length - 1)
+                for lane in range(len(self._weights.devices)):
+                    self._scheduler(plan, terms_shape([]), lane).warm_up(len(largest.source), most_room)
+                return
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[_Plan]:
+        """If the memory runs out inside, it ends quietly, and the next attempt has half the batch size."""
+        weights, program = self._weights, self._weights.program(self._options, self._eos_id)
+        key, (slots, lanes) = (program, self._batch_size), _slots_and_lanes(program, weights, self._batch_size)
+        slots = weights.slots.get(key) or weights.slots.setdefault(
+            key, fitting_slots(program, slots, free_bytes(weights))
+        )
+        devices = sharding.batch_devices(program.mesh) if program.mesh else 1
+        shapes = (program.has_encoder, self._steady, self._fine, program.steps_per_check)
+        try:
+            yield _Plan(program, Buckets(slots * devices, program.options.width, *shapes), lanes)
+        except Exception as error:
+            if not memory.is_exhaustion(error):
+                raise
+            if slots == 1 or (program.mesh and program.mesh.is_multi_process):  # One host cannot try again alone.
+                weights.slots.pop(key, None)  # Shorter sentences may still fit a full batch.
+                raise InputError(
+                    f"the device ran out of memory with a batch size of {slots}; lower --batch-size "
+                    "(validation.batch_size in a run), the beam size or the lengths, or split the model with --mesh"
+                ) from error
+            log.info("The device ran out of memory; trying a batch size of %d", slots // 2)
+            weights.slots[key] = min(weights.slots.get(key, slots), slots // 2)
+
+    def _search(
+        self, plan: _Plan, requests: list[Request], cancel: threading.Event | None
+    ) -> Generator[Result, None, None]:
+        room, call = plan.buckets.room, _Call()
         ordered = sorted(requests, key=room, reverse=True)
-        groups = itertools.groupby(ordered, lambda request: self._buckets.steady and bucket(room(request)))
+        groups = itertools.groupby(ordered, lambda request: self._steady and bucket(room(request)))
         for group in (list(members) for _, members in groups):
             call.check(cancel)
-            lanes = self._shared_lanes(terms_shape(group))
+            lanes = self._shared_lanes(plan, terms_shape(group))
             try:
                 lanes.add([Job(request, call) for request in group])
                 for _ in group:
@@ -75,20 +132,15 @@ class Engine:
                 call.is_cancelled = True
                 raise
 
-    def warm_up(self, largest: Request) -> None:
-        """Compiles all that requests without terms need, if neither their source nor their cap passes this one's."""
-        with _turn_on(self._program):
-            most_room = self._buckets.room(largest, largest.max_length - 1)
-            self._scheduler(terms_shape([])).warm_up(len(largest.source), most_room)
+    def _scheduler(self, plan: _Plan, terms: tuple[int, int], lane: int) -> Scheduler:
+        variables = functools.partial(self._weights.variables, lane % len(self._weights.devices))
+        return Scheduler(plan.program, variables, self._banned, plan.buckets, terms)
 
-    def _scheduler(self, terms: tuple[int, int]) -> Scheduler:
-        return Scheduler(self._program, self._variables, self._banned, self._buckets, terms)
-
-    def _shared_lanes(self, terms: tuple[int, int]) -> "_Lanes":
-        key = (self._program, *map(id, (*self._variables, self._banned)), self._buckets, self._lanes, terms)
+    def _shared_lanes(self, plan: _Plan, terms: tuple[int, int]) -> "_Lanes":
+        key = (plan, id(self._weights), id(self._banned), terms)
         with _LOCK:
-            lanes = _IN_USE.get(key) or _Lanes(lambda: self._scheduler(terms), self._lanes, self._buckets.slots)
-            _IN_USE[key] = lanes
+            new_scheduler = functools.partial(self._scheduler, plan, terms)
+            lanes = _IN_USE[key] = _IN_USE.get(key) or _Lanes(new_scheduler, plan.lanes, plan.buckets.slots)
         return lanes
 
 
@@ -115,11 +167,11 @@ class _Call:
 class _Lanes:
     """Sets of slots that work at the same time, each in a thread that lasts as long as it has work.
 
-    A CPU's cores share one small product badly, so two lanes get more out of them than one of twice the size. A lane
+    Each device has a lane. A lone CPU has two, because its cores share one small matmul badly. A lane
     gets its jobs as they come in, so a call that is alone always has the same shapes, and the same rounding.
     """
 
-    def __init__(self, new_scheduler: Callable[[], Scheduler], count: int, slots: int) -> None:
+    def __init__(self, new_scheduler: Callable[[int], Scheduler], count: int, slots: int) -> None:
         self._new_scheduler, self._slots = new_scheduler, slots
         self._lock = threading.Lock()
         self._inboxes: list[list[list[Job]] | None] = [None] * count  # None while a lane has no thread.
@@ -127,7 +179,7 @@ class _Lanes:
 
     def add(self, jobs: list[Job]) -> None:
         with self._lock:
-            lanes = range(1 if sum(self._loads) + len(jobs) <= self._slots // 4 else len(self._loads))
+            lanes = range(len(self._loads))[: math.ceil((sum(self._loads) + len(jobs)) / max(1, self._slots // 4))]
             shares: dict[int, list[Job]] = {}
             # One long sentence makes all slots of its lane long, so the longest of many stay together.
             longest = self._slots // 2 if len(jobs) > self._slots else 0
@@ -142,7 +194,7 @@ class _Lanes:
                 inbox.append(share)
 
     def _work(self, lane: int) -> None:
-        scheduler, calls = self._new_scheduler(), weakref.WeakSet[_Call]()
+        scheduler, calls = self._new_scheduler(lane), weakref.WeakSet[_Call]()
         results: list[tuple[_Call, Result | BaseException]] = []
         while True:
             with self._lock:
@@ -163,7 +215,8 @@ class _Lanes:
                 with _turn_on(scheduler.program):
                     results = [(job.call, (job.request, found)) for job, found in scheduler.advance()]
             except BaseException as error:
-                results, scheduler = [(call, error) for call in calls], self._new_scheduler()
+                traceback.clear_frames(error.__traceback__)  # They hold the cache, whose memory a retry needs.
+                results, scheduler = [(call, error) for call in calls], self._new_scheduler(lane)
                 calls.clear()
 
 
@@ -171,13 +224,10 @@ def _turn_on(program: Program) -> contextlib.AbstractContextManager:
     return _MESH_LOCK if program.mesh else contextlib.nullcontext()
 
 
-def _slots_and_lanes(program: Program, batch_size: int | None) -> tuple[int, int]:
-    """How many sentences a lane works on at once, and how many lanes there are."""
-    if jax.default_backend() != "cpu":
-        return batch_size or max(1, _ACCELERATOR_ROWS // program.options.width), 1
-    slots = min(_CPU_ROWS // program.options.width, _MOST_CPU_SENTENCES)
-    if program.is_wide:
-        slots = min(_CPU_ROWS_IF_WIDE // program.options.width, _MOST_CPU_SENTENCES_IF_WIDE)
-    if program.mesh or not slots or (batch_size and batch_size <= slots):
-        return batch_size or max(1, slots), 1
-    return batch_size // _CPU_LANES if batch_size else slots, _CPU_LANES
+def _slots_and_lanes(program: Program, weights: DecodingWeights, batch_size: int | None) -> tuple[int, int]:
+    """How many sentences a lane works on at once on each of its devices, and how many lanes there are."""
+    slots, devices = efficient_slots(program), len(weights.devices)
+    is_one_cpu = jax.default_backend() == "cpu" and devices == 1 and not program.mesh
+    if is_one_cpu and slots and (batch_size is None or batch_size > slots):
+        return batch_size // _CPU_LANES if batch_size else slots, _CPU_LANES
+    return batch_size or max(1, slots), devices

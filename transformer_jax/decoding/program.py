@@ -12,16 +12,19 @@ from jaxtyping import Array
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.ops.products import true_precision
 from transformer_jax.ops.transposed_kernels import as_usual
-from transformer_jax.runtime import sharding
+from transformer_jax.runtime.precision import is_float16
 
 _WIDE = 512
+# A GPU waits for the host to read a while loop's condition, but not in a loop whose trip count is known.
+_STEPS_PER_CHECK = {"gpu": 4}
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
     """All but the shapes. Equal programs share their compilations.
 
-    `matmul_precision` is the caller's setting of JAX's default, which other threads do not see.
+    `matmul_precision` is the caller's setting of JAX's default, which other threads do not see. The search looks
+    whether to pause once in `steps_per_check` steps.
     """
 
     models: tuple[Any, ...]
@@ -29,9 +32,10 @@ class Program:
     eos_id: int
     mesh: Mesh | None = None
     matmul_precision: str | None = None
+    steps_per_check: int = 1
 
     @classmethod
-    def of(cls, models: tuple, variables: tuple, options: DecodingOptions, eos_id: int) -> "Program":
+    def of(cls, models: tuple, mesh: Mesh | None, options: DecodingOptions, eos_id: int) -> "Program":
         """Without the options that reach the search as data, so that those cause no compilation."""
         static = dataclasses.replace(
             options,
@@ -46,7 +50,12 @@ class Program:
             max_source_tokens=2,
             summarizes=False,
         )
-        return cls(models, static, eos_id, sharding.mesh_of(variables), jax.default_matmul_precision.value)
+        steps = _STEPS_PER_CHECK.get(jax.default_backend(), 1)
+        return cls(models, static, eos_id, mesh, jax.default_matmul_precision.value, steps)
+
+    @property
+    def is_float16(self) -> bool:
+        return any(map(is_float16, self.models))
 
     @property
     def has_encoder(self) -> bool:

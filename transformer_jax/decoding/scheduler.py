@@ -6,8 +6,10 @@ encoder. The cache is as long as the sentences in progress need, not as long as 
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,13 +40,23 @@ class Scheduler:
     """One set of slots. A job is `waiting`, then `encoded`, then `held` in a slot."""
 
     def __init__(
-        self, program: Program, variables: tuple, banned: np.ndarray, buckets: Buckets, terms_shape: tuple[int, int]
+        self,
+        program: Program,
+        variables: Callable[[], tuple],
+        banned: np.ndarray,
+        buckets: Buckets,
+        terms_shape: tuple[int, int],
     ) -> None:
-        self.program, self.variables, self.banned = program, variables, banned
+        self.program, self._variables, self.banned = program, variables, banned
         self.buckets, self.terms_shape, self.started = buckets, terms_shape, 0
         self.waiting: list[Job] = []
         self.encoded: collections.deque[tuple[Job, int]] = collections.deque()
         self._free_memory()
+
+    @functools.cached_property
+    def variables(self) -> tuple:
+        """Fetched at the first step, for copying them to the device can fail as a step can."""
+        return self._variables()
 
     def _free_memory(self) -> None:
         self.held: list[Job | None] = []

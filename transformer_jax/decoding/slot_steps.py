@@ -131,7 +131,8 @@ def decode(
 
     def goes_on(carry: tuple) -> Array:
         steps, search, _ = carry
-        is_full = ~search.done & (slots.prompt_lengths + search.step >= constraints.prefix.shape[1])
+        next_check = jnp.minimum(search.step + program.steps_per_check, constraints.max_length)
+        is_full = ~search.done & (slots.prompt_lengths + next_check > constraints.prefix.shape[1])
         return (steps < _MOST_STEPS) & ((~search.done).sum() > until_busy) & ~is_full.any()
 
     def take_step(carry: tuple) -> tuple:
@@ -144,12 +145,23 @@ def decode(
 
         outputs = program.apply(variables, step, caches)
         log_probs = mean_probability([logits for logits, _ in outputs], in_columns)
-        search, parents = advance(search, log_probs, constraints, program.options, program.eos_id, banned, in_columns)
-        return steps + 1, search, tuple(cache.follow(parents) for _, cache in outputs)
+        new, parents = advance(search, log_probs, constraints, program.options, program.eos_id, banned, in_columns)
+        if program.is_float16:  # The softmax spreads an overflow of any logit to all of its row.
+            new = _ended_with_nan(new, ~search.done & ~jnp.isfinite(log_probs[..., program.eos_id]).all(axis=1))
+        return steps + 1, new, tuple(cache.follow(parents) for _, cache in outputs)
 
-    search = slots.search._replace(done=slots.search.done | ~held)
-    _, search, caches = jax.lax.while_loop(goes_on, take_step, (0, search, slots.caches))
+    def take_steps(carry: tuple) -> tuple:
+        return jax.lax.fori_loop(0, program.steps_per_check, lambda _, carry: take_step(carry), carry)
+
+    search = sharding.split_rows(slots.search._replace(done=slots.search.done | ~held), program.mesh)
+    body = take_steps if program.steps_per_check > 1 else take_step
+    _, search, caches = jax.lax.while_loop(goes_on, body, (0, search, slots.caches))
     return _placed(program, slots._replace(search=search, caches=caches))
+
+
+def _ended_with_nan(search: SearchState, failed: Bool[Array, "slots"]) -> SearchState:
+    scores = jnp.where(failed[:, None], jnp.nan, search.finished.scores)
+    return search._replace(done=search.done | failed, finished=search.finished._replace(scores=scores))
 
 
 def move(program: Program, layout: Layout, slots: Slots, new: Slots, kept: list[int], used: int, rows: int) -> Slots:

@@ -1,33 +1,104 @@
-"""A model and its weights in the form that decodes fastest."""
+"""The models of a search and their weights, in the form that decodes fastest, on each device that decodes."""
 
+import copy
+import math
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.program import Program
+from transformer_jax.errors import InputError
 from transformer_jax.ops.scanned_weights import unstack_layers
 from transformer_jax.ops.transposed_kernels import transpose_kernels
+from transformer_jax.progress import log
 from transformer_jax.runtime import sharding
-from transformer_jax.runtime.precision import rounded_weights
+from transformer_jax.runtime.precision import is_float16, rounded_weights, without_float16
 
 _LOCK = threading.Lock()
 
 
 class DecodingWeights:
-    """Each layer's cache is written in place, which a scan could not do, so `model` is unrolled."""
+    """Of one model or an ensemble. Layers are unrolled, because a scan could not write their caches in place.
+
+    Attributes:
+        mesh: That of weights which are sharded, or span several hosts. One search then runs on all its devices.
+        devices: Otherwise, those that each search on their own, with a copy of the weights. Arrays that the user has
+            placed stay on their devices, and others take every local one.
+        slots: The batch size on each device that has been chosen for a program and a requested batch size.
+    """
 
     def __init__(self, model: Any, variables: dict) -> None:
-        self.model = model.clone(attention_backend="plain", remat=False, scan_layers=False)
-        self._variables = {"params": unstack_layers(rounded_weights(self.model, variables["params"]))}
-        is_on_one_cpu = jax.default_backend() == "cpu" and not sharding.mesh_of(self._variables)
-        self._needs_transposing = is_on_one_cpu and model.dtype == jnp.float32
+        params, model = variables["params"], model.clone(attention_backend="plain", remat=False, scan_layers=False)
+        self.mesh, arrays = sharding.mesh_of(params), jax.tree.leaves(params)
+        if self.mesh and all(array.is_fully_replicated and array.is_fully_addressable for array in arrays):
+            self.mesh, self.devices = None, [shard.device for shard in arrays[0].addressable_shards]
+            params = jax.tree.map(lambda array: array.addressable_data(0), params)
+        elif getattr(arrays[0], "committed", False):
+            self.devices = [arrays[0].addressable_shards[0].device]
+        else:
+            self.devices = jax.local_devices()[: jax.device_count()]
+        self.slots: dict[tuple, int] = {}
+        self._hold((model,), ({"params": unstack_layers(rounded_weights(model, params))},))
 
-    @property
-    def variables(self) -> dict:
-        """Kernels are transposed at the first use. By then a loader has let go of them, so they never exist twice."""
+    def _hold(self, models: tuple, variables: tuple) -> None:
+        self._copies, self._is_transposed, self.models = {0: variables}, False, models
+
+    @classmethod
+    def joined(cls, members: Sequence["DecodingWeights"]) -> "DecodingWeights":
+        joined = copy.copy(members[0])
+        if any((member.mesh, member.devices[0]) != (joined.mesh, joined.devices[0]) for member in members):
+            raise InputError("the models of an ensemble must be on the same devices")
+        joined.slots = {}
+        joined._hold(sum((member.models for member in members), ()), sum((m._copies[0] for m in members), ()))
+        return joined
+
+    def variables(self, index: int = 0) -> tuple[dict, ...]:
+        """Each model's, on `devices[index]`. They are copied there at the first use, so a short input takes one device.
+
+        Kernels are transposed only now, too. By now a loader has let go of them, so they never exist twice.
+        """
         with _LOCK:
-            if self._needs_transposing:
-                transpose_kernels(self._variables)
-                self._needs_transposing = False
-        return self._variables
+            if not self._is_transposed and jax.default_backend() == "cpu" and not self.mesh:
+                for model, variables in zip(self.models, self._copies[0], strict=True):
+                    if model.dtype == jnp.float32:
+                        transpose_kernels(variables)
+                self._is_transposed = True
+            if index not in self._copies:
+                self._copies[index] = jax.device_put(self._copies[0], self.devices[index])
+            return self._copies[index]
+
+    def bytes_to_copy(self, index: int) -> int:
+        """What `devices[index]` has yet to hold. On a mesh, that is the weights that a search gathers."""
+        arrays = jax.tree.leaves(self._copies[0])
+        if self.mesh:
+            in_use = [(array, sharding.in_use(array.sharding)) for array in arrays]
+            return sum(math.prod(own.shard_shape(a.shape)) * a.dtype.itemsize for a, own in in_use if own != a.sharding)
+        return 0 if index in self._copies else sum(array.nbytes for array in arrays)
+
+    def program(self, options: DecodingOptions, eos_id: int) -> Program:
+        return Program.of(self.models, self.mesh, options, eos_id)
+
+    def leave_float16(self) -> None:
+        """For good, because a model that has overflowed once will do so again."""
+        with _LOCK:
+            if any(map(is_float16, self.models)):
+                log.info("The model has overflowed in float16, so it continues in float32")
+                variables = tuple(
+                    jax.tree.map(lambda weight: weight.astype(jnp.float32), own) if is_float16(model) else own
+                    for model, own in zip(self.models, self._copies[0], strict=True)
+                )
+                self._hold(tuple(map(without_float16, self.models)), variables)
+
+    def full_pass(self, function: Callable[..., jax.Array], *arrays: np.ndarray) -> np.ndarray:
+        """`function(program, variables, *arrays)`, and once more in float32 if float16 overflows."""
+        program = self.program(DecodingOptions(), eos_id=0)
+        result = np.asarray(function(program, self.variables(), *arrays))
+        if program.is_float16 and not np.isfinite(result).all():
+            self.leave_float16()
+            return self.full_pass(function, *arrays)
+        return result

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.decoding.program import Program
+from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.inference.forced_scoring import forced_batches
 from transformer_jax.inference.translation import Span
 from transformer_jax.runtime import sharding
@@ -39,8 +40,8 @@ class Pair(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Aligner:
-    program: Program
-    variables: tuple
+    weights: DecodingWeights
+    max_len: int
     max_source_tokens: int
     cancel: threading.Event | None = None
 
@@ -56,10 +57,10 @@ class Aligner:
 
     def token_links(self, sources: list[list[int]], starts: list[int], targets: list[list[int]]) -> list[np.ndarray]:
         found, tokens = {}, _BATCH_TOKENS.get(jax.default_backend(), _ACCELERATOR_BATCH_TOKENS)
-        for indices, (src, src_mask, tgt, _) in forced_batches(sources, starts, targets, self.program.max_len, tokens):
+        for indices, (src, src_mask, tgt, _) in forced_batches(sources, starts, targets, self.max_len, tokens):
             if self.cancel and self.cancel.is_set():
                 raise concurrent.futures.CancelledError
-            weights = np.asarray(_attention(self.program, self.variables, src, src_mask, tgt))
+            weights = self.weights.full_pass(_attention, src, src_mask, tgt)
             for index, own in zip(indices, weights, strict=False):
                 found[index] = own[..., : len(targets[index]), : len(sources[index])]
         return [found[index] for index in range(len(sources))]

@@ -11,6 +11,7 @@ import numpy as np
 from transformer_jax.data.tokenizers.base import pad
 from transformer_jax.decoding.buckets import bucket
 from transformer_jax.decoding.program import Program, mean_probability
+from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.runtime import sharding
 
@@ -18,16 +19,15 @@ _BATCH_TOKENS = 1024
 
 
 def token_scores(
-    program: Program, variables: tuple, sources: list[list[int]], starts: list[int], targets: list[list[int]]
+    weights: DecodingWeights, max_len: int, sources: list[list[int]], starts: list[int], targets: list[list[int]]
 ) -> list[list[float]]:
-    max_len = program.max_len
     for number, target in enumerate(targets, start=1):
         if len(target) > max_len:
             raise InputError(f"target {number} has {len(target)} tokens, more than the model's max_len ({max_len})")
 
     scores: list[list[float]] = [[] for _ in sources]
     for indices, arrays in forced_batches(sources, starts, targets, max_len, _BATCH_TOKENS):
-        for index, row in zip(indices, np.asarray(_score(program, variables, *arrays)), strict=False):
+        for index, row in zip(indices, weights.full_pass(_score, *arrays), strict=False):
             scores[index] = row[: len(targets[index])].tolist()
     return scores
 

@@ -14,7 +14,6 @@ from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
-from transformer_jax.decoding.program import Program
 from transformer_jax.decoding.request import Request
 from transformer_jax.decoding.state import Sampling
 from transformer_jax.decoding.weights import DecodingWeights
@@ -86,11 +85,10 @@ class Generator:
             raise InputError("mbr compares texts, so it needs a Translator")
         variables = on_auto_mesh(variables)
         require_cached_decoding(model, variables)
-        decoding = DecodingWeights(model, variables)
-        self._model, weights = decoding.model, (decoding.variables,)
+        self._model, banned = model, banned_ids(tokenizer, config.tgt_vocab_size)
         self._tokenizer, self._options, self._max_length = tokenizer, options, options.max_length or MAX_LENGTH
-        program = Program.of((self._model,), weights, options, tokenizer.eos_id)
-        self._engine = Engine(program, weights, banned_ids(tokenizer, config.tgt_vocab_size), batch_size or _BATCH_SIZE)
+        weights = DecodingWeights(model, variables)
+        self._engine = Engine(weights, options, tokenizer.eos_id, banned, batch_size or _BATCH_SIZE)
 
     def __call__(self, prompts: Iterable[str], first_line: int = 1) -> list[str]:
         prompts, max_len = as_texts(prompts, "prompts"), self._model.config.max_len

@@ -18,6 +18,7 @@ from transformer_jax.files import AnyPath, PathLike, local_or_remote
 from transformer_jax.interop.huggingface_import import import_model
 from transformer_jax.interop.weight_files import refuse_adapter, weight_files
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.precision import Precision, dtype_in_use, with_precision
 
@@ -44,10 +45,10 @@ def load_bundle(
     *,
     precision: Precision | None = None,
 ) -> Bundle:
-    """With `precision`, a `Transformer` computes in it, and its weights are cast before they reach a device."""
+    """With `precision`, a model that decodes computes in it, and its weights are cast before they reach a device."""
     bundle = read_bundle(path, step, inference_only=True, place=lambda _, mapped: mapped)
     model = bundle.model
-    precision = precision if isinstance(model, Transformer) else None
+    precision = precision if isinstance(model, Transformer | LanguageModel) else None
     if precision is not None:
         model = with_precision(model, precision, jax.local_devices()[0])
     weights, tree = jax.tree.flatten_with_path(bundle.variables["params"])

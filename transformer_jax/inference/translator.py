@@ -1,12 +1,12 @@
 """From sentences to their translations."""
 
 import copy
+import itertools
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -19,7 +19,6 @@ from transformer_jax.decoding.buckets import up_to
 from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
-from transformer_jax.decoding.program import Program
 from transformer_jax.decoding.request import Request
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
@@ -44,12 +43,13 @@ from transformer_jax.inference.translation import Translation
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.runtime.axis_types import no_context_mesh, on_auto_mesh
-from transformer_jax.runtime.precision import Precision, with_precision
+from transformer_jax.runtime.precision import Precision
 
 
 class Translator:
-    """Translates with one model or an ensemble, in the model's dtypes and where the variables lie, on a mesh too.
+    """Translates with one model or an ensemble, in the model's dtypes.
 
+    It uses every local device that the input has work for. Variables that were placed on a device or a mesh stay there.
     Several threads may call it at once. Calls with the same options then share the model's steps.
 
     Attributes:
@@ -79,7 +79,7 @@ class Translator:
         self.tokenizer, self.options = tokenizer, options or defaults_of(tokenizer)
         variables = on_auto_mesh(variables)
         require_cached_decoding(model, variables)
-        self._members: tuple[DecodingWeights, ...] = (DecodingWeights(model, variables),)
+        self._weights = DecodingWeights(model, variables)
         self._banned = banned_ids(tokenizer, model.config.tgt_vocab_size)
 
     @classmethod
@@ -95,17 +95,12 @@ class Translator:
     ) -> "Translator":
         """Opens what `transformer_jax.load` opens, with its decoding defaults. Several paths make an ensemble.
 
-        `precision` is "float32", or "bfloat16" for products, activations and the cache. "auto" takes that on
-        an accelerator that has it.
+        `precision` is the dtype of matmuls, activations and the cache: "float32", "bfloat16" or "float16". "auto" is
+        bfloat16 on an accelerator that has it, and float16 on a T4 or V100. If float16 overflows, float32 takes over.
         """
 
-        def member(path: PathLike) -> "Translator":
-            model, *rest = load_bundle(path, step, mesh, source_prefix)
-            if isinstance(model, Transformer):
-                model = with_precision(model, precision, jax.local_devices()[0])
-            return cls(model, *rest)  # type: ignore[arg-type]
-
-        return cls.ensemble([member(own) for own in (path, *more)])
+        bundles = (load_bundle(own, step, mesh, source_prefix, precision=precision) for own in (path, *more))
+        return cls.ensemble(list(itertools.starmap(cls, bundles)))
 
     @classmethod
     def ensemble(cls, members: Sequence["Translator"]) -> "Translator":
@@ -121,7 +116,7 @@ class Translator:
                     f"an ensemble needs one vocabulary, but the tokenizers of models 1 and {number} differ"
                 )
         joined = copy.copy(first)
-        joined._members = sum((member._members for member in members), ())
+        joined._weights = DecodingWeights.joined([member._weights for member in members])
         return joined
 
     def translate(self, sentences: Iterable[str], **options: Any) -> list[str]:
@@ -164,7 +159,7 @@ class Translator:
             prefixes: For each sentence, the text that its translation must start with.
             glossary: Where a source has a key, as whole words in any letter case, the output has its value.
                 Of keys that differ only in case, the one that is written as in the source counts.
-            batch_size: The most sentences in progress at once.
+            batch_size: The most sentences in progress at once on each device. Unset, it follows the free memory.
             first_line: The number that warnings give the first sentence.
             keep_special_tokens: Leave tokens such as `<extra_id_0>` and `<unk>` in the text.
             split_sentences: Translate each text sentence by sentence, and keep its spacing and line breaks.
@@ -231,7 +226,7 @@ class Translator:
         target_ids = [ids if isinstance(target, str) else target for target, ids in zip(given, encoded, strict=True)]
         texts = [one_line(self.tokenizer, ids) for ids in target_ids]
         starts = [tokenizer.start_id for tokenizer in tokenizers]
-        scores = token_scores(self._program(DecodingOptions()), self._variables, source_ids, starts, target_ids)
+        scores = token_scores(self._weights, self.max_len, source_ids, starts, target_ids)
         return [Translation(text, ids, sum(own), own) for text, ids, own in zip(texts, target_ids, scores, strict=True)]
 
     @no_context_mesh()
@@ -254,30 +249,28 @@ class Translator:
     def identity(self) -> tuple:
         # All that decides the translations, beside a call's arguments.
         models = [(type(model).__name__, model.config, np.dtype(model.dtype).name) for model in self._models]
-        return models, checksums(self._variables), self.tokenizer.fingerprint, self.options
+        return models, checksums(self._weights.variables()), self.tokenizer.fingerprint, self.options
 
     @property
     def max_len(self) -> int:
         return min(model.config.max_len for model in self._models)
 
     @property
-    def _models(self) -> tuple[Transformer, ...]:
-        return tuple(member.model for member in self._members)
+    def device_count(self) -> int:
+        return self._weights.mesh.size if self._weights.mesh else len(self._weights.devices)
 
     @property
-    def _variables(self) -> tuple[dict, ...]:
-        return tuple(member.variables for member in self._members)
-
-    def _program(self, options: DecodingOptions) -> Program:
-        return Program.of(self._models, self._variables, options, self.tokenizer.eos_id)
+    def _models(self) -> tuple[Transformer, ...]:
+        return self._weights.models
 
     def _engine(self, options: DecodingOptions, batch_size: int | None) -> Engine:
         if batch_size is not None:
             batch_size = as_whole_number(batch_size, "batch_size", least=1)
-        return Engine(self._program(options), self._variables, self._banned, batch_size, self._steady, self._is_warm)
+        eos_id = self.tokenizer.eos_id
+        return Engine(self._weights, options, eos_id, self._banned, batch_size, self._steady, self._is_warm)
 
     def _aligner(self, options: DecodingOptions, cancel: threading.Event | None = None) -> Aligner:
-        return Aligner(self._program(DecodingOptions()), self._variables, options.source_limit(self.max_len), cancel)
+        return Aligner(self._weights, self.max_len, options.source_limit(self.max_len), cancel)
 
 
 class SteadyTranslator(Translator):

@@ -36,7 +36,13 @@ def bytes_available() -> float | None:
     return pages * 2**16 or None
 
 
-def is_exhaustion(error: Exception) -> bool:
+def free_bytes(device: Any) -> float | None:
+    """What JAX's allocator has left on an accelerator."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
+
+
+def is_exhaustion(error: BaseException) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error)
 
 
@@ -66,9 +72,7 @@ def explained_failures() -> Iterator[None]:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if is_exhaustion(error):
-            raise InputError(
-                f"the device ran out of memory; {_MEMORY_HINT}; if it was validating, lower validation.batch_size"
-            ) from error
+            raise InputError(f"the device ran out of memory; {_MEMORY_HINT}") from error
         is_nccl = "NCCL" in str(error)
         if not (is_nccl or "Gloo" in str(error)):
             raise
