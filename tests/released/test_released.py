@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 import transformer_jax as tj
 from docs import make_reference
 from tests.commands import losses
-from transformer_jax.checkpoints.description import FORMAT_VERSION
+from transformer_jax.checkpoints.migrate import FORMAT_VERSION
 from transformer_jax.training.config_file import config_keys
 
 HERE = Path(__file__).parent

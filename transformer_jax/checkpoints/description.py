@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from transformer_jax import registry
+from transformer_jax.checkpoints.migrate import FORMAT_VERSION, check_version
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.byte_tokenizer import ByteTokenizer
 from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
@@ -17,8 +18,6 @@ from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.model.blocks import require_blocks
 from transformer_jax.model.config import TransformerConfig
-
-FORMAT_VERSION = 1
 
 Model = Any  # A Flax module with a `config` field and an `example_inputs` method.
 
@@ -77,17 +76,6 @@ def rebuild(description: dict, read: Callable[[str], bytes], origin: str) -> Bun
         raise InputError(f"{origin}: missing or unknown entry {error}") from error
     except (InputError, TypeError, AttributeError) as error:
         raise InputError(f"{origin}: {error}") from error
-
-
-def check_version(saved: object, origin: str) -> None:
-    version = saved.get("format_version") if isinstance(saved, dict) else None
-    if not isinstance(version, int) or version < 1:
-        raise InputError(f"{origin} has no valid format_version, so transformer-jax did not write it")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{origin} has format_version {version}, and this release reads up to {FORMAT_VERSION}; "
-            "upgrade transformer-jax"
-        )
 
 
 def check_model(model: Model) -> None:

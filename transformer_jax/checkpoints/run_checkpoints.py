@@ -13,8 +13,8 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from transformer_jax.checkpoints.damage import is_damage
-from transformer_jax.checkpoints.description import FORMAT_VERSION, Bundle, check_version, describe, rebuild
-from transformer_jax.checkpoints.migrate import upgrade_run_record
+from transformer_jax.checkpoints.description import Bundle, describe, rebuild
+from transformer_jax.checkpoints.migrate import FORMAT_VERSION, check_version, upgrade_run_record
 from transformer_jax.checkpoints.model_folder import CONFIG, WEIGHTS, with_weights
 from transformer_jax.checkpoints.run_layout import RECORD, RUN_MARKER
 from transformer_jax.checkpoints.steps import saved_steps

@@ -13,7 +13,8 @@ from etils import epath
 
 from transformer_jax.checkpoints import model_folder, steps
 from transformer_jax.checkpoints.damage import is_damage
-from transformer_jax.checkpoints.description import FORMAT_VERSION, Bundle
+from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.checkpoints.migrate import FORMAT_VERSION
 from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, read_marker, require_record
 from transformer_jax.checkpoints.run_layout import MODEL, RUN_MARKER
 from transformer_jax.checkpoints.steps import saved_steps
