@@ -97,7 +97,7 @@ def test_what_can_be_rebuilt_blocks_neither_resuming_nor_saving(run, tiny_config
 
     def spoil_the_model(record):
         for name in ("config.json", "model.safetensors") if record["step"] == 9 else ():
-            damage.cut(run / "model" / name)
+            damage.empty(run / "model" / name)
 
     tj.train(run, overrides={"training.max_steps": 10}, callbacks=[spoil_the_model])
     assert_trees_equal(tj.load(run / "model")[1], tj.load(run, step=10)[1])

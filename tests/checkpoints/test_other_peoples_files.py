@@ -12,15 +12,14 @@ import tokenizers
 import transformer_jax as tj
 from tests.commands import assert_trees_equal
 from tests.models import random_model
+from transformer_jax.checkpoints import run_folder
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.run_checkpoints import bundle_of, new_record
 from transformer_jax.cli.journal import journal_of
-from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
 from transformer_jax.data.tokenizers.separate import SeparateTokenizers
 from transformer_jax.files import write_whole
 from transformer_jax.interop.huggingface_export import export_huggingface
-from transformer_jax.tasks.corpora import Corpora
 
 RUN = Path(__file__).parents[1] / "released/format-1/run"
 SECRET = b"a private key\n"
@@ -123,7 +122,7 @@ def test_a_link_to_a_folder_is_replaced_in_a_run_and_followed_elsewhere(run, tmp
         (run / name).symlink_to((run / name).rename(tmp_path / name))
     before = [contents(tmp_path / name) for name in ("model", "split")]
     tj.save(run / "model", *model)
-    Corpora([], {}, {"valid": Corpus.of("pairs", lambda: [("a", "b")])}, 0).write_held_out(run, ("source", "target"))
+    run_folder.write_setup(run, {"checkpoint": {"dir": None}}, {"split/valid.target": b"b\n"})
     assert [contents(tmp_path / name) for name in ("model", "split")] == before
     assert tj.load(run)[0] == model[0] and (run / "split/valid.target").read_text() == "b\n"
     (tmp_path / "latest").symlink_to(tmp_path / "model")

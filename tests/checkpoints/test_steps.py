@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import json
 import shutil
 import struct
 import types
@@ -189,16 +188,6 @@ def test_a_users_files_are_not_replaced_by_the_held_out_pairs(tiny_config, tmp_p
     write(tmp_path / "run/split/valid.source")
     command("train", tiny_config, "data.split.valid=5").refused("would replace", "split/valid.source")
     assert (tmp_path / "run/split/valid.source").read_text() == "mine"
-
-
-def test_links_in_a_run_are_replaced_and_not_written_through(tmp_path):
-    write(tmp_path / "mine/valid.source")
-    write(tmp_path / "run/run.json", json.dumps({"format_version": 1}))
-    (tmp_path / "run/split").symlink_to(tmp_path / "mine")
-    (tmp_path / "run/config.yaml").symlink_to(tmp_path / "mine/valid.source")
-    run_folder.write_setup(tmp_path / "run", {"checkpoint": {"dir": None}}, {"split/valid.source": b"new"})
-    assert (tmp_path / "mine/valid.source").read_text() == "mine"
-    assert (tmp_path / "run/split/valid.source").read_text() == "new"
 
 
 def test_checkpoints_in_a_bucket_that_orbax_cannot_write_are_refused(tiny_config, tmp_path, command, monkeypatch):
