@@ -38,8 +38,8 @@ lint: $(VENV)/.has-dev
 
 install-gpu: $(VENV)/.has-dev $(VENV)/.has-parity $(VENV)/.has-cuda13
 
-gpu-check: $(VENV)/.has-dev $(VENV)/.has-parity
-	$(BIN)/python benchmarks/gpu_check.py "$(DATA)"
+gpu-check: $(VENV)/.has-dev
+	$(BIN)/python benchmarks/gpu_check.py "$(DATA)" $(ARGS)
 
 $(H100)/.installed: $(VENV)/.has-dev
 	version=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)") && \

@@ -6,13 +6,14 @@ new to all of them, and they take turns on it, so that a change in the machine's
 
 import argparse
 import contextlib
+import os
 import statistics
 import tempfile
 from pathlib import Path
 
 import engines
 import sacrebleu
-from measuring import backend, in_own_process, own_process, peak_gigabytes, print_machine, print_table, timed
+from measuring import backend, in_own_process, missing, own_process, peak_gigabytes, print_machine, print_table, timed
 
 from transformer_jax.data.readers.corpus import read_aligned
 
@@ -35,6 +36,26 @@ def load(engine, *arguments):
 
 def run(*arguments):
     return timed(_translate, *arguments)
+
+
+def start_peer(process, settings, sentence, on_gpu):
+    """Exports the model for it, loads that and tries it. Returns why it cannot run here, if it cannot."""
+    engine, model, folder, *_ = settings
+    form, modules = (
+        ("huggingface", ("transformers", "torch")) if engine == "transformers" else ("ctranslate2", ("ctranslate2",))
+    )
+    if reason := missing(*modules):
+        return reason
+    try:
+        if on_gpu and not process.submit(engines.sees_a_gpu, engine).result():
+            return "it cannot use the GPU"
+        if not Path(folder, form).exists():
+            in_own_process(engines.export, model, folder, [form])
+        process.submit(load, *settings).result()
+        process.submit(run, [sentence], 1, 1).result()
+    except Exception as error:  # CTranslate2 needs CUDA 12's libraries on a GPU, for one.
+        return repr(error)
+    return None
 
 
 def measure(processes, parts, references, beams, singles, on_gpu):
@@ -80,6 +101,8 @@ def main():
     parser.add_argument("--singles", type=int, default=11, help="sentences to time alone, for the latency")
     parser.add_argument("--output-length", type=int, help="the tokens in every output")
     arguments = parser.parse_args()
+    # The peers use one GPU, so ours gets no more.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     size, (sources, references) = arguments.sentences, read_aligned(arguments.source, arguments.reference)
     count = arguments.rounds + 1
     if size * count > len(sources):
@@ -88,24 +111,19 @@ def main():
     parts = [sources[start::count][:size] for start in range(count)]
     references = [line for start in range(1, count) for line in references[start::count][:size]]
 
-    formats = {
-        "huggingface" if engine == "transformers" else "ctranslate2" for engine in arguments.engines if engine != "ours"
-    }
     print_machine(*(name for name in ("ctranslate2", "transformers") if name in arguments.engines))
+    on_gpu, processes, rows = in_own_process(backend) == "gpu", {}, []
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        stored_prefix = in_own_process(engines.export, arguments.model, folder, formats)
-        processes = {engine: stack.enter_context(own_process()) for engine in arguments.engines}
-        prefix, on_gpu, rows = arguments.source_prefix or stored_prefix, in_own_process(backend) == "gpu", []
-        for engine, process in list(processes.items()):
-            try:
-                process.submit(load, engine, arguments.model, folder, prefix, arguments.output_length).result()
-                if engine != "ours":
-                    process.submit(run, sources[:1], 1, 1).result()
-            except (RuntimeError, ValueError) as error:  # CTranslate2 needs CUDA 12's libraries on a GPU.
-                if engine == "ours":
-                    raise
-                print(f"{engine} is left out, because it cannot run here: {error}\n")
-                del processes[engine]
+        prefix = arguments.source_prefix or in_own_process(engines.export, arguments.model, folder, [])
+        for engine in arguments.engines:
+            process = stack.enter_context(own_process())
+            settings = (engine, arguments.model, folder, prefix, arguments.output_length)
+            if engine == "ours":
+                process.submit(load, *settings).result()
+            elif reason := start_peer(process, settings, sources[0], on_gpu):
+                print(f"{engine} is left out: {reason}\n", flush=True)
+                continue
+            processes[engine] = process
         for beams in arguments.beams:
             rows += measure(processes, parts, references, beams, arguments.singles, on_gpu)
     print_table(

@@ -21,6 +21,16 @@ def export(model, folder, formats):
     return bundle.tokenizer.source_prefix
 
 
+def sees_a_gpu(engine):
+    if engine == "transformers":
+        import torch
+
+        return torch.cuda.is_available()
+    import ctranslate2
+
+    return ctranslate2.get_cuda_device_count() > 0
+
+
 def ours(model, folder, prefix, length=None):
     import jax
 

@@ -1,109 +1,288 @@
-"""Everything that should be tried on a GPU, with no network, in under 8 minutes. Without one, it runs at a small size.
+"""Everything that should be tried on a GPU, ending with one table to paste into a report.
 
-A stage that fails or runs out of time does not stop the others.
+    PYTHONPATH=. python benchmarks/gpu_check.py data/multi30k
+
+It needs no network, and the package need not be installed. A stage that fails or runs out of time does not stop the
+others, and a peer that is missing leaves out only its own row. Without a GPU, it runs at a small size.
 """
 
+import argparse
+import contextlib
+import dataclasses
+import gzip
+import importlib.metadata
+import json
 import os
+import platform
+import re
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import tomllib
 from pathlib import Path
 
-from measuring import backend, in_own_process, timed
-from wmt_lengths import MEAN
+from measuring import missing, print_table, versions
 
-GPU_SECONDS = 470
-
-
-def stages(data, folder, on_gpu):
-    """Each one's seconds on a GPU, and its commands. Time that a stage leaves goes to the later ones."""
-
-    def sized(gpu, cpu):
-        return (gpu if on_gpu else cpu).split()
-
-    sentences = folder / "sentences.txt"
-    tests = ["-m", "pytest", "-q", "tests/ops", "tests/runtime/test_devices.py", "-m", "gpu or not slow", "-k"]
-    small_run = "training.max_steps=30 model.num_encoder_layers=1 data.valid=null data.split.valid=0"
-    return {
-        "Tests": (50, [*tests, "cudnn or gpu" if on_gpu else "xla"]),
-        "Fused and plain attention": (25, ["benchmarks/attention_speed.py", *sized("", "--tokens 256 --lengths 64")]),
-        "Base beside PyTorch, on WMT's lengths": (
-            190,
-            [
-                *(
-                    "benchmarks/training_speed.py",
-                    "--wmt-lengths",
-                    "--precision",
-                    "bfloat16",
-                    "--peers",
-                    "packed",
-                    "eager",
-                ),
-                *sized(
-                    "--size base --vocab-size 37000 --batch-tokens 25000 --steps 16 --rounds 3",
-                    "--size toy --batch-tokens 256 --steps 2 --rounds 1",
-                ),
-            ],
-        ),
-        "Decoding base beside transformers and CTranslate2, on WMT's lengths": (
-            120,
-            ["benchmarks/wmt_lengths.py", data, folder, *sized("", "--size toy --vocab-size 1000 --sentences 32")],
-            [
-                *("benchmarks/decoding_speed.py", folder / "model", sentences, sentences, "--output-length", str(MEAN)),
-                *("--engines", "ours", "transformers", "ctranslate2", "--beams", "4", "--singles", "0"),
-                *sized("--sentences 1000 --rounds 2", "--sentences 16 --rounds 1"),
-            ],
-        ),
-        "Training on Multi30k": (
-            85,
-            [
-                *("-m", "transformer_jax", "train", "configs/multi30k-quick.yaml", "training.scan_layers=true"),
-                *(f"data.dir={data}", f"output_dir={folder / 'run'}"),
-                *sized("training.log_every=400 validation.every_steps=2000 checkpoint.every_steps=2000", small_run),
-            ],
-        ),
-    }
+ROOT = Path(__file__).resolve().parents[1]
+GPU_SECONDS = 540
+DESCRIBE_DEVICES = """
+import json, jax
+device = jax.devices()[0]
+print(json.dumps({
+    "platform": device.platform,
+    "name": f"{jax.device_count()} x {device.device_kind} ({' '.join(device.client.platform_version.split())})",
+    "capability": getattr(device, "compute_capability", None),
+}))
+"""
 
 
-def run(commands, deadline):
-    """What went wrong, if anything."""
-    for arguments in commands:
+class Failure(Exception):
+    """Ends a stage. The message goes into the table."""
+
+
+@dataclasses.dataclass
+class Check:
+    """What the stages share. `rows` are the table's: what was checked, the result, and the aim."""
+
+    data: Path
+    folder: Path
+    rows: list = dataclasses.field(default_factory=list)
+    on_gpu: bool = False
+    has_cudnn_attention: bool = False
+    deadline: float | None = None
+    output: str = ""
+
+    def add(self, name, result, aim=""):
+        self.rows.append((name, " ".join(str(result).replace("|", "/").split()), aim))
+
+    def sized(self, gpu, cpu):
+        return (gpu if self.on_gpu else cpu).split()
+
+    def find(self, pattern):
+        """The first group of the last match in the last command's output, or None."""
+        return (re.findall(pattern, self.output, re.MULTILINE) or [None])[-1]
+
+    def python(self, *arguments, stop_at=None):
+        """Runs a command, showing and keeping its output. It gets SIGTERM when a line matches `stop_at`."""
+        environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join([str(ROOT), *python_path()])}
+        environment |= {"JAX_COMPILATION_CACHE_DIR": str(self.folder / "compiled")}
+        environment |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # JAX would leave the peers no room.
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+        command, expected, self.output = (
+            [sys.executable, *map(str, arguments)],
+            128 + signal.SIGTERM if stop_at else 0,
+            "",
+        )
         # A group of its own, so that the processes which it starts end with it and free the GPU.
-        with subprocess.Popen([sys.executable, *arguments], process_group=0) as process:
+        with subprocess.Popen(command, cwd=ROOT, env=environment, process_group=0, **pipes) as process:
+
+            def read(stop_at):
+                for line in process.stdout:
+                    print(line, end="", flush=True)
+                    self.output += line
+                    if stop_at and re.search(stop_at, line):
+                        process.terminate()
+                        stop_at = None
+
+            reader = threading.Thread(target=read, args=(stop_at,))
+            reader.start()
             try:
-                if process.wait(deadline and deadline - time.monotonic()):
-                    return "FAILED"
+                status = process.wait(self.deadline and self.deadline - time.monotonic())
             except subprocess.TimeoutExpired:
-                return "RAN OUT OF TIME"
+                raise Failure("ran out of time") from None
             finally:
-                if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-    return None
+                reader.join()
+        if status != expected:
+            reason = self.find(r"^((?:error|[\w.]*(?:Error|Exception)): .*)") or self.find(r"^(.*\S.*)") or "no output"
+            raise Failure(f"exit status {status}: {reason[:200]}")
 
 
-def main():
-    end = time.monotonic() + GPU_SECONDS
-    data, on_gpu, failed = Path(sys.argv[1]), in_own_process(backend) == "gpu", []
-    if not (data / "train.en.gz").exists():
-        sys.exit(f"{data} has no Multi30k; run `transformer-jax download multi30k`, or pass DATA=its/folder")
-    if on_gpu:
-        # The tests would otherwise choose the CPU and not optimise, and JAX would leave PyTorch no room.
-        os.environ |= {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        os.environ.setdefault("XLA_FLAGS", "")
-    print("On the GPU." if on_gpu else "No GPU found: running at a small size on the CPU.")
+def python_path():
+    return [str(Path(entry).resolve()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+def describe_machine(check):
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    if lacking := [name for line in required if not is_installed(name := re.match(r"[\w.-]+", line)[0])]:
+        check.add("Dependencies that are not installed", ", ".join(lacking), "none; add them to PYTHONPATH")
+    ours = re.search(r'__version__ = "(.*)"', (ROOT / "transformer_jax" / "__init__.py").read_text())[1]
+    others = versions("jax", "flax", "torch", "transformers", "ctranslate2")
+    check.add("Versions", f"transformer-jax {ours}, Python {platform.python_version()}, {others}")
+    check.python("-c", DESCRIBE_DEVICES)
+    device = json.loads(check.find(r"^(\{.*\})$"))
+    check.on_gpu = device["platform"] == "gpu"
+    check.has_cudnn_attention = bool(re.fullmatch(r"([89]|\d\d)\.\d+", str(device["capability"])))
+    check.add(
+        "Device", device["name"] + ("" if check.on_gpu else "; no GPU, so the sizes are small and no aim applies")
+    )
+
+
+def is_installed(distribution):
+    return any(True for _ in importlib.metadata.distributions(name=distribution))
+
+
+def main_job(check):
+    """Trains multi30k-quick.yaml, stops it with SIGTERM, resumes it, and scores it on the 2016 test set."""
+    run, start = check.folder / "run", time.monotonic()
+    small = "training.max_steps=30 training.log_every=5 training.batch_tokens=512 model.num_encoder_layers=1"
+    train = ["-m", "transformer_jax", "train", "configs/multi30k-quick.yaml", f"data.dir={check.data}"]
+    train += [f"output_dir={run}", *check.sized("", f"{small} data.valid=null data.split.valid=0")]
+    try:
+        check.python(*train, stop_at=r"^step \d+ of")
+    finally:
+        if how := check.find(r"^Model: .*?; (.*)"):
+            check.add("Multi30k: precision and attention", how, "bfloat16 and cuDNN from Ampere on; float16 before")
+    stopped = check.find(r"^Saved step (\d+)")
+    check.python(*train)
+    if not stopped or check.find(r"^Resuming from step (\d+)") != stopped:
+        raise Failure(f"the run did not resume from step {stopped}, where it had stopped")
+    last = check.find(r"^step (\d+) of")
+    check.add("Multi30k: stopped and resumed", f"at step {stopped} of {last}")
+    check.add("Multi30k: target tokens a second", check.find(r"([\d,]+) tokens/s"))
+    check.add("Multi30k: seconds for both commands", f"{time.monotonic() - start:.0f}")
+    sides = [check.folder / f"test.{language}" for language in ("en", "de")]
+    for path in sides:
+        lines = gzip.decompress((check.data / f"test_2016_flickr{path.suffix}.gz").read_bytes()).splitlines(True)
+        path.write_bytes(b"".join(lines if check.on_gpu else lines[:4]))
+    files = ["--source", sides[0], "--reference", sides[1], "--json", *check.sized("", "--max-length 8")]
+    check.python("-m", "transformer_jax", "evaluate", run, *files)
+    bleu = json.loads(check.find(r"^(\{.*\})$"))["bleu"]
+    check.add("Multi30k: BLEU on test 2016", f"{bleu:.1f}", "about 38.4, as in float32 on a CPU")
+
+
+def training_speed(check):
+    """The paper's base model beside PyTorch, on synthetic pairs of WMT's lengths."""
+    peers = {"packed": "PyTorch, packed", "eager": "PyTorch, eager"}
+    sizes = check.sized(
+        "--size base --vocab-size 37000 --batch-tokens 25000 --steps 16 --rounds 3",
+        "--size toy --batch-tokens 256 --steps 2 --rounds 1",
+    )
+    try:
+        check.python("benchmarks/training_speed.py", "--wmt-lengths", "--precision", "auto", *sizes, "--peers", *peers)
+    finally:  # Ours has a figure before the peers have compiled.
+        if ours := speed(check, "ours") or check.find(r"^Ours, while the peers start: ([\d,]+)"):
+            how = check.find(r"^Ours: (.*)")
+            check.add("Training base: target tokens a second", f"{ours} ({how})", "700,000 on an H100")
+    found = [add_peer(check, "Training base", name) for name in peers.values()]
+    add_ratio(check, "Training base: ours over the faster PyTorch peer", found, "1.2")
+
+
+def decoding_speed(check):
+    """Base with random weights beside transformers and CTranslate2, at beam 4, with 28 tokens in each output."""
+    sentences = check.folder / "sentences.txt"
+    small = "--size toy --vocab-size 1000 --sentences 32"
+    check.python("benchmarks/wmt_lengths.py", check.data, check.folder, *check.sized("", small))
+    check.python(
+        *("benchmarks/decoding_speed.py", check.folder / "model", sentences, sentences, "--output-length", 28),
+        *("--engines", "ours", "transformers", "ctranslate2", "--beams", 4, "--singles", 0),
+        *check.sized("--sentences 1000 --rounds 2", "--sentences 16 --rounds 1"),
+    )
+    check.add("Decoding base: sentences a second", speed(check, "ours"))
+    transformers, _ = (add_peer(check, "Decoding base", name) for name in ("transformers", "ctranslate2"))
+    add_ratio(check, "Decoding base: ours over transformers", [transformers], "3")
+
+
+def speed(check, name):
+    """From that row of a benchmark's table, where the range of the rounds follows it."""
+    return check.find(rf"^\| {name} \|.*? ([\d,.]+) \([\d,.]+ to ")
+
+
+def add_peer(check, stage, name):
+    found, reason = speed(check, name), check.find(rf"^{name},? is left out: (.{{,200}})")
+    check.add(f"{stage}: {name}", found or f"skipped: {reason}")
+    return found
+
+
+def add_ratio(check, name, peers, aim):
+    ours, *others = (float(found.replace(",", "")) for found in (speed(check, "ours"), *peers) if found)
+    partly = " (without the skipped peer)" if len(others) < len(peers) else ""
+    check.add(name, f"{ours / max(others):.2f}{partly}" if others else "no peer ran", aim)
+
+
+def attention(check):
+    """cuDNN's kernel beside plain attention, forward and backward."""
+    if check.on_gpu and not check.has_cudnn_attention:
+        return check.add("Attention", "skipped: cuDNN's kernel needs an NVIDIA GPU from Ampere on")
+    check.python("benchmarks/attention_speed.py", *check.sized("", "--tokens 256 --lengths 64"))
+    for length, plain, fused in re.findall(r"^\| (\d+) \| ([\d.]+) \| ([\d.]+) \|", check.output, re.MULTILINE):
+        check.add(f"Attention on rows of {length}: fused, and plain", f"{fused} ms, and {plain} ms")
+
+
+def tests(check):
+    """Those of the suite that need a GPU."""
+    if reason := missing("pytest", "hypothesis") or (
+        not check.has_cudnn_attention and "they need an Ampere GPU or later"
+    ):
+        return check.add("Tests", f"skipped: {reason}")
+    # The suite would otherwise choose the CPU, and not optimise.
+    os.environ |= {"JAX_PLATFORMS": "cuda,cpu", "XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}
+    check.python("-m", "pytest", "-q", "-m", "gpu", "tests/ops", "tests/runtime")
+    check.add("Tests", check.find(r"(\d+ passed.*)"), "all pass")
+
+
+# In order of importance, each with the share of all the time after which it is stopped.
+STAGES = {
+    "multi30k": (main_job, 0.7),
+    "training": (training_speed, 0.45),
+    "decoding": (decoding_speed, 0.3),
+    "attention": (attention, 0.1),
+    "tests": (tests, 0.2),
+}
+
+
+def attempt(check, name, stage, seconds):
+    """Whether the stage passed. What it had added to the table before it failed stays."""
+    print(f"\n## {name}\n", flush=True)
+    start = time.monotonic()
+    check.deadline = None if seconds is None else start + seconds
+    try:
+        if seconds is not None and seconds <= 0:
+            raise Failure("no time was left")
+        stage(check)
+    except Exception as error:
+        check.add(f"Stage {name}", f"FAILED: {error if isinstance(error, Failure) else repr(error)}")
+        return False
+    finally:
+        print(f"\n{name} took {time.monotonic() - start:.0f} s", flush=True)
+    return True
+
+
+def run_stages(check, names, seconds):
+    """Whether all passed."""
+    start = time.monotonic()
+    passed = [attempt(check, "machine", describe_machine, 120)]
+    seconds = seconds or (GPU_SECONDS if check.on_gpu else None)
+    for name in names:
+        stage, share = STAGES[name]
+        limit = seconds and min(start + seconds - time.monotonic(), seconds * (share if len(names) > 1 else 1))
+        passed.append(attempt(check, name, stage, limit))
+    return all(passed)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder that `transformer-jax download multi30k` writes")
+    parser.add_argument("--seconds", type=float, help=f"for all stages; unset, {GPU_SECONDS} on a GPU, else no limit")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    given = parser.parse_args(arguments)
+    if not (given.data / "train.en.gz").exists():
+        parser.error(f"{given.data} has no Multi30k; run `transformer-jax download multi30k` where there is a network")
     with tempfile.TemporaryDirectory() as folder:
-        planned = stages(data, Path(folder), on_gpu)
-        reserved = sum(seconds for seconds, *_ in planned.values())
-        for title, (seconds, *commands) in planned.items():
-            print(f"\n## {title}\n", flush=True)
-            reserved -= seconds
-            problem, taken = timed(run, commands, end - reserved if on_gpu else None)
-            print(f"{title}: {problem or 'passed'} in {taken:.0f} s", flush=True)
-            failed += [title] if problem else []
-    sys.exit(f"Failed: {'; '.join(failed)}" if failed else 0)
+        check, passed = Check(given.data.resolve(), Path(folder)), False
+        try:
+            passed = run_stages(check, [name for name in STAGES if name in given.stages], given.seconds)
+        except KeyboardInterrupt:
+            check.add("The remaining stages", "INTERRUPTED")
+        print("\n## Report\n")
+        print_table(["Check", "Result", "Aim"], check.rows)
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":
-    main()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a job's time limit, too, ends with the table.
+    sys.exit(main())

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import importlib.metadata
+import importlib.util
 import multiprocessing
 import os
 import platform
@@ -41,11 +42,27 @@ def backend():
     return jax.default_backend()
 
 
+def missing(*modules):
+    """Why something that needs these modules cannot run, if one is not installed."""
+    return next((f"{name} is not installed" for name in modules if not importlib.util.find_spec(name)), None)
+
+
+def versions(*packages):
+    def version(package):
+        try:
+            return f"{package} {importlib.metadata.version(package)}"
+        except importlib.metadata.PackageNotFoundError:
+            return f"no {package}"
+
+    return ", ".join(map(version, packages))
+
+
 def product_rate():
-    """The device's name, and its GFLOP/s on large products: float32 on a CPU, bfloat16 elsewhere."""
+    """The device's name, and its GFLOP/s on large matmuls: float32 on a CPU, and 16 bits elsewhere."""
     import jax
 
-    size, dtype = (2048, "float32") if jax.default_backend() == "cpu" else (8192, "bfloat16")
+    # Every GPU with tensor cores has float16, and those that have bfloat16 run both at one rate.
+    size, dtype = {"cpu": (2048, "float32"), "gpu": (8192, "float16")}.get(jax.default_backend(), (8192, "bfloat16"))
     matrix, square = jax.random.normal(jax.random.key(0), (size, size), dtype), jax.jit(lambda a: a @ a)
     seconds = sorted(timed(lambda: square(matrix).block_until_ready())[1] for _ in range(11))[5]
     return jax.devices()[0].device_kind, 2 * size**3 / seconds / 1e9
@@ -55,9 +72,8 @@ def print_machine(*packages):
     cpuinfo = Path("/proc/cpuinfo")
     name = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
     device, rate = in_own_process(product_rate)
-    versions = ", ".join(f"{package} {importlib.metadata.version(package)}" for package in ("jax", *packages))
     processor = name[1] if name else platform.machine()
-    print(f"{processor}, {os.cpu_count()} cores; {device} at {rate:,.0f} GFLOP/s; {versions}\n")
+    print(f"{processor}, {os.cpu_count()} cores; {device} at {rate:,.0f} GFLOP/s; {versions('jax', *packages)}\n")
     return rate
 
 

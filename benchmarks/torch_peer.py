@@ -66,13 +66,16 @@ def trainer(name, sizes, settings, sources, targets, packed_batches):
         forward, counted = torch.compile(model, dynamic=True) if name == "compiled" else model, (0, 2)
     batches = [[tensor.to(device) for tensor in batch] for batch in batches]
     optimizer = torch.optim.Adam(model.to(device).parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
+    dtype = torch.float16 if settings.precision == "float16" else torch.bfloat16
+    scaler = torch.amp.GradScaler(device, enabled=settings.precision == "float16")
 
     def train():
         for batch in batches:
-            with torch.autocast(device, torch.bfloat16, enabled=settings.precision == "bfloat16"):
+            with torch.autocast(device, dtype, enabled=settings.precision != "float32"):
                 loss = forward(*batch)
-            loss.backward()
-            optimizer.step()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
         assert loss.isfinite()
 

@@ -14,7 +14,7 @@ import statistics
 from pathlib import Path
 
 import numpy as np
-from measuring import own_process, peak_gigabytes, print_machine, print_table, timed
+from measuring import backend, in_own_process, missing, own_process, peak_gigabytes, print_machine, print_table, timed
 from wmt_lengths import random_pairs
 
 SIZES = {
@@ -45,6 +45,16 @@ def model_config(settings):
     return tj.TransformerConfig(**SIZES[settings.size], **tables, share_embeddings=True, tie_output=True)
 
 
+def automatic_precision(settings):
+    """The 16-bit dtype of an accelerator, by name, so that the peers get the same. On a CPU it is float32."""
+    import jax
+
+    import transformer_jax as tj
+    from transformer_jax.runtime.precision import precision_name, with_precision
+
+    return precision_name(with_precision(tj.Transformer(model_config(settings)), "auto", jax.devices()[0]))
+
+
 def packing(settings, sources, targets, multiple):
     """The batcher of the `train` command, and its first plans."""
     from transformer_jax.data.batching.batches import Batcher
@@ -70,6 +80,7 @@ def our_trainer(settings, sources, targets):
     from transformer_jax.runtime.compiling import CompiledStep
     from transformer_jax.runtime.devices import length_multiple
     from transformer_jax.runtime.mesh import mesh_over
+    from transformer_jax.runtime.precision import is_float16
     from transformer_jax.tasks.packed_feed import PackedFeed
     from transformer_jax.training.optimizer import make_optimizer
     from transformer_jax.training.start import fit_to_device
@@ -83,7 +94,8 @@ def our_trainer(settings, sources, targets):
     feed, optimizer = PackedFeed(batcher, mesh_over([device])), make_optimizer(run.training, plain.config.d_model)
     model, how = fit_to_device(plain, run.training, feed.mesh, feed.lengths)
     print(f"Ours: {how}\n", flush=True)
-    batches, maker = [*map(feed.place, plans)], StateMaker(plain, run.training, run.seed, optimizer, feed.mesh)
+    batches = [*map(feed.place, plans)]
+    maker = StateMaker(plain, run.training, run.seed, optimizer, feed.mesh, loss_scale=is_float16(model))
     step = CompiledStep(tj.make_train_step(model, optimizer, mesh=feed.mesh), model, maker.abstract())
     feed.compiled_for(step, None)
     state = maker.fresh(step.like)
@@ -107,6 +119,8 @@ def prepare(name, settings, *pairs):
         import torch
         from torch_peer import trainer
 
+        if settings.on_gpu and not torch.cuda.is_available():
+            raise RuntimeError("this PyTorch cannot use the GPU")
         batches = None
         if name == "packed":  # Its attention kernel on a GPU is fastest on multiples of 8 too.
             batcher, plans = packing(settings, *pairs, 8 if torch.cuda.is_available() else 4)
@@ -128,7 +142,14 @@ def measure(settings, pairs, rate):
     from transformer_jax.tasks.flops import training_flops
 
     with contextlib.ExitStack() as stack:
-        processes = {name: stack.enter_context(own_process(ENVIRONMENTS[name])) for name in ("ours", *settings.peers)}
+        processes = {}
+        for name in ("ours", *settings.peers):
+            if name != "ours" and (reason := missing("torch")):
+                print(f"PyTorch, {name}, is left out: {reason}\n", flush=True)
+                continue
+            # On a GPU's host, one arena would only slow a peer's threads down.
+            environment = {} if settings.on_gpu and name != "ours" else ENVIRONMENTS[name]
+            processes[name] = stack.enter_context(own_process(environment))
         starting = {}
         for name, process in processes.items():
             starting[name] = process.submit(timed, prepare, name, settings, *pairs)
@@ -137,7 +158,7 @@ def measure(settings, pairs, rate):
         starts = {}
         for name, future in starting.items():
             if name != "ours" and future.exception():
-                print(f"PyTorch, {name}, is left out, because it failed: {future.exception()!r}\n", flush=True)
+                print(f"PyTorch, {name}, is left out: {future.exception()!r}\n", flush=True)
                 del processes[name]
                 continue
             starts[name] = future.result()
@@ -185,7 +206,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", default="data/multi30k", help="from `download multi30k`")
     parser.add_argument("--size", choices=SIZES, default="tiny")
-    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--precision", choices=["auto", "float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--vocab-size", type=int, default=4000)
     parser.add_argument("--batch-tokens", type=int, default=2304)
     parser.add_argument("--steps", type=int, default=24, help="in each round")
@@ -198,6 +219,9 @@ def main():
     parser.add_argument("--paragraphs", type=int, default=1, metavar="N", help="join from 1 to N sentences at random")
     parser.add_argument("--lengths", nargs="+", type=int, help="of synthetic sentences, up to 2,048")
     settings = parser.parse_args()
+    settings.on_gpu = in_own_process(backend) == "gpu"
+    if settings.precision == "auto":
+        settings.precision = in_own_process(automatic_precision, settings)
     rate = print_machine(*["torch"][: len(settings.peers)])
     header = [
         "",
