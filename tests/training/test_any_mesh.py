@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -190,3 +191,11 @@ def test_under_set_mesh_a_run_trains_and_is_restored_on_that_mesh(tiny_config):
     for run in runs:
         assert query_kernel(run.variables["params"]).sharding.shard_shape((16, 16)) == (8, 16)
         assert_trees_equal(jax.device_get(run.state), jax.device_get(trained.state))
+
+
+@pytest.mark.slow
+def test_under_set_mesh_a_language_model_generates_from_weights_on_explicit_axes():
+    model, variables, tokenizer = tj.load(Path(__file__).parents[1] / "released" / "format-1-language-model" / "run")
+    mesh, expected = mesh_of(EXPLICIT, x=2, tensor=2), tj.generate(model, variables, tokenizer, ["the"], max_length=4)
+    with jax.set_mesh(mesh):
+        assert tj.generate(model, placed(variables, mesh), tokenizer, ["the"], max_length=4) == expected
