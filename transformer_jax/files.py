@@ -58,6 +58,14 @@ def local_or_remote(path: PathLike) -> AnyPath:
     return checked if is_remote(checked) else Path(checked)
 
 
+def forget_listings(path: AnyPath) -> None:
+    """fsspec caches a bucket's listings for ever, so it would miss what other processes have written since."""
+    if is_remote(path):
+        from etils.epath.backend import fsspec_backend
+
+        fsspec_backend.fs(path).invalidate_cache()
+
+
 def require_local(path: PathLike, name: str) -> None:
     if is_remote(path):
         url = _URL.sub(r"\1://\2", os.fspath(path))
@@ -172,15 +180,20 @@ def _staged_upload(path: epath.Path, last: str | None) -> Iterator[Path]:
             for part, place in _moves(draft, path, last).items():
                 uploads[place] = place.parent / f"{_PARTIAL}-{uuid.uuid4().hex}"
                 as_path(part).copy(uploads[place])
-            if last and (path / last).exists():  # Renames are slow here, and a mix of two models must not load.
-                (path / last).unlink()
-            for place in list(uploads):
-                uploads[place].replace(place)
-                del uploads[place]
-        finally:
+        except BaseException:
             for upload in uploads.values():
                 with contextlib.suppress(OSError):
                     upload.unlink()
+            raise
+        if last and (path / last).exists():  # Renames are slow here, and a mix of two models must not load.
+            (path / last).unlink()
+        for place, upload in list(uploads.items()):
+            try:
+                upload.replace(place)
+            except Exception as error:  # The old files are no longer whole, so the uploads stay.
+                renames = ", ".join(f"{source} to {target.name}" for target, source in uploads.items())
+                raise OSError(f"cannot write {place}: {error}; save again, or rename {renames}") from error
+            del uploads[place]
 
 
 @contextlib.contextmanager

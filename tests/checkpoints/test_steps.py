@@ -1,7 +1,9 @@
 """Checkpoints beside other files, under kills and failed reads: on a disk, and under GCS's commit rule."""
 
+import contextlib
 import errno
 import itertools
+import os
 import shutil
 import struct
 import types
@@ -16,6 +18,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import transformer_jax as tj
 from tests import damage
+from tests.buckets import in_memory_s3
 from tests.commands import VALID, assert_trees_equal, records
 from transformer_jax.checkpoints import run_folder, steps, store
 from transformer_jax.checkpoints.migrate import upgrade_run_record
@@ -95,12 +98,12 @@ def test_a_kill_at_any_moment_of_an_overwrite_leaves_the_new_step(storage, tmp_p
             for name in ("unlink", "rename", "rmtree", "copy"):
                 patch.setattr(type(epath.Path()), name, mortal(getattr(type(epath.Path()), name)))
             try:
-                steps.settle(epath.Path(root), 2, ["state"])
+                steps.recover(epath.Path(root), 2, ["state"])
                 break
             except Killed:
                 pass
         assert tj.restore_state(root, [0]) == [21]
-        steps.settle_all(epath.Path(root), ["state"])
+        steps.recover_all(epath.Path(root), ["state"])
         assert names(root) == ["1", "2"] and tj.restore_state(root, [0]) == [21]
     assert count >= 4
 
@@ -145,6 +148,69 @@ def test_a_read_that_fails_changes_nothing(cause, trained_run, tmp_path, command
     monkeypatch.setattr(store.ocp, "load_checkpointables", fail_on_the_newest)
     command("train", run / "config.yaml", f"output_dir={run}").refused("cannot read", "240", str(cause)[:20])
     assert damage.contents(run) == before
+
+
+def test_an_error_that_the_caller_is_handling_is_not_taken_for_the_cause(tmp_path, monkeypatch):
+    def fail(*_):
+        raise ValueError("UNAVAILABLE: HTTP 503")
+
+    tj.save_state(tmp_path, 1, [5])
+    monkeypatch.setattr(store.ocp, "load_checkpointables", fail)
+    try:
+        (tmp_path / "nothing").read_text()
+    except FileNotFoundError:
+        with pytest.raises(tj.InputError, match=r"cannot read .*503"):
+            tj.restore_state(tmp_path, [0])
+
+
+def test_a_listing_that_fails_neither_hides_nor_removes_a_step(tmp_path, monkeypatch):
+    for step in (1, 2):
+        tj.save_state(tmp_path, step, [step])
+    before, real = damage.contents(tmp_path), {"listdir": os.listdir, "stat": os.stat}
+    for name, count in itertools.product(real, range(8)):
+        looks = itertools.count()
+
+        def flaky(path, *arguments, name=name, count=count, looks=looks, **options):
+            if str(path) == str(tmp_path / "2") and next(looks) == count:
+                raise OSError(errno.EIO, "Input/output error")
+            return real[name](path, *arguments, **options)
+
+        with monkeypatch.context() as patch, contextlib.suppress(OSError):
+            patch.setattr(os, name, flaky)
+            steps.recover_all(epath.Path(tmp_path), ["state"])
+            assert steps.saved_steps(tmp_path) == [1, 2]
+        assert damage.contents(tmp_path) == before
+
+
+def test_an_overwrite_is_finished_in_an_object_store(monkeypatch):
+    monkeypatch.setattr(
+        atomicity_defaults, "get_default_temporary_path_class", lambda *_, **__: atomicity.CommitFileTemporaryPath
+    )
+    step = ("commit_success.txt", steps.METADATA, "state/d/values")
+    with in_memory_s3() as bucket:
+        bucket.pipe({f"b/run/{folder}/{name}": folder.encode() for folder in ("5", "replacing-5") for name in step})
+        bucket.pipe({"b/run/6/state/d/half": b"", "b/run/7/mine.txt": b"mine", "b/run/8": b"mine"})
+        steps.recover_all(steps.absolute("s3://b/run"), ["state"])
+        assert steps.saved_steps("s3://b/run") == [5]
+        assert steps.foreign_numbers(steps.absolute("s3://b/run"), ["state"]) == [7, 8]
+        kept = {f"b/run/5/{name}": b"replacing-5" for name in step} | {"b/run/7/mine.txt": b"mine", "b/run/8": b"mine"}
+        assert {name: bucket.cat(name) for name in bucket.find("b")} == kept
+
+
+def test_of_two_runs_that_start_together_in_a_bucket_the_second_to_save_is_refused(tmp_path):
+    with store.CheckpointWriter(tmp_path, 1) as first, store.CheckpointWriter(tmp_path, 1) as second:
+        first.save(1, {"run": {"name": "first"}})
+        first.wait()
+        with pytest.raises(tj.InputError, match="another run has saved step 1"):
+            second.save(1, {"run": {"name": "second"}})
+    assert store.Checkpoint(tmp_path).read_json("run") == {"name": "first"}
+
+
+def test_checkpoints_of_a_users_loop_do_not_make_their_folder_a_run(tiny_config, tmp_path, command):
+    tj.save_state(tmp_path / "run/checkpoints", 1, [1])
+    write(tmp_path / "run/metrics.jsonl")
+    command("train", tiny_config, f"checkpoint.dir={tmp_path / 'store'}").refused("is not a run", "metrics.jsonl")
+    assert (tmp_path / "run/metrics.jsonl").read_text() == "mine"
 
 
 def test_a_file_that_seems_missing_once_is_not_damage(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from transformer_jax.checkpoints.damage import is_damage
 from transformer_jax.checkpoints.description import Bundle, describe, rebuild
 from transformer_jax.checkpoints.migrate import FORMAT_VERSION, check_version, upgrade_run_record
 from transformer_jax.checkpoints.model_folder import CONFIG, WEIGHTS, with_weights
-from transformer_jax.checkpoints.run_layout import RECORD, RUN_MARKER
+from transformer_jax.checkpoints.run_layout import CHECKPOINTS, RECORD, RUN_MARKER
 from transformer_jax.checkpoints.steps import saved_steps
 from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint
 from transformer_jax.checkpoints.tensor_files import MEND, read_json
@@ -34,8 +34,8 @@ def checkpoints_of(path: PathLike) -> str:
     marker = read_marker(folder)
     if marker and marker.get("checkpoints"):
         return marker["checkpoints"]
-    if (folder / "checkpoints").exists():
-        return str(folder / "checkpoints")
+    if (folder / CHECKPOINTS).exists():
+        return str(folder / CHECKPOINTS)
     if not marker and (folder / RUN_MARKER).exists():
         raise InputError(f"{folder / RUN_MARKER} is damaged; give the run's checkpoint.dir in place of its folder")
     return str(folder)

@@ -16,7 +16,7 @@ from transformer_jax.checkpoints.damage import is_damage
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.migrate import FORMAT_VERSION
 from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, read_marker, require_record
-from transformer_jax.checkpoints.run_layout import MODEL, RUN_MARKER
+from transformer_jax.checkpoints.run_layout import CHECKPOINTS, MODEL, RUN_MARKER, has_run_steps
 from transformer_jax.checkpoints.steps import saved_steps
 from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint
 from transformer_jax.checkpoints.tensor_files import MEND
@@ -54,8 +54,8 @@ def require_usable(folder: Path, checkpoint_dir: str | None = None) -> None:
     if folder.is_file():
         raise InputError(f"output_dir {folder} is a file")
     # Checkpoints stand in for a marker that is lost; those from elsewhere, only for one that is damaged.
-    own = checkpoint_dir if checkpoint_dir and (folder / RUN_MARKER).exists() else folder / "checkpoints"
-    if read_marker(folder) or saved_steps(own):
+    root = checkpoint_dir if checkpoint_dir and (folder / RUN_MARKER).exists() else folder / CHECKPOINTS
+    if read_marker(folder) or has_run_steps(as_path(root)):
         return
     _refuse_to_replace(folder, (RUN_MARKER, _CONFIG, METRICS, MODEL, FILE_NAME))
 
@@ -114,13 +114,13 @@ def refuse_taken_step_numbers(checkpoint_dir: str, step: int, max_steps: int) ->
     root = steps.absolute(checkpoint_dir)
     if taken := [number for number in steps.foreign_numbers(root, steps.RUN_PARTS) if step < number <= max_steps]:
         raise InputError(
-            f"{root / str(taken[0])} is not a checkpoint, and has the name of one; move it, or set checkpoint.dir"
+            f"{root / str(taken[0])} is not a checkpoint, and the run may save that step there; move it away"
         )
 
 
 def write_setup(folder: Path, settings: dict, files: Mapping[str, bytes]) -> None:
     """Writes what does not change during a run: the resolved config, and `files` such as the tokenizer's."""
-    if not ((folder / RUN_MARKER).exists() or saved_steps(folder / "checkpoints")):
+    if not ((folder / RUN_MARKER).exists() or has_run_steps(folder / CHECKPOINTS)):
         _refuse_to_replace(folder, (name for name in files if not _holds(folder / name, files[name])))
     marker = {"format_version": FORMAT_VERSION, "checkpoints": settings["checkpoint"]["dir"]}
     write_whole(folder / RUN_MARKER, json.dumps(marker).encode())
@@ -187,7 +187,7 @@ def set_aside_steps(checkpoint_dir: str, faults: dict[int, str]) -> None:
 
     def set_aside() -> None:
         for step, fault in faults.items():
-            steps.settle(root, step, steps.RUN_PARTS)
+            steps.recover(root, step, steps.RUN_PARTS)
             _set_aside(root / str(step), fault)
 
     hosts.on_the_leader(set_aside)

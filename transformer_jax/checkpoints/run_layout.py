@@ -12,14 +12,16 @@ _ORBAX_METADATA = "_CHECKPOINT_METADATA"
 
 
 def is_run(folder: AnyPath) -> bool:
-    return "format_version" in _marker(folder) or _has_steps(folder / CHECKPOINTS)
+    return "format_version" in _marker(folder) or has_run_steps(folder / CHECKPOINTS)
 
 
 def has_trained_weights(folder: AnyPath) -> bool:
     """Whether it is a run that has saved something, or a run's checkpoints."""
     if is_run(folder):
-        return (folder / MODEL).exists() or bool(_marker(folder).get(CHECKPOINTS)) or _has_steps(folder / CHECKPOINTS)
-    return _has_steps(folder)
+        return (
+            (folder / MODEL).exists() or bool(_marker(folder).get(CHECKPOINTS)) or has_run_steps(folder / CHECKPOINTS)
+        )
+    return has_run_steps(folder)
 
 
 def require_outside_runs(folder: AnyPath) -> None:
@@ -27,10 +29,10 @@ def require_outside_runs(folder: AnyPath) -> None:
     real = folder.resolve() if isinstance(folder, Path) else folder
     places = [place for place in (real, *real.parents) if isinstance(place, Path) or len(place.parts) > 3]  # No bucket.
     in_checkpoints = any(
-        (place.name == CHECKPOINTS and is_run(place.parent)) or (place.name.isdigit() and _has_steps(place.parent))
+        (place.name == CHECKPOINTS and is_run(place.parent)) or (place.name.isdigit() and has_run_steps(place.parent))
         for place in places
     )
-    if in_checkpoints or _has_steps(real):
+    if in_checkpoints or has_run_steps(real):
         raise InputError(f"{folder} is among a training run's checkpoints; save the model to another folder")
     if is_run(real):
         raise InputError(f"{folder} is a training run; save the model to another folder, such as {folder / 'final'}")
@@ -43,7 +45,7 @@ def _marker(folder: AnyPath) -> dict:
         return {}
 
 
-def _has_steps(folder: AnyPath) -> bool:
+def has_run_steps(folder: AnyPath) -> bool:
     try:
         steps = (step for step in (folder.iterdir() if folder.is_dir() else ()) if step.name.isdigit())
         return any((step / RECORD).is_dir() and (step / _ORBAX_METADATA).exists() for step in steps)

@@ -12,7 +12,7 @@ from etils import epath
 from orbax.checkpoint import step as orbax_steps
 
 from transformer_jax.errors import InputError
-from transformer_jax.files import PathLike, as_path, is_remote
+from transformer_jax.files import PathLike, as_path, forget_listings, is_remote
 
 METADATA = "_CHECKPOINT_METADATA"  # Orbax's JSON, which names the parts and holds our checksums.
 RUN_PARTS = ("params", "opt_state", "average", "frozen", "best", "loss_scale", "run")
@@ -20,7 +20,8 @@ RUN_PARTS = ("params", "opt_state", "average", "frozen", "best", "loss_scale", "
 _COMMIT_FILE, _TEMPORARY = "commit_success.txt", orbax_steps.TMP_DIR_SUFFIX
 _ORBAX_FILES = {METADATA, _COMMIT_FILE, "orbax.checkpoint"}
 # An overwrite is written as `replacing-N`. From the moment that it is finished, that folder is step N.
-_NAME = re.compile(rf"(?:replacing-|replaced-)?(0|[1-9][0-9]*)(?:{re.escape(_TEMPORARY)})?")
+_OF_OVERWRITES = ("replacing-", "replaced-")
+_NAME = re.compile(rf"(?:{'|'.join(_OF_OVERWRITES)})?(0|[1-9][0-9]*)(?:{re.escape(_TEMPORARY)})?")
 
 
 def absolute(directory: PathLike) -> epath.Path:
@@ -43,46 +44,53 @@ def saved_steps(directory: PathLike) -> list[int]:
 
 
 def folder_of(root: epath.Path, step: int) -> epath.Path | None:
-    names = (f"replacing-{step}", str(step), f"replaced-{step}")
-    return next((root / name for name in names if _is_finished(root / name)), None)
+    return next((root / name for name in _names_for(step) if _is_finished(root / name)), None)
 
 
 def place_to_write(root: epath.Path, step: int, parts: Collection[str]) -> epath.Path:
-    """Where a new checkpoint of `step` goes, cleared of what a killed save left. Call `settle` once it is written."""
-    settle(root, step, parts)
+    """Where a new checkpoint of `step` goes, cleared of what a killed save left. Call `recover` once it is written."""
+    recover(root, step, parts)
     place = root / (f"replacing-{step}" if _is_finished(root / str(step)) else str(step))
-    if _is_taken(place):
+    if place.is_file() or _names(place):
         raise InputError(f"{place} is not a checkpoint, and step {step} would replace it; move it away")
-    place.rmtree(missing_ok=True)  # It is empty.
+    if place.is_dir():
+        place.rmdir()
     return place
 
 
-def settle(root: epath.Path, step: int, parts: Collection[str]) -> None:
+def recover(root: epath.Path, step: int, parts: Collection[str]) -> None:
     """Finishes an overwrite of `step`, and removes what is left of unfinished saves of `parts` and of deletions."""
-    usual, current = root / str(step), folder_of(root, step)
-    for name in (f"replacing-{step}", f"replaced-{step}", str(step)):
+    finished = [root / name for name in _names_for(step) if _is_finished(root / name)]
+    for name in _names_for(step):
         for folder in (root / f"{name}{_TEMPORARY}", root / name):
-            if folder != current and (_is_finished(folder) or _has_only(folder, parts)):
+            if folder in finished[1:] or (folder not in finished and _is_unfinished(folder, parts)):
                 remove(folder)
-    if current and current != usual:
-        move(current, usual)
+    if finished and finished[0].name != str(step):
+        move(finished[0], root / str(step))
 
 
-def settle_all(root: epath.Path, parts: Collection[str], only_overwrites: bool = False) -> None:
-    for step in _numbers(root, "replac" if only_overwrites else ""):
-        settle(root, step, parts)
+def recover_all(root: epath.Path, parts: Collection[str], only_overwrites: bool = False) -> None:
+    for step in _numbers(root, _OF_OVERWRITES if only_overwrites else ""):
+        recover(root, step, parts)
+
+
+def other_steps(root: epath.Path, known: Collection[int]) -> list[int]:
+    return [step for step in _numbers(root) if step not in known and folder_of(root, step)]
 
 
 def foreign_numbers(root: epath.Path, parts: Collection[str]) -> list[int]:
     """Those that a step cannot take, because a file or a folder of the user's has that name."""
-    folders = {step: root / str(step) for step in _numbers(root)}
-    return [n for n, path in folders.items() if _is_taken(path) and not (_is_finished(path) or _has_only(path, parts))]
+
+    def is_foreign(path: epath.Path) -> bool:
+        return bool(path.is_file() or _names(path)) and not (_is_finished(path) or _is_unfinished(path, parts))
+
+    return [step for step in _numbers(root) if is_foreign(root / str(step))]
 
 
 def remove(folder: epath.Path) -> None:
     """It stops being a step first, so that a kill leaves no half checkpoint."""
     (folder / _COMMIT_FILE).unlink(missing_ok=True)
-    if orbax_steps.is_path_finalized(folder):
+    if _is_finished(folder):
         temporary = folder.parent / f"{folder.name}{_TEMPORARY}"
         temporary.rmtree(missing_ok=True)
         folder = folder.rename(temporary)
@@ -90,37 +98,50 @@ def remove(folder: epath.Path) -> None:
 
 
 def move(folder: epath.Path, place: epath.Path) -> None:
-    if not is_remote(folder):
+    if is_remote(folder):
+        _copy(folder, place)
+        remove(folder)
+    else:
         folder.rename(place)
-        return
-    files = [parent.relative_to(folder) / name for parent, _, names in folder.walk() for name in names]
-    for file in sorted(files, key=lambda file: str(file) == _COMMIT_FILE):
-        (place / file).parent.mkdir(parents=True, exist_ok=True)
-        (folder / file).copy(place / file)
-    remove(folder)
 
 
-def _numbers(root: epath.Path, prefix: str = "") -> list[int]:
-    return sorted(
-        {int(found[1]) for name in _names(root) if name.startswith(prefix) and (found := _NAME.fullmatch(name))}
-    )
+def _copy(folder: epath.Path, place: epath.Path) -> None:
+    place.mkdir(exist_ok=True)
+    for name in sorted(_names(folder), key=lambda name: name == _COMMIT_FILE):
+        if (folder / name).is_dir():
+            _copy(folder / name, place / name)
+        else:
+            (folder / name).copy(place / name)
+
+
+def _names_for(step: int) -> tuple[str, ...]:
+    """The first of these that is finished holds the step. Version 0.2.0 gave the last to the step being replaced."""
+    return f"replacing-{step}", str(step), f"replaced-{step}"
+
+
+def _numbers(root: epath.Path, prefix: str | tuple[str, ...] = "") -> list[int]:
+    matches = (_NAME.fullmatch(name) for name in _names(root) if name.startswith(prefix))
+    return sorted({int(match[1]) for match in matches if match})
 
 
 def _names(folder: epath.Path) -> set[str]:
-    return {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-
-
-def _is_taken(path: epath.Path) -> bool:
-    return path.is_file() or bool(_names(path))
+    """A listing that fails must raise. `is_dir` would say no, and a sound step would seem to be missing."""
+    forget_listings(folder)
+    try:
+        # A bucket may list the folder's own placeholder.
+        return {path.name for path in folder.iterdir() if path != folder}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
 
 
 def _is_finished(folder: epath.Path) -> bool:
-    """A checkpoint that has lost some of its files counts, so that it is found to be damaged."""
+    """On a disk, a checkpoint that has lost some of its files counts, so that it is found to be damaged."""
     names = _names(folder)
-    is_a_checkpoint = names & _ORBAX_FILES or (names and names <= {*RUN_PARTS, "state"})
-    return bool(is_a_checkpoint) and orbax_steps.is_path_finalized(folder)
+    if folder.name.endswith(_TEMPORARY) or not (names & _ORBAX_FILES or (names and names <= {*RUN_PARTS, "state"})):
+        return False
+    return _COMMIT_FILE in names or orbax_steps.is_path_finalized(folder)
 
 
-def _has_only(folder: epath.Path, parts: Collection[str]) -> bool:
+def _is_unfinished(folder: epath.Path, parts: Collection[str]) -> bool:
     names = {name.removesuffix(_TEMPORARY) for name in _names(folder)}
-    return bool(names) and names <= {*parts, *_ORBAX_FILES}
+    return bool(names) and names <= {*parts, *_ORBAX_FILES} and not _is_finished(folder)

@@ -13,7 +13,7 @@ from orbax.checkpoint import v1 as ocp
 
 from transformer_jax.checkpoints import steps
 from transformer_jax.checkpoints.checksums import Checksums, checksums, dtype_of, first_difference, is_key, path_name
-from transformer_jax.checkpoints.damage import is_damage, one_line
+from transformer_jax.checkpoints.damage import describe_error, is_damage
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path
 from transformer_jax.checkpoints.steps import METADATA, RUN_PARTS, saved_steps
 from transformer_jax.errors import InputError
@@ -48,7 +48,7 @@ def save_state(directory: PathLike, step: int, state: Any, *, overwrite: bool = 
     # Orbax refuses NumPy's scalars, and cannot read Python's truth values back.
     state = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic | bool) else leaf, state)
     _start_saving(root, step, {"state": {"tree": state}}).result()
-    hosts.on_the_leader(lambda: steps.settle_all(root, ["state"], only_overwrites=True))
+    hosts.on_the_leader(lambda: steps.recover_all(root, ["state"], only_overwrites=True))
 
 
 def restore_state(directory: PathLike, like: Tree, step: int | None = None) -> Tree:
@@ -157,7 +157,7 @@ class Checkpoint:
                 break
             except Exception as error:  # Orbax and TensorStore raise many types, the base one too.
                 failure = error
-        if reason := hosts.any_reason(one_line(failure) if failure else None):
+        if reason := hosts.any_reason(describe_error(failure) if failure else None):
             if hosts.largest(failure is not None and not is_damage(failure)):
                 raise InputError(f"cannot read the checkpoint {self.path}: {reason}; nothing was changed") from failure
             raise self._damaged(f"a file of {what} is missing, cut off or changed ({reason})") from failure
@@ -180,12 +180,17 @@ class CheckpointWriter:
         self._background = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
         self._saving: concurrent.futures.Future | None = None
         with self._writing():
-            hosts.on_the_leader(lambda: steps.settle_all(self._root, RUN_PARTS))
+            hosts.on_the_leader(lambda: steps.recover_all(self._root, RUN_PARTS))
             self._steps = set(saved_steps(self._root))
 
     def save(self, step: int, parts: dict[str, Any], also_keep: Collection[int] = ()) -> None:
         """Returns once the arrays are copied, so they may be donated at once. It replaces a `step` that exists."""
         self.wait()
+        # A bucket has no lock, and a run that has not saved yet has left no sign in it.
+        if others := hosts.on_the_leader(lambda: steps.other_steps(self._root, self._steps)):
+            raise InputError(
+                f"another run has saved step {others[0]} to {self._root}; give each its own checkpoint.dir"
+            )
         with self._writing():
             response = _start_saving(self._root, step, parts)
         saved = sorted(self._steps | {step})
@@ -195,7 +200,7 @@ class CheckpointWriter:
     def _finish(self, response: Any, step: int, outdated: set[int]) -> None:
         response.result()
         if hosts.is_leader():
-            steps.settle(self._root, step, RUN_PARTS)
+            steps.recover(self._root, step, RUN_PARTS)
             for folder in filter(None, (steps.folder_of(self._root, number) for number in outdated)):
                 steps.remove(folder)
 
@@ -221,7 +226,7 @@ class CheckpointWriter:
         try:
             yield
         except Exception as error:  # A full disk comes as a ValueError, or as a group of them.
-            raise OSError(f"cannot write a checkpoint to {self._root}: {one_line(error)}") from error
+            raise OSError(f"cannot write a checkpoint to {self._root}: {describe_error(error)}") from error
 
 
 def _start_saving(root: epath.Path, step: int, parts: dict[str, Any]) -> Any:

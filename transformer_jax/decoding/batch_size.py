@@ -47,7 +47,7 @@ def peak_bytes(program: Program, slots: int) -> int:
     return total
 
 
-def free_bytes(weights: DecodingWeights) -> float | None:
+def least_free_bytes(weights: DecodingWeights) -> float | None:
     """On the fullest device that decodes. None where that is not known, as on a CPU."""
     devices = weights.mesh.local_devices if weights.mesh else weights.devices
     found = [memory.free_bytes(device) for device in devices]

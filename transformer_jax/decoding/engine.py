@@ -7,6 +7,7 @@ import itertools
 import math
 import queue
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from transformer_jax.decoding.batch_size import efficient_slots, fitting_slots, free_bytes
+from transformer_jax.decoding.batch_size import efficient_slots, fitting_slots, least_free_bytes
 from transformer_jax.decoding.buckets import Buckets, bucket
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.program import Program
@@ -30,6 +31,7 @@ from transformer_jax.runtime import memory, sharding
 Result = tuple[Request, Hypotheses]
 
 _CPU_LANES = 2
+_SECONDS_REDUCED = 600  # Then the full batch is tried again, for the shortage may have passed.
 _SECONDS_BETWEEN_LOOKS = 0.05  # At whether the caller has cancelled.
 
 _LOCK = threading.Lock()
@@ -77,10 +79,10 @@ class Engine:
         while left:
             with self._attempt() as plan, contextlib.closing(self._search(plan, [*left.values()], cancel)) as results:
                 for request, found in results:
-                    if plan.program.is_float16 and np.isnan(found.scores).any():
-                        self._weights.leave_float16()
-                        break
-                    yield left.pop(id(request)), found
+                    if not (plan.program.is_float16 and np.isnan(found.scores).any()):
+                        yield left.pop(id(request)), found
+                if left:  # Only now, so that all hosts of a mesh have run the same programs.
+                    self._weights.fall_back_to_float32()
 
     def warm_up(self, largest: Request) -> None:
         """Compiles all that requests without terms need, if neither their source nor their cap passes this one's."""
@@ -96,9 +98,10 @@ class Engine:
         """If the memory runs out inside, it ends quietly, and the next attempt has half the batch size."""
         weights, program = self._weights, self._weights.program(self._options, self._eos_id)
         key, (slots, lanes) = (program, self._batch_size), _slots_and_lanes(program, weights, self._batch_size)
-        slots = weights.slots.get(key) or weights.slots.setdefault(
-            key, fitting_slots(program, slots, free_bytes(weights))
-        )
+        if key not in weights.slots:
+            weights.slots.setdefault(key, fitting_slots(program, slots, least_free_bytes(weights)))
+        reduced, until = weights.reduced_slots.get(key, (0, 0.0))
+        slots = reduced if time.monotonic() < until else weights.slots[key]
         devices = sharding.batch_devices(program.mesh) if program.mesh else 1
         shapes = (program.has_encoder, self._steady, self._fine, program.steps_per_check)
         try:
@@ -107,13 +110,13 @@ class Engine:
             if not memory.is_exhaustion(error):
                 raise
             if slots == 1 or (program.mesh and program.mesh.is_multi_process):  # One host cannot try again alone.
-                weights.slots.pop(key, None)  # Shorter sentences may still fit a full batch.
-                raise InputError(
-                    f"the device ran out of memory with a batch size of {slots}; lower --batch-size "
-                    "(validation.batch_size in a run), the beam size or the lengths, or split the model with --mesh"
-                ) from error
+                weights.reduced_slots.pop(key, None)  # Shorter sentences may still fit a full batch.
+                fix = "lower --batch-size (validation.batch_size in a run)"
+                if slots == 1:
+                    fix = "that is the smallest --batch-size, so lower the beam size or the lengths, or set --mesh"
+                raise InputError(f"the device ran out of memory with a batch size of {slots}; {fix}") from error
             log.info("The device ran out of memory; trying a batch size of %d", slots // 2)
-            weights.slots[key] = min(weights.slots.get(key, slots), slots // 2)
+            weights.reduced_slots[key] = slots // 2, time.monotonic() + _SECONDS_REDUCED
 
     def _search(
         self, plan: _Plan, requests: list[Request], cancel: threading.Event | None

@@ -30,6 +30,7 @@ class DecodingWeights:
         devices: Otherwise, those that each search on their own, with a copy of the weights. Arrays that the user has
             placed stay on their devices, and others take every local one.
         slots: The batch size on each device that has been chosen for a program and a requested batch size.
+        reduced_slots: A smaller one after the memory has run out, and the time until which that holds.
     """
 
     def __init__(self, model: Any, variables: dict) -> None:
@@ -43,6 +44,7 @@ class DecodingWeights:
         else:
             self.devices = jax.local_devices()[: jax.device_count()]
         self.slots: dict[tuple, int] = {}
+        self.reduced_slots: dict[tuple, tuple[int, float]] = {}
         self._hold((model,), ({"params": unstack_layers(rounded_weights(model, params))},))
 
     def _hold(self, models: tuple, variables: tuple) -> None:
@@ -53,7 +55,7 @@ class DecodingWeights:
         joined = copy.copy(members[0])
         if any((member.mesh, member.devices[0]) != (joined.mesh, joined.devices[0]) for member in members):
             raise InputError("the models of an ensemble must be on the same devices")
-        joined.slots = {}
+        joined.slots, joined.reduced_slots = {}, {}
         joined._hold(sum((member.models for member in members), ()), sum((m._copies[0] for m in members), ()))
         return joined
 
@@ -83,7 +85,7 @@ class DecodingWeights:
     def program(self, options: DecodingOptions, eos_id: int) -> Program:
         return Program.of(self.models, self.mesh, options, eos_id)
 
-    def leave_float16(self) -> None:
+    def fall_back_to_float32(self) -> None:
         """For good, because a model that has overflowed once will do so again."""
         with _LOCK:
             if any(map(is_float16, self.models)):
@@ -99,6 +101,6 @@ class DecodingWeights:
         program = self.program(DecodingOptions(), eos_id=0)
         result = np.asarray(function(program, self.variables(), *arrays))
         if program.is_float16 and not np.isfinite(result).all():
-            self.leave_float16()
+            self.fall_back_to_float32()
             return self.full_pass(function, *arrays)
         return result

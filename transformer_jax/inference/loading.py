@@ -14,7 +14,7 @@ from transformer_jax.checkpoints.mapped_arrays import Place, on_the_host
 from transformer_jax.checkpoints.model_folder import CONFIG, is_model_folder, read_model_folder
 from transformer_jax.checkpoints.run_layout import MODEL, has_trained_weights
 from transformer_jax.errors import InputError
-from transformer_jax.files import AnyPath, PathLike, local_or_remote
+from transformer_jax.files import AnyPath, PathLike, forget_listings, local_or_remote
 from transformer_jax.interop.huggingface_import import import_model
 from transformer_jax.interop.weight_files import refuse_adapter, weight_files
 from transformer_jax.model.transformer import Transformer
@@ -85,6 +85,7 @@ def read_bundle(
     `inference_only` spares the warning of imported settings that act only in training.
     """
     name, folder = os.fspath(path), local_or_remote(path)
+    forget_listings(folder)
     if folder.is_file():
         raise InputError(f"{name} is a file; give the folder of a run or a model")
     if not folder.exists():

@@ -77,11 +77,11 @@ def any_reason(reason: str | None) -> str | None:
 
 
 def on_the_leader(action: Callable[[], Any]) -> Any:
-    """Process 0 runs it. Every process waits, gets its JSON result, and fails if it is refused or cannot write."""
+    """Process 0 runs it. Every process waits, gets its JSON result, and fails if it fails."""
     result, failure = None, None
     try:
         result = action() if is_leader() else None
-    except (InputError, OSError) as error:
+    except Exception as error:  # A bucket's client raises types of its own.
         failure = error
     result, reason, is_refusal = from_each([result, failure and str(failure), isinstance(failure, InputError)])[0]
     if reason is not None:

@@ -192,11 +192,13 @@ class Trainer:
         hosts.on_the_leader(lambda: run_folder.write_setup(config.folder, self._record["config"], self.start.files()))
         with contextlib.ExitStack() as stack:
             self._writer = stack.enter_context(CheckpointWriter(config.checkpoint_dir, config.checkpoint.keep))
-            files = None
-            if hosts.is_leader():
-                files = RecordFiles(config.folder, progress.step)
-                stack.callback(files.flush)
-            self._callbacks, self._has_callbacks = Callbacks(files, callbacks), hosts.leader_says(bool(callbacks))
+            self._callbacks, self._has_callbacks = Callbacks(None, callbacks), hosts.leader_says(bool(callbacks))
+
+            def open_files() -> None:
+                self._callbacks.files = RecordFiles(config.folder, progress.step)
+                stack.callback(self._callbacks.files.flush)
+
+            hosts.on_the_leader(open_files)
             peak = peak_flops(jax.local_devices()[0], config.training.peak_tflops)
             self._meter = Meter(peak and peak * self.mesh.size)
             self._schedule = SaveSchedule(config.checkpoint, self.mesh)
@@ -237,7 +239,7 @@ class Trainer:
                 calls_back = self._has_callbacks and progress.step % config.training.log_every == 0
                 validates = self.validator and progress.step % config.validation.every_steps == 0
                 saves = self._schedule.is_due(progress.step)
-                pauses = received or calls_back or validates or saves or self._must_leave_float16
+                pauses = received or calls_back or validates or saves or self._needs_float32
                 if is_synchronous or pauses or is_finished(config, progress):
                     self._read(*unread)
                     unread = None
@@ -248,12 +250,14 @@ class Trainer:
                         if is_finished(config, progress) or self._is_asked_to_stop():
                             self._finish()
                             return None
-                        if saves or received or self._must_leave_float16:
+                        if saves or received or self._needs_float32:
                             self._save()
                         if received:
                             return received
-                        if self._must_leave_float16:
-                            log.warning("float16 has overflowed at every loss scale, so the run continues in float32")
+                        if self._needs_float32:
+                            log.warning(
+                                "no loss scale makes that step finite in float16, so the run continues in float32"
+                            )
                             self.state = self.state.replace(loss_scale=None)
                             self._compile(_share_of_memory(self.start, is_new=True))
         if progress.step == self.start.progress.step:
@@ -268,7 +272,7 @@ class Trainer:
         return None
 
     @property
-    def _must_leave_float16(self) -> bool:
+    def _needs_float32(self) -> bool:
         return self.progress.overflowed and self.maker.loss_scale
 
     def _batches(self) -> Generator[Loaded, None, None]:
@@ -408,8 +412,8 @@ def _finished_run(start: Start, mesh: Mesh) -> Run:
     key = "training.max_steps" if step >= config.training.max_steps else "validation.patience"
     run = make_run(start.bundle, maker, *restore(start.checkpoint, maker.abstract()), start.progress, None)
     log.info("%s is already finished, at step %d; raise %s to go on", config.output_dir, step, key)
-    if hosts.is_leader() and not run_folder.has_whole_setup(config.folder, start.tokenizer_files):
-        run_folder.write_setup(config.folder, start.record()["config"], start.files())
+    if not hosts.on_the_leader(lambda: run_folder.has_whole_setup(config.folder, start.tokenizer_files)):
+        hosts.on_the_leader(lambda: run_folder.write_setup(config.folder, start.record()["config"], start.files()))
     run_folder.set_aside_a_damaged_model(config.folder)
     if not run_folder.has_model_files(config.folder) or read_record(start.checkpoint).get(_MODEL_IS_BEHIND):
         run_folder.save_model(config.folder, start.bundle._replace(variables=run.variables))
