@@ -38,7 +38,7 @@ def with_precision(model: Any, precision: Precision, device: Any) -> Any:
     elif (precision == "bfloat16" and (capability or 8) < 8) or (precision == "float16" and device.platform == "tpu"):
         raise InputError(f"the {device.device_kind} has no {precision} matmuls; set the precision to auto")
     dtype = getattr(jnp, precision)
-    # The feed-forward outputs and the residual stream of T5, the family with relative positions, pass float16's range.
+    # The feed-forward outputs and the residual stream of T5, the family with relative positions, can overflow.
     would_overflow = precision == "float16" and model.config.positions == "relative"
     return with_fields(model, dtype=dtype, activation_dtype=jnp.float32 if would_overflow else dtype)
 
