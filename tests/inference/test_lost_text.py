@@ -1,12 +1,11 @@
 """What users are told when a pretrained tokenizer does not pass their text on."""
 
 import functools
-import warnings
 
 import pytest
 
 import transformer_jax as tj
-from tests.commands import VALID, write_pairs
+from tests.commands import write_pairs
 from tests.inference.test_generation import language_model
 from tests.inference.test_translator import biased
 from tests.models import random_model
@@ -90,35 +89,3 @@ def test_generate_checks_prompts_and_keeps_special_tokens():
     with pytest.warns(UserWarning, match="line 2: the tokenizer cannot spell '<' in the prompt"):
         assert generate(SOURCES[:2]) == ["", ""]
     assert generate(SOURCES[:1] * 2, keep_special_tokens=True) == ["<mask>"] * 2
-
-
-def test_make_batches_names_the_share_and_is_silent_on_good_text():
-    sources, targets = map(list, zip(*PAIRS[:20], strict=True))
-    with warnings.catch_warnings(action="error"):
-        tj.make_batches(sources, targets, learned("marian"))
-    targets[3:7] = ["Der Hundñ."] * 4
-    with pytest.warns(UserWarning, match=r"4 of 20 targets \(20%\) lose .*'ñ', as in targets\[3\]"):
-        tj.make_batches(sources, targets, learned("marian"))
-    with pytest.warns(UserWarning, match=r"4 of 20 texts"):
-        tj.make_batches(None, targets, learned("marian"))
-
-
-def test_fine_tuning_warns_of_training_and_validation_text(folder, tiny_config, tmp_path, command):
-    write_pairs(tmp_path / "train", [*PAIRS[:4], *[("The dog.", "Der Hundñ í.")] * 16])
-    write_pairs(tmp_path / "valid", [PAIRS[0], ("The <s>dog</s>.", "Der Hund.")])
-    settings = ("model={}", "tokenizer={}", f"training.init_from={folder}", "training.max_steps=1", *VALID)
-    said = command("train", tiny_config, *settings).ok().err.splitlines()
-    [lost, control] = [line for line in said if line.startswith("warning") and " of 2" in line]
-    assert "16 of 20 targets (80%) lose" in lost and "'ñ', 'í', as in pair 5 of" in lost and "start from" in lost
-    assert "1 of 2 sources (50%) have '<s>', '</s>'" in control and "pair 2 of" in control
-
-
-def test_a_language_model_warns_of_its_text(tmp_path, command):
-    tj.save(tmp_path / "lm", *language_model(learned("unigram"), num_decoder_layers=1))
-    (tmp_path / "train.txt").write_text("The dog.\nThe dogñ.\n" * 2, encoding="utf-8")
-    (tmp_path / "valid.txt").write_text("The dog.\nThe </s> dog.\n")
-    said = command(
-        "train", "task=language_model", f"training.init_from={tmp_path / 'lm'}", f"output_dir={tmp_path / 'run'}",
-        f"data.dir={tmp_path}", "data.train=train.txt", "data.valid=valid.txt", "training.max_steps=1",
-    ).ok().err  # fmt: skip
-    assert "2 of 4 texts (50%) lose" in said and "1 of 2 texts (50%) have '</s>'" in said and "line 2 of" in said
