@@ -20,7 +20,7 @@ import transformer_jax as tj
 from tests import damage
 from tests.buckets import in_memory_s3
 from tests.commands import VALID, assert_trees_equal, records
-from transformer_jax.checkpoints import run_folder, steps, store
+from transformer_jax.checkpoints import ownership, run_folder, steps, store
 from transformer_jax.checkpoints.migrate import upgrade_run_record
 from transformer_jax.training import callbacks, save_schedule, validation
 
@@ -62,16 +62,32 @@ def test_a_run_removes_only_its_own_old_and_unfinished_steps(storage, tiny_confi
     assert damage.contents(root) == before
 
 
-def test_neither_kind_of_checkpoint_replaces_the_other_or_a_users_folder(storage, trained_run, tmp_path):
-    root = shutil.copytree(trained_run / "checkpoints", tmp_path / "checkpoints")
-    write(root / "7/a.txt")
-    tj.save_state(root, 1, [1])
+def test_save_state_writes_neither_among_a_runs_checkpoints_nor_over_a_users_folder(storage, trained_run, tmp_path):
+    root = shutil.copytree(trained_run / "checkpoints", tmp_path / "store")
+    write(tmp_path / "young/run.json", (trained_run / "run.json").read_text())
+    write(tmp_path / "own/7/a.txt")
+    before = damage.contents(tmp_path)
+    for folder, step in ((root, 80), (root, 999), (tmp_path / "young/checkpoints", 1)):
+        with pytest.raises(tj.InputError, match="checkpoints of a training run"):
+            tj.save_state(folder, step, [2], overwrite=True)
+    with pytest.raises(tj.InputError, match="7 is not a checkpoint"):
+        tj.save_state(tmp_path / "own", 7, [2], overwrite=True)
+    assert damage.contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("step", [1, 999])
+def test_a_step_of_save_state_among_a_runs_must_be_moved_away(step, trained_run, tmp_path, command):
+    root = shutil.copytree(trained_run / "checkpoints", tmp_path / "store")
+    tj.save_state(tmp_path / "own", step, [1])
+    with pytest.raises(tj.InputError, match=r"checkpoint\.dir of its own"):
+        run_folder.set_aside_steps(str(tmp_path / "own"), {})
+    (tmp_path / f"own/{step}").rename(root / str(step))
     before = damage.contents(root)
-    for step, words in ((80, "save_state did not write step 80"), (7, "7 is not a checkpoint")):
-        with pytest.raises(tj.InputError, match=words):
-            tj.save_state(root, step, [2], overwrite=True)
-    with pytest.raises(tj.InputError, match=r"1 is not a training run's checkpoint.*checkpoint\.dir"):
+    with pytest.raises(tj.InputError, match=f"{step} is not a training run's checkpoint; move that step"):
         run_folder.set_aside_steps(str(root), {})
+    with pytest.raises(tj.InputError, match="choose another folder"):
+        tj.save_state(root, 80, [2], overwrite=True)
+    command("average", root, tmp_path / "mean").refused("move that step")
     assert damage.contents(root) == before
 
 
@@ -246,8 +262,32 @@ def test_checkpoints_belong_to_one_run_which_may_move(tiny_config, tmp_path, com
     command(*second).refused(root, first, "checkpoint.dir")
     command("train", shutil.copytree(first, tmp_path / "copy"), longer).refused(root, first)
     assert damage.contents(root) == before and not (tmp_path / "second").exists()
-    assert "Resuming from step 6" in command("train", first.rename(tmp_path / "moved"), longer).ok().err
+    assert "already finished" in command("train", first.rename(tmp_path / "moved")).ok().err
     command(*second).refused(tmp_path / "moved")
+    command("train", tmp_path / "copy", longer).refused(tmp_path / "moved")
+
+    # While nothing has run in the new place, the copy cannot be told from a move.
+    (tmp_path / "moved").rename(tmp_path / "unseen")
+    settings = ["training.max_steps=8", "checkpoint.every_steps=1", "checkpoint.keep=1"]
+    assert "Resuming from step 6" in command("train", tmp_path / "copy", *settings).ok().err
+    assert steps.saved_steps(root) == [6, 8]
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_the_owner_file_follows_each_claim(is_remote, tmp_path, monkeypatch):
+    root, found = "s3://b/store" if is_remote else str(tmp_path / "store"), [3, 6]
+    monkeypatch.setattr(steps, "saved_steps", lambda _: found)
+    gone, moved, new = (tmp_path / name for name in ("gone", "moved", "new"))
+    for folder in (moved, new):
+        run_folder.write_setup(folder, {"checkpoint": {"dir": root}}, {})
+    with in_memory_s3():
+        assert ownership.claim(moved, root, str(gone)) == [3, 6]
+        found = [3, 6, 9]
+        assert ownership.claim(moved, root, str(moved)) == [3, 6]
+        with pytest.raises(tj.InputError, match="moved; resume that run"):
+            ownership.refuse_another_runs_checkpoints(new, root, str(gone))
+        assert ownership.claim(new, root, None) == [], "the user has deleted every step"
+        ownership.refuse_another_runs_checkpoints(new, root, str(new))
 
 
 def test_a_users_files_are_not_replaced_by_the_held_out_pairs(tiny_config, tmp_path, command):
@@ -344,6 +384,24 @@ def test_records_wait_while_the_disk_is_full(tmp_path, monkeypatch):
     assert [(event.step, event.summary.value[0].simple_value) for event in events[2:]] == [
         (step, step / 2) for step in range(1, 41)
     ]
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_lost_metrics_are_named_and_never_hide_a_lost_checkpoint(saves, tmp_path, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    words = r"is saved, but .* cannot write .*metrics\.jsonl: No space" if saves else "cannot save step 7 to .*No space"
+    with (
+        pytest.raises(OSError, match=words),
+        callbacks.RecordFiles(tmp_path, 0),
+        store.CheckpointWriter(tmp_path / "checkpoints", 1) as writer,
+    ):
+        if not saves:
+            monkeypatch.setattr(store, "_start_saving", lambda *_: types.SimpleNamespace(result=no_room))
+        writer.save(7, {"run": {"name": "last"}})
+        opened = Path.open
+        monkeypatch.setattr(Path, "open", lambda p, *a, **k: no_room() if p.suffix == ".jsonl" else opened(p, *a, **k))
 
 
 @pytest.mark.parametrize(("metric", "mode"), [("bleu", "max"), ("accuracy", "max"), ("wer", "min"), ("loss", "min")])

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import transformer_jax as tj
-from tests.commands import assert_trees_close, assert_trees_equal, finish, losses, records, start
+from tests.commands import VALID, assert_trees_close, assert_trees_equal, finish, losses, records, start
 from transformer_jax.config.schema import Training
 from transformer_jax.training.start import fit_to_device
 
@@ -115,9 +115,24 @@ def test_a_name_or_a_key_that_cannot_act_is_refused_before_the_first_step(fit, t
 def test_a_run_that_changes_its_mode_chooses_its_best_weights_anew(fit, tmp_path):
     settings = {"validation.metric": "error", "validation.every_steps": 1}
     worst = fit(settings | {"validation.mode": "max", "training.max_steps": 3}).scores["valid_error"]
+    with pytest.raises(tj.InputError, match="a finished run cannot choose its model again"):
+        fit(settings | {"validation.mode": "min", "training.max_steps": 3})
     best = fit(settings | {"validation.mode": "min"}).scores["valid_error"]
     errors = [record["valid_error"] for record in records(tmp_path / "run", "valid_error")]
     assert (worst, best) == (max(errors[:3]), min(errors[3:]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (["validation.metric=blue"], "one of bleu, chrf, loss, not 'blue'"),
+        (["validation.mode=min"], "would keep the worst bleu"),
+        (["validation.metric=penalty", "validation.mode=min", "training.loss=two_classes"], "not run training.loss"),
+    ],
+)
+def test_a_wrong_metric_or_mode_is_refused_before_any_slow_work(settings, words, tiny_config, command, monkeypatch):
+    monkeypatch.setattr(tj.Tokenizer, "train", None)
+    command("train", tiny_config, *VALID, *settings).refused(words)
 
 
 def test_a_name_is_taken_only_by_its_own_definition():

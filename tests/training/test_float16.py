@@ -75,6 +75,21 @@ def test_a_step_has_the_gradient_of_float32_and_needs_a_loss_scale():
         update(model.clone(**HALF))
 
 
+def test_an_own_loop_is_told_how_to_restore_across_precisions(tmp_path):
+    full, half = (
+        tj.TrainState.create({"w": jnp.ones(2)}, optax.sgd(1.0), loss_scale=scales) for scales in (False, True)
+    )
+    tj.save_state(tmp_path, 1, full)
+    tj.save_state(tmp_path, 2, half)
+    with pytest.raises(tj.InputError, match=r"like=state\.replace\(loss_scale=None\)"):
+        tj.restore_state(tmp_path, half, step=1)
+    restored = tj.restore_state(tmp_path, half.replace(loss_scale=None), step=1)
+    assert_trees_equal(restored.replace(loss_scale=half.loss_scale), half)
+    with pytest.raises(tj.InputError, match="pass loss_scale=True"):
+        tj.restore_state(tmp_path, full, step=2)
+    assert_trees_equal(tj.restore_state(tmp_path, half, step=2).replace(loss_scale=None), full)
+
+
 @pytest.mark.slow
 def test_a_run_resumes_with_its_loss_scale_and_may_change_its_precision(tiny_config, tmp_path, command):
     whole, run = tmp_path / "whole", tmp_path / "run"

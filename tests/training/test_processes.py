@@ -62,6 +62,16 @@ def test_a_full_disk_fails_the_run_and_keeps_earlier_saves(tiny_config, tmp_path
     tj.load(tmp_path / "run")
 
 
+def test_sigterm_on_a_full_disk_says_in_one_line_which_step_is_lost(tiny_config, tmp_path):
+    run, process = tmp_path / "run", start("train", tiny_config, ENDLESS, "checkpoint.every_steps=1000000")
+    wait_until(lambda: len(records(run)) > 3, process)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (400, 400))
+    process.terminate()
+    result = finish(process)
+    assert result.status == 1 and "Traceback" not in result.err, result.err
+    assert result.err.splitlines()[-1].startswith("error: cannot save step ") and str(run) in result.err
+
+
 def free_address():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

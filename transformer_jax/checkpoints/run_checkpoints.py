@@ -16,7 +16,7 @@ from transformer_jax.checkpoints.damage import is_damage
 from transformer_jax.checkpoints.description import Bundle, describe, rebuild
 from transformer_jax.checkpoints.migrate import FORMAT_VERSION, check_version, upgrade_run_record
 from transformer_jax.checkpoints.model_folder import CONFIG, WEIGHTS, with_weights
-from transformer_jax.checkpoints.run_layout import CHECKPOINTS, RECORD, RUN_MARKER
+from transformer_jax.checkpoints.run_layout import CHECKPOINTS, RECORD, RUN_MARKER, has_run_steps
 from transformer_jax.checkpoints.steps import saved_steps
 from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint
 from transformer_jax.checkpoints.tensor_files import MEND, read_json
@@ -91,11 +91,12 @@ def new_record(bundle: Bundle, **entries: Any) -> dict:
 
 
 def require_record(checkpoint: Checkpoint) -> None:
-    if not checkpoint.has(RECORD):
-        raise InputError(
-            f"{checkpoint.path} is not a training run's checkpoint; restore_state reads those of save_state, "
-            "and a run needs a checkpoint.dir of its own"
-        )
+    if checkpoint.has(RECORD):
+        return
+    fix = "restore_state reads those of save_state, and a run needs a checkpoint.dir of its own"
+    if has_run_steps(checkpoint.path.parent):
+        fix = "move that step to another folder, where restore_state can read it"
+    raise InputError(f"{checkpoint.path} is not a training run's checkpoint; {fix}")
 
 
 def read_record(checkpoint: Checkpoint) -> dict:

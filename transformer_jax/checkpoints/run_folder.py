@@ -15,7 +15,7 @@ from transformer_jax.checkpoints import model_folder, steps
 from transformer_jax.checkpoints.damage import is_damage
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.migrate import FORMAT_VERSION
-from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, read_marker, require_record
+from transformer_jax.checkpoints.run_checkpoints import read_marker, require_record
 from transformer_jax.checkpoints.run_layout import CHECKPOINTS, MODEL, RUN_MARKER, has_run_steps
 from transformer_jax.checkpoints.steps import saved_steps
 from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint
@@ -88,25 +88,6 @@ def refuse_to_replace_a_model(folder: Path, checkpoint_dir: str) -> None:
             f"{folder} has a trained model, but {checkpoint_dir} has no checkpoint to resume from; "
             "set checkpoint.dir to where they are, or choose a new output_dir"
         )
-
-
-def refuse_another_runs_checkpoints(folder: Path, checkpoint_dir: str, owner: str) -> None:
-    """`owner` is the folder of the run that saved them. A run that has been moved is no longer there."""
-    first = Path(owner).expanduser()
-
-    def refuse() -> None:
-        is_another = first.is_dir() and not (folder.exists() and first.samefile(folder))
-        if is_another and _resolved(checkpoints_of(first)) == _resolved(checkpoint_dir):
-            raise InputError(
-                f"{checkpoint_dir} holds the checkpoints of the run {first}; resume that run in its own folder, "
-                f"or give {folder} its own checkpoint.dir (a copy of that one, to continue from there)"
-            )
-
-    hosts.on_the_leader(refuse)
-
-
-def _resolved(path: str) -> str:
-    return str(as_path(path) if is_remote(path) else Path(path).expanduser().resolve())
 
 
 def refuse_taken_step_numbers(checkpoint_dir: str, step: int, max_steps: int) -> None:

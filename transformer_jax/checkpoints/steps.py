@@ -47,6 +47,10 @@ def folder_of(root: epath.Path, step: int) -> epath.Path | None:
     return next((root / name for name in _names_for(step) if _is_finished(root / name)), None)
 
 
+def last_folder(root: epath.Path) -> epath.Path | None:
+    return next(filter(None, (folder_of(root, step) for step in reversed(_numbers(root)))), None)
+
+
 def place_to_write(root: epath.Path, step: int, parts: Collection[str]) -> epath.Path:
     """Where a new checkpoint of `step` goes, cleared of what a killed save left. Call `recover` once it is written."""
     recover(root, step, parts)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
@@ -14,6 +15,7 @@ from orbax.checkpoint import v1 as ocp
 from transformer_jax.checkpoints import steps
 from transformer_jax.checkpoints.checksums import Checksums, checksums, dtype_of, first_difference, is_key, path_name
 from transformer_jax.checkpoints.damage import describe_error, is_damage
+from transformer_jax.checkpoints.run_layout import CHECKPOINTS, RECORD, is_run
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path
 from transformer_jax.checkpoints.steps import METADATA, RUN_PARTS, saved_steps
 from transformer_jax.errors import InputError
@@ -39,6 +41,8 @@ def save_state(directory: PathLike, step: int, state: Any, *, overwrite: bool = 
     if step < 0:
         raise InputError(f"step must not be negative, but is {step}")
     steps.require_supported(directory)
+    if hosts.on_the_leader(lambda: _is_of_a_run(root)):
+        raise InputError(f"{directory} holds the checkpoints of a training run; choose another folder")
     if hosts.leader_says(bool(steps.folder_of(root, step))):
         if not overwrite:
             raise InputError(f"{directory} already has step {step}; pass overwrite=True to replace it")
@@ -47,8 +51,16 @@ def save_state(directory: PathLike, step: int, state: Any, *, overwrite: bool = 
                 raise InputError(f"save_state did not write step {step} of {directory}; choose another folder")
     # Orbax refuses NumPy's scalars, and cannot read Python's truth values back.
     state = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic | bool) else leaf, state)
-    _start_saving(root, step, {"state": {"tree": state}}).result()
+    response = _start_saving(root, step, {"state": {"tree": state}})
+    with _writing(root, step):
+        response.result()
     hosts.on_the_leader(lambda: steps.recover_all(root, ["state"], only_overwrites=True))
+
+
+def _is_of_a_run(root: epath.Path) -> bool:
+    """The two kinds of steps never mix, so the last one tells. In a bucket, each look at another is a request."""
+    last = steps.last_folder(root)
+    return (last / RECORD).is_dir() if last else root.name == CHECKPOINTS and is_run(root.parent)
 
 
 def restore_state(directory: PathLike, like: Tree, step: int | None = None) -> Tree:
@@ -57,7 +69,27 @@ def restore_state(directory: PathLike, like: Tree, step: int | None = None) -> T
     `like` may hold `jax.ShapeDtypeStruct`s, may lie on other devices than the saved tree did, and may have
     its layers scanned or unrolled, whichever that tree had. A damaged checkpoint is refused.
     """
-    return Checkpoint(directory, step).read_trees({"state": {"tree": with_devices(like)}})["state"]["tree"]
+    checkpoint, tree = Checkpoint(directory, step), {"tree": with_devices(like)}
+    _require_same_loss_scaling(checkpoint, tree)
+    return checkpoint.read_trees({"state": tree})["state"]["tree"]
+
+
+def _require_same_loss_scaling(checkpoint: "Checkpoint", like: Any) -> None:
+    """A `TrainState` has a loss scale only if it was created for float16."""
+    saved, wanted = (
+        any(path.endswith("/loss_scale/scale") for path in shapes_by_path(tree))
+        for tree in (checkpoint.shapes("state"), like)
+    )
+    if saved and not wanted:
+        raise InputError(
+            f"{checkpoint.path} was saved with a loss scale; pass loss_scale=True to TrainState.create for `like`. "
+            "That state trains in any precision, and state.replace(loss_scale=None) drops the scale"
+        )
+    if wanted and not saved:
+        raise InputError(
+            f"{checkpoint.path} was saved without a loss scale; restore it with like=state.replace(loss_scale=None), "
+            "and then add the scale with restored.replace(loss_scale=state.loss_scale)"
+        )
 
 
 class Checkpoint:
@@ -178,8 +210,8 @@ class CheckpointWriter:
     def __init__(self, directory: PathLike, keep: int) -> None:
         self._root, self._keep = steps.absolute(directory), keep
         self._background = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
-        self._saving: concurrent.futures.Future | None = None
-        with self._writing():
+        self._saving: tuple[int, concurrent.futures.Future] | None = None
+        with _writing(self._root):
             hosts.on_the_leader(lambda: steps.recover_all(self._root, RUN_PARTS))
             self._steps = set(saved_steps(self._root))
 
@@ -191,11 +223,11 @@ class CheckpointWriter:
             raise InputError(
                 f"another run has saved step {others[0]} to {self._root}; give each its own checkpoint.dir"
             )
-        with self._writing():
+        with _writing(self._root, step):
             response = _start_saving(self._root, step, parts)
         saved = sorted(self._steps | {step})
         self._steps = {*saved[-self._keep :], *(number for number in saved if number in also_keep)}
-        self._saving = self._background.submit(self._finish, response, step, set(saved) - self._steps)
+        self._saving = step, self._background.submit(self._finish, response, step, set(saved) - self._steps)
 
     def _finish(self, response: Any, step: int, outdated: set[int]) -> None:
         response.result()
@@ -207,8 +239,9 @@ class CheckpointWriter:
     def wait(self) -> None:
         saving, self._saving = self._saving, None
         if saving:
-            with self._writing():
-                saving.result()
+            step, future = saving
+            with _writing(self._root, step):
+                future.result()
 
     def __enter__(self) -> Self:
         return self
@@ -221,12 +254,29 @@ class CheckpointWriter:
         if failure is None:
             hosts.largest(0)  # No host reads a step before the leader has put it in place.
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # A full disk comes as a ValueError, or as a group of them.
-            raise OSError(f"cannot write a checkpoint to {self._root}: {describe_error(error)}") from error
+
+@contextlib.contextmanager
+def _writing(root: epath.Path, step: int | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A full disk comes as a ValueError, or as a group of them.
+        what = "a checkpoint" if step is None else f"step {step}"
+        raise OSError(f"cannot save {what} to {root}: {describe_error(error)}; earlier steps are unchanged") from error
+
+
+def _ignore_abandoned_writes() -> None:
+    """At the first failed write, Orbax closes its event loop. TensorStore then prints a traceback for each other one.
+
+    They come from its threads, also after the failure has been raised, so the filter stays.
+    """
+    report = sys.unraisablehook
+
+    def hook(event: Any) -> None:
+        if event.object is not None or repr(event.exc_value) != "RuntimeError('Event loop is closed')":
+            report(event)
+
+    if getattr(report, "__module__", None) != __name__:
+        sys.unraisablehook = hook
 
 
 def _start_saving(root: epath.Path, step: int, parts: dict[str, Any]) -> Any:
@@ -238,6 +288,7 @@ def _start_saving(root: epath.Path, step: int, parts: dict[str, Any]) -> Any:
     # JAX keeps the host copy that the checksums read. Orbax then writes that one, and makes no second.
     context.array.saving.enable_pinned_host_transfer = False
     metadata = {"checksums": {part: checksums(tree) for part, tree in parts.items()}}
+    _ignore_abandoned_writes()
     with context:
         return ocp.save_checkpointables_async(root / name, parts, custom_metadata=metadata)
 

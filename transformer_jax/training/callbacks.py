@@ -10,13 +10,13 @@ import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from transformer_jax.checkpoints.run_folder import METRICS
-from transformer_jax.files import write_whole
+from transformer_jax.files import reason_of, write_whole
 from transformer_jax.progress import log
 
 Record = dict[str, Any]
@@ -114,12 +114,22 @@ class RecordFiles:
             self._is_behind = False
         except OSError as error:
             if not self._is_behind:
-                log.warning("cannot write the run's metrics (%s); they are kept until that is possible again", error)
+                log.warning("%s; the run's metrics are kept until that is possible again", error)
             self._is_behind = True
 
     def flush(self) -> None:
         self._metrics.flush()
         self._events.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        try:
+            self.flush()
+        except OSError as error:
+            if failure is None:  # A checkpoint that the same full disk has lost matters more.
+                raise OSError(f"the run is saved, but its latest metrics are lost: {error}") from error
 
 
 class _Appender:
@@ -129,9 +139,12 @@ class _Appender:
         self.pending, self._path, self._size = b"", path, path.stat().st_size
 
     def flush(self) -> None:
-        with self._path.open("ab") as file:
-            self._size = file.truncate(min(self._size, file.tell()))
-            file.write(self.pending)
+        try:
+            with self._path.open("ab") as file:
+                self._size = file.truncate(min(self._size, file.tell()))
+                file.write(self.pending)
+        except OSError as error:  # That of a write has no path.
+            raise OSError(f"cannot write {self._path}: {reason_of(error)}") from error
         self.pending, self._size = b"", self._size + len(self.pending)
 
 

@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from transformer_jax import registry
-from transformer_jax.checkpoints import run_folder
+from transformer_jax.checkpoints import ownership, run_folder
 from transformer_jax.checkpoints.description import Bundle, describe
 from transformer_jax.checkpoints.run_checkpoints import bundle_of, new_record, read_record
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
@@ -35,6 +35,7 @@ from transformer_jax.tasks.corpora import resuming
 from transformer_jax.tasks.new_vectors import table_paths
 from transformer_jax.tasks.task import Task
 from transformer_jax.tasks.text import BATCH_KEYS, TASK_KEYS
+from transformer_jax.training import validation
 from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.state import Progress
 
@@ -67,6 +68,7 @@ class Start:
     micro_batch_is_given: bool
     has_own_tokenizer: bool  # One that the run has learned, or read from `tokenizer.path`.
     stored_settings: dict[str, Any]  # By dotted key.
+    saved_by: str | None = None  # The folder of the run that saved the checkpoint.
 
     @property
     def is_finished(self) -> bool:
@@ -113,20 +115,19 @@ def find_start(config: RunConfig, given: Given, step: int | None = None) -> tupl
     checkpoint = Checkpoint(config.checkpoint_dir, step) if saved_steps(config.checkpoint_dir) else None
     record = read_record(checkpoint) if checkpoint else None
     if record:
-        run_folder.refuse_another_runs_checkpoints(config.folder, config.checkpoint_dir, record["folder"])
+        ownership.refuse_another_runs_checkpoints(config.folder, config.checkpoint_dir, record["folder"])
         require_same_task(record, config.task, config.output_dir)
     else:
         run_folder.refuse_to_replace_a_model(config.folder, config.checkpoint_dir)
     is_given = config.training.micro_batch_tokens is not None
     task = _open_task(config, given, record)
+    validation.check_settings(task)
     learns = not config.training.init_from and ("tokenizer" in record["config"] if record else not given.tokenizer)
     if record:
         bundle, stored = _resumed(task, given, record), flatten_dict(record["config"], sep=".")
         config = _with_tables_trained(task.config, bundle)
-        progress = Progress(**record["progress"])
-        if {stored["validation.mode"], config.validation.mode} == {"min", "max"}:  # Its best weights are the worst.
-            progress = Progress(progress.step, progress.position, progress.skipped, overflowed=progress.overflowed)
-        start = Start(config, task, bundle, checkpoint, progress, is_given, learns, stored)
+        progress = validation.resumed_progress(Progress(**record["progress"]), stored["validation.mode"], config)
+        start = Start(config, task, bundle, checkpoint, progress, is_given, learns, stored, record["folder"])
         require_same_run(record, start.record())
         return start, None
     bundle = _pretrained(task, given) if config.training.init_from else _new(task, given)

@@ -14,7 +14,7 @@ import jax
 from jax.sharding import Mesh
 
 from transformer_jax import registry
-from transformer_jax.checkpoints import run_folder
+from transformer_jax.checkpoints import ownership, run_folder
 from transformer_jax.checkpoints.run_checkpoints import from_newest_sound, read_record
 from transformer_jax.checkpoints.run_layout import MODEL, RECORD
 from transformer_jax.checkpoints.shapes import count_weights
@@ -190,15 +190,17 @@ class Trainer:
         if config.training.warmup_steps > config.training.max_steps:
             log.info("The run ends before its warm-up does, so the learning rate will not reach its peak")
         hosts.on_the_leader(lambda: run_folder.write_setup(config.folder, self._record["config"], self.start.files()))
+        self._inherited = ownership.claim(config.folder, config.checkpoint_dir, self.start.saved_by)
         with contextlib.ExitStack() as stack:
-            self._writer = stack.enter_context(CheckpointWriter(config.checkpoint_dir, config.checkpoint.keep))
             self._callbacks, self._has_callbacks = Callbacks(None, callbacks), hosts.leader_says(bool(callbacks))
 
             def open_files() -> None:
                 self._callbacks.files = RecordFiles(config.folder, progress.step)
-                stack.callback(self._callbacks.files.flush)
+                stack.enter_context(self._callbacks.files)
 
             hosts.on_the_leader(open_files)
+            # It closes before the records, whose failure must not hide that of the last checkpoint.
+            self._writer = stack.enter_context(CheckpointWriter(config.checkpoint_dir, config.checkpoint.keep))
             peak = peak_flops(jax.local_devices()[0], config.training.peak_tflops)
             self._meter = Meter(peak and peak * self.mesh.size)
             self._schedule = SaveSchedule(config.checkpoint, self.mesh)
@@ -367,16 +369,17 @@ class Trainer:
         progress.best_is_model = self.best is not None and not latest_wins
         progress.position = self.feed.to_save(self._loaded.position)
         record = self._record | {"progress": dataclasses.asdict(progress)}
-        parts, best_steps = checkpoint_parts(self.state, self.best), [step for step, _ in progress.ranking]
+        parts = checkpoint_parts(self.state, self.best)
+        also_keep = [*self._inherited, *(step for step, _ in progress.ranking)]
         # The model folder never exists without a checkpoint, and is older than the latest only if that says so.
         try:
             if has_checkpoint:
                 self._save_model()
         except OSError:
-            self._writer.save(progress.step, parts | {RECORD: record | {_MODEL_IS_BEHIND: True}}, best_steps)
+            self._writer.save(progress.step, parts | {RECORD: record | {_MODEL_IS_BEHIND: True}}, also_keep)
             self._writer.wait()
             raise
-        self._writer.save(progress.step, parts | {RECORD: record}, best_steps)
+        self._writer.save(progress.step, parts | {RECORD: record}, also_keep)
         if not has_checkpoint:
             self._writer.wait()
             self._save_model()
@@ -414,6 +417,7 @@ def _finished_run(start: Start, mesh: Mesh) -> Run:
     log.info("%s is already finished, at step %d; raise %s to go on", config.output_dir, step, key)
     if not hosts.on_the_leader(lambda: run_folder.has_whole_setup(config.folder, start.tokenizer_files)):
         hosts.on_the_leader(lambda: run_folder.write_setup(config.folder, start.record()["config"], start.files()))
+    ownership.claim(config.folder, config.checkpoint_dir, start.saved_by)
     run_folder.set_aside_a_damaged_model(config.folder)
     if not run_folder.has_model_files(config.folder) or read_record(start.checkpoint).get(_MODEL_IS_BEHIND):
         run_folder.save_model(config.folder, start.bundle._replace(variables=run.variables))

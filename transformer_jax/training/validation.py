@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
@@ -11,16 +11,19 @@ from jax.sharding import Mesh
 
 from transformer_jax import registry
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.config.schema import Validation
+from transformer_jax.config.schema import RunConfig, Validation
 from transformer_jax.errors import InputError
 from transformer_jax.ops.products import true_precision
+from transformer_jax.progress import log
 from transformer_jax.runtime import hosts, sharding
 from transformer_jax.runtime.gathering import gathered_on_use
 from transformer_jax.runtime.mesh import traced_on
 from transformer_jax.runtime.precision import with_precision, without_float16
 from transformer_jax.tasks.feed import copied, iterate, place
-from transformer_jax.tasks.loss import count, map_micro_batched, micro_batch_axes, with_metrics
+from transformer_jax.tasks.loss import count, map_micro_batched, micro_batch_axes, next_token_loss, with_metrics
 from transformer_jax.tasks.task import NamedSets, Report, Task, with_means
+from transformer_jax.tasks.text import TextTask
+from transformer_jax.training.state import Progress
 
 MOST_OWN_BATCHES = 10_000
 _MODES = {"loss": "min", "perplexity": "min", "bleu": "max", "chrf": "max"}
@@ -35,10 +38,7 @@ class Validator:
         model = without_float16(model)  # For the loss alone, where an overflow would hide the best weights.
         named = batches if isinstance(batches, NamedSets) else {"": batches}
         self.sets = {name: _all(own) for name, own in named.items()}
-        modes = _MODES | {f"{name}_{metric}": mode for name in self.sets for metric, mode in _MODES.items()}
-        self.metric, self.mode = settings.metric, modes.get(settings.metric, settings.mode)
-        if settings.mode not in (None, self.mode):
-            raise InputError(f"validation.mode={settings.mode} would keep the worst {self.metric}; leave it unset")
+        self.metric, self.mode = settings.metric, _mode(settings, self.sets)
         loss = functools.partial(task.loss, **registry.named_by(task.loss, label_smoothing=0.0, balance_weight=0.0))
 
         @jax.jit
@@ -82,12 +82,49 @@ class Validator:
         names = [name.removeprefix("valid_") for name in with_means(dict.fromkeys(self.sets, metrics))]
         if self.metric not in names:
             names += self._task.score_names(self.bundle._replace(variables=variables))
-        if self.metric not in names:
-            raise InputError(f"validation.metric must be one of {', '.join(sorted(names))}, not {self.metric!r}")
-        if self.mode is None:
-            raise InputError(
-                f"set validation.mode to min or max, to say whether a lower or a higher {self.metric} is better"
-            )
+        _require_among(names, self._task.config)
+
+
+def check_settings(task: Task) -> None:
+    """Refuses what it can before the slow start of a run. Only the model can tell the metrics of a user's own task."""
+    sets = task.text_corpora.valid
+    if sets and isinstance(task, TextTask) and task.loss is next_token_loss:
+        _require_among([*task.names_of("loss"), *task.score_names(Bundle(None, {}, None))], task.config)
+    _mode(task.config.validation, sets)
+
+
+def resumed_progress(progress: Progress, stored_mode: str | None, config: RunConfig) -> Progress:
+    """If `validation.mode` has changed, the best weights so far are the worst, and the others are gone."""
+    if {stored_mode, config.validation.mode} != {"min", "max"}:
+        return progress
+    if progress.step >= config.training.max_steps:
+        raise InputError(
+            f"validation.mode was {stored_mode}, and a finished run cannot choose its model again; raise "
+            "training.max_steps to choose among later validations, or load one of its checkpoints with --step"
+        )
+    log.info("validation.mode has changed, so the model is chosen among the validations after step %d", progress.step)
+    return Progress(progress.step, progress.position, progress.skipped, overflowed=progress.overflowed)
+
+
+def _mode(settings: Validation, sets: Iterable[str]) -> str:
+    modes = _MODES | {f"{name}_{metric}": mode for name in sets for metric, mode in _MODES.items()}
+    mode = modes.get(settings.metric, settings.mode)
+    if mode is None:
+        raise InputError(
+            f"set validation.mode to min or max, to say whether a lower or a higher {settings.metric} is better"
+        )
+    if settings.mode not in (None, mode):
+        raise InputError(f"validation.mode={settings.mode} would keep the worst {settings.metric}; leave it unset")
+    return mode
+
+
+def _require_among(names: Collection[str], config: RunConfig) -> None:
+    if (metric := config.validation.metric) not in names:
+        hint = "; validation does not run training.loss, so return the metric from the loss or the scores of a Task"
+        raise InputError(
+            f"validation.metric must be one of {', '.join(sorted(set(names)))}, not {metric!r}"
+            + hint * bool(config.training.loss)
+        )
 
 
 def _all(batches: Iterable) -> list:
