@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+import transformer_jax as tj
 from tests import formulas
 from transformer_jax.inference.attention_maps import AttentionMap, attention_maps
 from transformer_jax.inference.attention_pictures import render
@@ -28,6 +29,15 @@ def test_the_maps_are_the_models_weights_and_bytes_are_labelled_with_their_chara
 
 def test_tokens_are_text_in_an_svg():
     assert set(TOKENS) <= {element.text for element in ET.fromstring(render(MAPS, "svg")).iterfind(".//{*}text")}
+
+
+def test_a_picture_that_would_lack_tokens_or_glyphs_is_refused(trained_run, monkeypatch):
+    with pytest.raises(tj.InputError, match=r"no installed font has .*SVG or HTML"):
+        render([MAPS[0]._replace(keys=["\U000e0fff"] * 5)], "png")
+    monkeypatch.setattr("transformer_jax.inference.attention_maps.MOST_TOKENS", 6)
+    bundle = load_bundle(trained_run)._replace(decoding=tj.DecodingOptions(beam_size=1, min_length=8))
+    with pytest.raises(tj.InputError, match=r"at most 6 tokens a side, and the translation has"):
+        attention_maps(bundle, "A dog.")
 
 
 def test_the_command_draws_a_png_and_refuses_what_it_cannot(trained_run, tmp_path, command):

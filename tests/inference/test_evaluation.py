@@ -6,13 +6,31 @@ import transformer_jax as tj
 from transformer_jax.inference.evaluation import evaluate, paired_p_values
 
 
-def test_chinese_is_scored_by_characters_and_unspaced_text_warns_otherwise():
-    outputs, references = ["我喜欢这只小狗。"], ["我很喜欢这只小狗。"]
-    report = evaluate(outputs, references)
-    assert report["bleu"] == sacrebleu.corpus_bleu(outputs, [references], tokenize="zh").score > 50
-    assert "tok:zh" in report["bleu_signature"]
-    with pytest.warns(UserWarning, match="few spaces"):
-        evaluate(outputs, references, tokenize="13a")
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("reference", "name"),
+    [
+        ("我很喜欢这只小狗。", "zh"),
+        ("请在 Visual Studio Code 的 Settings 中打开这个文件。", "zh"),
+        ("私はこの小さな犬がとても好きです。", "char"),
+        ("나는 이 작은 개를 아주 좋아합니다.", "char"),
+        ("ฉันชอบสุนัขตัวเล็กตัวนี้มาก ขอบคุณครับ", "char"),
+        ("ខ្ញុំចូលចិត្តឆ្កែតូចនេះណាស់", "char"),
+        ("ይህን፡ትንሽ፡ውሻ፡በጣም፡እወዳለሁ።", "char"),
+        ("Donaudampfschiff", "char"),
+        ("Мне очень нравится эта маленькая собака на улице", "13a"),
+        ("The word for a dog is 犬 in Japan and 개 in Korea", "13a"),
+    ],
+)
+def test_the_tokenizer_suits_the_script(reference, name):
+    report = evaluate([reference[:-1]], [reference])
+    assert report["bleu"] == sacrebleu.corpus_bleu([reference[:-1]], [[reference]], tokenize=name).score > 80
+    assert f"tok:{name}|" in report["bleu_signature"]
+
+
+def test_a_tokenizer_that_is_asked_for_is_used_even_if_it_does_not_suit():
+    with pytest.warns(UserWarning, match="does not split"):
+        assert "tok:13a" in evaluate(["犬が走る。"], ["犬が走る。"], tokenize="13a")["bleu_signature"]
 
 
 def test_a_tokenizer_that_needs_an_extra_names_it(monkeypatch):

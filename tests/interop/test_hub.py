@@ -86,7 +86,7 @@ def test_a_revision_is_a_branch_a_tag_or_a_commit(cache, marian_folder, change_j
         change_json(folder / "generation_config.json", num_beams=beams)
     for suffix, beams in {"": 5, "@main": 5, "@refs/pr/1": 2, f"@{OLD}": 2}.items():
         assert tj.load(NAME + suffix)[2].decoding.beam_size == beams
-    with pytest.warns(UserWarning, match="step is ignored"):
+    with pytest.raises(tj.InputError, match=r"no steps.*NAME@REVISION"):
         tj.load(NAME, step=3)
     for name, words in {f"{NAME}@": "does not exist", f"{marian_folder}@main": "a folder has none"}.items():
         with pytest.raises(tj.InputError, match=words):
@@ -127,8 +127,9 @@ def test_an_adapter_is_named_with_its_base_model(tmp_path, marian_folder, publis
     shutil.copy(marian_folder / "config.json", folder)
     command("translate", folder).refused("PEFT adapter")
     shutil.copy(folder / "adapter_config.json", marian_folder)
-    with pytest.warns(UserWarning, match="adapter is ignored"):
-        tj.load(marian_folder)
+    publish(marian_folder)
+    for name in (marian_folder, NAME):
+        command("translate", name).refused("PEFT adapter", "merge_and_unload")
 
 
 def test_a_missing_part_is_named(marian_folder, publish, command, monkeypatch):

@@ -1,4 +1,4 @@
-"""Every setting that comes in or goes out is followed, harmless, or named in a warning."""
+"""Every setting that comes in or goes out is followed, harmless, refused, or named in a warning."""
 
 import json
 import re
@@ -10,8 +10,11 @@ import pytest
 import transformer_jax as tj
 from tests.interop.conftest import PEERS
 from tests.models import random_model
+from transformer_jax.config.loading import settings_of, validated
 from transformer_jax.inference.loading import read_bundle
 from transformer_jax.interop import generation_export, generation_import
+from transformer_jax.interop.huggingface_export import export_huggingface
+from transformer_jax.training.start import Given, find_start
 
 SENTENCES = ["The dog sees a small cat.", "A man.", "The young horse has heard a tired goat again.", "A cat runs."]
 pytestmark = pytest.mark.filterwarnings("ignore:.*(length cap|sacremoses)")
@@ -94,18 +97,13 @@ def test_all_that_transformers_writes_by_default_is_known(saved_peer, tmp_path, 
 @pytest.mark.parametrize(
     ("file", "settings"),
     [
-        ("generation_config.json", {"stop_strings": ["."]}),
-        ("generation_config.json", {"force_words_ids": [[7]]}),
-        ("generation_config.json", {"epsilon_cutoff": 0.01, "do_sample": True, "num_beams": 1}),
         ("generation_config.json", {"num_beams": 4, "do_sample": True}),
         ("generation_config.json", {"repetition_penalty": 1.2, "num_beams": 1}),
         ("generation_config.json", {"forced_eos_token_id": 9}),
-        ("generation_config.json", {"suppress_tokens": [3]}),
         ("generation_config.json", {"num_return_sequences": 2}),
         ("generation_config.json", {"not_invented_yet": 0}),
         ("config.json", {"not_invented_yet": False}),
         ("config.json", {"pruned_heads": {"0": [1]}}),
-        ("config.json", {"prefix": "summarize: "}),
         ("config.json", {"num_beams": 7}),
         ("config.json", {"forced_bos_token_id": 7}),
     ],
@@ -114,6 +112,69 @@ def test_all_that_transformers_writes_by_default_is_known(saved_peer, tmp_path, 
 def test_a_setting_that_is_not_followed_is_named(marian_folder, change_json, file, settings):
     change_json(marian_folder / file, **settings)
     assert re.findall(r"(\w+)=", warnings_of(tj.load, marian_folder)) == [next(iter(settings))]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"stop_strings": ["."]},
+        {"force_words_ids": [[7]]},
+        {"guidance_scale": 2},
+        {"epsilon_cutoff": 0.01, "do_sample": True, "num_beams": 1},
+        {"suppress_tokens": [3]},
+    ],
+    ids=str,
+)
+def test_a_search_that_we_lack_is_refused(marian_folder, change_json, settings):
+    change_json(marian_folder / "generation_config.json", **settings)
+    with pytest.raises(tj.InputError, match=f"{next(iter(settings))}=.* remove it from generation_config.json"):
+        tj.load(marian_folder)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_prefix_of_their_pipelines_is_the_source_prefix(marian_folder, change_json):
+    expected = read_bundle(marian_folder).tokenizer.encode("The dog A cat.")
+    change_json(marian_folder / "config.json", prefix="The dog ")
+    assert read_bundle(marian_folder).tokenizer.encode("A cat.") == expected
+
+
+SPACED = "The dog . A cat , it 's here ! Is n't he ' so ?"
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("name", ["marian", "t5", "bart"])
+@pytest.mark.parametrize("cleans_up", [False, True])
+def test_spaces_are_cleaned_up_as_in_transformers(saved_peer, change_json, tmp_path, name, cleans_up):
+    import tokenizers
+    import transformers
+
+    folder, peer_tokenizer = tmp_path / name, saved_peer(name)[1]
+    peer_tokenizer.save_pretrained(folder)
+    if name != "bart":
+        pieces = ["<pad>", "<unk>", "<s>", "</s>", *dict.fromkeys(f"▁{word}" for word in SPACED.split())]
+        (folder / "vocab.json").write_text(json.dumps({piece: token for token, piece in enumerate(pieces)}))
+    if name == "t5":
+        unigram = tokenizers.SentencePieceUnigramTokenizer([(piece, -1.0) for piece in pieces])
+        unigram.save(str(folder / "tokenizer.json"))
+    change_json(folder / "tokenizer_config.json", clean_up_tokenization_spaces=cleans_up)
+    ids = peer_tokenizer.encode(SPACED)[1:-1] if name == "bart" else list(range(4, len(pieces)))
+    expected = type(peer_tokenizer).from_pretrained(folder).decode(ids)
+    assert (expected != SPACED) == (cleans_up and name != "bart")
+
+    tj.save(tmp_path / "ours", *tj.load(folder))
+    ours = read_bundle(tmp_path / "ours")
+    assert ours.tokenizer.decode(ids) == expected
+    export_huggingface(ours, tmp_path / "back")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "back").decode(ids) == expected
+
+
+def test_a_fine_tuned_model_keeps_the_spaces_of_its_targets(marian_folder, change_json, tiny_config):
+    change_json(marian_folder / "tokenizer_config.json", clean_up_tokenization_spaces=True)
+    config = validated(settings_of(tiny_config, {"training.init_from": marian_folder, "model": {}, "tokenizer": {}}))
+    base, tuned = read_bundle(marian_folder).tokenizer, find_start(config, Given())[0].bundle.tokenizer
+    ids = base.encode_target("Ein Hund .")
+    assert (base.decode(ids), tuned.decode(ids)) == ("Ein Hund.", "Ein Hund .")
+    assert base.vocabulary_fingerprint == tuned.vocabulary_fingerprint, "they can form an ensemble"
 
 
 def test_settings_without_effect_are_not_named(marian_folder, change_json):

@@ -135,6 +135,19 @@ def test_a_wrong_metric_or_mode_is_refused_before_any_slow_work(settings, words,
     command("train", tiny_config, *VALID, *settings).refused(words)
 
 
+def test_an_optimizer_whose_schedule_has_ended_is_refused(fit, tmp_path):
+    def step_of(run):
+        return tj.make_train_step(run.model, run.optimizer, loss=lambda *given: Fit.loss(None, *given))
+
+    finished = fit({"training.schedule": "linear", "checkpoint.every_steps": 3})
+    for run in (finished, tj.restore_run(tmp_path / "run")):
+        with pytest.raises(tj.InputError, match="linear schedule has ended"):
+            step_of(run)(run.state, points(0))
+    earlier = tj.restore_run(tmp_path / "run", step=3)
+    state, _ = step_of(earlier)(earlier.state, points(3))
+    assert (state.params["slope"] != earlier.variables["params"]["slope"]).all()
+
+
 def test_a_name_is_taken_only_by_its_own_definition():
     def define():
         return tj.register("loss", "again")(lambda *_: 0)

@@ -82,7 +82,7 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     output: Annotated[Path | None, Option("--output", "-o", help="Keep the translations in this file.")] = None,
     tokenize: Annotated[
-        str | None, Option(help="BLEU's, as in the key validation.tokenize. Unset, zh for Chinese, else 13a.")
+        str | None, Option(help="BLEU's, as in the key validation.tokenize. Unset, it follows the script.")
     ] = None,
     lowercase: Annotated[bool, Option("--lowercase", help="Ignore letter case.")] = False,
     rouge: Annotated[bool, Option("--rouge", help="Add ROUGE-1, ROUGE-2 and ROUGE-L, for summaries.")] = False,

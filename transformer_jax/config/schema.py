@@ -312,7 +312,7 @@ class Validation(Section):
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
     tokenize: BleuTokenizer | None = None
-    """sacreBLEU's tokenizer. Unset, `zh` for Chinese and `13a` otherwise."""
+    """sacreBLEU's tokenizer. Unset, `zh` for Chinese, `char` for Japanese, Korean, Thai and the like, else `13a`."""
     batch_size: PositiveInt | None = None
     """The most sentences being translated at once on each device. Unset, it follows the free memory."""
     precision: Precision = "auto"

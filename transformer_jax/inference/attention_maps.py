@@ -1,6 +1,5 @@
 """What each head attends to while a model translates one sentence."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -41,8 +40,10 @@ def attention_maps(bundle: Bundle, sentence: str, target: str | None = None, **l
     if max(len(src), len(labels)) > limit:
         raise InputError(f"a picture takes at most {limit} tokens a side, not {max(len(src), len(labels))}")
     if len(labels := labels or translator.search([sentence], **languages)[0].ids) > limit:
-        warnings.warn(f"the picture has only the first {limit} of the translation's {len(labels)} tokens", stacklevel=2)
-        labels = labels[:limit]
+        raise InputError(
+            f"a picture takes at most {limit} tokens a side, and the translation has {len(labels)}; "
+            "give a shorter sentence, or a --target"
+        )
     tgt = [tokenizer.start_id, *labels[:-1]]
     run = jax.jit(
         lambda variables: bundle.model.apply(variables, np.array([src]), np.array([tgt]), mutable="attention")

@@ -38,9 +38,7 @@ def _figure(maps: list[AttentionMap], kind: str, layer: int | None, head: int | 
 
     fonts, missing = _fonts_for({character for map in maps for label in map.queries + map.keys for character in label})
     if missing and kind == "png":
-        warnings.warn(
-            f"no installed font has {' '.join(sorted(missing))}; install one, or draw SVG or HTML", stacklevel=2
-        )
+        raise InputError(f"no installed font has {' '.join(sorted(missing))}; install one, or draw SVG or HTML")
     style = {
         "text.parse_math": False,
         "text.usetex": False,

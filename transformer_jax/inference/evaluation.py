@@ -16,23 +16,30 @@ _NEED_SPACES = ("13a", "intl", "none")
 _EXTRAS = {"ja-mecab": "ja", "ko-mecab": "ko"}
 _RESAMPLES = 1000
 _HAN = re.compile("[\u3400-\u9fff]")
-_KANA = re.compile("[\u3040-\u30ff]")
+# Thai, Lao, Tibetan, Myanmar, Khmer and kana have no spaces between words, and Hangul has none before particles.
+_OTHER_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uac00-\ud7a3]")
 
 
 def choose_bleu_tokenizer(references: Sequence[str], asked: str | None = None) -> str:
-    """`asked`, else "zh" for Chinese and "13a" for the rest. Warns if words will not be split."""
-    if asked is not None:
-        _require_tokenizer(asked)
-    text = "".join(references)
-    han = len(_HAN.findall(text))
-    chosen = asked or ("zh" if han > len(text) / 3 and len(_KANA.findall(text)) < han / 10 else "13a")
-    unspaced = text.count(" ") < len(text) / 50 and not text.isascii()
-    if unspaced and chosen in _NEED_SPACES:
-        mend = "choose zh, ja-mecab, flores200 or char"
-        warnings.warn(
-            f"the references have few spaces, so BLEU's {chosen} tokenizer means little; {mend}", stacklevel=2
-        )
-    return chosen
+    """`asked`, else the one that suits the references' script. Warns if `asked` will not split their words."""
+    suitable = _suitable_tokenizer(references)
+    if asked is None:
+        return suitable
+    _require_tokenizer(asked)
+    if asked in _NEED_SPACES and suitable not in _NEED_SPACES:
+        message = f"BLEU's {asked} tokenizer does not split these references into words; unset, it is {suitable}"
+        warnings.warn(message, stacklevel=2)
+    return asked
+
+
+def _suitable_tokenizer(references: Sequence[str]) -> str:
+    """Never one that needs an extra or a download, so that the same text gets the same score on every machine."""
+    text, words = "".join(references), sum(len(reference.split()) for reference in references)
+    han, others = len(_HAN.findall(text)), len(_OTHER_UNSPACED.findall(text))
+    if han + others > words:
+        return "zh" if others < han / 10 else "char"
+    # With hardly any spaces there are no four words in a row, and even an exact output would score 0.
+    return "char" if text.count(" ") < len(text) / 50 else "13a"
 
 
 def evaluate(

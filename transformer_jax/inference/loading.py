@@ -1,7 +1,6 @@
 """One way to open a model, wherever it came from."""
 
 import os
-import warnings
 from typing import Any
 
 import jax
@@ -89,10 +88,11 @@ def read_bundle(
     if folder.is_file():
         raise InputError(f"{name} is a file; give the folder of a run or a model")
     if not folder.exists():
-        bundle = import_model(name, inference_only, place)
         if step is not None:
-            warnings.warn(f"step is ignored: {name} has no steps; NAME@REVISION picks a version", stacklevel=2)
-        return bundle
+            raise InputError(
+                f"{name} does not exist here, so it has no steps; on the Hub, NAME@REVISION picks a version"
+            )
+        return import_model(name, inference_only, place)
     if is_a_model(folder):
         if step is not None:
             raise InputError(f"{name} is a model, which has no steps; give a run folder")

@@ -16,13 +16,13 @@ _SEARCH: dict[str, Any] = {
 _REFUSED: dict[str, Any] = {
     "num_beam_groups": 1, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1.0, "typical_p": 1.0,
     "min_p": None, "penalty_alpha": None, "sequence_bias": None, "begin_suppress_tokens": None,
-    "forced_decoder_ids": None, "exponential_decay_length_penalty": None,
+    "forced_decoder_ids": None, "exponential_decay_length_penalty": None, "guidance_scale": 1, "token_healing": False,
+    "stop_strings": None, "force_words_ids": None, "constraints": None, "dola_layers": None,
+    "watermarking_config": None,
 }  # fmt: skip
-_LACKING_IN_SAMPLING: dict[str, Any] = {"epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": None}
-_LACKING: dict[str, Any] = {
-    "num_return_sequences": 1, "guidance_scale": 1, "token_healing": False, "remove_invalid_values": False,
-    **_LACKING_IN_SAMPLING,
-}  # fmt: skip
+_REFUSED_IN_SAMPLING: dict[str, Any] = {"epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": None}
+# Without these, the best text is still theirs.
+_LACKING: dict[str, Any] = {"num_return_sequences": 1, "remove_invalid_values": False}
 # They change the speed, or what comes back beside the text. The last acts only on groups of beams, which are refused.
 _HARMLESS = (
     "transformers_version", "use_cache", "cache_implementation", "cache_config", "max_cache_len", "low_memory",
@@ -32,7 +32,7 @@ _HARMLESS = (
     "assistant_early_exit", "assistant_lookbehind", "target_lookbehind", "prompt_lookup_num_tokens",
     "max_matching_ngram_size", "diversity_penalty",
 )  # fmt: skip
-_UNSET = _SEARCH | _REFUSED | _LACKING
+_UNSET = _SEARCH | _REFUSED | _REFUSED_IN_SAMPLING | _LACKING
 # An older `config.json` holds these itself.
 KEYS = frozenset((*_SPECIAL_IDS, *_UNSET, *_HARMLESS, "force_bos_token_to_be_generated"))
 
@@ -57,9 +57,15 @@ def special_ids(settings: dict, config: dict) -> dict:
 def decoding(settings: dict, ids: dict, max_len: int, forces_a_tag: bool) -> DecodingOptions:
     """`ids` are the `special_ids`."""
     given = _UNSET | settings
-    for key, unset in _REFUSED.items():
+    refused = _REFUSED | (_REFUSED_IN_SAMPLING if given["do_sample"] else {})
+    if ids["eos_id"] in settings.get("suppress_tokens", []):
+        refused["suppress_tokens"] = None
+    for key, unset in refused.items():
         if given[key] != unset:
-            raise InputError(f"the generation setting {key}={given[key]} is not supported")
+            raise InputError(
+                f"the generation setting {key}={given[key]} is not supported; to decode without it, remove it from "
+                "generation_config.json, or from config.json if there is none"
+            )
     # Their lengths count the decoder's start token, and 20 is the value that they write when none was chosen.
     longest = given["max_new_tokens"] or (given["max_length"] - 1 if given["max_length"] != 20 else None)
     shortest = settings.get("min_new_tokens", given["min_length"] - 1)
@@ -87,14 +93,11 @@ def decoding(settings: dict, ids: dict, max_len: int, forces_a_tag: bool) -> Dec
 def not_followed(settings: dict, ids: dict, has_prompt: bool) -> dict[str, str]:
     """The settings by which our text may differ from theirs, each with the reason."""
     given, end = _UNSET | settings, ids["eos_id"]
-    lacking = _LACKING.keys() - (() if given["do_sample"] else _LACKING_IN_SAMPLING)
-    reasons = {key: "ignored" for key in settings if key in lacking or not (key in KEYS or key.startswith("_"))}
+    reasons = {key: "ignored" for key in settings if key in _LACKING or not (key in KEYS or key.startswith("_"))}
     if given["do_sample"]:
         reasons["num_beams"] = "samples are drawn without beams"
     if _as_list(given["forced_eos_token_id"]) != [end]:
         reasons["forced_eos_token_id"] = "only the end token can be forced"
-    if end in settings.get("suppress_tokens", []):
-        reasons["suppress_tokens"] = "the end token stays allowed"
     if given["num_beams"] == 1:
         reasons["repetition_penalty"] = "it acts on log-probabilities, not on logits"
     elif ids["start_id"] == end:

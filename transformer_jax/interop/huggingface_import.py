@@ -35,8 +35,6 @@ def import_model(name: str, inference_only: bool = False, place: Place = on_the_
     settings = _read_settings(folder, name)
     family = _family(settings, name)
     assert family.read
-    if not weight_files.weight_files(folder):
-        weight_files.refuse_adapter(folder, name)
     tensors = {key.removeprefix(family.prefix): value for key, value in weight_files.read_weights(folder, name).items()}
     given = _without_nulls(settings)
     generation = {key: value for key, value in given.items() if key in generation_import.KEYS}
@@ -50,6 +48,8 @@ def import_model(name: str, inference_only: bool = False, place: Place = on_the_
         model, tensors = family.read(Saved(settings, tensors, tokenizer))
         tokenizer = tokenizer and tokenizer.within(min(model.config.src_vocab_size, model.config.tgt_vocab_size))
         check_tokenizer(model, tokenizer)
+        if tokenizer and getattr(model, "has_encoder", False) and str(given.get("prefix", "")).strip():
+            tokenizer = tokenizer.with_source_prefix(given.pop("prefix"))  # As their pipelines do.
         forces_a_tag = bool(tokenizer and tokenizer.languages.target_tag == "forced")
         decoding = generation_import.decoding(generation, ids, model.config.max_len, forces_a_tag)
     except KeyError as error:
@@ -69,8 +69,6 @@ def import_model(name: str, inference_only: bool = False, place: Place = on_the_
     _warn(f"{name}: the output may differ from that of transformers", reasons, given | generation)
     if not inference_only:
         _warn(f"{name}: training differs from that in transformers", family.unlike_in_training(given), given)
-    if (folder / weight_files.ADAPTER).exists():
-        warnings.warn(f"{name}: its PEFT adapter is ignored; merge it with peft's merge_and_unload", stacklevel=2)
     return Bundle(model, {"params": unflatten_dict(load_all(weights, place), sep="/")}, tokenizer, decoding)
 
 
@@ -88,8 +86,8 @@ def _warn(consequence: str, reasons: dict[str, str], settings: dict) -> None:
 
 
 def _read_settings(folder: AnyPath, name: str) -> dict:
+    weight_files.refuse_adapter(folder, name)
     if not (folder / _CONFIG).exists():
-        weight_files.refuse_adapter(folder, name)
         raise InputError(f"{name} has no {_CONFIG}, which describes the model; save_pretrained writes one")
     return read_json(folder / _CONFIG)
 
@@ -120,7 +118,6 @@ def _download(name: str) -> Path:
     files = weight_files.weight_files(folder)
     if files and all(file.exists() for file in files):
         return folder
-    weight_files.refuse_adapter(folder, name)
     weight_files.require_weights(repository.file_names(), name)
     return repository.fetch([*patterns, *weight_files.PICKLED_PATTERNS])
 

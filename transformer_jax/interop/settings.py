@@ -32,9 +32,9 @@ def unknown_settings(saved: dict, known: Collection[str]) -> dict[str, str]:
         for key, value in saved.items()
         if not (key in known or key in _HARMLESS or key.startswith("_") or (key in _HARMLESS_WHEN_OFF and not value))
     }
-    # Their pipelines put it before each source.
+    # Their pipelines put it before each text. An encoder-decoder has already taken it as its source prefix.
     if unknown.pop("prefix", None) and str(saved["prefix"]).strip():
-        unknown["prefix"] = "it is added only if you give it as the source prefix"
+        unknown["prefix"] = "it is added only if you start the text with it"
     return unknown
 
 

@@ -85,7 +85,7 @@ def _tokenizer_settings(tokenizer: BaseTokenizer, files: Files, max_len: int) ->
         **({"added_tokens_decoder": added} if (added := tokenizer.source_side.settings().get("added_tokens")) else {}),
         "model_max_length": max_len,
         "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
+        "clean_up_tokenization_spaces": tokenizer.target_side.settings().get("clean_up_spaces", False),
         # SentencePiece takes "</s>" in a text as characters.
         **({"split_special_tokens": True} if tokenizer_json.NAME in files and not tokenizer.is_pretrained else {}),
     }

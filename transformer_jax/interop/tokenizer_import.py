@@ -40,8 +40,9 @@ class TokenizerFolder:
         return added_tokens.read_added_tokens(self.path)
 
     def tokenizer(self, kind: type[Pretrained], files: dict[str, bytes], added: dict, **ids: int) -> Pretrained:
+        settings = {"added_tokens": added, "clean_up_spaces": self.settings.get("clean_up_tokenization_spaces")}
         try:
-            return kind(files, self.special_ids | ids | {"added_tokens": added})
+            return kind(files, self.special_ids | ids | settings)
         except Exception as error:  # The tokenizers library raises the base type.
             raise InputError(f"cannot read {', '.join(kind.file_names)}: {error}") from error
 

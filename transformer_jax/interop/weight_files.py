@@ -57,8 +57,8 @@ def refuse_adapter(folder: AnyPath, name: str) -> None:
     if (folder / ADAPTER).exists():
         base = read_json(folder / ADAPTER).get("base_model_name_or_path") or "its base model"
         raise InputError(
-            f"{name} is a PEFT adapter for {base}, not a whole model; "
-            "load it with peft, call merge_and_unload, then save_pretrained on the result and on its tokenizer"
+            f"{name} holds a PEFT adapter for {base}, which must be merged first; load it with peft, call "
+            "merge_and_unload, then save_pretrained on the result and on its tokenizer, into a new folder"
         )
 
 

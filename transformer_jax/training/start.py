@@ -221,7 +221,9 @@ def _pretrained(task: Task, given: Given) -> Bundle:
     start = read_bundle(origin)
     if given.tokenizer and start.tokenizer and given.tokenizer.files() != start.tokenizer.files():
         raise InputError(f"training.init_from ({origin}) has its own tokenizer, and train was given another")
-    start = task.adapt_pretrained(start._replace(tokenizer=start.tokenizer or given.tokenizer))
+    # The model learns its spaces from its targets, and French, for one, has a space before "?".
+    tokenizer = start.tokenizer.without_clean_up() if start.tokenizer else given.tokenizer
+    start = task.adapt_pretrained(start._replace(tokenizer=tokenizer))
     bundle = _configured(task, start, start.tokenizer)
     if task.text_corpora.train and bundle.tokenizer is None:
         raise InputError(f"training.init_from needs a model with a tokenizer, which {origin} is not")

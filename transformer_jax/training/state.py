@@ -2,9 +2,8 @@
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import optax
@@ -147,7 +146,7 @@ class Run:
         step: How many batches it has trained on.
         model, variables, tokenizer: As `load` gives them: the best weights by validation, else the last.
         state: The `TrainState` at `step`, on the devices. Its layers are scanned if the run's were.
-        optimizer: The run's, with its schedule, which `state` goes on from.
+        optimizer: The run's, with its schedule, which `state` goes on from. It refuses once a linear one has ended.
         scores: The validation record of `variables`, if this call made it.
         samples: With those scores, a few sources, each with its translation and its reference.
     """
@@ -173,15 +172,23 @@ def make_run(
     tokenizer = copy.copy(bundle.tokenizer)
     if tokenizer:
         tokenizer.decoding = bundle.decoding
+    has_ended = maker.training.schedule == "linear" and progress.step >= maker.training.max_steps
     return Run(
         step=progress.step,
         model=with_fields(bundle.model, scan_layers=bool(maker.training.scan_layers)),
         variables=variables,
         tokenizer=tokenizer,
         state=state,
-        optimizer=maker.optimizer,
+        optimizer=maker.optimizer._replace(update=_refuse_update) if has_ended else maker.optimizer,
         scores=report.record if report else {},
         samples=report.samples if report else (),
+    )
+
+
+def _refuse_update(*_: Any, **__: Any) -> NoReturn:
+    raise InputError(
+        "the run's linear schedule has ended at a learning rate of 0, so its optimizer would change nothing; "
+        "use one of your own with TrainState.create, or restore an earlier step"
     )
 
 
@@ -201,8 +208,6 @@ def restore_run(
     checkpoint = Checkpoint(checkpoints_of(path), step)
     record = read_record(checkpoint)
     config, bundle = validated(record["config"]), bundle_of(record, str(checkpoint.path))
-    if config.training.schedule == "linear" and checkpoint.step >= config.training.max_steps:
-        warnings.warn("the run's linear schedule has ended, so its optimizer's rate is 0 from here on", stacklevel=2)
     optimizer = make_optimizer(config.training, bundle.model.config.d_model)
     mesh = mesh or context_mesh() or mesh_over(jax.local_devices()[:1])
     rules = sharding.SHARDING_RULES if rules is None else rules

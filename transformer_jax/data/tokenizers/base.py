@@ -174,6 +174,10 @@ class BaseTokenizer(abc.ABC):
         # The tokenizer for a table of so many rows. Only a pretrained one can give up ids.
         return self
 
+    def without_clean_up(self) -> Self:
+        # A copy that keeps a space before punctuation, which some pretrained tokenizers remove in `decode`.
+        return self
+
     def description(self) -> dict:
         """With `files`, all that defines the tokenizer."""
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()}
@@ -188,9 +192,10 @@ class BaseTokenizer(abc.ABC):
 
     @property
     def vocabulary_fingerprint(self) -> str:
-        # The same for models that differ only in their default languages.
+        # The same for models that differ only in their default languages, or in the clean-up of spaces.
         tag, source_tag, target_tag = self.languages.convention
-        return self.speaking(Languages(tag=tag, source_tag=source_tag, target_tag=target_tag)).fingerprint
+        languages = Languages(tag=tag, source_tag=source_tag, target_tag=target_tag)
+        return self.without_clean_up().speaking(languages).fingerprint
 
     @classmethod
     @abc.abstractmethod

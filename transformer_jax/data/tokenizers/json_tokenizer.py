@@ -30,6 +30,7 @@ class JsonTokenizer(Pretrained):
             for token, added in self._tokenizer.get_added_tokens_decoder().items()
         }
         self.vocab_size = self._tokenizer.get_vocab_size()
+        self._cleans_up_spaces &= not isinstance(self._tokenizer.model, tokenizers.models.BPE)  # As in transformers.
         if isinstance(self._tokenizer.model, tokenizers.models.Unigram):  # It has no attribute for this.
             self.unknown_id = json.loads(self._files[NAME])["model"].get("unk_id")
         elif unknown := self._tokenizer.model.unk_token:

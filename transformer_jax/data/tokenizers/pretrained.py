@@ -4,7 +4,7 @@ import abc
 import copy
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, Self
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
@@ -12,6 +12,9 @@ from transformer_jax.data.tokenizers.sentencepiece_models import is_model
 from transformer_jax.errors import InputError
 
 SPIECE = "spiece.model"  # T5's SentencePiece model, which is kept for CTranslate2's users.
+
+# What `clean_up_tokenization_spaces` replaces in transformers, in its order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 # By id, the tokens that a text gets only by spelling them out, such as <mask>. Each has the fields of the tokenizers
 # library's `AddedToken`.
@@ -30,6 +33,7 @@ class Pretrained(BaseTokenizer):
         self._files = {name: content for name, content in files.items() if name != SPIECE or is_model(content)}
         self.pad_id, self.start_id, self.eos_id = settings["pad_id"], settings["start_id"], settings["eos_id"]
         self.unused_ids, self.forced_ids = tuple(settings["unused_ids"]), tuple(settings["forced_ids"])
+        self._cleans_up_spaces = bool(settings.get("clean_up_spaces"))
         declared = {int(token): fields for token, fields in settings.get("added_tokens", {}).items()}
         self._added_to_files = self._read_files(dict(sorted(declared.items())))
         self._all_ids, self.vocab_size = self.vocab_size, settings.get("vocab_size", self.vocab_size)
@@ -55,9 +59,22 @@ class Pretrained(BaseTokenizer):
         # These are left out where they can be, so that the fingerprints of saved models stay.
         if self.vocab_size < self._all_ids:
             settings["vocab_size"] = self.vocab_size
+        if self._cleans_up_spaces:
+            settings["clean_up_spaces"] = True
         if self._added_to_files:
             settings["added_tokens"] = {str(token): fields for token, fields in self._added_to_files.items()}
         return settings
+
+    def decode(self, ids: Iterable[int], *, keep_special_tokens: bool = False) -> str:
+        text = super().decode(ids, keep_special_tokens=keep_special_tokens)
+        for spaced in _SPACED if self._cleans_up_spaces else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    def without_clean_up(self) -> Self:
+        changed = copy.copy(self)
+        changed._cleans_up_spaces = False
+        return changed
 
     def within(self, rows: int) -> Self:
         # Publishers add tokens and leave the table as it is. An ordinary piece past it means another model's tokenizer.

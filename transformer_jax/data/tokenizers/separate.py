@@ -59,13 +59,18 @@ class SeparateTokenizers(BaseTokenizer):
         )
 
     def _decode(self, ids: list[int], keep_special: bool) -> str:
-        return self.target_side._decode(ids, keep_special)
+        return self.target_side.decode(ids, keep_special_tokens=keep_special)
 
     def _piece(self, token: int) -> str:
         return self.target_side._piece(token)
 
     def id_of(self, piece: str) -> int | None:
         return self.target_side.id_of(piece)
+
+    def without_clean_up(self) -> Self:
+        changed = copy.copy(self)
+        changed.sides = {name: side.without_clean_up() for name, side in self.sides.items()}
+        return changed
 
     def with_tokens(self, reserved: Sequence[str], tags: Sequence[str]) -> Self:
         source, target = self.sides["source"].with_tokens(reserved, tags), self.target_side.with_tokens(reserved, ())
