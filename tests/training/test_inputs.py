@@ -5,7 +5,6 @@ import pytest
 
 import transformer_jax as tj
 from tests.commands import records
-from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.run_folder import write_setup
 from transformer_jax.data.tokenizers.separate import SeparateTokenizers
 
@@ -46,7 +45,6 @@ def test_a_pipe_is_refused_as_a_corpus(tmp_path, command):
 
 def test_no_tokenizer_file_of_a_stranger_is_replaced(tmp_path, tokenizer):
     (tmp_path / "source.tokenizer.model").write_text("mine")
-    bundle = Bundle(None, {}, SeparateTokenizers(tokenizer, tokenizer))
     with pytest.raises(tj.InputError, match=r"would replace its source\.tokenizer\.model"):
-        write_setup(tmp_path, {"checkpoint": {"dir": None}}, bundle)
+        write_setup(tmp_path, {"checkpoint": {"dir": None}}, SeparateTokenizers(tokenizer, tokenizer).files())
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
