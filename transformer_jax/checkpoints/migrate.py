@@ -8,6 +8,8 @@ from transformer_jax.model.config import TransformerConfig
 
 FORMAT_VERSION = 1
 
+# An earlier release stored these for every task, even one that refuses the key when a user sets it.
+FORMER_DEFAULTS = {"validation.batch_size": 64}
 # What a run had in place of the keys that its release did not know.
 _TRAINING = {"batching": "long_rows", "micro_batch_tokens": None, "length_multiple": 4, "scan_layers": False}
 _MODEL = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}

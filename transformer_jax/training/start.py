@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from transformer_jax import registry
 from transformer_jax.checkpoints import ownership, run_folder
 from transformer_jax.checkpoints.description import Bundle, describe
+from transformer_jax.checkpoints.migrate import FORMER_DEFAULTS
 from transformer_jax.checkpoints.run_checkpoints import bundle_of, new_record, read_record
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.steps import saved_steps
@@ -203,7 +204,8 @@ def _refuse_set(config: RunConfig, keys: Sequence[str], reason: str, spared: Seq
     """A key that has its default passes, for a run's stored config has them all."""
     usual = flatten_dict(RunConfig().model_dump(), sep=".")
     for key, value in flatten_dict(config.model_dump(), sep=".").items():
-        if _is_under(key, keys) and not _is_under(key, spared) and value != usual.get(key):
+        is_default = value in (usual.get(key), (usual | FORMER_DEFAULTS).get(key))
+        if _is_under(key, keys) and not _is_under(key, spared) and not is_default:
             raise InputError(f"{key} has no effect: {reason}")
 
 
