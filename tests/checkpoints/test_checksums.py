@@ -98,6 +98,7 @@ def test_values_are_compared_before_they_take_the_dtypes_of_like(tmp_path):
 
 
 @pytest.mark.parametrize("harm", damage.KINDS)
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_harm_to_any_file_is_refused_or_changes_nothing(tmp_path, harm):
     tree, refused = {"kernel": jnp.asarray(random_vectors(64, 64)), "count": 3, "name": "a run of mine"}, 0
     tj.save_state(tmp_path / "sound", 1, tree)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import inspect
 import json
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -182,18 +183,19 @@ class Checkpoint:
         context, failure = ocp.Context(), None
         context.multiprocessing.active_processes = {jax.process_index()}
         context.multiprocessing.primary_host = jax.process_index()
+        _ignore_abandoned_work()
+        # All hosts try again together. Orbax numbers its operations, and a save waits for the same number in each.
         for _ in range(2):
             try:
                 with context:
                     result, failure = read(), None
-                break
             except Exception as error:  # Orbax and TensorStore raise many types, the base one too.
                 failure = error
-        if reason := hosts.any_reason(describe_error(failure) if failure else None):
-            if hosts.largest(failure is not None and not is_damage(failure)):
-                raise InputError(f"cannot read the checkpoint {self.path}: {reason}; nothing was changed") from failure
-            raise self._damaged(f"a file of {what} is missing, cut off or changed ({reason})") from failure
-        return result
+            if not (reason := hosts.any_reason(describe_error(failure) if failure else None)):
+                return result
+        if hosts.largest(failure is not None and not is_damage(failure)):
+            raise InputError(f"cannot read the checkpoint {self.path}: {reason}; nothing was changed") from failure
+        raise self._damaged(f"a file of {what} is missing, cut off or changed ({reason})") from failure
 
     def _damaged(self, fault: str) -> DamagedCheckpoint:
         before = max((step for step in saved_steps(self.path.parent) if step < self.step), default=None)
@@ -264,15 +266,16 @@ def _writing(root: epath.Path, step: int | None = None) -> Iterator[None]:
         raise OSError(f"cannot save {what} to {root}: {describe_error(error)}; earlier steps are unchanged") from error
 
 
-def _ignore_abandoned_writes() -> None:
-    """At the first failed write, Orbax closes its event loop. TensorStore then prints a traceback for each other one.
+def _ignore_abandoned_work() -> None:
+    """When one array fails, Orbax closes its event loop, and each array that was still under way prints a traceback.
 
-    They come from its threads, also after the failure has been raised, so the filter stays.
+    Those come from TensorStore's threads and the garbage collector, at any later time, so the filter stays.
     """
     report = sys.unraisablehook
 
     def hook(event: Any) -> None:
-        if event.object is not None or repr(event.exc_value) != "RuntimeError('Event loop is closed')":
+        is_callback = event.object is None and repr(event.exc_value) == "RuntimeError('Event loop is closed')"
+        if not (is_callback or (inspect.iscoroutine(event.object) and "/orbax/" in event.object.cr_code.co_filename)):
             report(event)
 
     if getattr(report, "__module__", None) != __name__:
@@ -288,7 +291,7 @@ def _start_saving(root: epath.Path, step: int, parts: dict[str, Any]) -> Any:
     # JAX keeps the host copy that the checksums read. Orbax then writes that one, and makes no second.
     context.array.saving.enable_pinned_host_transfer = False
     metadata = {"checksums": {part: checksums(tree) for part, tree in parts.items()}}
-    _ignore_abandoned_writes()
+    _ignore_abandoned_work()
     with context:
         return ocp.save_checkpointables_async(root / name, parts, custom_metadata=metadata)
 
