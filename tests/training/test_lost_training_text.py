@@ -1,60 +1,239 @@
-"""Training text that a pretrained tokenizer does not pass on."""
+"""Training loses no text by default: not to the tokenizer, and not to a limit on length."""
 
 import functools
+import shutil
 import warnings
+from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+import yaml
+from flax.traverse_util import flatten_dict
 
 import transformer_jax as tj
-from tests.commands import VALID, write_pairs
+from tests.commands import assert_trees_close, write_pairs
 from tests.inference.test_generation import language_model
 from tests.models import random_model
-from tests.tokenizer_kinds import learn
+from tests.tokenizer_kinds import learn, sentencepiece_model
+from transformer_jax.config.loading import read_config
 from transformer_jax.data.synthetic import synthetic_pairs
+from transformer_jax.progress import log
+from transformer_jax.runtime.mesh import make_mesh
+from transformer_jax.training.start import Given, find_start
+from transformer_jax.training.trainer import open_feed
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*length cap")
+PAIRS = synthetic_pairs(1000, seed=1)
+TEXTS = [text for pair in PAIRS for text in pair]
+CHRISTMAS, STRUCK_OUT, INVISIBLE = (
+    ("The dog.", "Der Noël."),
+    ("The <s>dog</s>.", "Der Hund."),
+    ("The dog.", "Der\u200bHund."),
+)
+learned = functools.cache(lambda kind: learn(kind, TEXTS, 120))
 
-PAIRS = synthetic_pairs(100, seed=1)
-learned = functools.cache(lambda kind: learn(kind, [text for pair in PAIRS for text in pair], 120))
+
+def dialogues(count, sentences):
+    """A sentence has about 10 tokens."""
+    return [(" ".join(pair[0] for pair in PAIRS[n : n + sentences]), PAIRS[n][1]) for n in range(count)]
 
 
 @pytest.fixture
-def folder(tmp_path):
-    tokenizer = learned("unigram")
-    size = tokenizer.vocab_size
-    model, variables = random_model(src_vocab_size=size, tgt_vocab_size=size, num_decoder_layers=1, max_len=100)
-    variables["params"]["output"]["bias"][tokenizer.pieces(range(size)).index("<mask>")] = 30
-    tj.save(tmp_path / "model", model, variables, tokenizer, tj.DecodingOptions(beam_size=1, max_length=2))
-    return tmp_path / "model"
+def pretrained(tmp_path):
+    """Saves a model, and gives the setting that fine-tunes it."""
+
+    def save(kind="unigram", decoding=None, **fields):
+        size = learned(kind).vocab_size
+        fields = {"src_vocab_size": size, "tgt_vocab_size": size, "num_decoder_layers": 1, "max_len": 5000} | fields
+        tj.save(tmp_path / "model", *random_model(**fields), learned(kind), tj.DecodingOptions(**decoding or {}))
+        return f"training.init_from={tmp_path / 'model'}"
+
+    return save
 
 
-def test_make_batches_names_the_share_and_is_silent_on_good_text():
-    sources, targets = map(list, zip(*PAIRS[:20], strict=True))
-    with warnings.catch_warnings(action="error"):
-        tj.make_batches(sources, targets, learned("marian"))
-    targets[3:7] = ["Der Hundñ."] * 4
-    with pytest.warns(UserWarning, match=r"4 of 20 targets \(20%\) lose .*'ñ', as in targets\[3\]"):
-        tj.make_batches(sources, targets, learned("marian"))
-    with pytest.warns(UserWarning, match=r"4 of 20 texts"):
-        tj.make_batches(None, targets, learned("marian"))
+@pytest.fixture
+def prepare(tmp_path):
+    """A run's start and what it would train on, with no setting but those given. Nothing is compiled."""
+
+    def run(pairs, *settings, tokenizer=None):
+        source, target = write_pairs(tmp_path / "train", pairs)
+        files = [f"data.train.source={source}", f"data.train.target={target}", "data.split.valid=0"]
+        config = read_config(None, [f"output_dir={tmp_path / 'run'}", *files, *settings])
+        start, _ = find_start(config, given := Given(tokenizer=tokenizer))
+        return start, open_feed(start, given, make_mesh(), tmp_path / "cache").corpora[0]
+
+    return run
 
 
-def test_fine_tuning_warns_of_training_and_validation_text(folder, tiny_config, tmp_path, command):
-    write_pairs(tmp_path / "train", [*PAIRS[:4], *[("The dog.", "Der Hundñ í.")] * 16])
-    write_pairs(tmp_path / "valid", [PAIRS[0], ("The <s>dog</s>.", "Der Hund.")])
-    settings = ("model={}", "tokenizer={}", f"training.init_from={folder}", "training.max_steps=1", *VALID)
-    said = command("train", tiny_config, *settings).ok().err.splitlines()
-    [lost, control] = [line for line in said if line.startswith("warning") and " of 2" in line]
-    assert "16 of 20 targets (80%) lose" in lost and "'ñ', 'í', as in pair 5 of" in lost and "start from" in lost
-    assert "1 of 2 sources (50%) have '<s>', '</s>'" in control and "pair 2 of" in control
+def targets_of(start, trainable):
+    side = trainable.kept.target
+    rows = (side.ids[first : first + length] for first, length in zip(side.starts, side.lengths, strict=True))
+    return [start.bundle.tokenizer.decode(row) for row in rows]
 
 
-def test_a_language_model_warns_of_its_text(tmp_path, command):
+@pytest.mark.parametrize("kind", ["unigram", "bpe", "marian"])
+def test_fine_tuning_extends_the_tokenizer_for_over_a_thousandth_of_the_pairs(prepare, pretrained, kind):
+    pairs = [CHRISTMAS, CHRISTMAS, *PAIRS]
+    start, trainable = prepare(pairs, pretrained(kind))
+    assert targets_of(start, trainable) == [pair[1] for pair in pairs]
+    assert start.record()["config"]["tokenizer"]["extend"] is True
+
+
+def test_fewer_lossy_pairs_are_left_out_and_counted(prepare, pretrained):
+    start, trainable = prepare([CHRISTMAS, STRUCK_OUT, *PAIRS], pretrained())
+    assert start.bundle.tokenizer.files() == learned("unigram").files()
+    assert targets_of(start, trainable) == [pair[1] for pair in PAIRS]
+    assert "kept 1000 pairs; dropped 2 with text that the tokenizer loses" in str(trainable)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pair", "settings", "words"),
+    [
+        ("unigram", CHRISTMAS, ["tokenizer.extend=false"], r"'ë', as in pair 1 of .*tokenizer\.extend=true"),
+        ("wordpiece", CHRISTMAS, [], "'ë'"),
+        ("unigram", INVISIBLE, [], r"'\\u200b'"),
+        ("bytes", STRUCK_OUT, [], "'<s>', '</s>', which is read as a control token"),
+        ("ours", ("The▁dog.", "Der Hund."), [], "'▁'"),
+    ],
+)
+def test_what_no_new_piece_saves_is_dropped_up_to_two_percent(prepare, pretrained, kind, pair, settings, words):
+    settings, many = [pretrained(kind), *settings], [pair] * 3 + PAIRS[:97]
+    start, trainable = prepare([pair] * 2 + PAIRS[:98], *settings)
+    assert len(trainable.kept) == 98 and start.bundle.tokenizer.files() == learned(kind).files()
+    with pytest.raises(tj.InputError, match=rf"would drop 3 of 100 .*{words}.*data\.drop_lossy=true"):
+        prepare(many, *settings)
+    assert [len(prepare(many, *settings, f"data.drop_lossy={own}")[1].kept) for own in (True, False)] == [97, 100]
+
+
+def test_a_tokenizer_file_is_extended_and_a_tokenizer_from_python_is_not(prepare, pretrained, tmp_path):
+    (tmp_path / "own.model").write_bytes(sentencepiece_model(TEXTS, 120))
+    pairs = [CHRISTMAS, *PAIRS[:99]]
+    assert targets_of(*prepare(pairs, f"tokenizer.path={tmp_path / 'own.model'}"))[0] == CHRISTMAS[1]
+    start, trainable = prepare(pairs, pretrained(), tokenizer=learned("unigram"))
+    assert len(trainable.kept) == 99 and start.bundle.tokenizer.files() == learned("unigram").files()
+
+
+def test_a_language_model_gains_characters_and_drops_a_control_token(tmp_path):
     tj.save(tmp_path / "lm", *language_model(learned("unigram"), num_decoder_layers=1))
-    (tmp_path / "train.txt").write_text("The dog.\nThe dogñ.\n" * 2, encoding="utf-8")
-    (tmp_path / "valid.txt").write_text("The dog.\nThe </s> dog.\n")
-    said = command(
-        "train", "task=language_model", f"training.init_from={tmp_path / 'lm'}", f"output_dir={tmp_path / 'run'}",
-        f"data.dir={tmp_path}", "data.train=train.txt", "data.valid=valid.txt", "training.max_steps=1",
-    ).ok().err  # fmt: skip
-    assert "2 of 4 texts (50%) lose" in said and "1 of 2 texts (50%) have '</s>'" in said and "line 2 of" in said
+    texts = ["Noël", "The </s> dog.", *["The dog."] * 98]
+    (tmp_path / "train.txt").write_text("\n".join(texts), encoding="utf-8")
+    settings = [f"training.init_from={tmp_path / 'lm'}", f"data.train={tmp_path / 'train.txt'}"]
+    start, _ = find_start(read_config(None, ["task=language_model", f"output_dir={tmp_path}/run", *settings]), Given())
+    [trainable] = open_feed(start, Given(), make_mesh(), tmp_path / "cache").corpora
+    assert targets_of(start, trainable) == [texts[0], *texts[2:]]
+
+
+@pytest.mark.parametrize("fine_tunes", [True, False])
+def test_the_length_limit_follows_the_corpus_but_not_an_outlier(prepare, pretrained, fine_tunes):
+    settings = [pretrained()] * fine_tunes
+    start, trainable = prepare([*dialogues(60, 75), *PAIRS[:140]], *settings)
+    longest = trainable.kept.source.lengths.max()
+    assert len(trainable.kept) == 200 and 512 < longest <= start.config.data.max_length < longest + 256
+    assert start.record()["config"]["training"]["batch_tokens"] >= longest
+    start, trainable = prepare([*dialogues(1, 75), *PAIRS[:199]], *settings)
+    assert len(trainable.kept) == 199 and start.config.data.max_length == 256
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "fix"),
+    [
+        ({"max_len": 300}, [], "raise model.max_len"),
+        ({"max_len": 300}, ["data.max_length=2000"], "raise model.max_len"),
+        ({"max_len": 300, "positions": "learned"}, [], "start from a model with more positions"),
+        ({}, ["training.batch_tokens=300"], "raise training.batch_tokens"),
+    ],
+)
+def test_a_limit_that_drops_over_two_percent_must_be_asked_for(prepare, pretrained, fields, settings, fix):
+    pairs, origin = [*dialogues(3, 75), *PAIRS[:97]], pretrained(**fields)
+    with pytest.raises(tj.InputError, match=f"3 have more than 300 tokens; {fix}, or set data.max_length=300"):
+        prepare(pairs, origin, *settings)
+    others = [setting for setting in settings if "max_length" not in setting]
+    assert len(prepare(pairs, origin, *others, "data.max_length=300")[1].kept) == 97
+
+
+def test_the_stored_decoding_limits_hold_the_training_pairs(prepare, pretrained):
+    pairs = [*dialogues(5, 10), *(pair[::-1] for pair in dialogues(5, 12))]
+    origin = pretrained(decoding={"max_source_tokens": 30, "min_length": 30, "max_length": 40})
+    start, trainable = prepare(pairs, origin)
+    found, sources, targets = start.bundle.decoding, trainable.kept.source.lengths, trainable.kept.target.lengths
+    assert (found.max_source_tokens, found.min_length + 1, found.max_length) == (
+        max(sources),
+        min(targets),
+        max(targets),
+    )
+    assert prepare(pairs, origin, "decoding.max_length=35")[0].bundle.decoding.max_length == 35
+    start, trainable = prepare(pairs)
+    assert start.bundle.decoding.max_length == max(trainable.kept.target.lengths)
+    assert prepare(PAIRS[:100])[0].bundle.decoding.max_length is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["training.lora.rank=2", "training.freeze=[encoder, '*embedding', output]"])
+def test_only_the_new_rows_of_a_frozen_table_train(pretrained, tiny_config, tmp_path, command, part):
+    write_pairs(tmp_path / "train", [*PAIRS[:20], *[("The ñ.", "Der Noël.")] * 20])
+    settings = ("train", tiny_config, "model={}", "tokenizer={}", pretrained(), part)
+    first = flatten_dict(find_start(read_config(str(tiny_config), settings[2:]), Given())[1], sep="/")
+    assert "warning" not in command(*settings, "training.max_steps=2").ok().err
+    assert "Resuming" in command(*settings, "training.max_steps=3").ok().err
+    assert "finished" in command("train", tmp_path / "run").ok().err
+
+    _, variables, tokenizer = tj.load(tmp_path / "run", step=3)
+    assert_trees_close(variables, tj.load(tmp_path / "run")[1])
+    trained, old = flatten_dict(jax.device_get(variables["params"]), sep="/"), learned("unigram").vocab_size
+    used = {"src_embedding/tokens/embedding": "ñ.", "tgt_embedding/tokens/embedding": "Noël.", "output/kernel": "Noël."}
+    for path, word in used.items():
+        change = (trained[path] - first[path]).T if "kernel" in path else trained[path] - first[path]
+        assert not change[:old].any() and change[max(tokenizer.encode(word))].any()
+
+
+def test_validation_text_gains_characters_too_and_keeps_every_pair(prepare, pretrained, tmp_path, monkeypatch):
+    source, target = write_pairs(tmp_path / "valid", [("The ß.", "Der Łund."), STRUCK_OUT])
+    start, _ = prepare([CHRISTMAS, *PAIRS[:20]], pretrained(), f"data.valid={{source: {source}, target: {target}}}")
+    said = []
+    monkeypatch.setattr(log, "warning", lambda message, finding: said.append(finding))
+    [[batch]] = start.task.validation_set(start.bundle, make_mesh(), 256).values()
+    assert np.sum(batch.labels == start.bundle.tokenizer.eos_id) == 2
+    assert len(said) == 1 and "1 of 2 sources (50%) have '<s>', '</s>'" in said[0]
+
+
+@pytest.mark.slow
+def test_a_run_resumes_with_the_limits_that_its_corpus_gave_it(tmp_path, command):
+    source, target = write_pairs(tmp_path / "train", [*dialogues(4, 40), *(pair[::-1] for pair in dialogues(4, 12))])
+    sizes = "model={d_model: 8, num_heads: 2, d_ff: 8, num_encoder_layers: 1, num_decoder_layers: 1}"
+    settings = ("train", f"data.train={{source: {source}, target: {target}}}", f"output_dir={tmp_path / 'run'}", sizes)
+    assert "kept 8 pairs" in command(*settings, "training.max_steps=1").ok().err
+    stored = (tmp_path / "run/config.yaml").read_text()
+    assert yaml.safe_load(stored)["data"]["max_length"] == 512 and yaml.safe_load(stored)["decoding"]["max_length"]
+    command(*settings, "training.max_steps=2").ok()
+    assert (tmp_path / "run/config.yaml").read_text() == stored.replace("max_steps: 1", "max_steps: 2")
+
+
+def test_an_earlier_run_keeps_its_lossy_pairs_and_its_trained_tables(tmp_path):
+    fixture = Path(__file__).parents[1] / "released/format-1-lora"
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    settings = [f"output_dir={run}", f"data.dir={fixture}", "training.lora.unfrozen=null"]
+    config = find_start(read_config(str(run / "config.yaml"), settings), Given())[0].config
+    assert config.data.drop_lossy is False and config.training.lora.unfrozen and not config.training.first_new_ids
+
+
+def test_make_batches_drops_a_few_lossy_pairs_and_refuses_many():
+    sources, targets = map(list, zip(*PAIRS[:50], strict=True))
+    make = functools.partial(tj.make_batches, tokenizer=learned("marian"))
+    with warnings.catch_warnings(action="error"):
+        make(sources, targets)
+    targets[3] = CHRISTMAS[1]
+    with pytest.warns(UserWarning, match=r"kept 49 pairs; .*1 of 50 targets \(2%\) lose .*'ë', as in targets\[3\]"):
+        assert learned("marian").unknown_id not in next(make(sources, targets)).labels
+    targets[4] = CHRISTMAS[1]
+    for own in (sources, None):
+        with pytest.raises(tj.InputError, match=r"2 of 50 .* drop_lossy=True"):
+            make(own, targets)
+        with pytest.warns(UserWarning, match="kept 48"):
+            make(own, targets, drop_lossy=True)
+        assert learned("marian").unknown_id in next(make(own, targets, drop_lossy=False)).labels
+
+
+def test_make_batches_keeps_long_pairs():
+    rows = [[5] * length for length in (3, 300, 700)]
+    batch = next(tj.make_batches(rows, [[6]] * 3, None, start_id=0))
+    assert np.count_nonzero(batch.src_segments) == 1003

@@ -158,7 +158,7 @@ def test_our_own_model_gains_characters_and_a_second_target_with_lora(settings, 
         for params in (old_weights["params"], first, run.variables["params"])
     )
     assert cat[-1] in np.argsort(np.linalg.norm(old_table - start[new[-1]], axis=1))[:3]
-    assert np.array_equal(start[: old.vocab_size], old_table) and not np.array_equal(table, start)
+    assert np.array_equal(table[: old.vocab_size], old_table) and not np.array_equal(table, start)
     assert run.tokenizer.with_languages(None, "de").encode(pairs[0][0])[1:] == old.encode(pairs[0][0])
     assert "no effect" not in command("train", tmp_path / "run", "training.max_steps=7").ok().err
     assert tj.train(config, overrides={"training.max_steps": 7}).step == 7

@@ -34,5 +34,7 @@ def upgrade_run_record(record: dict) -> dict:
     validation = {"mode": "min" if _MINIMIZED.fullmatch(config["validation"]["metric"]) else "max"}
     for section, missing in (("model", _MODEL), ("training", _TRAINING), ("validation", validation)):
         config[section] = missing | config[section]
+    if record["corpora"]["train"]:  # Up to version 0.2.0, a run trained on pairs of which its tokenizer lost text.
+        config["data"] = {"drop_lossy": False} | config["data"]
     # Up to version 0.2.0, a run did not record its absolute folder.
     return {"folder": config["output_dir"]} | record | {"config": config}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from transformer_jax.config.loading import validated
+from transformer_jax.config.loading import settings_of, validated
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.batching.buckets import SOURCE_SLOTS
 from transformer_jax.data.batching.packing import round_up
@@ -36,7 +36,12 @@ KEYS = (
     "tokenizer.vocab_size", *sorted(_OWN_MODEL), "model.num_heads", "model.d_ff",
     "model.token_dropout", *_LAYOUT, "training.optimizer", "training.learning_rate", "training.weight_decay",
     "training.clip_norm", "training.batch_tokens", "training.max_steps",
-    "training.warmup_steps", "training.schedule", "decoding.length_penalty",
+    "training.warmup_steps", "training.schedule", "decoding.length_penalty", "data.max_length",
+)  # fmt: skip
+# These follow what the tokenizer makes of the corpus.
+_TOKENIZED_KEYS = (
+    "tokenizer.extend", "data.drop_lossy", "training.first_new_ids", "decoding.max_source_tokens",
+    "decoding.min_length", "decoding.max_length",
 )  # fmt: skip
 # These follow the device that a run starts on.
 DEVICE_KEYS = ("training.micro_batch_tokens", "training.length_multiple", "training.scan_layers")
@@ -105,7 +110,18 @@ def as_stored(config: RunConfig, stored: dict) -> RunConfig:
     """`config` for a run that resumes. It keeps the defaults that it started with, whichever release chose them."""
     values = flatten_dict(stored, sep=".")
     kept = {key: values[key] for key in (*KEYS, "training.batching", "validation.mode", _SUMMARIZES) if key in values}
-    return _with_device_keys(completed(config, kept), values)
+    config = completed(config, kept | {key: values[key] for key in _TOKENIZED_KEYS if key in values})
+    if config.training.lora and config.training.lora.unfrozen is None:
+        config = changed(config, {"training.lora.unfrozen": values.get("training.lora.unfrozen")})
+    return _with_device_keys(config, values)
+
+
+def with_max_length(
+    config: RunConfig, asked: RunConfig, max_length: int, corpora: Sequence[Corpus], device: Any
+) -> RunConfig:
+    """`config`, with the batch and the schedule that `asked` would have got if it had set this `data.max_length`."""
+    chosen = with_row_lengths(for_corpora(changed(asked, {"data.max_length": max_length}), corpora), device)
+    return completed(chosen, _given(config))
 
 
 def with_row_lengths(config: RunConfig, device: Any) -> RunConfig:
@@ -177,3 +193,8 @@ def _given(config: RunConfig) -> dict[str, Any]:
 def completed(config: RunConfig, defaults: Mapping[str, Any]) -> RunConfig:
     """`config`, with these values for the dotted keys that it leaves unset."""
     return validated(unflatten_dict(dict(defaults) | _given(config), sep="."))
+
+
+def changed(config: RunConfig, values: Mapping[str, Any]) -> RunConfig:
+    """`config`, with these values for dotted keys, whether it sets them or not."""
+    return validated(settings_of(config.model_dump(exclude_unset=True), values))

@@ -17,6 +17,7 @@ _FIXED_KEYS = (
     "data.max_length",
     "data.max_length_ratio",
     "data.drop_duplicates",
+    "data.drop_lossy",
     "data.split.",
     "data.source_prefix",
     "data.sampling_temperature",
@@ -27,6 +28,7 @@ _FIXED_KEYS = (
     "training.init_from",
     "training.freeze",
     "training.lora",
+    "training.first_new_ids",
     "validation.metric",
     "validation.tokenize",
 )
@@ -62,6 +64,7 @@ def _require_equal(then: dict, now: dict, output_dir: str) -> None:
 def _identity(record: dict) -> dict[str, Any]:
     settings, corpora, description = record["config"], record["corpora"], record["description"]
     flat = _UNSET | flatten_dict(settings, sep=".")
+    flat["tokenizer.extend"] = bool(flat["tokenizer.extend"])  # It is recorded as true wherever it took effect.
     identity = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS}
     train, valid = (own if isinstance(own, list) else [own] for own in map(settings["data"].get, ("train", "valid")))
     return identity | {

@@ -137,7 +137,11 @@ class Data(Section):
     synthetic: bool = False
     """With no `train`, generate the demo's toy English and German."""
     max_length: int = Field(default=256, ge=2)
-    """A training pair with more tokens on either side is dropped and counted."""
+    """A training pair with more tokens on either side is dropped and counted. Unset, it follows the corpus and the
+    model. A language model splits a longer text."""
+    drop_lossy: bool | None = None
+    """Whether to drop a training pair of which the tokenizer loses a character, or reads text as a control token.
+    Unset, such pairs are dropped, but a run that would drop over 2% of a corpus is refused."""
     source_prefix: str | None = None
     """Text to put before every source, such as T5's task. It is stored with the model."""
     cache_dir: str | None = None
@@ -196,9 +200,10 @@ class TokenizerSection(Section):
     """One vocabulary for both sides. If false, each learns its own."""
     reserved: list[str] = []
     """Texts that are one token wherever they stand, such as `<br>`."""
-    extend: bool = False
+    extend: bool | None = None
     """Add what the corpus needs to the tokenizer of `training.init_from` or `path`: characters, longer pieces that
-    have them, language tags and `reserved`."""
+    have them, language tags and `reserved`. Unset, it is extended if over 0.1% of a corpus would lose characters, but
+    gains no tags."""
     new_pieces: NonNegativeInt = 4000
     """With `extend`, the most of those longer pieces for each side."""
 
@@ -226,7 +231,7 @@ class Lora(Section):
     layers: list[str] = Field(default=["*attention/query", "*attention/value"], min_length=1)
     """Patterns for the paths of the linear layers to update."""
     unfrozen: list[str] | None = None
-    """Patterns for weights to train whole beside them. Unset, with `tokenizer.extend`, the vocabulary's tables."""
+    """Patterns for weights to train whole beside them."""
 
 
 class Training(Section):
@@ -282,6 +287,9 @@ class Training(Section):
     """Patterns for the paths of weights that stay as they are, such as `encoder/*`."""
     lora: Lora | None = None
     """Train low-rank updates alone. The saved model has them merged in."""
+    first_new_ids: tuple[NonNegativeInt, NonNegativeInt] | None = None
+    """From this source id and this target id on, embeddings train even under `freeze` or `lora`. A run that extends its
+    tokenizer sets them."""
     log_every: PositiveInt = 100
     """Updates between records in `metrics.jsonl`."""
     profile_step: PositiveInt | None = None

@@ -122,9 +122,10 @@ def _selection(config: RunConfig, corpora: Corpora) -> Iterator[Finding]:
 def _pieces(start: Start, sides: Sequence[str]) -> Iterator[Finding]:
     corpora, tokenizer = start.task.text_corpora, start.bundle.tokenizer
     assert tokenizer
+    extended = ", with those that the text needed" * bool(start.config.tokenizer.extend)
     mend = "raise tokenizer.vocab_size" if "vocab_size" in start.tokenizer_keys else "set tokenizer.extend=true"
     sizes = dict.fromkeys(f"{own.vocab_size:,}" for own in (tokenizer.source_side, tokenizer))
-    yield Finding("Vocabulary", f"{' and '.join(sizes)} pieces")
+    yield Finding("Vocabulary", f"{' and '.join(sizes)} pieces{extended}")
     for side, texts in zip(sides, zip(*even_sample(corpora.train), strict=True), strict=False):
         tokens, spelled = piece_fit(texts, tokenizer.speaking(Languages()), target=side == "target")
         problem = f"many characters of the {side} have no piece; {mend}"

@@ -1,7 +1,7 @@
 """The next token of plain text, scored by perplexity."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 from transformer_jax.checkpoints.description import Bundle
@@ -42,8 +42,10 @@ class LanguageModelTask(TextTask):
     def count_layers(self, config: TransformerConfig) -> int:
         return config.num_decoder_layers
 
-    def trainable(self, encoded: EncodedCorpus, tokenizer: BaseTokenizer, max_length: int) -> Trainable:
-        return encoded.in_windows(max_length)
+    def trainable(
+        self, encoded: EncodedCorpus, tokenizer: BaseTokenizer, max_length: int, lossy: Collection[int]
+    ) -> Trainable:
+        return encoded.in_windows(max_length, lossy=lossy)
 
     def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus:
         return encoded.in_windows(min(self.config.data.max_length, bundle.model.config.max_len)).kept

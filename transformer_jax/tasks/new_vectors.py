@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -12,6 +12,7 @@ from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.data.readers.corpus import Pair
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.sentencepiece_models import SPACE
+from transformer_jax.model.variants.lora import table_paths
 
 Related = dict[int, list[int]]  # For each new id, old ones.
 
@@ -38,12 +39,6 @@ def with_vectors_for(tokenizer: BaseTokenizer, bundle: Bundle, sample: Sequence[
     }
     model = bundle.model.clone(config=dataclasses.replace(config, **sizes))
     return bundle._replace(model=model, variables={"params": unflatten_dict(weights, sep="/")}, tokenizer=tokenizer)
-
-
-def table_paths(paths: Iterable[str]) -> list[str]:
-    """Those of the weights that have an entry for each id."""
-    tables = ("tokens/embedding", "shared_embedding/embedding")
-    return [path for path in paths if path.endswith(tables) or path in ("output/kernel", "output/bias")]
 
 
 def _grown(table: np.ndarray, related: Related, random: np.random.RandomState) -> np.ndarray:

@@ -107,8 +107,11 @@ class Task:
     def with_languages(self, tokenizer: Any) -> Any:
         return tokenizer
 
-    def adapt_pretrained(self, pretrained: Bundle) -> Bundle:
+    def adapt_pretrained(self, pretrained: Bundle, may_extend: bool) -> Bundle:
         return pretrained
+
+    def fit_lengths(self, bundle: Bundle) -> Bundle:
+        return bundle
 
     def count_layers(self, config: TransformerConfig) -> int:
         return config.num_encoder_layers + config.num_decoder_layers

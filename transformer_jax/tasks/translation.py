@@ -1,7 +1,7 @@
 """From source sentences to their targets, scored by BLEU."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from transformer_jax.checkpoints.description import Bundle
@@ -41,8 +41,10 @@ class TranslationTask(TextTask):
         self._require_kind(pretrained, Transformer, "an encoder-decoder model with a tokenizer")
         return pretrained.clone(config=config)
 
-    def trainable(self, encoded: EncodedCorpus, tokenizer: BaseTokenizer, max_length: int) -> Trainable:
-        return encoded.trainable(max_length, tokenizer, self.config.data.max_length_ratio)
+    def trainable(
+        self, encoded: EncodedCorpus, tokenizer: BaseTokenizer, max_length: int, lossy: Collection[int]
+    ) -> Trainable:
+        return encoded.trainable(max_length, tokenizer, self.config.data.max_length_ratio, lossy)
 
     def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus:
         """Every pair, however long or empty."""

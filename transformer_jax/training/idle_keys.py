@@ -8,10 +8,8 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 
 from transformer_jax import registry
-from transformer_jax.checkpoints.shapes import shapes_by_path, weight_shapes
 from transformer_jax.config.schema import RunConfig
-from transformer_jax.model.variants.lora import freeze
-from transformer_jax.tasks.new_vectors import table_paths
+from transformer_jax.tasks.limits import length_limits
 from transformer_jax.tasks.task import Task
 from transformer_jax.training.start import Given, Start
 
@@ -56,9 +54,6 @@ def _of_tokenizer(start: Start) -> Iterator[Rule]:
     reason = "tokenizer.path gives the tokenizer" if settings.path else "the tokenizer is learned from this text"
     yield others, start.has_own_tokenizer, reason
     yield "tokenizer.extend", origin and not start.task.text_corpora.train, "data.train gives no text"
-    if origin and settings.extend and (patterns := start.config.training.freeze):
-        for path in table_paths(shapes_by_path(freeze(weight_shapes(start.bundle.model), patterns)[1])):
-            warnings.warn(f"training.freeze matches {path}, so its vectors for new ids are not trained", stacklevel=1)
 
 
 def _of_data(start: Start) -> Iterator[Rule]:
@@ -68,8 +63,7 @@ def _of_data(start: Start) -> Iterator[Rule]:
     yield "data.synthetic", data.train, "data.train is set"
     yield "data.dir", not (data.train or data.valid), "the config names no file"
     yield "data.train.weight", len(data.corpora) == 1, "there is only one corpus"
-    limits = {"model.max_len": start.bundle.model.config.max_len}
-    limits["training.batch_tokens"] = start.config.training.batch_tokens
+    limits = length_limits(start.config, start.bundle.model.config)
     key = min(limits, key=limits.__getitem__)
     yield "data.max_length", data.max_length > limits[key], f"{key} limits lengths to {limits[key]}"
 
@@ -100,6 +94,7 @@ def _of_training(start: Start, given: Given) -> Iterator[Rule]:
     )
     is_in_the_run = start.progress.step < (training.profile_step or 0) <= training.max_steps
     yield "training.profile_step", training.profile_step and not is_in_the_run, "the run does not take that step"
+    yield "training.first_new_ids", not (training.freeze or training.lora), "no weight is frozen"
     yield "training.peak_tflops", given.batches is not None or not corpora.train, "only packed text has a count of work"
     yield (
         "validation. checkpoint.keep_best",

@@ -20,7 +20,6 @@ from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, we
 from transformer_jax.checkpoints.steps import saved_steps
 from transformer_jax.checkpoints.store import Checkpoint
 from transformer_jax.config import defaults
-from transformer_jax.config.loading import settings_of, validated
 from transformer_jax.config.resuming import require_same_run, require_same_task
 from transformer_jax.config.schema import RunConfig, Training
 from transformer_jax.data.tokenizers.base import BaseTokenizer
@@ -33,7 +32,6 @@ from transformer_jax.progress import log
 from transformer_jax.runtime.attention_choice import choose_attention
 from transformer_jax.runtime.precision import precision_name, with_fields, with_training_precision, without_float16
 from transformer_jax.tasks.corpora import resuming
-from transformer_jax.tasks.new_vectors import table_paths
 from transformer_jax.tasks.task import Task
 from transformer_jax.tasks.text import BATCH_KEYS, TASK_KEYS
 from transformer_jax.training import validation
@@ -79,7 +77,8 @@ class Start:
     def tokenizer_keys(self) -> set[str]:
         """Those of the section that act."""
         settings, is_pretrained = self.config.tokenizer, bool(self.config.training.init_from)
-        of_extending = {"extend", "new_pieces", "reserved"} if settings.extend else set()
+        of_extending = set() if settings.extend is None else {"extend"}
+        of_extending |= {"new_pieces", "reserved"} if settings.extend else set()
         if not self.has_own_tokenizer:
             return of_extending if is_pretrained else set()
         if settings.path:
@@ -126,14 +125,14 @@ def find_start(config: RunConfig, given: Given, step: int | None = None) -> tupl
     learns = not config.training.init_from and ("tokenizer" in record["config"] if record else not given.tokenizer)
     if record:
         bundle, stored = _resumed(task, given, record), flatten_dict(record["config"], sep=".")
-        config = _with_tables_trained(task.config, bundle)
+        config = task.config
         progress = validation.resumed_progress(Progress(**record["progress"]), stored["validation.mode"], config)
         start = Start(config, task, bundle, checkpoint, progress, is_given, learns, stored, record["folder"])
         require_same_run(record, start.record())
         return start, None
-    bundle = _pretrained(task, given) if config.training.init_from else _new(task, given)
+    bundle = task.fit_lengths(_pretrained(task, given) if config.training.init_from else _new(task, given))
     depth = task.count_layers(bundle.model.config) if hasattr(bundle.model, "scan_layers") else 0
-    config = defaults.with_scan_layers(_with_tables_trained(task.config, bundle), depth, jax.local_devices()[0])
+    config = defaults.with_scan_layers(task.config, depth, jax.local_devices()[0])
     start = Start(config, task, bundle._replace(variables={}), None, Progress(), is_given, learns, {})
     return start, bundle.variables.get("params")
 
@@ -154,15 +153,6 @@ def fit_to_device(
         if hasattr(model, field) and getattr(given, field) not in (getattr(Transformer, field), getattr(model, field)):
             warnings.warn(f"the model's {field} has no effect in this run; set training.{key}", stacklevel=1)
     return model, words
-
-
-def _with_tables_trained(config: RunConfig, bundle: Bundle) -> RunConfig:
-    """LoRA alone would leave the vectors of new ids as they start."""
-    lora = config.training.lora
-    if not (config.tokenizer.extend and lora and lora.unfrozen is None):
-        return config
-    tables = table_paths(shapes_by_path(weight_shapes(bundle.model)))
-    return validated(settings_of(config.model_dump(exclude_unset=True), {"training.lora.unfrozen": tables}))
 
 
 def _open_task(config: RunConfig, given: Given, record: dict | None) -> Task:
@@ -225,7 +215,7 @@ def _pretrained(task: Task, given: Given) -> Bundle:
         raise InputError(f"training.init_from ({origin}) has its own tokenizer, and train was given another")
     # The model learns its spaces from its targets, and French, for one, has a space before "?".
     tokenizer = start.tokenizer.without_clean_up() if start.tokenizer else given.tokenizer
-    start = task.adapt_pretrained(start._replace(tokenizer=tokenizer))
+    start = task.adapt_pretrained(start._replace(tokenizer=tokenizer), may_extend=not given.tokenizer)
     bundle = _configured(task, start, start.tokenizer)
     if task.text_corpora.train and bundle.tokenizer is None:
         raise InputError(f"training.init_from needs a model with a tokenizer, which {origin} is not")

@@ -18,7 +18,7 @@ from transformer_jax.config.loading import validated
 from transformer_jax.config.schema import Training
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
-from transformer_jax.model.variants.lora import add_lora, combine, freeze
+from transformer_jax.model.variants.lora import add_lora, combine, freeze, unfreeze_new_ids
 from transformer_jax.ops.scanned_weights import stack_layers, stack_layers_like, unstack_layers
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.axis_types import context_mesh
@@ -95,6 +95,8 @@ class StateMaker:
             trained, frozen = add_lora(weights, lora.layers, lora.rank, lora.alpha, self._key(1), lora.unfrozen or ())
         else:
             trained, frozen = freeze(weights, training.freeze)
+        if training.first_new_ids:
+            trained = unfreeze_new_ids(trained, frozen, training.first_new_ids)
         if training.scan_layers:
             trained, frozen = self._scanned(trained), self._scanned(frozen)
         average = training.average_decay is not None

@@ -7,18 +7,21 @@ import hashlib
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import filelock
 import numpy as np
 
+from transformer_jax.data.batching.packing import round_up
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.files import staged
 from transformer_jax.progress import log
 
+USUAL_MAX_LENGTH = 256
+MOST_DROPPED = 0.02  # The share of a corpus that default settings may leave out.
 _CACHE_VERSION = 1
 _PAIRS_A_CHUNK = 20_000
 _CHECKSUMS = "checksums.json"
@@ -76,31 +79,49 @@ class EncodedCorpus:
     def __len__(self) -> int:
         return len(self.source.lengths)
 
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of each pair's longer side."""
+        return np.maximum(self.source.lengths, self.target.lengths)
+
+    def length_limit(self) -> int:
+        """The default `max_length`. It leaves out only outliers, which would make every batch large."""
+        usual, longest = np.quantile(self.lengths, [0.99, 1], method="higher") if len(self) else (1, 1)
+        return round_up(max(1, min(2 * usual, longest)), USUAL_MAX_LENGTH)
+
     def trainable(
-        self, max_length: int, tokenizer: BaseTokenizer | None, max_ratio: float | None = None
+        self,
+        max_length: int,
+        tokenizer: BaseTokenizer | None,
+        max_ratio: float | None = None,
+        lossy: Collection[int] = (),
     ) -> "Trainable":
-        """A side is empty if it has only the tokenizer's special tokens."""
+        """A side is empty if it has only the tokenizer's special tokens. `lossy` are places of pairs to drop."""
         source = self.source.lengths - (len(tokenizer.encode("")) if tokenizer else 0)
         target = self.target.lengths - (len(tokenizer.encode_target("")) if tokenizer else 0)
-        faults = {
-            "with an empty side": np.minimum(source, target) <= 0,
-            f"of more than {max_length} tokens": np.maximum(self.source.lengths, self.target.lengths) > max_length,
-        }
+        too_long = f"of more than {max_length} tokens"
+        faults = self._lossy(lossy) | {"with an empty side": np.minimum(source, target) <= 0}
+        faults[too_long] = self.lengths > max_length
         if max_ratio:
             uneven = np.maximum(source, target) > max_ratio * np.minimum(source, target)
             faults[f"with a length ratio above {max_ratio:g}"] = uneven
+        kept, dropped = self._without(faults)
+        return Trainable(kept, dropped, too_long=dropped[too_long])
+
+    def in_windows(self, max_length: int, shortest: int = 2, lossy: Collection[int] = ()) -> "Trainable":
+        """A language model's texts that have `shortest` tokens or more, with the long ones split."""
+        kept, dropped = self._without(self._lossy(lossy) | {"blank": self.target.lengths < shortest})
+        windows = kept.target.in_windows(max_length)
+        return Trainable(EncodedCorpus(windows, windows), dropped, f"texts of up to {max_length} tokens")
+
+    def _lossy(self, places: Collection[int]) -> dict[str, np.ndarray]:
+        return {"with text that the tokenizer loses": np.isin(np.arange(len(self)), list(places))} if places else {}
+
+    def _without(self, faults: dict[str, np.ndarray]) -> tuple["EncodedCorpus", dict[str, int]]:
         kept, dropped = np.ones(len(self), bool), {}
         for reason, faulty in faults.items():
             dropped[reason], kept = int((kept & faulty).sum()), kept & ~faulty
-        return Trainable(EncodedCorpus(self.source.select(kept), self.target.select(kept)), dropped)
-
-    def in_windows(self, max_length: int, shortest: int = 2) -> "Trainable":
-        """A language model's texts that have `shortest` tokens or more, with the long ones split."""
-        kept = self.target.lengths >= shortest
-        windows = self.target.select(kept).in_windows(max_length)
-        return Trainable(
-            EncodedCorpus(windows, windows), {"blank": int((~kept).sum())}, f"texts of up to {max_length} tokens"
-        )
+        return EncodedCorpus(self.source.select(kept), self.target.select(kept)), dropped
 
     def cut(self, max_length: int) -> "EncodedCorpus":
         """Every pair, with no side longer than `max_length`."""
@@ -114,6 +135,7 @@ class Trainable(NamedTuple):
     kept: EncodedCorpus
     dropped: dict[str, int]
     unit: str = "pairs"
+    too_long: int = 0
 
     def __str__(self) -> str:
         reasons = " and ".join(f"{count} {reason}" for reason, count in self.dropped.items())

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from transformer_jax.data.batching.batches import Batch, Batcher, Position
-from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
-from transformer_jax.data.tokenizers.arguments import as_ids, as_texts, as_whole_number, each, item_name
+from transformer_jax.data.batching.encoded import MOST_DROPPED, USUAL_MAX_LENGTH, EncodedCorpus, Sentences
+from transformer_jax.data.tokenizers.arguments import as_ids, as_switch, as_texts, as_whole_number, each, item_name
 from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.spelling import training_warnings
+from transformer_jax.data.tokenizers.spelling import Losses, find_losses
 from transformer_jax.errors import InputError
 
 Side = Iterable[str] | Iterable[Sequence[int]]
@@ -21,43 +21,59 @@ def make_batches(
     tokenizer: BaseTokenizer | None,
     *,
     batch_tokens: int = 4096,
-    max_length: int = 256,
+    max_length: int | None = None,
+    drop_lossy: bool | None = None,
     seed: int = 0,
     start_id: int | None = None,
     start_step: int = 0,
 ) -> Iterator[Batch]:
     """Packed batches of one shape, for ever, shuffled anew in each epoch.
 
-    A batch has at most `batch_tokens` target slots. Pairs with an empty side, or a side of more than
-    `max_length` tokens, are left out, and counted in a warning. The iterator has `get_state` and `set_state`, so
-    `train` saves its position.
+    A batch has at most `batch_tokens` target slots. Pairs with an empty side are left out. A warning counts all that
+    are left out. The iterator has `get_state` and `set_state`, so `train` saves its position.
 
     Args:
         sources, targets: Texts, or rows of ids, which are taken as they are and so need their end token. With
             `sources=None`, the batches are a language model's, and a longer text is split.
         tokenizer: It may be None if all are ids.
+        max_length: A pair with a longer side is left out. Unset, it follows the pairs, and keeps at least 99% of them;
+            a language model's is 256.
+        drop_lossy: Whether to leave out a pair of which the tokenizer loses a character, or reads text as a control
+            token. Unset, such pairs are left out, but leaving out over 2% is refused.
         start_id: The decoder's first input. Unset, the tokenizer's.
         start_step: How many batches to leave out first, such as a restored state's `step`.
     """
     if start_id is None and tokenizer is None:
         raise InputError("without a tokenizer, pass start_id, the decoder's first input")
     batch_tokens = as_whole_number(batch_tokens, "batch_tokens", least=1)
-    max_length = as_whole_number(max_length, "max_length", least=1)
+    max_length = None if max_length is None else as_whole_number(max_length, "max_length", least=1)
     seed, start_step = as_whole_number(seed, "seed", least=0), as_whole_number(start_step, "start_step", least=0)
+    drops_lossy = drop_lossy is None or as_switch(drop_lossy, "drop_lossy")
     if sources is None:
-        texts = _encoded(targets, tokenizer, "targets", decoder_only=True)
-        trainable = EncodedCorpus(texts, texts).in_windows(min(max_length, batch_tokens), shortest=1)
+        texts, losses = _encoded(targets, tokenizer, "targets", decoder_only=True)
+        pairs = EncodedCorpus(texts, texts)
     else:
-        pairs = EncodedCorpus(
-            _encoded(sources, tokenizer and tokenizer.source_side, "sources"), _encoded(targets, tokenizer, "targets")
-        )
+        source_ids, of_sources = _encoded(sources, tokenizer and tokenizer.source_side, "sources")
+        target_ids, of_targets = _encoded(targets, tokenizer, "targets")
+        pairs, losses = EncodedCorpus(source_ids, target_ids), of_sources | of_targets
         if len(pairs) != len(pairs.target.lengths):
             raise InputError(f"there are {len(pairs)} sources but {len(pairs.target.lengths)} targets")
-        trainable = pairs.trainable(max_length, None)
+    lossy = losses.places if drops_lossy else ()
+    if sources is None:
+        max_length = min(max_length or USUAL_MAX_LENGTH, batch_tokens)
+        trainable = pairs.in_windows(max_length, shortest=1, lossy=lossy)
+    else:
+        trainable = pairs.trainable(max_length or pairs.length_limit(), None, lossy=lossy)
+    by_default = len(lossy) * (drop_lossy is None) + trainable.too_long * (max_length is None)
+    if by_default > MOST_DROPPED * len(pairs):  # Outliers in length are at most 1%, so some pairs are lossy.
+        raise InputError(
+            f"{losses}; pass drop_lossy=True to leave them out or False to keep them, "
+            "or use train, which extends the tokenizer"
+        )
     if not len(corpus := trainable.kept):
-        raise InputError(f"no pair has text on both sides and at most max_length ({max_length}) tokens")
+        raise InputError(f"no pair is left to train on: make_batches {trainable}")
     if any(trainable.dropped.values()):
-        warnings.warn(f"make_batches {trainable}", stacklevel=2)
+        warnings.warn(f"make_batches {trainable}" + f"; {losses}" * bool(lossy), stacklevel=2)
     first_id = tokenizer.start_id if tokenizer and start_id is None else as_whole_number(start_id, "start_id", least=0)
     return _Batches(Batcher([corpus], batch_tokens, first_id, seed, decoder_only=sources is None), start_step)
 
@@ -80,25 +96,25 @@ class _Batches(Iterator[Batch]):
         self._plans = self._batcher.plan(self._position)
 
 
-def _encoded(side: Any, tokenizer: BaseTokenizer | None, name: str, decoder_only: bool = False) -> Sentences:
+def _encoded(
+    side: Any, tokenizer: BaseTokenizer | None, name: str, decoder_only: bool = False
+) -> tuple[Sentences, Losses]:
     """A blank text has no ids, not even the special ones."""
     rows = list(each(side, name))
     first = next((row for row in rows if isinstance(row, Iterable)), "")
     if not isinstance(first, str | bytes):
-        return Sentences.from_lists(
-            [_checked_ids(row, tokenizer, item_name(side, name, n)) for n, row in enumerate(rows)]
-        )
+        checked = [_checked_ids(row, tokenizer, item_name(side, name, n)) for n, row in enumerate(rows)]
+        return Sentences.from_lists(checked), Losses()
     texts = as_texts(side if hasattr(side, "iloc") else rows, name)
     if tokenizer is None:
         raise InputError(f"the {name} are not ids, so they need a tokenizer")
     role = "text" if decoder_only else name.removesuffix("s")
-    for message in training_warnings(texts, len(texts), tokenizer, role, lambda place: item_name(side, name, place)):
-        warnings.warn(message, stacklevel=3)
+    losses = find_losses(texts, len(texts), tokenizer, role, lambda place: item_name(side, name, place))
     if decoder_only:
         blank, *ids = ([*ids, tokenizer.eos_id] for ids in tokenizer.encode_plain(["", *texts]))
     else:
         blank, *ids = tokenizer.encode_all(["", *texts], target=role == "target")
-    return Sentences.from_lists([row if len(row) > len(blank) else [] for row in ids])
+    return Sentences.from_lists([row if len(row) > len(blank) else [] for row in ids]), losses
 
 
 def _checked_ids(row: Any, tokenizer: BaseTokenizer | None, name: str) -> list[int]:

@@ -12,9 +12,14 @@ import sentencepiece
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.sentencepiece_models import SPACE
+from transformer_jax.errors import InputError
 
 _FEWEST_USES = 20  # The vector of a rarer piece would learn too little.
 _LONGEST_WORD = 1000
+
+
+class NotExtensible(InputError):
+    """This kind of tokenizer cannot gain characters."""
 
 
 def with_missing_pieces(

@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from transformer_jax.data.tokenizers.extension import NotExtensible
 from transformer_jax.data.tokenizers.pretrained import AddedTokens, Pretrained, added_token
 from transformer_jax.data.tokenizers.sentencepiece_models import merges
-from transformer_jax.errors import InputError
 
 NAME = "tokenizer.json"
 
@@ -78,7 +78,7 @@ class JsonTokenizer(Pretrained):
             model["vocab"] |= {piece: token for token, piece in enumerate(new, start=len(model["vocab"]))}
             model["merges"] += merges(learned, model["vocab"])
         else:
-            raise InputError(f"tokenizer.extend cannot add characters to this {model['type']} tokenizer")
+            raise NotExtensible(f"tokenizer.extend cannot add characters to this {model['type']} tokenizer")
         return self._remade({NAME: json.dumps(whole, ensure_ascii=False).encode()}, {})
 
     @functools.cached_property

@@ -12,12 +12,12 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from transformer_jax.data.tokenizers.sentencepiece_models import SPACE
 from transformer_jax.errors import InputError
 
 if TYPE_CHECKING:
     from transformer_jax.data.tokenizers.base import BaseTokenizer
 
-OTHER_MODEL = "start from a model whose tokenizer has them, or from nothing, with a tokenizer learned from your text"
 _TEXTS_A_CHUNK = 20_000
 _MOST_WORDS_KEPT = 500_000
 _MOST_NAMED = 10
@@ -76,23 +76,34 @@ class Survey(NamedTuple):
 def survey(texts: Iterable[str], tokenizer: "BaseTokenizer", *, target: bool) -> Survey:
     found = Survey(Tally(), Tally(), Tally())
     tokenizer = tokenizer if target else tokenizer.source_side
-    if not tokenizer.spells_everything:
-        for place, text, word, flaw in _flawed_words(iter(texts), tokenizer, target):
-            for tally, items in zip(found, flaw, strict=True):
-                tally.add(place, text, word, items)
+    numbered: Iterator[tuple[int, str]] = enumerate(texts)
+    if tokenizer.spells_everything:  # But for the sign that SentencePiece writes for a space.
+        numbered = ((place, text) for place, text in numbered if SPACE in text)
+    for place, text, word, flaw in _flawed_words(numbered, tokenizer, target):
+        for tally, items in zip(found, flaw, strict=True):
+            tally.add(place, text, word, items)
     return found
 
 
-def training_warnings(
-    texts: Iterable[str],
-    count: int,
-    tokenizer: "BaseTokenizer",
-    role: str,
-    name: Callable[[int], str],
-    mend: str = OTHER_MODEL,
-) -> Iterator[str]:
-    """What to say of `count` texts that a model will learn from, or be scored on. `name` locates one by its place."""
-    found = survey(texts, tokenizer, target=role != "source")
+@dataclasses.dataclass(frozen=True)
+class Losses:
+    """The places of the texts that lose characters or spell a control token, and a sentence on each kind of loss."""
+
+    places: frozenset[int] = frozenset()
+    findings: tuple[str, ...] = ()
+
+    def __or__(self, other: "Losses") -> "Losses":
+        return Losses(self.places | other.places, self.findings + other.findings)
+
+    def __str__(self) -> str:
+        return "; ".join(self.findings)
+
+
+def find_losses(
+    texts: Iterable[str], count: int, tokenizer: "BaseTokenizer", role: str, name: Callable[[int], str]
+) -> Losses:
+    """In `count` texts that a model will learn from, or be scored on. `name` locates one by its place."""
+    found, findings = survey(texts, tokenizer, target=role != "source"), []
 
     def share(tally: Tally) -> str:
         return f"{len(tally.places):,} of {count:,} {role}s ({100 * len(tally.places) / count:.3g}%)"
@@ -105,14 +116,11 @@ def training_warnings(
             f"{found.absent} is past the model's vocabulary of {tokenizer.vocab_size}, and {share(found.absent)} "
             f"have it, {first(found.absent)}; take it out of the text"
         )
-    if found.lost:
-        lost = f"{found.lost}, {first(found.lost)}"
-        yield f"{share(found.lost)} lose characters that the tokenizer cannot spell: {lost}; {mend}"
-    if found.controls:
-        yield (
-            f"{share(found.controls)} have {found.controls}, which is read as a control token and not as text, "
-            f"{first(found.controls)}; take it out, or put a space inside it"
-        )
+    if lost := found.lost:
+        findings.append(f"{share(lost)} lose characters that the tokenizer cannot spell: {lost}, {first(lost)}")
+    if controls := found.controls:
+        findings.append(f"{share(controls)} have {controls}, which is read as a control token, {first(controls)}")
+    return Losses(frozenset(lost.places + controls.places), tuple(findings))
 
 
 def _flaws(words: list[str], tokenizer: "BaseTokenizer", target: bool) -> Iterator[Flaw]:
@@ -145,21 +153,19 @@ def name_lines(numbers: list[int]) -> str:
 
 
 def _flawed_words(
-    texts: Iterator[str], tokenizer: "BaseTokenizer", target: bool
+    texts: Iterator[tuple[int, str]], tokenizer: "BaseTokenizer", target: bool
 ) -> Iterator[tuple[int, str, str, Flaw]]:
     seen: set[str] = set()
     flawed: dict[str, Flaw] = {}
-    done = 0
     while chunk := list(itertools.islice(texts, _TEXTS_A_CHUNK)):
         if len(seen) > _MOST_WORDS_KEPT:
             seen, flawed = set(), {}
-        new = list(set(" ".join(chunk).split(" ")) - seen)
+        new = list(set(" ".join(text for _, text in chunk).split(" ")) - seen)
         seen.update(new)
         flawed |= {word: flaw for word, flaw in zip(new, _flaws(new, tokenizer, target), strict=True) if any(flaw)}
-        for place, text in enumerate(chunk if flawed else (), done):
+        for place, text in chunk if flawed else ():
             for word in filter(flawed.__contains__, text.split(" ")):
                 yield place, text, word, flawed[word]
-        done += len(chunk)
 
 
 def _lost(word: str, decoded: str) -> list[str]:

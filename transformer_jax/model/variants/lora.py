@@ -4,13 +4,16 @@ The model never sees this. `combine` gives it an ordinary tree of weights.
 """
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax.errors import InputError
+
+_NEW_IDS = "_of_new_ids"
 
 
 def freeze(params: dict, patterns: Sequence[str]) -> tuple[dict, dict]:
@@ -42,15 +45,41 @@ def add_lora(
     return unflatten_dict(factors | whole, sep="/"), unflatten_dict(frozen, sep="/")
 
 
+def unfreeze_new_ids(trained: dict, frozen: dict, first_ids: tuple[int, int]) -> dict:
+    """`trained`, with the end of each frozen table: from the first new source id, or target id, on."""
+    flat, tables = flatten_dict(trained, sep="/"), flatten_dict(frozen, sep="/")
+    for path in table_paths(tables):
+        first = first_ids[0 if path.startswith("src_") else 1]
+        end = tables[path][:, first:] if path.endswith("kernel") else tables[path][first:]
+        if end.size:
+            flat[path + _NEW_IDS] = end
+    return unflatten_dict(flat, sep="/")
+
+
+def table_paths(paths: Iterable[str]) -> list[str]:
+    """Those of the weights that have an entry for each id."""
+    tables = ("tokens/embedding", "shared_embedding/embedding")
+    return [path for path in paths if path.endswith(tables) or path in ("output/kernel", "output/bias")]
+
+
 def combine(trained: dict, frozen: dict | None) -> dict:
-    """The model's own tree, with every low-rank update merged into its kernel."""
+    """The model's own tree, with the new ids' entries in their tables, and every low-rank update in its kernel."""
     if not frozen:
         return trained
     flat = flatten_dict(frozen, sep="/") | flatten_dict(trained, sep="/")
+    for path in [path.removesuffix(_NEW_IDS) for path in flat if path.endswith(_NEW_IDS)]:
+        flat[path] = _ending_in(flat[path], flat.pop(path + _NEW_IDS))
     for layer in [path.removesuffix("/lora_up") for path in flat if path.endswith("/lora_up")]:
         down, up, scale = (flat.pop(f"{layer}/lora_{part}") for part in ("down", "up", "scale"))
         flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + (_for_each_layer(scale, down) * down) @ up
     return unflatten_dict(flat, sep="/")
+
+
+def _ending_in(table: jax.Array, end: jax.Array) -> jax.Array:
+    """Padding and a mask keep the table's sharding, which a slice of uneven length would not."""
+    xp = np if isinstance(table, np.ndarray) else jnp
+    widths = [(whole - part, 0) for whole, part in zip(table.shape, end.shape, strict=True)]
+    return xp.where(xp.pad(xp.ones(end.shape, bool), widths), xp.pad(end, widths), table)
 
 
 def _for_each_layer(scale: jax.Array, factor: jax.Array) -> jax.Array:
