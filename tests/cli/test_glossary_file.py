@@ -72,8 +72,9 @@ def test_a_refusal_names_no_config_key(name, text, words):
     assert not any(key in str(caught.value) for key in ("\0", ".columns", ".header", ".quoted", ".separator"))
 
 
-def test_an_empty_file_and_a_likely_header_are_named():
+def test_an_empty_file_is_named_and_a_likely_header_is_refused():
     with pytest.warns(UserWarning, match="has no terms"):
         assert read("terms", "\n") == {}
-    with pytest.warns(UserWarning, match="'English' and 'German', is read as a pair of terms"):
-        assert len(read("terms", "English\tGerman\ndog\tHund\n")) == 2
+    with pytest.raises(tj.InputError, match="'English' and 'German', may be a header or a pair of terms"):
+        read("terms", "English\tGerman\ndog\tHund\n")
+    assert read("terms", "source\ttarget\nEnglish\tEnglisch\n") == {"English": "Englisch"}

@@ -1,4 +1,4 @@
-"""A run keeps the text that release 1 read from its files."""
+"""A run keeps the text that an earlier release read from its files."""
 
 import hashlib
 import shutil
@@ -10,7 +10,7 @@ import transformer_jax as tj
 from transformer_jax.config.schema import Data
 from transformer_jax.tasks.corpora import Corpora, resuming
 
-# A file, and the pairs that release 1 read from it.
+# A file, and the pairs that an earlier release read from it.
 MISREAD = {
     "short.csv": ("id,source,target,note\n1,A.,B.,ok\nC.,D.,ok\n", [("A.", "B."), ("D.", "ok")]),
     "loose.csv": ("source;target;\nYes; sir.;Ja.;\nA.;B.;\n", [("Yes", "sir."), ("A.", "B.")]),
@@ -21,6 +21,9 @@ MISREAD = {
     "mark.csv": ("source,target\nA.,\ufeffB.\n", [("A.", "\ufeffB.")]),
     "rivals.jsonl": ('{"t": {"src": "A.", "tgt": "B."}, "m": {"source": "web", "target": "de"}}', [("web", "de")]),
     "values.json": ('{"src": true, "tgt": NaN}\n{"src": 1.10, "tgt": null}', [("True", "nan"), ("1.1", "")]),
+    "names.csv": ("English words/sentences,French words/sentences\nA.,B.\n", [("A.", "B.")]),
+    "plain.tsv": ("a dog runs\tein hund rennt\n", [("a dog runs", "ein hund rennt")]),
+    "notes.csv": ("source,target,note\nA.,B.\nC.,D.,ok\n", [("A.", "B."), ("C.", "D.")]),
     "nul.en": ("A\0.\nB.\n", [("A\0.", "A\0."), ("B.", "B.")]),
     "cr.en": ("A.\rB.\r", [("A.\rB.", "A.\rB.")]),
 }
@@ -52,7 +55,7 @@ def test_a_released_run_resumes_from_a_file_that_a_new_run_is_refused(tmp_path, 
     (tmp_path / "pairs.tsv").write_bytes(b"target_text\tsource_text\n" + text)
     resumed = command("train", run, f"data.dir={tmp_path}").ok().err
     source, target = text.decode().splitlines()[0].split("\t")
-    assert "as release 1 did" in resumed and f"source: {source!r}\n  target: {target!r}\n" in resumed
+    assert "as it did at its start" in resumed and f"source: {source!r}\n  target: {target!r}\n" in resumed
     command("train", run / "config.yaml", f"data.dir={tmp_path}", f"output_dir={tmp_path}/new").refused("columns")
     (tmp_path / "pairs.tsv").write_bytes(text + b"One more.\tNoch eins.\n")
     command("train", run, f"data.dir={tmp_path}").refused("data.train has changed")

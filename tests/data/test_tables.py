@@ -94,6 +94,9 @@ def test_an_ambiguous_file_names_the_key_that_settles_it(tmp_path, name, text, s
     ("name", "text", "columns", "message"),
     [
         ("a.csv", "source,target\nA.,B.\nYes, sir.,Ja.\n", None, "line 3: 3 cell"),
+        ("a.csv", "source,target,note\nA. B.,ok\nC.,D.,ok\n", None, r"line 2: 2 cell.*data\.train\.columns"),
+        ("a.csv", "A.,B.\nen,de\nC.,D.\n", ("en", "de"), "line 1: .* may be a pair, but the header would be line 2"),
+        ("a.csv", "No.,en,de\n1,A.,B.\n", (2, 3), "may be a header or a pair"),
         ("a.csv", "source,target\rA.,B.\r", None, "a CR alone"),
         ("a.csv", "id,source,target,note\n1,A.,B.,ok\nC.,D.,ok\n3,E.,F.,ok\n", None, "line 3: 3 cell"),
         ("a.csv", "source,target,\nA.,B.,\nYes, sir.,Ja.,\nC.,D.,\n", None, "line 3: 4 cell"),
@@ -127,8 +130,7 @@ def test_a_faulty_file_is_refused_with_its_line(tmp_path, name, text, columns, m
     ("name", "text", "columns"),
     [
         ("a.csv", "target_text,source_text\nB.,A.\n", ("source_text", "target_text")),
-        ("a.csv", "Output,Input\nB.,A.\n", (2, 1)),
-        ("a.csv", "Translation,English\nB.,A.\n", (2, 1)),
+        ("a.csv", "Output,Input\nB.,A.\n", ("input", "output")),
         ("a.csv", "Target language text,Source language text\nB.,A.\n", (2, 1)),
         ("a.csv", "My pairs,exported 2024-01-02\ntarget,source\nB.,A.\n", ("source", "target")),
         ("a.csv", "Pairs,2024\nGerman,English\nB.,A.\n", ("English", "German")),
@@ -144,16 +146,29 @@ def test_unclear_sides_are_refused_until_columns_says_which_is_which(tmp_path, n
     assert read(tmp_path, name, text, columns=columns) == [("A.", "B.")]
 
 
+@pytest.mark.parametrize("header", ["src,trg", "source_text,target_text", "Source term,Target term"])
+def test_a_header_that_names_both_sides_needs_no_key_even_above_single_words(tmp_path, header):
+    assert read(tmp_path, "a.csv", f"{header}\nDog,Hund\nCat,Katze\n") == [("Dog", "Hund"), ("Cat", "Katze")]
+
+
 @pytest.mark.parametrize(
-    "header",
+    "pair", [("Hello!", "Hallo"), ("你好。", "Hello"), ("Go. Now", "Geh"), ('Say "no."', "Sag nein")]
+)
+def test_a_first_row_with_the_end_of_a_sentence_is_a_pair(tmp_path, pair):
+    assert read(tmp_path, "a.tsv", "\t".join(pair) + "\nDog\tHund\n") == [pair, ("Dog", "Hund")]
+
+
+@pytest.mark.parametrize(
+    "row",
     [
-        "English,German", "en,de", "en-US,pt_BR", "English (US),French", "source_text,target_text", "Input,Output",
-        "english_sentence,hindi_sentence", "Source term,Target term", "English words/sentences,French words/sentences",
-        "translation.en,translation.de",
+        "English,German", "en,de", "translation.en,translation.de", "The sentence as it was written,What we made of it",
+        "a dog runs in the snow,ein hund läuft im schnee", "英语,中文",
     ],
 )  # fmt: skip
-def test_a_plain_header_needs_no_key_even_above_single_words(tmp_path, header):
-    assert read(tmp_path, "a.csv", f"{header}\nDog,Hund\nCat,Katze\n") == [("Dog", "Hund"), ("Cat", "Katze")]
+def test_any_other_first_row_is_refused_until_header_says_what_it_is(tmp_path, row):
+    with pytest.raises(tj.InputError, match=r"line 1: .* may be a header or a pair; set data\.train\.header"):
+        read(tmp_path, "a.csv", f"{row}\nA.,B.\n")
+    assert [len(read(tmp_path, "a.csv", f"{row}\nA.,B.\n", header=own)) for own in (True, False)] == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -173,14 +188,14 @@ def test_spare_separators_and_byte_order_marks_change_nothing(tmp_path, text):
 @pytest.mark.parametrize(
     ("name", "text", "options", "words"),
     [
-        ("a.csv", "source,target,note\nA.,B.\nC.,D.,ok\n", {}, "line 2: this row"),
-        ("a.csv", "English,Klingon\nA.,B.\nC.,D.\n", {}, "data.train.header"),
-        ("a.csv", "By me,today\nen,de\nA.,B.\nC.,D.\n", {"columns": ("en", "de")}, "line 2: this is the header"),
+        ("a.csv", "source,target,note\nA.,B.\nC.,D.,ok\n", {"columns": (1, 2)}, "line 2: this row"),
         ("a.csv", "en,de\nA.,B.\nC.,D.\n", {"columns": ("en", "de"), "header": False}, "header=false has no effect"),
         ("a.jsonl", '["A.", "B."]\n["C.", "D."]', {"separator": ","}, "separator has no effect"),
     ],
 )
-def test_what_is_likely_right_is_read_with_one_warning(tmp_path, name, text, options, words, monkeypatch):
+def test_what_a_key_settles_or_cannot_change_is_read_with_one_warning(
+    tmp_path, name, text, options, words, monkeypatch
+):
     monkeypatch.setattr(log, "warning", lambda _, message: warnings.append(str(message)))
     (tmp_path / name).write_text(text)
     table, warnings = Table(tmp_path / name, **options), []
@@ -200,11 +215,11 @@ def test_what_a_spreadsheet_writes_comes_back(tmp_path_factory, pairs, separator
 
 
 @pytest.mark.parametrize(("header", "start"), [(",0\n", 0), ("id,text\n", 0), ("id,text\n", 1)])
-def test_a_column_of_row_numbers_is_named(tmp_path, monkeypatch, header, start):
-    said = []
-    monkeypatch.setattr(log, "warning", lambda _, fault: said.append(str(fault)))
-    pairs = read(tmp_path, "a.csv", header + "".join(f"{start + row},A dog runs fast.\n" for row in range(20)))
-    assert len(pairs) >= 20 and len(said) == 1 and "the source column holds row numbers" in said[0]
+def test_a_column_of_row_numbers_is_a_side_only_if_columns_says_so(tmp_path, header, start):
+    text = header + "".join(f"{start + row},A dog runs fast.\n" for row in range(20))
+    with pytest.raises(tj.InputError, match=r"column 1 holds row numbers; .*data\.train\.columns=\[1,2\]"):
+        read(tmp_path, "a.csv", text, header=header.startswith("id") or None)
+    assert len(read(tmp_path, "a.csv", text, header=header.startswith("id"), columns=(1, 2))) >= 20
 
 
 @pytest.mark.parametrize(
@@ -216,16 +231,15 @@ def test_a_column_of_row_numbers_is_named(tmp_path, monkeypatch, header, start):
     ],
 )  # fmt: skip
 def test_a_column_that_a_language_names_is_never_read_as_the_other_side(tmp_path, name, text):
+    header = name.endswith(".csv") or None
     with pytest.raises(tj.InputError, match=r"source_lang is en.*columns"):
-        read(tmp_path, name, text, languages=("en", "es"))
+        read(tmp_path, name, text, header=header, languages=("en", "es"))
     for languages in (("en", None), (None, "de")):
-        assert read(tmp_path, name, text, languages=languages) == [("A dog.", "Ein Hund.")]
-    assert read(tmp_path, name, text, languages=("de", None)) == [("Ein Hund.", "A dog.")]
+        assert read(tmp_path, name, text, header=header, languages=languages) == [("A dog.", "Ein Hund.")]
+    assert read(tmp_path, name, text, header=header, languages=("de", None)) == [("Ein Hund.", "A dog.")]
     assert read(tmp_path, "a.csv", "id,source,target\n1,Ya.,Yes.\n", languages=("id", "en")) == [("Ya.", "Yes.")]
 
 
-def test_rows_above_any_header_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(log, "warning", lambda _, fault: said.append(str(fault)))
-    said = []
-    assert len(read(tmp_path, "a.csv", ",de\nHi you.,Hallo du.\nGood day.,Guten Tag.\n", header=True)) == 1
-    assert "line 2: this is the header" in said[0]
+def test_a_pair_is_not_taken_for_the_header_below_one_that_lacks_a_name(tmp_path):
+    with pytest.raises(tj.InputError, match=r"line 2: .* may be a pair"):
+        read(tmp_path, "a.csv", ",de\nHi you.,Hallo du.\nGood day.,Guten Tag.\n", header=True)

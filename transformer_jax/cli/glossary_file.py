@@ -8,6 +8,7 @@ import re
 import warnings
 
 from transformer_jax.data.readers.corpus import Pair
+from transformer_jax.data.readers.headers import SOURCE_NAME, TARGET_NAME
 from transformer_jax.data.readers.tables import Table
 from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
@@ -20,7 +21,6 @@ _MEND = (
 )
 _RECORDS = re.compile(r"\.(json|jsonl|ndjson|parquet|pq|tmx|xlf|\w*xliff)")
 _WORKBOOKS = re.compile(r"\.(xls\w?|ods)")
-_SOURCE, _TARGET = (re.compile(rf"({names})([ _]\w+)?", re.IGNORECASE) for names in ("source|src", "target|tgt|trg"))
 _MAYBE_HEADER = re.compile(r"(english|en([-_]\w+)?)\t.*|.*\t(english|en([-_]\w+)?|translation)", re.IGNORECASE)
 _QUOTED = re.compile(r'"([^"]|"")*"')
 
@@ -86,11 +86,13 @@ def _without_keys(message: str) -> str:
 
 def _below_header(path: AnyPath, pairs: list[Pair]) -> list[Pair]:
     first, second = header = pairs[0] if pairs else ("", "")
-    if _SOURCE.fullmatch(first) and _TARGET.fullmatch(second):
+    if SOURCE_NAME.fullmatch(first) and TARGET_NAME.fullmatch(second):
         return [pair for pair in pairs if pair != header]
-    if _TARGET.fullmatch(first) and _SOURCE.fullmatch(second):
+    if TARGET_NAME.fullmatch(first) and SOURCE_NAME.fullmatch(second):
         return [(pair[1], pair[0]) for pair in pairs if pair != header]
     if _MAYBE_HEADER.fullmatch(f"{first}\t{second}"):
-        message = f"{path}: the first row, {first!r} and {second!r}, is read as a pair of terms"
-        warnings.warn(f"{message}; if it is a header, name the columns source and target", stacklevel=3)
+        raise InputError(
+            f"{path}: the first row, {first!r} and {second!r}, may be a header or a pair of terms; "
+            "start the file with a header that names the columns source and target"
+        )
     return pairs

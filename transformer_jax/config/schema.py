@@ -63,7 +63,8 @@ class Files(Section):
     separator: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
     """The character between cells. Unset, a tab; in a `.csv`, the one of `,` `;` `|` and tab that fits."""
     header: bool | None = None
-    """Whether the first full row names the columns. It is needed only where that is unclear."""
+    """Whether the first full row names the columns. Unset, it does if it names a source and a target column, and is a
+    pair if it has the end of a sentence; any other is refused."""
     quoted: bool | None = None
     """Whether `"` encloses cells, as spreadsheets write them. Unset, only in a `.csv`."""
     sheet: str | None = None

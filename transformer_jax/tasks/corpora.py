@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -56,29 +57,28 @@ class Corpora:
     def open(cls, data: Data, decoder_only: bool = False) -> "Corpora":
         """With neither `data.train` nor `data.synthetic`, `train` is empty.
 
-        A run that resumes keeps its text, even if only the readers of release 1 get that out of its files.
+        A run that resumes keeps its text, even if only the guesses of an earlier release get that out of its files.
         """
         stored = _stored_fingerprints.get()
         try:
             corpora = cls._read(data, open_texts if decoder_only else open_pairs, decoder_only)
         except InputError as error:
-            if old := stored and cls._of_release_1(data, stored, f"be refused: {error}"):
+            lenient = [functools.partial(open_pairs, assumed_header=is_header) for is_header in (True, False)]
+            if old := stored and cls._as_first_read(data, stored, lenient, f"be refused: {error}"):
                 return old
             raise
         if stored and corpora.fingerprints != stored:
-            return cls._of_release_1(data, stored, "read them differently") or corpora
+            return cls._as_first_read(data, stored, [], "read them differently") or corpora
         return corpora
 
     @classmethod
-    def _of_release_1(cls, data: Data, stored: dict, today: str) -> "Corpora | None":
-        try:
-            corpora = cls._read(data, _open_as_release_1, False)
-        except release_1.FAULTS:
-            return None
-        if corpora.fingerprints != stored:
-            return None
-        log.warning("This run goes on reading its files as release 1 did. A new run would %s", today)
-        return corpora
+    def _as_first_read(cls, data: Data, stored: dict, lenient: Sequence[Callable], today: str) -> "Corpora | None":
+        for read_files in (*lenient, _open_as_release_1):
+            with contextlib.suppress(*release_1.FAULTS):
+                if (corpora := cls._read(data, read_files, False)).fingerprints == stored:
+                    log.warning("This run goes on reading its files as it did at its start. A new run would %s", today)
+                    return corpora
+        return None
 
     @classmethod
     def _read(cls, data: Data, read_files: Callable[[Data, Files, str], Corpus], decoder_only: bool) -> "Corpora":
@@ -121,10 +121,10 @@ class Corpora:
         return [*self.valid.values(), *self.held_out.values()]
 
 
-def open_pairs(data: Data, files: Files, key: str) -> Corpus:
+def open_pairs(data: Data, files: Files, key: str, assumed_header: bool | None = None) -> Corpus:
     if files.source and files.target:
         return Corpus.open(_file(data, files.source), _file(data, files.target))
-    table = _table(data, files, key)
+    table = dataclasses.replace(_table(data, files, key), assumed_header=assumed_header)
     if files.source_lang and files.target_lang not in (None, files.source_lang) and not files.columns:
         by_language = dataclasses.replace(table, columns=(files.source_lang, files.target_lang or ""))
         with contextlib.suppress(InputError):  # Without such columns, the usual ones count.

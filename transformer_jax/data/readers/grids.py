@@ -9,6 +9,7 @@ from transformer_jax.data.readers.headers import Row, filled, find_header, looks
 from transformer_jax.data.readers.table_file import TableFile
 
 SAMPLE_ROWS = 100
+_ROWS_TO_COUNT = 10
 
 
 def grid_pairs(file: TableFile, rows: Iterator[Row], one_column_mend: str) -> Iterator[tuple[str, str]]:
@@ -23,7 +24,7 @@ def grid_pairs(file: TableFile, rows: Iterator[Row], one_column_mend: str) -> It
         raise file.fault(None, f"there is only one column; {one_column_mend}")
     columns = itertools.zip_longest(names, *(cells[: len(names)] for _, cells in body), fillvalue="")
     used = [place for place, column in enumerate(columns) if filled(column)]
-    places = choose(file, None, file.columns, names) or oriented(file, _only_two(file, names, used), names)
+    places = choose(file, None, file.columns, names) or oriented(file, _only_two(file, names, used, body), names)
     common = len(body[0][1]) if len(body) > 1 and len({len(cells) for _, cells in body}) == 1 else None
     repeat, last = [folded(name) for name in filled(names)], max(places)
     for line, cells in itertools.chain(body, rows):
@@ -41,7 +42,7 @@ def usual_width(rows: Sequence[Row]) -> int:
     return next((width for width, _ in collections.Counter(len(cells) for _, cells in rows).most_common()), 0)
 
 
-def _only_two(file: TableFile, names: Sequence[str], used: list[int]) -> list[int]:
+def _only_two(file: TableFile, names: Sequence[str], used: list[int], body: Sequence[Row]) -> list[int]:
     if len(used) != 2:
         among = f", {listed([names[place] for place in used])}" if any(names) else ""
         raise file.fault(None, f"there are {len(used)} columns{among}; choose two, as in {file.key}.columns=[1,2]")
@@ -49,6 +50,11 @@ def _only_two(file: TableFile, names: Sequence[str], used: list[int]) -> list[in
     if looks_reversed(first, second):
         mend = f"say which is the source, as in {file.key}.columns=[{used[1] + 1},{used[0] + 1}]"
         raise file.fault(None, f"{first!r} comes before {second!r}; {mend}")
+    counts = [[str(start + row) for row in range(_ROWS_TO_COUNT)] for start in range(3)]
+    for place in used:  # A column of texts that was saved with its index looks like pairs.
+        if ["".join(cells[place : place + 1]).strip() for _, cells in body[1 : 1 + _ROWS_TO_COUNT]] in counts:
+            fix = f"if they are one side of the pairs, set {file.key}.columns=[{used[0] + 1},{used[1] + 1}]"
+            file.doubt(None, f"column {place + 1} holds row numbers; {fix}")
     return used
 
 
@@ -66,7 +72,10 @@ def _require_no_slip(file: TableFile, row: Row, names: Sequence[str], last: int,
         if is_broken_off:
             mend = f"if its quotes enclose a separator or a line break, set {file.key}.quoted=true"
         raise file.fault(line, f"{len(cells)} cell(s), not {len(names)}; {mend}")
-    if is_short:  # Notes after the pair are often left off.
+    if is_short and not file.columns:  # Notes after the pair may be left off, or a separator within it.
+        fix = f"add the missing separators, or if only the last cells are left off, set {file.key}.columns"
+        file.doubt(line, f"{len(cells)} cell(s), not {len(names)}; {fix}")
+    elif is_short:
         file.warn(line, f"this row, and maybe others, has under {len(names)} cells; the last are taken to be missing")
 
 

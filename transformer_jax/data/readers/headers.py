@@ -1,42 +1,40 @@
-"""Which row of a table, if any, names its columns. A row that could be a header or a pair is refused."""
+"""Which row of a table, if any, names its columns.
+
+A first row is the header if it names a source and a target column, and a pair if it has the end of a sentence. Any
+other could be either, so it is refused until the config says which.
+"""
 
 import re
 from collections.abc import Sequence
 
-from transformer_jax.data.readers.columns import USUAL_NAMES, folded, listed, matches
+from transformer_jax.data.readers.columns import folded, listed, matches
 from transformer_jax.data.readers.table_file import TableFile
 
 Row = tuple[int, list[str]]  # A line number, and the cells.
 
-_TITLE_ROWS = 10
-_COULD_BE_A_NAME = re.compile(r"\w+([ -]\w+)?( \(\w+\))?")
-_CODE = re.compile(r"[a-z]{2}([-_][a-z]{2,4})?")
-# With no names in `columns`, a header needs one of the first words, and the others confirm it.
-_KEY_WORDS = frozenset("source target src tgt trg text sentence translation input english en".split())  # noqa: SIM905
-_KNOWN_WORDS = _KEY_WORDS | frozenset(
-    """output original translated reference id sentences translations texts afrikaans albanian amharic arabic armenian
-    basque belarusian bengali bosnian breton bulgarian burmese cantonese catalan chinese croatian czech danish dutch
-    esperanto estonian farsi filipino finnish french galician georgian german greek gujarati hausa hebrew hindi
-    hungarian icelandic igbo indonesian irish italian japanese kannada kazakh khmer korean kurdish lao latin latvian
-    lithuanian macedonian malay malayalam maltese mandarin marathi mongolian nepali norwegian pashto persian polish
-    portuguese punjabi romanian russian serbian sinhala slovak slovenian somali spanish swahili swedish tagalog tamil
-    telugu thai turkish ukrainian urdu uzbek vietnamese welsh xhosa yoruba zulu deutsch español français italiano
-    português""".split()  # noqa: SIM905
+SOURCE_NAME, TARGET_NAME = (
+    re.compile(rf"({names})([ _-]\w+){{0,2}}", re.IGNORECASE) for names in ("source|src", "target|tgt|trg")
 )
-_FILLERS = frozenset("language lang phrase phrases word words term terms segment".split())  # noqa: SIM905
+# After the Latin marks come those of Chinese, Arabic, Devanagari, Armenian, Ethiopic, Burmese and Khmer.
+_SENTENCE_END = re.compile(r"[.!?…](?!\w)|[\u3002\uff01\uff1f\u061f\u06d4\u0964\u0589\u1362\u104b\u17d4]")
+_TITLE_ROWS = 10
 _OF_SOURCES, _OF_TARGETS = re.compile("source|src|input|origin"), re.compile("target|tgt|trg|output|translat|referen")
 
 
 def find_header(file: TableFile, sample: Sequence[Row]) -> int | None:
     """Its place among the rows. Those above it are a title."""
     if place := _header_place(file, sample):
-        file.warn(sample[place][0], "this is the header, and the rows above it are skipped as a title")
+        # Unless names have found it, the header is only the first full row.
+        for line, cells in sample[: place if _column_names(file) else place + 1]:
+            if _count_sentences(cells) > 1:
+                problem = f"{listed(cells)} may be a pair, but the header would be line {sample[place][0]}"
+                file.doubt(line, f"{problem}; start the file with a header that names each column")
     return place
 
 
 def _header_place(file: TableFile, sample: Sequence[Row]) -> int | None:
     first = next((place for place, (_, cells) in enumerate(sample) if len(filled(cells)) > 1), 0)
-    if named := [column for column in file.columns or () if isinstance(column, str)]:
+    if named := _column_names(file):
         rows = (place for place, (_, cells) in enumerate(sample) if all(matches(name, cells) for name in named))
         if file.header is False:
             file.warn(None, f"{file.key}.header=false has no effect, for {file.key}.columns has names")
@@ -45,22 +43,23 @@ def _header_place(file: TableFile, sample: Sequence[Row]) -> int | None:
         return None
     line, cells = sample[first]
     for later, others in sample[first + 1 : first + _TITLE_ROWS]:
-        if _is_surely_header(others) and sorted(map(folded, others)) != sorted(map(folded, cells)):
-            raise file.fault(
+        if _names_both_sides(others) and sorted(map(folded, others)) != sorted(map(folded, cells)):
+            file.doubt(
                 later,
                 f"{listed(others)} may be a header under a title; if so, put two of its names in {file.key}.columns, "
                 f"and if not, set {file.key}.header=false",
             )
-    if file.header or _is_surely_header(cells):
+    if file.header or _names_both_sides(cells):
         return first
-    if not _could_be_names(cells):
+    chosen = [cell for number, cell in enumerate(cells, start=1) if not file.columns or number in file.columns]
+    if len(filled(cells)) < 2 or _count_sentences(chosen):
         return None
-    body = [others for _, others in sample[first + 1 :]]
-    # One name such as `English` is a sign above sentences, but in a list of words it is a word.
-    if _has_key_word(cells) and any(map(_is_known, cells)) and 2 * sum(map(_could_be_names, body)) < len(body):
-        file.warn(line, f"{listed(cells)} is taken for the header; set {file.key}.header to true or false")
-        return first
-    raise file.fault(line, f"{listed(cells)} may be a header or a pair; set {file.key}.header to true or false")
+    file.doubt(
+        line,
+        f"{listed(cells)} may be a header or a pair; set {file.key}.header to true or false, "
+        f"or if it stands above the header, put two of that one's names in {file.key}.columns",
+    )
+    return first if file.assumed_header else None
 
 
 def looks_reversed(first: str, second: str) -> bool:
@@ -76,25 +75,13 @@ def filled(cells: Sequence[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def _is_surely_header(cells: Sequence[str]) -> bool:
-    names = set(map(folded, cells))
-    codes = {name for name in names if _CODE.fullmatch(name)}
-    known = {name for name in names if _is_known(name)} | (codes if _has_key_word(list(codes)) else set())
-    return any(set(pair) <= names for pair in USUAL_NAMES) or (len(known) > 1 and _has_key_word(list(known)))
+def _column_names(file: TableFile) -> list[str]:
+    return [column for column in file.columns or () if isinstance(column, str)]
 
 
-def _is_known(cell: str) -> bool:
-    """`English`, `Source text` and `my_translation` are names, and `En France` and `The text` are not."""
-    name = re.sub(r" \(\w+\)$", "", folded(cell))
-    words = set(re.split(r"[ _/-]|\.(?=\w)", name)) - _FILLERS
-    is_identifier = re.fullmatch(r"\w+([._]\w+)+", name)
-    return bool(words & _KNOWN_WORDS and (words <= _KNOWN_WORDS or is_identifier))
+def _names_both_sides(cells: Sequence[str]) -> bool:
+    return all(any(name.fullmatch(cell.strip()) for cell in cells) for name in (SOURCE_NAME, TARGET_NAME))
 
 
-def _has_key_word(cells: Sequence[str]) -> bool:
-    return not _KEY_WORDS.isdisjoint(re.split(r"[\W_]", folded(" ".join(cells))))
-
-
-def _could_be_names(cells: Sequence[str]) -> bool:
-    names = filled(cells)
-    return len(names) > 1 and all(_COULD_BE_A_NAME.fullmatch(name.strip()) for name in names)
+def _count_sentences(cells: Sequence[str]) -> int:
+    return sum(bool(_SENTENCE_END.search(cell)) for cell in cells)

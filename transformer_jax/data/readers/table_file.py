@@ -14,7 +14,12 @@ Place = int | str | None  # A line number, words such as "row 3", or the whole f
 
 @dataclasses.dataclass(frozen=True)
 class TableFile:
-    """`key` is the config's name for this file, under which messages name the mend."""
+    """
+    Attributes:
+        key: The config's name for this file, under which messages name the fix.
+        assumed_header: Set only for a run that resumes, whose fingerprint shows whether its text was read rightly. No
+            doubt is then raised, and this says whether an unclear first row is the header.
+    """
 
     path: AnyPath
     columns: Sequence[str | int] | None = None
@@ -24,11 +29,17 @@ class TableFile:
     key: str = "data.train"
     sheet: str | None = None
     languages: tuple[str | None, str | None] = (None, None)
+    assumed_header: bool | None = None
     _warned: set[str] = dataclasses.field(default_factory=set, init=False, repr=False, compare=False)
 
     def fault(self, place: Place, problem: str) -> InputError:
         where = "" if place is None else f", line {place}" if isinstance(place, int) else f", {place}"
         return InputError(f"{self.path}{where}: {problem}")
+
+    def doubt(self, place: Place, problem: str) -> None:
+        """Refuses what could be read in two ways."""
+        if self.assumed_header is None:
+            raise self.fault(place, problem)
 
     def warn(self, place: Place, problem: str) -> None:
         """Once for each problem, however many rows have it and however often the file is read."""

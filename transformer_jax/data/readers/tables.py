@@ -1,6 +1,5 @@
 """Sentence pairs from one file, in the format that its name ends in. What is ambiguous is refused, never guessed."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from transformer_jax.data.readers.table_file import TableFile
 from transformer_jax.data.readers.workbooks import workbook_pairs
 
 _OF_TEXT = ("separator", "header", "quoted")
-_ROWS_TO_COUNT = 10
 
 
 class _Format(NamedTuple):
@@ -48,16 +46,7 @@ class Table(TableFile):
                 if name not in form.tolerated:
                     raise self.fault(None, problem)
                 self.warn(None, problem)
-        return self._watched((_one_line(source), _one_line(target)) for source, target in form.pairs(self))
-
-    def _watched(self, pairs: Iterator[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-        """A column of texts that was saved with its index looks like pairs."""
-        first = list(itertools.islice(pairs, 1 + _ROWS_TO_COUNT))
-        counts = [[str(start + row) for row in range(_ROWS_TO_COUNT)] for start in range(3)]
-        for side, name in enumerate(("source", "target")):
-            if [pair[side] for pair in first[1:]] in counts:  # The first may be a header.
-                self.warn(None, f"the {name} column holds row numbers; {self.key}.columns chooses others")
-        yield from itertools.chain(first, pairs)
+        return ((_one_line(source), _one_line(target)) for source, target in form.pairs(self))
 
 
 def _one_line(text: str) -> str:
