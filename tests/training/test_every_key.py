@@ -45,7 +45,7 @@ VALUES = {
     "training.optimizer": "muon", "decoding.temperature": 0.5, "decoding.top_k": 2, "decoding.top_p": 0.5,
     "mesh.data": 2, "data.sampling_temperature": 3, "tokenizer.reserved": ["Hund"], "tokenizer.path": "none_such",
     **{f"data.{part}.{key}": "xx" for part in ("train", "valid") for key in ("source_lang", "target_lang")},
-    "data.valid.name": "mine",
+    "data.valid.name": "mine", "data.drop_lossy": False,
 }  # fmt: skip
 
 
@@ -58,7 +58,7 @@ def other_value(key, value):
     kinds = (config_keys()[key].annotation, *typing.get_args(config_keys()[key].annotation))
     choices = [kind for kind in kinds if isinstance(kind, str) and kind != value]
     if key in VALUES or choices:
-        return VALUES.get(key) or choices[0]
+        return VALUES[key] if key in VALUES else choices[0]
     if bool in kinds:
         return not value
     if isinstance(value, int | float):
@@ -101,7 +101,7 @@ def behaviour(settings, cache):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["new", "init_from", "language_model", "resume"])
 def test_each_key_acts_or_gets_a_message(mode, tiny_config, trained_run, pairs, tmp_path, command):
-    write_pairs(tmp_path / "train", [*pairs[:101], pairs[0], ("A piñata.", "Eine Piñata.")])
+    write_pairs(tmp_path / "train", [*pairs[:101], pairs[0], ("A piñata.", "Eine Piñata."), ("A▁dog.", "Ein")])
     base = settings_of(tiny_config, {"data.valid": {"source": "valid.en", "target": "valid.de"}})
     if mode == "init_from":
         base = settings_of(base, {"model": {}, "tokenizer": {}, "training.init_from": trained_run})
