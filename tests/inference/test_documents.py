@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import transformer_jax as tj
 from tests.models import random_model
-from transformer_jax.inference.documents.html_tokens import html_documents
-from transformer_jax.inference.documents.placeholders import PLACEHOLDER
-from transformer_jax.inference.documents.sentences import seems_to_drop_sentences
-from transformer_jax.inference.documents.translating import DocumentSearch
+from transformer_jax.inference.text.html_tokens import html_documents
+from transformer_jax.inference.text.pipeline import DocumentSearch
+from transformer_jax.inference.text.placeholders import PLACEHOLDER
+from transformer_jax.inference.text.segments import seems_to_drop_sentences
 
 KEPT = [
     "{name}", "{0}", "{}", "{{user.name}}", "${HOME}", "{n:,.2f}", "%s", "%1$d", "%(path)s", "%.2f", "%@", "%1",

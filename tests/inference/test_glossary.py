@@ -12,7 +12,7 @@ import transformer_jax as tj
 from tests.inference.test_translator import SOURCES, biased
 from tests.tokenizer_kinds import KINDS, learn
 from transformer_jax.inference.glossary import Glossary
-from transformer_jax.inference.words import begins_a_word, words_of
+from transformer_jax.inference.text.words import begins_a_word, words_of
 
 CHINESE = [
     "".join(parts) + "。" for parts in itertools.product(("老师", "狗"), ("买了", "看见"), ("电脑", "书", "USB"))

@@ -26,7 +26,7 @@ from transformer_jax.data.readers.corpus import read_aligned
 from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
 from transformer_jax.files import require_local, write_whole
-from transformer_jax.inference.documents.html_tokens import html_documents
+from transformer_jax.inference.text.html_tokens import html_documents
 from transformer_jax.progress import log
 
 if TYPE_CHECKING:

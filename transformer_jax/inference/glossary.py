@@ -17,8 +17,8 @@ from transformer_jax.data.tokenizers.learned import normalize
 from transformer_jax.data.tokenizers.spelling import survey
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
+from transformer_jax.inference.text.words import begins_a_word, without_case, words_of
 from transformer_jax.inference.text_checks import why_unspellable
-from transformer_jax.inference.words import begins_a_word, without_case, words_of
 
 Words = tuple[str, ...]
 Pieces = tuple[int, ...]

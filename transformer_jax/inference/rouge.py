@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from transformer_jax.errors import InputError
-from transformer_jax.inference.words import words_of
+from transformer_jax.inference.text.words import words_of
 
 NAMES = ("rouge1", "rouge2", "rougeL")
 

@@ -15,8 +15,8 @@ from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.errors import InputError
 from transformer_jax.inference.glossary import Glossary, Term
 from transformer_jax.inference.requests import make_requests, with_terms
+from transformer_jax.inference.text.words import spaces_in_unspaced_script
 from transformer_jax.inference.translation import Translation
-from transformer_jax.inference.words import spaces_in_unspaced_script
 
 
 @dataclasses.dataclass(frozen=True)

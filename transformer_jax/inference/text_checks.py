@@ -7,7 +7,7 @@ from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.learned import normalize
 from transformer_jax.data.tokenizers.spelling import Survey, name_lines, survey
 from transformer_jax.errors import InputError
-from transformer_jax.inference.documents.sentences import seems_to_drop_sentences
+from transformer_jax.inference.text.segments import seems_to_drop_sentences
 
 
 def check_input(texts: Sequence[str], tokenizer: BaseTokenizer, role: str, lines: Sequence[int] = (1,)) -> None:

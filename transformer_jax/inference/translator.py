@@ -23,15 +23,15 @@ from transformer_jax.decoding.request import Request
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
-from transformer_jax.inference.alignment import Aligner
 from transformer_jax.inference.directions import Language, encode_each, tokenizers_for
-from transformer_jax.inference.documents.translating import DocumentSearch, Format
 from transformer_jax.inference.forced_scoring import token_scores
 from transformer_jax.inference.glossary import Glossary
 from transformer_jax.inference.loading import load_bundle
 from transformer_jax.inference.probes import require_cached_decoding, takes_ids
 from transformer_jax.inference.requests import banned_ids, encode_sources, with_terms
 from transformer_jax.inference.sentence_search import SentenceSearch, one_line
+from transformer_jax.inference.text.alignment import Aligner
+from transformer_jax.inference.text.pipeline import DocumentSearch, Format
 from transformer_jax.inference.text_checks import (
     check_for_dropped_sentences,
     check_input,

@@ -6,9 +6,9 @@ import itertools
 import numpy as np
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.inference.alignment import Pair
-from transformer_jax.inference.documents.blocks import Word, spans_around
-from transformer_jax.inference.documents.placeholders import (
+from transformer_jax.inference.text.alignment import Pair
+from transformer_jax.inference.text.blocks import Word, spans_around
+from transformer_jax.inference.text.placeholders import (
     ARGUMENT,
     STAND_INS,
     find_once,

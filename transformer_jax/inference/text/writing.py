@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transformer_jax.inference.documents.blocks import Element, Word
+from transformer_jax.inference.text.blocks import Element, Word
 
 _WEIGHT_OF_KEPT = 1000  # Where a placeholder came from is certain.
 

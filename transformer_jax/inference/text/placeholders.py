@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import regex
 
-from transformer_jax.inference.words import UNSPACED_OR_ITS_PUNCTUATION
+from transformer_jax.inference.text.words import UNSPACED_OR_ITS_PUNCTUATION
 
 _IN_BRACES = r"[^{}\n]"
 _IN_AN_ADDRESS = rf"[^\s<>\"{{}}()“”„«»{UNSPACED_OR_ITS_PUNCTUATION}]"

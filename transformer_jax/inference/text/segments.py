@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 import regex
 
-from transformer_jax.inference.documents.blocks import Block, Word
-from transformer_jax.inference.words import UNSPACED_OR_ITS_PUNCTUATION, without_case, words_of
+from transformer_jax.inference.text.blocks import Block, Word
+from transformer_jax.inference.text.words import UNSPACED_OR_ITS_PUNCTUATION, without_case, words_of
 
 _LINE_BREAK = regex.compile(r"[\n\r\v\f\x85\u2028\u2029]")
 # Thai, Lao, Khmer and Burmese have no space between words, but do have one between sentences.

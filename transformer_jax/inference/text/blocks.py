@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from transformer_jax.inference.words import word_spans
+from transformer_jax.inference.text.words import word_spans
 
 
 class Word(NamedTuple):

@@ -6,10 +6,10 @@ import itertools
 
 import regex
 
-from transformer_jax.inference.documents.blocks import Block, Element, Word, goes_on, has_letters
-from transformer_jax.inference.documents.html_tokens import CODE_IN_A_SENTENCE, DEEPEST, Lexer, Token
-from transformer_jax.inference.documents.placeholders import protected_spans
-from transformer_jax.inference.words import word_spans
+from transformer_jax.inference.text.blocks import Block, Element, Word, goes_on, has_letters
+from transformer_jax.inference.text.html_tokens import CODE_IN_A_SENTENCE, DEEPEST, Lexer, Token
+from transformer_jax.inference.text.placeholders import protected_spans
+from transformer_jax.inference.text.words import word_spans
 
 _INLINE = {
     *("a", "abbr", "b", "bdi", "bdo", "big", "cite", "data", "del", "dfn", "em", "font", "i", "ins", "mark", "nobr"),

@@ -11,16 +11,16 @@ import numpy as np
 from transformer_jax.data.tokenizers.arguments import as_switch
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.errors import InputError
-from transformer_jax.inference.alignment import Aligner, Pair
-from transformer_jax.inference.documents.blocks import Block, Element, Word, has_letters
-from transformer_jax.inference.documents.html_reading import read_html
-from transformer_jax.inference.documents.placeholders import TAKEN_IN_ORDER, protected_spans
-from transformer_jax.inference.documents.sentences import gap_between, sentence_starts, within_limit
-from transformer_jax.inference.documents.stand_ins import LAST_ATTEMPT, Attempt, Draft, links_to_itself
-from transformer_jax.inference.documents.writing import Linked, as_html, escaped
 from transformer_jax.inference.sentence_search import SentenceSearch
+from transformer_jax.inference.text.alignment import Aligner, Pair
+from transformer_jax.inference.text.blocks import Block, Element, Word, has_letters
+from transformer_jax.inference.text.html import read_html
+from transformer_jax.inference.text.placeholders import TAKEN_IN_ORDER, protected_spans
+from transformer_jax.inference.text.segments import gap_between, sentence_starts, within_limit
+from transformer_jax.inference.text.stand_ins import LAST_ATTEMPT, Attempt, Draft, links_to_itself
+from transformer_jax.inference.text.words import word_spans
+from transformer_jax.inference.text.writing import Linked, as_html, escaped
 from transformer_jax.inference.translation import Span, Translation
-from transformer_jax.inference.words import word_spans
 
 Format = Literal["text", "html"]
 
