@@ -35,5 +35,7 @@ if __name__ == "__main__":
         "MBR among 8 beams": (model, {"mbr": 8}),
         "MBR among 8 samples at temperature 0.5": (model, {"mbr": 8, "temperature": 0.5}),
     }
-    scores = {name: evaluate(t.translate(sources, **options), references) for name, (t, options) in trials.items()}
+    scores = {
+        name: evaluate(t.translate(sources, raw=True, **options), references) for name, (t, options) in trials.items()
+    }
     print_table(["Search", "BLEU", "chrF"], [(n, f"{s['bleu']:.2f}", f"{s['chrf']:.2f}") for n, s in scores.items()])

@@ -41,7 +41,7 @@ def main():
     for path in sorted(split.glob("test.*.source")):
         source, target = path.stem.removeprefix("test.").split("-")
         sources, references = read_aligned(path, path.with_suffix(".target"))
-        outputs = translator.translate(sources, source_lang=source, target_lang=target)
+        outputs = translator.translate(sources, raw=True, source_lang=source, target_lang=target)
         shares = (f"{[*map(judge, texts)].count(target) / len(texts):.1%}" for texts in (outputs, references))
         rows.append((f"{source} to {target}", len(sources), f"{evaluate(outputs, references)['bleu']:.2f}", *shares))
     print_table(("Direction", "Pairs", "BLEU", "Outputs in the language", "References judged so"), rows)

@@ -34,9 +34,7 @@ def main():
         words = [word for word in re.findall(r"\w+", line) if word in STEMS and line.count(word) == 1]
         cases += [(line, words[len(cases) % len(words)])] if words else []
     cases = cases[: given.sentences]
-
-    def translate(texts, **how):
-        return translator.translate(texts, source_lang="en", target_lang="de", **how)
+    translate = translator.translate
 
     outputs = translate([line.replace(word, f"<b>{word}</b>") for line, word in cases], format="html")
     bold = [
@@ -50,9 +48,9 @@ def main():
     ]
     kept = [PLACEHOLDERS[index % len(PLACEHOLDERS)] for index in range(len(cases))]
     sources = [line.replace(word, own) for (line, word), own in zip(cases, kept, strict=True)]
-    for protect in (False, True):
-        once = sum(text.count(own) == 1 for text, own in zip(translate(sources, protect=protect), kept, strict=True))
-        rows.append((f"a placeholder comes through once, protect={protect}", once, len(cases)))
+    for raw in (True, False):
+        once = sum(text.count(own) == 1 for text, own in zip(translate(sources, raw=raw), kept, strict=True))
+        rows.append((f"a placeholder comes through once, raw={raw}", once, len(cases)))
     print_table(("", "Sentences", "Of"), rows)
 
 

@@ -47,7 +47,7 @@ def ours(model, folder, prefix, length=None):
     def translate(sentences, beams, batch):
         if jax.default_backend() == "cpu":  # A GPU's check has no time for shapes that it will not need.
             warm_up(beams)
-        return translator.translate(sentences, beam_size=beams, batch_size=batch, **fixed)
+        return translator.translate(sentences, raw=True, beam_size=beams, batch_size=batch, **fixed)
 
     return translate
 

@@ -32,12 +32,12 @@ def compare(name, sources, references):
     tokenizer, options = tokenizer.with_source_prefix(PREFIX if "t5" in name else ""), {"beam_size": 1}
     references = references if "t5" in name else sources  # BART has learned to copy.
     batch = next(iter(tj.make_batches(sources, references, tokenizer, batch_tokens=256)))
-    expected = tj.Translator(model, variables, tokenizer).translate(sources, **options)
+    expected = tj.Translator(model, variables, tokenizer).translate(sources, raw=True, **options)
     exact, _ = gradient(model, variables, batch)
     (usual,) = tj.Translator.load(name, precision="float16")._models
     for half in dict.fromkeys([usual, usual.clone(activation_dtype=jnp.float16)]):
         translator = tj.Translator(half, variables, tokenizer)
-        found, (grads, metrics) = translator.translate(sources, **options), gradient(half, variables, batch)
+        found, (grads, metrics) = translator.translate(sources, raw=True, **options), gradient(half, variables, batch)
         error = optax.tree.norm(optax.tree.sub(grads, exact)) / optax.tree.norm(exact)
         yield (
             name,

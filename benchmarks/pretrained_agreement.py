@@ -26,7 +26,7 @@ def encoder_decoder(name, model, variables, tokenizer, inputs):
     peer_tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     texts = [f"translate English to German: {text}" if "t5" in name else text for text in TEXTS]
     outputs = peer.generate(**peer_tokenizer(texts, padding=True, return_tensors="pt"), num_beams=1, max_new_tokens=40)
-    written = tj.Translator.load(name).translate(texts, beam_size=1, max_length=40)
+    written = tj.Translator.load(name).translate(texts, raw=True, beam_size=1, max_length=40)
     return (
         ours,
         peer(ids, mask, decoder_input_ids=ids).logits,

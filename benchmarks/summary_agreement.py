@@ -44,7 +44,7 @@ def with_transformers(name, articles):
 def with_ours(name, articles):
     import transformer_jax as tj
 
-    return tj.Translator.load(name, precision="float32").search(articles)
+    return tj.Translator.load(name, precision="float32").search(articles, raw=True)
 
 
 def main():

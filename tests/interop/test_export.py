@@ -87,7 +87,7 @@ def test_a_trained_models_greedy_text_is_the_same_in_both(trained_run, translato
     import transformers
 
     sources = [source for source, _ in pairs[:40]]
-    expected = translator.translate(sources, beam_size=1, batch_size=7)
+    expected = translator.translate(sources, raw=True, beam_size=1, batch_size=7)
     for format in ("huggingface", "ctranslate2"):
         command("export", trained_run, tmp_path / format, "--format", format).ok()
     pieces = transformers.AutoTokenizer.from_pretrained(tmp_path / "huggingface")

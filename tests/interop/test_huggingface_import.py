@@ -42,7 +42,7 @@ def test_an_encoder_decoder_has_the_same_ids_logits_and_greedy_text(saved_peer, 
     outputs = peer.generate(
         **peer_tokenizer(SENTENCES, padding=True, return_tensors="pt"), num_beams=1, max_new_tokens=12, min_new_tokens=2
     )
-    found = translator.search(SENTENCES, beam_size=1, max_length=12, min_length=2, batch_size=3)
+    found = translator.search(SENTENCES, raw=True, beam_size=1, max_length=12, min_length=2, batch_size=3)
     assert [one.ids for one in found] == [
         row[1 : 1 + len(one.ids)].tolist() for row, one in zip(outputs, found, strict=True)
     ]

@@ -50,7 +50,7 @@ def test_ids_logits_and_text_are_those_of_transformers_and_survive_export(family
 
     translator, languages = tj.Translator.load(tmp_path / "ours"), peer.languages(TARGETS)
     for beams in (1, 3):
-        found = translator.search(SOURCES, **languages, beam_size=beams, max_length=8, min_length=2)
+        found = translator.search(SOURCES, raw=True, **languages, beam_size=beams, max_length=8, min_length=2)
         for source, target, ours in zip(SOURCES, TARGETS, found, strict=True):
             inputs, chosen = peer.inputs(source, TEXT, target)
             [ids] = peer.model.generate(inputs.input_ids, **chosen, num_beams=beams, max_new_tokens=8, min_new_tokens=2)

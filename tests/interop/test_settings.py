@@ -57,7 +57,7 @@ def test_a_beam_search_with_the_models_defaults_is_that_of_transformers(saved_pe
     translator = tj.Translator.load(tmp_path / name)
 
     def agrees(**changes):
-        found = [one for best in translator.n_best(SENTENCES, 3, **changes) for one in best]
+        found = [one for best in translator.n_best(SENTENCES, 3, raw=True, **changes) for one in best]
         rows = [row[1 : 1 + len(one.ids)].tolist() for row, one in zip(expected.sequences, found, strict=True)]
         scores = [one.score for one in found]
         return [one.ids for one in found] == rows and np.allclose(scores, expected.sequences_scores, atol=1e-4)

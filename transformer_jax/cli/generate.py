@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from transformer_jax.cli.lines import input_lines, line_writer
+from transformer_jax.cli.lines import input_format, input_lines, line_writer
 from transformer_jax.cli.options import (
     CommonSearchOptions,
     Input,
@@ -57,6 +57,7 @@ def generate(
 
     if prompt and input:
         raise InputError("give either --prompt or --input")
+    input_format(input, {}, "save the prompts alone, or pipe the file in")
     lines: Iterable[str]
     lines, total = (prompt, len(prompt)) if prompt else input_lines(input)
     with line_writer(output, input) as write:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,21 +17,52 @@ from transformer_jax.data.readers.text import decode_lines, encode_lines, read_l
 from transformer_jax.errors import InputError
 from transformer_jax.files import is_stream, require_local, staged
 from transformer_jax.inference.stream import chunks_as_they_come
-from transformer_jax.progress import log, progress_bar
+from transformer_jax.progress import progress_bar
 
 if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translation, Translator
 
 _CHUNK_LINES = 2048  # For each device.
+_FEWEST_WORDS_IN_A_PARAGRAPH = 10
+DOCUMENTS = {
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
+    **dict.fromkeys((".md", ".markdown"), "markdown"),
+    **dict.fromkeys((".srt", ".vtt"), "subtitles"),
+}
+# Not .pl, .ml, .ts or .sh, which also name the languages of a corpus.
+_OTHER_FORMATS = (
+    ".po", ".pot", ".xml", ".yaml", ".yml", ".toml", ".ini", ".properties", ".strings", ".resx", ".arb", ".ftl", ".ass",
+    ".ssa", ".sbv", ".ttml", ".tex", ".rst", ".adoc", ".rtf", ".eml", ".ipynb", ".pdf", ".doc", ".docx", ".odt",
+    ".pptx", ".epub", ".svg", ".mdx",
+)  # fmt: skip
 _STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
+
+
+def input_format(path: Path | None, offered: Mapping[str, str], fix: str) -> str:
+    """By the file's extension. A file with a structure that would be destroyed is refused."""
+    ending = format_of(path) if path and str(path) != "-" else ""
+    if ending not in offered and (ending in FORMATS or ending in DOCUMENTS or ending in _OTHER_FORMATS):
+        raise InputError(f"{path} is a {ending} file, and reading it as one text a line would break it; {fix}")
+    return offered.get(ending, "text")
+
+
+def without_paragraphs(lines: Iterable[str]) -> Iterator[str]:
+    """For a whole-text model, which would take each paragraph of an article for a text of its own."""
+    last, is_apart = "", False
+    for number, line in enumerate(lines, start=1):
+        if is_apart and line.strip() and max(last.count(" "), line.count(" ")) >= _FEWEST_WORDS_IN_A_PARAGRAPH:
+            raise InputError(
+                f"line {number}: the input is in paragraphs, and the model takes whole texts; pass --format document "
+                "if it is one text, or --format text if each line is one"
+            )
+        last, is_apart = (line, False) if line.strip() else (last, bool(last))
+        yield line
 
 
 def input_lines(path: Path | None) -> tuple[Iterable[str], int | None]:
     """The lines of a file or of standard input, and their number unless they come as a stream."""
     if path is None or str(path) == "-":
         return decode_lines(sys.stdin.buffer, "standard input"), None
-    if (ending := format_of(path)) in FORMATS:
-        log.warning("%s is read as one text a line, not as a %s file; save the texts alone", path, ending)
     # A file is read through first, for the bar's total and so that a bad line shows before the slow work.
     total = None if is_stream(path) else sum(1 for _ in read_lines(path))
     return read_lines(path), total
@@ -59,8 +90,8 @@ def translated_lines(
 
     def translate(chunk: list[tuple[str, str]], first: int) -> list[str]:
         sentences, prefixes = zip(*chunk, strict=True)
-        prefixes = prefixes if search.prefixes else None  # type: ignore[assignment]
-        results = translator.n_best(sentences, n_best or 1, prefixes=prefixes, first_line=first, **arguments)
+        own: dict[str, Any] = arguments | ({"prefixes": prefixes} if search.prefixes else {})
+        results = translator.n_best(sentences, n_best or 1, first_line=first, **own)
         if n_best is None and not alignments:
             return [found[0].text for found in results]
         return [as_json({"line": n, "hypotheses": [*map(entry, found)]}) for n, found in enumerate(results, first)]

@@ -105,7 +105,7 @@ class SearchOptions(CommonSearchOptions):
     ] = None
     min_length: Annotated[int | None, Option(help="The fewest tokens before the end token.")] = None
     max_length: Annotated[int | None, Option(help="The most tokens in an output.")] = None
-    max_source_tokens: Annotated[int | None, Option(help="A longer source is cut, with a warning.")] = None
+    max_source_tokens: Annotated[int | None, Option(help="The most tokens that the model reads at once.")] = None
     repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already used.")] = None
     no_repeat_ngram: Annotated[int | None, Option(help="No sequence of this many tokens occurs twice.")] = None
     seed: Annotated[int | None, Option(help="Decides the samples.")] = None
@@ -113,14 +113,28 @@ class SearchOptions(CommonSearchOptions):
     glossary: Annotated[Path | None, Option(help="A table with a source term and a target term in each row.")] = None
     prefixes: Annotated[Path | None, Option(help="A file with the start of each line's translation.")] = None
     keep_special_tokens: KeepSpecialTokens = False
-    summarizes: Annotated[bool | None, Option(help="Outputs are meant to leave sentences out: do not warn.")] = None
-    split_sentences: Annotated[bool, Option("--split-sentences", help="Translate sentence by sentence.")] = False
-    protect: Annotated[bool, Option("--protect", help="Keep placeholders, URLs and addresses as they are.")] = False
-    format: Annotated[Literal["text", "html"], Option(help="With html, markup is left alone.")] = "text"
+    summarizes: Annotated[bool | None, Option(help="The outputs are summaries, so each text is taken whole.")] = None
+    raw: Annotated[
+        bool | None, Option(help="Hand each text to the model as it is. evaluate does so unless told otherwise.")
+    ] = None
+    truncate: Annotated[bool, Option("--truncate", help="Let a whole-text model cut what is too long.")] = False
+    text_steps: Annotated[str | None, Option(help="The text pipeline's steps, with commas between them.")] = None
+    split_sentences: Annotated[bool | None, Option(help="Translate sentence by sentence.")] = None
+    protect: Annotated[bool | None, Option(help="Keep placeholders, addresses and markup as they are.")] = None
+    format: Annotated[
+        Literal["text", "document", "html", "markdown", "subtitles"] | None,
+        Option(help="text has a text on each line, and document is one text. Unset, the input's extension decides."),
+    ] = None
 
     def arguments(self) -> dict[str, Any]:
-        """What `Translator.n_best` takes, less the prefixes, which belong to lines."""
+        """What `Translator.n_best` takes, with no prefixes yet, for those belong to lines."""
         given = {name: value for name, value in vars(self).items() if value is not None and name != "prefixes"}
+        if self.format == "document":
+            given["format"] = "text"
+        if self.text_steps is not None:
+            given["text_steps"] = self.text_steps.replace(",", " ").split()
+        if self.prefixes:
+            given["prefixes"] = []
         return given | ({"glossary": read_glossary(self.glossary)} if self.glossary else {})
 
 

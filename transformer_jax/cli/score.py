@@ -24,6 +24,9 @@ def score(
     min_score: Annotated[
         float | None, Option(help="Filter: write only pairs with at least this mean log-probability for a token.")
     ] = None,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut a source that is too long, which is otherwise refused.")
+    ] = False,
 ) -> None:
     """Write each pair's log-probability, and its tokens', as JSON Lines.
 
@@ -39,7 +42,7 @@ def score(
     with line_writer(output, source, target) as write:
         translator = loading.load(model)
         if keep is None and min_score is None:
-            scored = translator.score(sources, targets, **vars(languages))
+            scored = translator.score(sources, targets, truncate=truncate, **vars(languages))
             write(as_json({"line": number, **entry(pair)}) for number, pair in enumerate(scored, start=1))
             return
         with progress_bar("Scoring", len(sources)) as update:

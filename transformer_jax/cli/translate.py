@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from transformer_jax.cli.lines import input_lines, line_writer, translated_lines
+from transformer_jax.cli.lines import (
+    DOCUMENTS,
+    input_format,
+    input_lines,
+    line_writer,
+    translated_lines,
+    without_paragraphs,
+)
 from transformer_jax.cli.options import (
     Input,
     LanguageOptions,
@@ -23,11 +30,8 @@ from transformer_jax.cli.options import (
     with_option_groups,
 )
 from transformer_jax.data.readers.corpus import read_aligned
-from transformer_jax.data.readers.text import read_lines
 from transformer_jax.errors import InputError
 from transformer_jax.files import require_local, write_whole
-from transformer_jax.inference.text.html_tokens import html_documents
-from transformer_jax.progress import log
 
 if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translator
@@ -44,21 +48,28 @@ def translate(
     n_best: Annotated[int | None, Option(help="Write JSON Lines with this many hypotheses and their scores.")] = None,
     alignments: Annotated[bool, Option("--alignments", help="Write JSON Lines with the words' alignment.")] = False,
 ) -> None:
-    """Translate standard input or a file, line by line.
+    """Translate standard input or a file: lines of text, HTML, Markdown or subtitles.
 
-    From a large file to a file, the same command goes on where a killed one stopped.
+    From a large file of lines to a file, the same command goes on where a killed one stopped.
     """
-    if n_best == 0:
-        log.warning("--n-best 0 has no effect: each line gets one hypothesis")
+    if n_best is not None and n_best < 1:
+        raise InputError("--n-best must be 1 or more")
+    is_unsaid = search.format is None
+    if is_unsaid:
+        offered = {} if search.raw or search.prefixes else DOCUMENTS
+        found: Any = input_format(input, offered, "save the texts alone, or pass --format text")
+        search = dataclasses.replace(search, format=found)
     lines, total = input_lines(input)
-    if search.format == "html":
-        lines = html_documents(lines)
-        if input and total:
-            total = sum(1 for _ in html_documents(read_lines(input)))
     with line_writer(output, input, search.prefixes, search.glossary) as write:
+        translator = loading.load(model)
+        if search.format != "text":
+            lines = ["\n".join(held)] if (held := list(lines)) else []
+            total = len(lines)
+        elif is_unsaid and _takes_whole_texts(translator, search, languages):
+            lines = without_paragraphs(lines) if total is None else list(without_paragraphs(lines))
         shown = bool(output) or not sys.stdout.isatty()
         for chunk in translated_lines(
-            loading.load(model),
+            translator,
             lines,
             total,
             search,
@@ -69,6 +80,13 @@ def translate(
             alignments=alignments,
         ):
             write(chunk)
+
+
+def _takes_whole_texts(translator: "Translator", search: SearchOptions, languages: LanguageOptions) -> bool:
+    if search.raw or search.prefixes or search.split_sentences is not None or search.text_steps is not None:
+        return False
+    is_t5_translating = languages.target_lang and translator.tokenizer.prefixed_directions
+    return bool(search.summarizes or not (translator.text_steps or is_t5_translating))
 
 
 @with_option_groups
@@ -89,10 +107,20 @@ def evaluate(
     confidence: Annotated[bool, Option("--confidence", help="Add 95% bootstrap intervals.")] = False,
     compare: Annotated[str | None, Option(help="A second model, to score and to test the difference against.")] = None,
 ) -> None:
-    """Translate a file and score it with sacreBLEU."""
+    """Translate a file and score it with sacreBLEU.
+
+    It scores the bare model, as published results do. --no-raw scores the text pipeline that `translate` uses.
+    """
     from transformer_jax.inference import evaluation
     from transformer_jax.inference.rouge import Rouge
 
+    if search.format in ("document", "subtitles"):
+        raise InputError(f"evaluate scores a text on each line, so it cannot take --format {search.format}")
+    if search.raw is None or search.prefixes:
+        asks_for_steps = (
+            search.split_sentences or search.protect or search.text_steps or search.format not in (None, "text")
+        )
+        search = dataclasses.replace(search, raw=bool(search.prefixes or not asks_for_steps))
     sources, *references = read_aligned(source, *reference)
     scoring: dict[str, Any] = {
         "tokenize": evaluation.choose_bleu_tokenizer(references[0], tokenize),
@@ -121,12 +149,13 @@ def evaluate(
         report["compared"] = scores_of(rival_outputs)
         report["compared"] |= evaluation.paired_p_values(outputs, rival_outputs, *references, **scoring)
     if as_json:
-        print(json.dumps(report | {"sentences": len(sources)}))
+        print(json.dumps(report | {"sentences": len(sources), "raw": search.raw}))
         return
     _print_scores(report)
     if rival:
         print(f"Compared with {compare}:")
         _print_scores(report["compared"])
+    print("Scored the bare model; --no-raw scores the text pipeline" if search.raw else "Scored the text pipeline")
 
 
 @with_option_groups

@@ -48,8 +48,7 @@ DEVICE_KEYS = ("training.micro_batch_tokens", "training.length_multiple", "train
 # A scan copies all that each layer keeps, which slows every step. Up to this depth, compiling is the lesser cost.
 _MOST_UNROLLED_LAYERS = 24
 
-_SUMMARIZES = "decoding.summarizes"
-_LONGEST_SUMMARY = 0.25  # Of its source's bytes. No translation is that short.
+_OF_THE_TEXT = ("decoding.summarizes", "decoding.text_steps")
 _BYTES_A_TOKEN = 4
 _EPOCHS, _FINE_TUNING_EPOCHS = 20, 3
 _ADAM_RATE = 5e-4
@@ -90,8 +89,6 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus], decoder_only: bool
     steps = _rounded(batches * (_FINE_TUNING_EPOCHS if fine_tunes else _EPOCHS), 100, 300, 100_000)
 
     defaults = _schedule(given, batch_tokens, steps) | _optimizer(given, size, steps, chooses_model)
-    if tokens < _LONGEST_SUMMARY * source_tokens and not decoder_only:
-        defaults[_SUMMARIZES] = True
     if not (fine_tunes or config.tokenizer.path):
         defaults["tokenizer.vocab_size"] = _rounded(5.5 * tokens**0.5 + characters, 500, 500, 32_000)
     if chooses_model:
@@ -109,7 +106,7 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus], decoder_only: bool
 def as_stored(config: RunConfig, stored: dict) -> RunConfig:
     """`config` for a run that resumes. It keeps the defaults that it started with, whichever release chose them."""
     values = flatten_dict(stored, sep=".")
-    kept = {key: values[key] for key in (*KEYS, "training.batching", "validation.mode", _SUMMARIZES) if key in values}
+    kept = {key: values[key] for key in (*KEYS, "training.batching", "validation.mode", *_OF_THE_TEXT) if key in values}
     config = completed(config, kept | {key: values[key] for key in _TOKENIZED_KEYS if key in values})
     if config.training.lora and config.training.lora.unfrozen is None:
         config = changed(config, {"training.lora.unfrozen": values.get("training.lora.unfrozen")})

@@ -15,7 +15,7 @@ from transformer_jax.errors import InputError
 
 Cache = TypeVar("Cache")
 
-_WITHOUT_SOURCES = {"max_source_tokens": "the search sees no source", "summarizes": "the search sees no source"}
+_WITHOUT_SOURCES = dict.fromkeys(("max_source_tokens", "summarizes", "text_steps"), "the search sees no source")
 
 
 def beam_search(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from transformer_jax.decoding.options import SAMPLING, DecodingOptions
+from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 
 _RANKING = ("length_penalty", "length_offset", "score_forced", "renormalize")
@@ -21,8 +21,6 @@ def chosen_options(
     plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
     options, asked = defaults.changed(**plain), [name for name, value in plain.items() if value is not None]
     idle = {**idle_options(options), **(also_idle or {})}
-    if options.samples and not set(asked) & set(SAMPLING):
-        idle["beam_size"] = "the model samples by default; top_k=1 gives greedy search"
     for name in filter(idle.__contains__, asked):
         warnings.warn(f"{name} has no effect on the text: {idle[name]}", stacklevel=3)
     return options

@@ -8,6 +8,8 @@ from transformer_jax.errors import InputError
 
 MAX_BEAM_SIZE = 1024
 SAMPLING = ("temperature", "top_k", "top_p")
+TEXT_STEPS = ("split_sentences", "protect", "recase", "check_numbers", "check_repetition")
+SHORTEST_SUMMARY = 10  # No translator has so high a `min_length`.
 _SWITCHES = ("early_stopping", "renormalize", "force_end", "score_forced", "summarizes")
 
 
@@ -29,15 +31,17 @@ class DecodingOptions:
         temperature: Setting this, `top_k` or `top_p` draws samples instead of searching.
         top_k: Draw from this many of the likeliest tokens.
         top_p: Draw from the fewest tokens that together have this probability.
-        seed: With the source's tokens, it decides the draws.
+        seed: With the source and its line's number, it decides the draws.
         mbr: Make this many candidates, and rank them by their mean chrF against the others; 0 turns it off.
-        max_source_tokens: A longer source is cut, with a warning.
+        max_source_tokens: A longer sentence is translated in parts. A whole-text model refuses it.
         early_stopping: Stop once `beam_size` hypotheses have finished. If false, go on while a live one, at its
             present length, outranks the worst of those. `exact_stopping` overrides it.
         renormalize: Share the probability of forbidden tokens among the others.
         force_end: At the cap, the last token is the end token.
         score_forced: Forced tokens, such as a prefix, count in the score that ranks hypotheses.
-        summarizes: Outputs are meant to have fewer sentences than their sources, so that gets no warning.
+        summarizes: The outputs are summaries, so no text step applies unless `text_steps` names it.
+        text_steps: The steps of the text pipeline that suit the model: "split_sentences", "protect", "recase",
+            "check_numbers" and "check_repetition". Training and importing choose them.
     """
 
     beam_size: int = 4
@@ -60,6 +64,7 @@ class DecodingOptions:
     force_end: bool = False
     score_forced: bool = True
     summarizes: bool = False
+    text_steps: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, least, most) in _RANGES.items():
@@ -70,6 +75,12 @@ class DecodingOptions:
         for name in _SWITCHES:
             if getattr(self, name) not in (True, False):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
+        if self.text_steps is not None:
+            if not isinstance(self.text_steps, list | tuple) or any(own not in TEXT_STEPS for own in self.text_steps):
+                raise InputError(
+                    f"text_steps must be a list of some of {', '.join(TEXT_STEPS)}, not {self.text_steps!r}"
+                )
+            object.__setattr__(self, "text_steps", tuple(self.text_steps))
         if self.max_length is not None and self.min_length > self.max_length:
             raise InputError(f"min_length ({self.min_length}) is more than max_length ({self.max_length})")
         if self.n_best > self.width:
@@ -104,6 +115,10 @@ class DecodingOptions:
         implied: dict[str, Any] = {}
         if isinstance(changes.get("n_best"), int):
             implied["beam_size"] = max(self.beam_size, changes["n_best"])
+        if changes.get("summarizes"):
+            implied["text_steps"] = ()
+        if "beam_size" in changes and not changes.keys() & {*SAMPLING}:
+            implied |= dict.fromkeys(SAMPLING)
         # transformers' early_stopping="never" is stored as exact stopping, and their beam of one is still greedy.
         is_greedy = changes.get("beam_size") == 1 and not self.early_stopping
         if is_greedy or changes.keys() & {*SAMPLING, "early_stopping"}:

@@ -49,6 +49,7 @@ class Program:
             mbr=0,
             max_source_tokens=2,
             summarizes=False,
+            text_steps=None,
         )
         steps = _STEPS_PER_CHECK.get(jax.default_backend(), 1)
         return cls(models, static, eos_id, mesh, jax.default_matmul_precision.value, steps)

@@ -39,7 +39,7 @@ def attention_maps(bundle: Bundle, sentence: str, target: str | None = None, **l
     labels = [] if target is None else tokenizer.encode_target(target)
     if max(len(src), len(labels)) > limit:
         raise InputError(f"a picture takes at most {limit} tokens a side, not {max(len(src), len(labels))}")
-    if len(labels := labels or translator.search([sentence], **languages)[0].ids) > limit:
+    if len(labels := labels or translator.search([sentence], raw=True, **languages)[0].ids) > limit:
         raise InputError(
             f"a picture takes at most {limit} tokens a side, and the translation has {len(labels)}; "
             "give a shorter sentence, or a --target"

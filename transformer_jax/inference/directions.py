@@ -2,13 +2,16 @@
 
 import collections
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from transformer_jax.data.tokenizers.arguments import each
 from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.language_codes import fitting
 from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.errors import InputError
 
+Found = TypeVar("Found")
 Language = str | Iterable[str | None] | None  # One for all sentences, or one for each.
 
 
@@ -19,18 +22,61 @@ def tokenizers_for(
     target_lang: Language = None,
     first_line: int = 1,
 ) -> list[BaseTokenizer]:
-    with_languages, as_written = functools.cache(tokenizer.with_languages), tokenizer.speaking(Languages())
+    """For the bare model, which may be tried in a direction that it never learnt."""
+    return _for_sentences(sentences, tokenizer, tokenizer.with_languages, source_lang, target_lang, first_line)
+
+
+def reliable_tokenizers_for(
+    sentences: Sequence[str],
+    tokenizer: BaseTokenizer,
+    source_lang: Language,
+    target_lang: Language,
+    first_line: int,
+    translates: bool,
+) -> list[BaseTokenizer | None]:
+    """If the model `translates`, a sentence that is in its target language already gets None."""
+    languages = tokenizer.languages
+
+    def choose(source: str | None, target: str | None) -> BaseTokenizer | None:
+        codes = source or languages.default("source"), target or languages.default("target")
+        if translates and (source or target) and codes[0] and codes[1] and _are_the_same(codes[0], codes[1], languages):
+            return None
+        is_prefixed = languages.prefixes and not languages.targets
+        if not is_prefixed and (reason := languages.chosen(source, target).why_unreliable(target)):
+            raise InputError(f"{reason} (raw=True, or --raw, asks the model anyway)")
+        return tokenizer.with_languages(source, target)
+
+    return _for_sentences(sentences, tokenizer, choose, source_lang, target_lang, first_line)
+
+
+def _are_the_same(source: str, target: str, languages: Languages) -> bool:
+    """Not if they are two scripts or regions of a language, or the model has learnt to rewrite it."""
+    own = [fitting(code, languages.known(side)) for code, side in ((source, "source"), (target, "target"))]  # type: ignore[arg-type]
+    if all(own):
+        return own[0] == own[1] and (own[0][0], own[1][0]) not in languages.directions
+    return bool(fitting(source, [target]))
+
+
+def _for_sentences(
+    sentences: Sequence[str],
+    tokenizer: BaseTokenizer,
+    choose: Callable[[str | None, str | None], Found],
+    source_lang: Language,
+    target_lang: Language,
+    first_line: int,
+) -> list[Found | BaseTokenizer]:
+    choose, as_written = functools.cache(choose), tokenizer.speaking(Languages())
     may_be_written = tokenizer.languages.target_tag == "text"
     needs_no_text = target_lang is not None or not may_be_written
     if needs_no_text and isinstance(source_lang, str | None) and isinstance(target_lang, str | None):
-        with_languages(source_lang, target_lang)  # It is refused even if there is no sentence yet.
+        choose(source_lang, target_lang)  # It is refused even if there is no sentence yet.
 
-    def for_one(sentence: str, source: str | None, target: str | None) -> BaseTokenizer:
+    def for_one(sentence: str, source: str | None, target: str | None) -> Found | BaseTokenizer:
         tag = tokenizer.written_tag(sentence)
         if tag and target is not None:
             raise InputError(f"the source starts with {tag}, and target_lang would add a second tag; give only one")
         is_blank = may_be_written and target is None and not sentence.strip()
-        return as_written if tag or is_blank else with_languages(source, target)
+        return as_written if tag or is_blank else choose(source, target)
 
     found = []
     codes = (_for_each(source_lang, "source_lang", sentences), _for_each(target_lang, "target_lang", sentences))

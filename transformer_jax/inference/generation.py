@@ -20,14 +20,17 @@ from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.inference.probes import require_cached_decoding
 from transformer_jax.inference.requests import banned_ids
-from transformer_jax.inference.text_checks import check_input, check_output, check_special_tokens_to_keep
+from transformer_jax.inference.text_checks import check_input, check_special_tokens_to_keep
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.runtime.axis_types import no_context_mesh, on_auto_mesh
 
 MAX_LENGTH = 50
 _BATCH_SIZE = 32
-_FOR_TRANSLATION = {"max_source_tokens": "a prompt is never cut", "summarizes": "there is no source"}
+_FOR_TRANSLATION = {
+    "max_source_tokens": "a prompt is never cut",
+    **dict.fromkeys(("summarizes", "text_steps"), "there is no source"),
+}
 
 
 @no_context_mesh()
@@ -37,20 +40,21 @@ def generate(
     tokenizer: BaseTokenizer,
     prompts: Iterable[str],
     *,
-    max_length: int = MAX_LENGTH,
+    max_length: int | None = None,
     batch_size: int | None = None,
     keep_special_tokens: bool = False,
     **options: Any,
 ) -> list[str]:
     """What a language model writes after each prompt: at most `max_length` new tokens, with their leading space.
 
-    `options` are fields of `DecodingOptions`, and default to the model's own. Repetition controls see the new
-    tokens only. A sample depends on `seed` and on its prompt's place in the list, and not on `batch_size` (32).
+    `options` are fields of `DecodingOptions`, and default to the model's own, as `max_length` does (or to 50).
+    Repetition controls see the new tokens only.
+    A sample depends on `seed` and on its prompt's place in the list, and not on `batch_size` (32).
     `keep_special_tokens` leaves those other than the start, end and padding tokens in the text.
     """
     settings = chosen_options(defaults_of(tokenizer), {**options, "max_length": max_length}, _FOR_TRANSLATION)
     if (options.get("n_best") or 1) > 1:
-        warnings.warn("generate returns only the best of n_best; for several samples, repeat the prompt", stacklevel=2)
+        raise InputError("generate gives one text for each prompt; for several samples, repeat the prompt")
     return Generator(model, variables, tokenizer, settings, batch_size, keep_special_tokens)(prompts)
 
 
@@ -85,7 +89,7 @@ class Generator:
             raise InputError("mbr compares texts, so it needs a Translator")
         variables = on_auto_mesh(variables)
         require_cached_decoding(model, variables)
-        self._model, banned = model, banned_ids(tokenizer, config.tgt_vocab_size)
+        self._model, banned = model, banned_ids(tokenizer, config.tgt_vocab_size, self._keep_special_tokens)
         self._tokenizer, self._options, self._max_length = tokenizer, options, options.max_length or MAX_LENGTH
         weights = DecodingWeights(model, variables)
         self._engine = Engine(weights, options, tokenizer.eos_id, banned, batch_size or _BATCH_SIZE)
@@ -107,8 +111,6 @@ class Generator:
                 if not np.isfinite(found.scores[0]):
                     raise InputError(f"line {first_line + request.index} has no continuation: the model gives NaN")
                 new[request.index] = found.tokens[0, : found.lengths[0]].tolist()
-        if not self._keep_special_tokens:
-            check_output(new, self._tokenizer, lines)
         return list(map(self._text, prompts, rows, new))
 
     def _requests(self, rows: list[list[int]], first_line: int) -> list[Request]:

@@ -56,8 +56,7 @@ class Glossary:
                 raise InputError(f"the glossary's entry {source!r}: {target!r} has an empty side")
             cases = self._targets.setdefault(without_case(words), {})
             if cases.get(words, target) != target:
-                message = f"the glossary has both {cases[words]!r} and {target!r} for {source!r}; the last counts"
-                warnings.warn(message, stacklevel=3)
+                raise InputError(f"the glossary has both {cases[words]!r} and {target!r} for {source!r}; keep one")
             cases[words] = target
         self._longest = max(map(len, self._targets), default=0)
         if self._targets:
@@ -70,7 +69,11 @@ class Glossary:
             warnings.warn(message, stacklevel=3)
 
     def terms_for(self, sentence: str, line: int) -> list[Term]:
-        return [self._term(target, line) for target in dict.fromkeys(self._targets_for(sentence))]
+        return [self._term(target, line) for target in dict.fromkeys(target for _, target in self._matches(sentence))]
+
+    def source_words_in(self, text: str) -> set[str]:
+        """The words of the terms that it has, without their case."""
+        return {word for words, _ in self._matches(text) for word in words}
 
     def constraints(self, terms: Sequence[Term], draft: list[int]) -> list[list[Pieces]]:
         """Ways to spell all the terms. In some, those that the draft has keep the pieces that they have there."""
@@ -82,7 +85,7 @@ class Glossary:
         ]
         return [way for number, way in enumerate(ways) if way not in ways[:number]]
 
-    def _targets_for(self, sentence: str) -> Iterator[str]:
+    def _matches(self, sentence: str) -> Iterator[tuple[Words, str]]:
         words, start = words_of(sentence) if self._targets else (), 0
         folded = without_case(words)
         while start < len(words):
@@ -91,7 +94,7 @@ class Glossary:
             if end:
                 cases = self._targets[folded[start:end]]
                 # Running text adds capitals, in a title or a first word, and seldom takes them away.
-                yield cases.get(words[start:end]) or cases[min(cases, key=_capitals)]
+                yield folded[start:end], cases.get(words[start:end]) or cases[min(cases, key=_capitals)]
             start = end or start + 1
 
     def _term(self, target: str, line: int) -> Term:

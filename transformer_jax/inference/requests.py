@@ -14,9 +14,19 @@ from transformer_jax.decoding.request import Request
 from transformer_jax.decoding.state import Sampling
 from transformer_jax.errors import InputError
 from transformer_jax.inference.directions import encode_each
-from transformer_jax.inference.text_checks import check_input
 
 _SPARE_TOKENS = 50
+
+
+class TooLong(InputError):
+    """A source has more tokens than the model takes."""
+
+    @classmethod
+    def of(cls, line: int, size: int, limit: int) -> "TooLong":
+        return cls(
+            f"line {line}: the source has {size:,} tokens, and the limit is {limit:,} (max_source_tokens, or the "
+            "model's max_len); shorten it, or set truncate (--truncate) to leave out the rest"
+        )
 
 
 def make_requests(
@@ -27,17 +37,18 @@ def make_requests(
     prefixes: list[list[int]] | None,
     lines: Sequence[int],
 ) -> list[Request]:
-    """One request for each sentence that is not blank."""
+    """One request for each sentence that is not blank. A source that is too long is cut."""
     if options.min_length > max_len:
         raise InputError(f"min_length ({options.min_length}) is more than the model's max_len ({max_len})")
-    sources = encode_sources(sentences, tokenizers, options.source_limit(max_len), lines)
+    sources, limit = encode_each(sentences, tokenizers), options.source_limit(max_len)
     requests, unused, sampling = [], [], Sampling.of(options)
     for index, (sentence, source, tokenizer) in enumerate(zip(sentences, sources, tokenizers, strict=True)):
         own = prefixes[index] if prefixes else []
         if not (sentence.strip() and source):
             unused += [lines[index]] * bool(own)
             continue
-        digest = hashlib.sha256(repr((options.seed, source)).encode()).digest()
+        source = tokenizer.cut(source, limit)
+        digest = hashlib.sha256(repr((options.seed, lines[index], source)).encode()).digest()
         first, second = np.frombuffer(digest, "<u4")[:2]
         prefix, key = [*tokenizer.forced_ids, *own], (int(first), int(second))
         request = Request(index, source, tokenizer.start_id, 0, prefix, key, (), options.candidates, sampling)
@@ -64,19 +75,11 @@ def with_terms(
     return requests
 
 
-def encode_sources(
-    sentences: list[str], tokenizers: list[BaseTokenizer], limit: int, lines: Sequence[int]
-) -> list[list[int]]:
-    """Each sentence's ids. One past `limit` is cut, keeping its end token, with a warning."""
-    if tokenizers:
-        check_input(sentences, tokenizers[0], "source", lines)
-    sources = encode_each(sentences, tokenizers)
-    if too_long := [line for line, source in zip(lines, sources, strict=True) if len(source) > limit]:
-        warnings.warn(f"{name_lines(too_long)}: the source is cut to {limit} tokens", stacklevel=3)
-    return [tokenizer.cut(source, limit) for source, tokenizer in zip(sources, tokenizers, strict=True)]
-
-
-def banned_ids(tokenizer: BaseTokenizer, rows: int) -> np.ndarray:
-    """True for each row of the output layer that a search must not choose."""
+def banned_ids(tokenizer: BaseTokenizer, rows: int, allow_unknown: bool = True) -> np.ndarray:
+    """True for each row of the output layer that a search must not choose. The unknown token decodes to nothing."""
     ids = np.arange(rows)
-    return (ids >= tokenizer.vocab_size) | np.isin(ids, tokenizer.unused_ids)
+    banned = (ids >= tokenizer.vocab_size) | np.isin(ids, tokenizer.unused_ids)
+    # GPT-2's unknown token is its end token.
+    return (
+        banned if allow_unknown or tokenizer.unknown_id == tokenizer.eos_id else banned | (ids == tokenizer.unknown_id)
+    )

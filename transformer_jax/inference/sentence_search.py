@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.decoding.engine import Engine
@@ -21,7 +21,7 @@ from transformer_jax.inference.translation import Translation
 
 @dataclasses.dataclass(frozen=True)
 class SentenceSearch:
-    engine: Engine
+    engine_for: Callable[[DecodingOptions], Engine]
     tokenizer: BaseTokenizer
     options: DecodingOptions
     max_len: int
@@ -55,7 +55,7 @@ class SentenceSearch:
 
     def _run(self, requests: list[Request], lines: Sequence[int]) -> list[tuple[Request, list[Translation]]]:
         options, done = self.options, []
-        with contextlib.closing(self.engine.run(requests, self.cancel)) as results:
+        with contextlib.closing(self.engine_for(options).run(requests, self.cancel)) as results:
             for request, hypotheses in results:
                 if not (found := self._translations(hypotheses)):
                     raise InputError(f"line {lines[request.index]} has no translation: the model gives NaN")
@@ -66,9 +66,9 @@ class SentenceSearch:
         translations, best = [], (array[: self.options.candidates].tolist() for array in hypotheses)
         for tokens, scores, length, score, hit_cap in zip(*best, strict=True):
             if math.isfinite(score):
-                ids = tokens[:length]
+                ids, flags = tokens[:length], ("length_cap",) * hit_cap
                 text = one_line(self.tokenizer, ids, self.keep_special_tokens)
-                translations.append(Translation(text, ids, score, scores[:length], hit_cap))
+                translations.append(Translation(text, ids, score, scores[:length], hit_cap, None, flags))
         return translations
 
 

@@ -1,13 +1,20 @@
-"""What a caller is told of the texts that a tokenizer changes, on their way in or out."""
+"""What a caller is told: of flagged translations, and of texts that the bare model's tokenizer changes."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.learned import normalize
 from transformer_jax.data.tokenizers.spelling import Survey, name_lines, survey
 from transformer_jax.errors import InputError
-from transformer_jax.inference.text.segments import seems_to_drop_sentences
+from transformer_jax.inference.translation import Translation
+
+_FLAGS = {
+    "length_cap": "hit the length cap",
+    "repetition": "repeat a phrase",
+    "numbers": "lack a number of their source",
+    "untranslated": "have text that the model could not translate, which is copied",
+}
 
 
 def check_input(texts: Sequence[str], tokenizer: BaseTokenizer, role: str, lines: Sequence[int] = (1,)) -> None:
@@ -18,6 +25,8 @@ def check_input(texts: Sequence[str], tokenizer: BaseTokenizer, role: str, lines
             f"{found.absent.lines(lines)}: the {role} has {found.absent}, past the model's vocabulary of "
             f"{tokenizer.vocab_size}; take it out of the text"
         )
+    if found.lost and role == "prompt":
+        raise InputError(f"{found.lost.lines(lines)}: the tokenizer cannot spell {found.lost}; write it another way")
     if found.lost:
         warnings.warn(
             f"{found.lost.lines(lines)}: the tokenizer cannot spell {found.lost} in the {role}, so the model "
@@ -67,20 +76,12 @@ def check_output(rows: Sequence[Sequence[int]], tokenizer: BaseTokenizer, lines:
         )
 
 
-def check_for_dropped_sentences(pairs: Iterable[tuple[int, str, str]], tokenizer: BaseTokenizer) -> None:
-    """Each pair has its line, its source and its translation. T5 is told in words to summarise."""
-    language = tokenizer.languages.default("source")
-    if lines := [
-        line
-        for line, source, output in pairs
-        if not (tokenizer.source_prefix or source).lower().startswith("summar")
-        and seems_to_drop_sentences(source, output, language)
-    ]:
-        warnings.warn(
-            f"{name_lines(lines)}: the translation seems to leave out most of the sentences; set split_sentences "
-            "(--split-sentences), or summarizes if that is meant",
-            stacklevel=3,
-        )
+def report_flags(results: Sequence[Sequence[Translation]], lines: Sequence[int]) -> None:
+    for flag, problem in _FLAGS.items():
+        if flagged := [line for line, found in zip(lines, results, strict=True) if flag in found[0].flags]:
+            warnings.warn(
+                f"{len(flagged)} of {len(results)} translations {problem} ({name_lines(flagged)})", stacklevel=3
+            )
 
 
 def check_special_tokens_to_keep(tokenizer: BaseTokenizer) -> None:

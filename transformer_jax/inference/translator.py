@@ -1,11 +1,13 @@
-"""From sentences to their translations."""
+"""From texts to their translations."""
 
 import copy
+import dataclasses
+import functools
 import itertools
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from jax.sharding import Mesh
@@ -23,21 +25,24 @@ from transformer_jax.decoding.request import Request
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
-from transformer_jax.inference.directions import Language, encode_each, tokenizers_for
+from transformer_jax.inference.directions import Language, encode_each, reliable_tokenizers_for, tokenizers_for
 from transformer_jax.inference.forced_scoring import token_scores
 from transformer_jax.inference.glossary import Glossary
 from transformer_jax.inference.loading import load_bundle
 from transformer_jax.inference.probes import require_cached_decoding, takes_ids
-from transformer_jax.inference.requests import banned_ids, encode_sources, with_terms
+from transformer_jax.inference.requests import TooLong, banned_ids, with_terms
 from transformer_jax.inference.sentence_search import SentenceSearch, one_line
 from transformer_jax.inference.text.alignment import Aligner
-from transformer_jax.inference.text.pipeline import DocumentSearch, Format
+from transformer_jax.inference.text.formats import Format
+from transformer_jax.inference.text.pipeline import Pipeline
+from transformer_jax.inference.text.placeholders import Spelling
+from transformer_jax.inference.text.steps import has_one_language, steps_of
 from transformer_jax.inference.text_checks import (
-    check_for_dropped_sentences,
     check_input,
     check_output,
     check_special_tokens_to_keep,
     encode_prefixes,
+    report_flags,
 )
 from transformer_jax.inference.translation import Translation
 from transformer_jax.model.transformer import Transformer
@@ -80,7 +85,8 @@ class Translator:
         variables = on_auto_mesh(variables)
         require_cached_decoding(model, variables)
         self._weights = DecodingWeights(model, variables)
-        self._banned = banned_ids(tokenizer, model.config.tgt_vocab_size)
+        self._banned = {allow: banned_ids(tokenizer, model.config.tgt_vocab_size, allow) for allow in (False, True)}
+        self._spellings: dict[bool, Spelling] = {}
 
     @classmethod
     @no_context_mesh()
@@ -142,29 +148,33 @@ class Translator:
         batch_size: int | None = None,
         first_line: int = 1,
         keep_special_tokens: bool = False,
-        split_sentences: bool = False,
-        protect: bool = False,
+        raw: bool = False,
+        truncate: bool = False,
+        split_sentences: bool | None = None,
+        protect: bool | None = None,
         format: Format = "text",
         alignments: bool = False,
         cancel: threading.Event | None = None,
         **options: Any,
     ) -> list[list[Translation]]:
-        """Up to `n_best` translations of each sentence, best first.
+        """Up to `n_best` translations of each text, best first, through the model's `text_steps`.
 
         Args:
-            sentences: The sources. Their order and number never change a translation.
+            sentences: The texts. Their order and number change no translation, unless it is sampled.
             n_best: How many to return for each.
             source_lang, target_lang: A code such as `de`, or one for each sentence. A side that has one language, or a
                 default, needs none.
-            prefixes: For each sentence, the text that its translation must start with.
+            prefixes: For each sentence, the text that its translation must start with. It implies `raw`.
             glossary: Where a source has a key, as whole words in any letter case, the output has its value.
                 Of keys that differ only in case, the one that is written as in the source counts.
             batch_size: The most sentences in progress at once on each device. Unset, it follows the free memory.
             first_line: The number that warnings give the first sentence.
             keep_special_tokens: Leave tokens such as `<extra_id_0>` and `<unk>` in the text.
-            split_sentences: Translate each text sentence by sentence, and keep its spacing and line breaks.
-            protect: Bring placeholders, URLs and addresses through as they are, exactly once each.
-            format: With "html", only text is translated, and inline tags land on the matching words.
+            raw: Hand each text to the model as it is, and return what the model writes. What is too long is cut.
+            truncate: Let a model that takes whole texts cut one that is too long. Otherwise that is refused.
+            split_sentences: Translate sentence by sentence, and keep the spacing. Unset, as `text_steps` says.
+            protect: Bring placeholders, addresses and markup through as they are. Unset, as `text_steps` says.
+            format: "text", "html", "markdown" or "subtitles" (SRT and WebVTT). Only what a reader sees is translated.
             alignments: Fill in each translation's `alignment`.
             cancel: Once another thread sets it, the work is given up, and `concurrent.futures.CancelledError` raised.
             **options: Fields of `DecodingOptions`, such as `beam_size`.
@@ -176,30 +186,38 @@ class Translator:
             warnings.warn(f"max_source_tokens has no effect above the model's max_len, {self.max_len}", stacklevel=2)
         if keep:
             check_special_tokens_to_keep(self.tokenizer)
-        tokenizers = tokenizers_for(sentences, self.tokenizer, source_lang, target_lang, first_line)
-        lines, starts = range(first_line, first_line + len(sentences)), None
-        if prefixes is not None:
-            prefixes = as_texts(prefixes, "prefixes")
-            if len(prefixes) != len(sentences):
-                raise InputError(f"there are {len(sentences)} sentences but {len(prefixes)} prefixes")
-            starts = encode_prefixes(prefixes, self.tokenizer, lines, keep)
         if not isinstance(cancel, threading.Event | None):
             raise InputError(f"cancel must be a threading.Event, not {cancel!r:.40}")
-        terms = Glossary(() if glossary is None else glossary, self.tokenizer, settings, keep)
-        engine = self._engine(settings, batch_size)
-        search = SentenceSearch(engine, self.tokenizer, settings, self.max_len, terms, keep, cancel)
-        documents = DocumentSearch(
-            search, self._aligner(settings, cancel), split_sentences, protect, format, alignments
-        )
-        results, pairs = documents(sentences, tokenizers, lines, starts)
+        if not isinstance(format, str) or format not in get_args(Format):
+            raise InputError(f"format must be one of {', '.join(get_args(Format))}, not {format!r:.40}")
+        if (alignments := as_switch(alignments, "alignments")) and format != "text":
+            raise InputError(f"alignments count the characters of plain text, so they cannot be combined with {format}")
+        given = {"split_sentences": split_sentences, "protect": protect}
+        switches = {name: as_switch(value, name) for name, value in given.items() if value is not None}
+        raw, truncate = as_switch(raw, "raw") or prefixes is not None, as_switch(truncate, "truncate")
+        if raw and (any(switches.values()) or format != "text" or options.get("text_steps")):
+            name = "raw" if prefixes is None else "prefixes"
+            raise InputError(f"{name} cannot be combined with split_sentences, protect, text_steps or a format")
 
-        if not (split_sentences or settings.summarizes):
-            check_for_dropped_sentences(pairs, self.tokenizer)
-        if not keep:
-            check_output([found[0].ids for found in results], self.tokenizer, lines)
-        if capped := [first_line + index for index, found in enumerate(results) if found[0].hit_cap]:
-            message = f"{len(capped)} of {len(results)} translations hit the length cap ({name_lines(capped)})"
-            warnings.warn(message, stacklevel=2)
+        terms = Glossary(() if glossary is None else glossary, self.tokenizer, settings, keep)
+        engine_for = functools.partial(self._engine, batch_size=batch_size, allow_unknown=raw or keep)
+        engine_for(settings)  # A wrong batch size is refused even if there is no sentence yet.
+        search = SentenceSearch(engine_for, self.tokenizer, settings, self.max_len, terms, keep, cancel)
+        aligner, lines = self._aligner(settings, cancel), range(first_line, first_line + len(sentences))
+        if raw:
+            tokenizers = tokenizers_for(sentences, self.tokenizer, source_lang, target_lang, first_line)
+            results = _search_raw(search, sentences, tokenizers, lines, prefixes)
+            results = aligner.aligned(sentences, tokenizers, results) if alignments else results
+        else:
+            translates = bool(steps_of(settings, self.tokenizer) or self.tokenizer.prefixed_directions)
+            translates = translates and not has_one_language(self.tokenizer)
+            chosen = reliable_tokenizers_for(
+                sentences, self.tokenizer, source_lang, target_lang, first_line, translates
+            )
+            has_own_cap = options.get("max_length") is not None
+            pipeline = Pipeline(search, aligner, self._spelling, switches, format, truncate, alignments, has_own_cap)
+            results = pipeline(sentences, chosen, lines)
+        report_flags(results, lines)
         return results
 
     @no_context_mesh()
@@ -211,15 +229,24 @@ class Translator:
         source_lang: Language = None,
         target_lang: Language = None,
         first_line: int = 1,
+        truncate: bool = False,
     ) -> list[Translation]:
-        """How likely the model finds each given target, as text or as ids. `score` is its log-probability."""
+        """How likely the model finds each given target, as text or as ids. `score` is its log-probability.
+
+        A source that is too long is refused, or with `truncate` cut.
+        """
         sources, given = as_texts(sources, "sources"), texts_or_ids(targets, "targets")
         if len(sources) != len(given):
             raise InputError(f"there are {len(sources)} sources but {len(given)} targets")
         first_line = as_whole_number(first_line, "first_line")
         tokenizers = tokenizers_for(sources, self.tokenizer, source_lang, target_lang, first_line)
         lines = range(first_line, first_line + len(sources))
-        source_ids = encode_sources(sources, tokenizers, self.options.source_limit(self.max_len), lines)
+        check_input(sources, self.tokenizer, "source", lines)
+        source_ids, limit = encode_each(sources, tokenizers), self.options.source_limit(self.max_len)
+        for line, ids in zip(lines, [] if as_switch(truncate, "truncate") else source_ids, strict=False):
+            if len(ids) > limit:
+                raise TooLong.of(line, len(ids), limit)
+        source_ids = [tokenizer.cut(ids, limit) for tokenizer, ids in zip(tokenizers, source_ids, strict=True)]
         written = [target if isinstance(target, str) else "" for target in given]
         check_input(written, self.tokenizer, "target", lines)
         encoded = encode_each(written, tokenizers, target=True)
@@ -246,6 +273,11 @@ class Translator:
             rows = [[0] * min(size, self.max_len) for size in up_to(max(len(largest.source), largest.max_length))]
             aligner.token_links(rows, [0] * len(rows), rows)
 
+    @property
+    def text_steps(self) -> tuple[str, ...]:
+        """The steps of the text pipeline that it takes by default."""
+        return steps_of(self.options, self.tokenizer)
+
     def identity(self) -> tuple:
         # All that decides the translations, beside a call's arguments.
         models = [(type(model).__name__, model.config, np.dtype(model.dtype).name) for model in self._models]
@@ -263,14 +295,46 @@ class Translator:
     def _models(self) -> tuple[Transformer, ...]:
         return self._weights.models
 
-    def _engine(self, options: DecodingOptions, batch_size: int | None) -> Engine:
+    def _engine(self, options: DecodingOptions, batch_size: int | None, allow_unknown: bool = False) -> Engine:
         if batch_size is not None:
             batch_size = as_whole_number(batch_size, "batch_size", least=1)
-        eos_id = self.tokenizer.eos_id
-        return Engine(self._weights, options, eos_id, self._banned, batch_size, self._steady, self._is_warm)
+        eos_id, banned = self.tokenizer.eos_id, self._banned[allow_unknown]
+        return Engine(self._weights, options, eos_id, banned, batch_size, self._steady, self._is_warm)
+
+    def _spelling(self, strict: bool) -> Spelling:
+        if strict not in self._spellings:
+            self._spellings[strict] = Spelling(self.tokenizer, strict)
+        return self._spellings[strict]
 
     def _aligner(self, options: DecodingOptions, cancel: threading.Event | None = None) -> Aligner:
         return Aligner(self._weights, self.max_len, options.source_limit(self.max_len), cancel)
+
+
+def _search_raw(
+    search: SentenceSearch,
+    sentences: list[str],
+    tokenizers: list[BaseTokenizer],
+    lines: range,
+    prefixes: Sequence[str] | None,
+) -> list[list[Translation]]:
+    """Warnings name what the bare model loses."""
+    starts, limit = None, search.options.source_limit(search.max_len)
+    if prefixes is not None:
+        prefixes = as_texts(prefixes, "prefixes")
+        if len(prefixes) != len(sentences):
+            raise InputError(f"there are {len(sentences)} sentences but {len(prefixes)} prefixes")
+        starts = encode_prefixes(prefixes, search.tokenizer, lines, search.keep_special_tokens)
+    check_input(sentences, search.tokenizer, "source", lines)
+    is_cut = [len(ids) > limit for ids in encode_each(sentences, tokenizers)]
+    if any(is_cut):
+        named = name_lines(list(itertools.compress(lines, is_cut)))
+        warnings.warn(f"{named}: the source is cut to {limit} tokens", stacklevel=3)
+    results = search(sentences, tokenizers, lines, starts)
+    if not search.keep_special_tokens:
+        check_output([found[0].ids for found in results], search.tokenizer, lines)
+    for index in itertools.compress(range(len(results)), is_cut):
+        results[index] = [dataclasses.replace(own, flags=(*own.flags, "truncated")) for own in results[index]]
+    return results
 
 
 class SteadyTranslator(Translator):

@@ -45,6 +45,18 @@ def with_their_languages(tokenizer: BaseTokenizer, conventions: Sequence[Convent
     return tokenizer.speaking(Languages(sources=sources, targets=targets))
 
 
+def with_their_prefixes(tokenizer: BaseTokenizer, tasks: Any) -> BaseTokenizer:
+    """`tasks` are the `task_specific_params` of `config.json`, in which T5 lists the prefix of each direction."""
+    prefixes = tuple(
+        (match[1], match[2], task["prefix"].strip())
+        for name, task in (tasks.items() if isinstance(tasks, dict) else ())
+        if (match := re.fullmatch("translation_([a-z]+)_to_([a-z]+)", name))
+        and isinstance(task, dict)
+        and task.get("prefix")
+    )
+    return tokenizer.speaking(dataclasses.replace(tokenizer.languages, prefixes=prefixes))
+
+
 def their_settings(tokenizer: BaseTokenizer, conventions: Sequence[Convention], is_json: bool) -> dict:
     """The part of `tokenizer_config.json` that is about languages."""
     languages = tokenizer.languages

@@ -84,7 +84,7 @@ def how_to_choose_languages(languages: Languages, library: str) -> str | None:
 
 def _warn_of_lost(library: str, options: DecodingOptions, tokenizer: BaseTokenizer, carried: Collection[str]) -> None:
     """An option that an export does not name is lost, unless it has no effect."""
-    spared = {"summarizes", *carried, *idle_options(options)}
+    spared = {"summarizes", "text_steps", *carried, *idle_options(options)}
     if options.renormalize or not (tokenizer.forced_ids or options.force_end):
         spared.add("score_forced")
     changed = {name: value for name, value in vars(options).items() if value != getattr(_THEIR_WAY, name)}

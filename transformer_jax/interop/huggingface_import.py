@@ -1,5 +1,6 @@
 """Reading a Hugging Face model, by name or from a folder."""
 
+import dataclasses
 import json
 import warnings
 from pathlib import Path
@@ -12,10 +13,11 @@ from transformer_jax.checkpoints.description import Bundle, check_tokenizer
 from transformer_jax.checkpoints.mapped_arrays import Place, load_all, on_the_host
 from transformer_jax.checkpoints.shapes import check_depth, weight_shapes
 from transformer_jax.checkpoints.tensor_files import read_json
+from transformer_jax.decoding.options import SHORTEST_SUMMARY, TEXT_STEPS
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, local_or_remote
 from transformer_jax.interop import generation_import, tokenizer_import, weight_files
-from transformer_jax.interop.conventions import with_their_languages
+from transformer_jax.interop.conventions import with_their_languages, with_their_prefixes
 from transformer_jax.interop.families import FAMILIES
 from transformer_jax.interop.families.family import Family, Saved
 from transformer_jax.interop.hub import Repository
@@ -45,6 +47,7 @@ def import_model(name: str, inference_only: bool = False, place: Place = on_the_
         files = tokenizer_import.TokenizerFolder(folder, given, ids)
         tokenizer = _read_tokenizer(family, files)
         tokenizer = tokenizer and with_their_languages(tokenizer, family.conventions, files.settings)
+        tokenizer = tokenizer and with_their_prefixes(tokenizer, given.get("task_specific_params"))
         model, tensors = family.read(Saved(settings, tensors, tokenizer))
         tokenizer = tokenizer and tokenizer.within(min(model.config.src_vocab_size, model.config.tgt_vocab_size))
         check_tokenizer(model, tokenizer)
@@ -52,6 +55,8 @@ def import_model(name: str, inference_only: bool = False, place: Place = on_the_
             tokenizer = tokenizer.with_source_prefix(given.pop("prefix"))  # As their pipelines do.
         forces_a_tag = bool(tokenizer and tokenizer.languages.target_tag == "forced")
         decoding = generation_import.decoding(generation, ids, model.config.max_len, forces_a_tag)
+        if tokenizer and _translates(settings["model_type"], tokenizer, decoding.min_length):
+            decoding = dataclasses.replace(decoding, text_steps=TEXT_STEPS)
     except KeyError as error:
         raise InputError(f"{name}: config.json has no {error}") from error
     except (InputError, TypeError) as error:
@@ -70,6 +75,13 @@ def import_model(name: str, inference_only: bool = False, place: Place = on_the_
     if not inference_only:
         _warn(f"{name}: training differs from that in transformers", family.unlike_in_training(given), given)
     return Bundle(model, {"params": unflatten_dict(load_all(weights, place), sep="/")}, tokenizer, decoding)
+
+
+def _translates(model_type: str, tokenizer: Any, min_length: int) -> bool:
+    """Multilingual models are also fine-tuned to summarise, and those demand long outputs."""
+    languages = tokenizer.languages
+    is_one_language = len(languages.targets) == 1 and languages.sources == languages.targets
+    return (model_type == "marian" or bool(languages.tag)) and not is_one_language and min_length < SHORTEST_SUMMARY
 
 
 def _read_tokenizer(family: Family, files: tokenizer_import.TokenizerFolder) -> Any:

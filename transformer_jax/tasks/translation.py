@@ -9,16 +9,20 @@ from transformer_jax.config import defaults
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.batching.encoded import EncodedCorpus, Trainable
 from transformer_jax.data.readers.corpus import Pair
+from transformer_jax.data.selection import even_sample
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.inference.evaluation import choose_bleu_tokenizer, evaluate
+from transformer_jax.inference.text.steps import steps_for_pairs
 from transformer_jax.inference.translator import SteadyTranslator
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.progress import log
 from transformer_jax.registry import register
 from transformer_jax.tasks.task import Report, with_means
 from transformer_jax.tasks.text import TASK_KEYS, TextTask
 
 _SAMPLES = 3
+_PAIRS_FOR_TEXT_STEPS = 2000
 
 
 @register("task", "translation")
@@ -28,11 +32,21 @@ class TranslationTask(TextTask):
     def __init__(self, config: RunConfig) -> None:
         has_text = config.data.train or config.data.synthetic or config.data.valid
         super().__init__(defaults.completed(config, {"validation.metric": "bleu"}) if has_text else config)
+        self._choose_text_steps()
         self._valid = {name: list(corpus) for name, corpus in self.text_corpora.valid.items()}
         self._tokenize = {
             name: choose_bleu_tokenizer([pair[1] for pair in pairs], config.validation.tokenize)
             for name, pairs in self._valid.items()
         }
+
+    def _choose_text_steps(self) -> None:
+        """Those that the training pairs agree with, unless the config names them or the run has stored its own."""
+        train, decoding = self.text_corpora.train, self.config.decoding.model_dump(exclude_unset=True)  # type: ignore[attr-defined]
+        if train and "text_steps" not in decoding:
+            pairs = even_sample(train, _PAIRS_FOR_TEXT_STEPS)
+            steps = () if decoding.get("summarizes") else steps_for_pairs(pairs, train[0].direction[0])
+            self.config = defaults.completed(self.config, {"decoding.text_steps": steps})
+            log.info("decoding.text_steps: %s", ", ".join(steps) or "none, so the model will take each text whole")
 
     def model(self, config: TransformerConfig) -> Transformer:
         return Transformer(config)
@@ -70,7 +84,11 @@ class TranslationTask(TextTask):
         translator = SteadyTranslator(bundle.model, bundle.variables, bundle.tokenizer, bundle.decoding)
         with warnings.catch_warnings(action="ignore"):  # A young model often hits the cap; it is counted below.
             translations = translator.search(
-                sources, source_lang=source_lang, target_lang=target_lang, batch_size=self.config.validation.batch_size
+                sources,
+                raw=True,
+                source_lang=source_lang,
+                target_lang=target_lang,
+                batch_size=self.config.validation.batch_size,
             )
             outputs = [translation.text for translation in translations]
             scores = evaluate(outputs, references, tokenize=self._tokenize[name])

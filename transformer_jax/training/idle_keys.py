@@ -79,7 +79,7 @@ def _of_model(start: Start) -> Iterator[Rule]:
     of_an_encoder = "model.num_encoder_layers model.encoder_layer model.share_embeddings"
     yield of_an_encoder, decoder_only, "a language model has no encoder"
     yield (
-        "decoding.max_source_tokens decoding.n_best decoding.mbr decoding.summarizes",
+        "decoding.max_source_tokens decoding.n_best decoding.mbr decoding.summarizes decoding.text_steps",
         decoder_only,
         "generate does not take it",
     )

@@ -2,7 +2,6 @@
 
 import abc
 import copy
-import dataclasses
 import functools
 import hashlib
 import json
@@ -13,6 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from transformer_jax.data.tokenizers.arguments import as_ids, as_switch, as_text, as_texts
+from transformer_jax.data.tokenizers.language_codes import is_same_language, listed
 from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.data.tokenizers.spelling import survey
 from transformer_jax.errors import InputError
@@ -113,10 +113,33 @@ class BaseTokenizer(abc.ABC):
         """A copy for one direction: `encode`, `encode_target` and `start_id` have the tags that the model expects.
 
         A code such as `de` finds the model's own. A side that has one language, or a default, needs none.
+        T5 gets its prefix for the direction.
         """
+        if target_lang is not None and self.languages.prefixes and not self.languages.targets:
+            return self._with_prefix_for(source_lang, as_text(target_lang, "target_lang"))
         chosen = self.languages.chosen(source_lang, target_lang)
-        chosen.warn_of_idle(source_lang, target_lang)
+        if source_lang is not None and chosen.source is None:
+            warnings.warn("source_lang has no effect: the model has no stored source language", stacklevel=2)
+        if reason := chosen.why_unreliable(target_lang):
+            warnings.warn(reason, stacklevel=2)
         return self.speaking(chosen)
+
+    @property
+    def prefixed_directions(self) -> tuple[tuple[str, str], ...]:
+        # Those that T5's own prefixes offer, or the one that its source prefix has chosen.
+        offered = () if self.languages.targets else self.languages.prefixes
+        return tuple((source, target) for source, target, prefix in offered if self.source_prefix in ("", prefix))
+
+    def _with_prefix_for(self, source_lang: str | None, target_lang: str) -> Self:
+        for source, target, prefix in self.languages.prefixes:
+            fits = is_same_language(target, target_lang) and is_same_language(source, source_lang or source)
+            if fits and self.source_prefix in ("", prefix):
+                return self.with_source_prefix(prefix)
+        asked = f"{source_lang} to {target_lang}" if source_lang else f"into {target_lang}"
+        if self.source_prefix:
+            raise InputError(f"the source prefix {self.source_prefix!r} is not for translating {asked}; give only one")
+        offered = listed([f"{source} to {target}" for source, target in self.prefixed_directions])
+        raise InputError(f"the model does not translate {asked}, only {offered}; for another task, set source_prefix")
 
     @property
     def source_languages(self) -> tuple[str, ...]:
@@ -183,7 +206,8 @@ class BaseTokenizer(abc.ABC):
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()}
         described = {"kind": self.kind, "source_prefix": self.source_prefix, "sha256": hashes, **self.settings()}
         # They are left out where there are none, so that the fingerprints of saved models stay.
-        return described | ({} if self.languages == Languages() else {"languages": dataclasses.asdict(self.languages)})
+        languages = {name: own for name, own in vars(self.languages).items() if own or name != "prefixes"}
+        return described | ({} if self.languages == Languages() else {"languages": languages})
 
     @property
     def fingerprint(self) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import warnings
 from typing import Literal
 
 from transformer_jax.data.tokenizers import language_codes
@@ -25,6 +24,7 @@ class Languages:
         sources, targets: The codes of each side. With none, that side takes any.
         source, target: The chosen ones; in a saved model, the defaults.
         directions: Those that it was trained on, if they are known.
+        prefixes: The source, the target and the source prefix of each direction that the model is told in words.
     """
 
     tag: str = ""
@@ -35,6 +35,7 @@ class Languages:
     source: str | None = None
     target: str | None = None
     directions: tuple[tuple[str, str], ...] = ()
+    prefixes: tuple[tuple[str, str, str], ...] = ()
 
     @property
     def tags(self) -> list[str]:
@@ -83,12 +84,11 @@ class Languages:
         match = re.match(pattern, text) if self.target_tag == "text" else None
         return match[0] if match and match[1] in self.targets else None
 
-    def warn_of_idle(self, source_lang: str | None, target_lang: str | None) -> None:
-        """On the result of `chosen`, with its arguments."""
-        for side, code in (("source", source_lang), ("target", target_lang)):
-            if code is not None and getattr(self, side) is None:
-                warnings.warn(f"{side}_lang has no effect: the model has no stored {side} language", stacklevel=3)
+    def why_unreliable(self, target_lang: str | None) -> str | None:
+        """On the result of `chosen`: why the output may be in another language than was asked for."""
+        if target_lang is not None and self.target is None:
+            return "the model has no stored target language, so target_lang cannot choose one; leave it out"
         if self.directions and (self.source, self.target) not in self.directions:
             trained = language_codes.listed([f"{source} to {target}" for source, target in self.directions])
-            message = f"the model was not trained on {self.source} to {self.target}, only on {trained}"
-            warnings.warn(message, stacklevel=3)
+            return f"the model was not trained on {self.source} to {self.target}, only on {trained}"
+        return None

@@ -1,1 +1,1 @@
-"""Paragraphs, placeholders and HTML, around a model that translates sentences."""
+"""From a user's text to what a model can translate, and back: split, protect, translate, check, restore and join."""

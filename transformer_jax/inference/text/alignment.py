@@ -18,7 +18,8 @@ from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.decoding.program import Program
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.inference.forced_scoring import forced_batches
-from transformer_jax.inference.translation import Span
+from transformer_jax.inference.text.words import word_spans
+from transformer_jax.inference.translation import Span, Translation
 from transformer_jax.runtime import sharding
 
 _BATCH_TOKENS = {"cpu": 128}
@@ -54,6 +55,21 @@ class Aligner:
         if not all(map(len, links)):
             warnings.warn("the model's cross-attention shows no weights, so words are aligned by order", stacklevel=2)
         return list(map(_word_links, pairs, sources, links))
+
+    def aligned(
+        self, texts: list[str], tokenizers: list[BaseTokenizer], results: list[list[Translation]]
+    ) -> list[list[Translation]]:
+        """The bare model's translations, each with its `alignment`."""
+        pairs = [
+            Pair(tokenizer, text, word_spans(text), own.text, word_spans(own.text), own.ids)
+            for text, tokenizer, found in zip(texts, tokenizers, results, strict=True)
+            for own in found
+        ]
+        alignments = (
+            [(pair.source_words[row.argmax()], word) for word, row in zip(pair.target_words, links, strict=True)]
+            for pair, links in zip(pairs, self(pairs), strict=True)
+        )
+        return [[dataclasses.replace(own, alignment=next(alignments)) for own in found] for found in results]
 
     def token_links(self, sources: list[list[int]], starts: list[int], targets: list[list[int]]) -> list[np.ndarray]:
         found, tokens = {}, _BATCH_TOKENS.get(jax.default_backend(), _ACCELERATOR_BATCH_TOKENS)

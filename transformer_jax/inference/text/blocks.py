@@ -1,79 +1,131 @@
-"""A run of text as words, among which some things are carried through untranslated."""
+"""A document as markup, which is copied, and blocks of running text, which are translated."""
 
+import bisect
 import dataclasses
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from transformer_jax.inference.text.words import word_spans
+from transformer_jax.inference.translation import Span
+
+OBJECT = "\ufffc"  # Unicode's character for an object within text.
+DEEPEST = 64  # An inline element inside so many others stays where it is.
+
+Parts = list["str | Block"]
 
 
-class Word(NamedTuple):
-    """A word or a mark of punctuation, with the white space before it.
+class Kept(NamedTuple):
+    """A span of a block's text that is copied to the output.
 
     Attributes:
-        start: Its place in a plain source.
-        is_kept: It is never translated: a placeholder, or markup that stands alone.
-        is_markup: It is written as it is, and not escaped.
-        is_spoken: It has a part in the sentence, which an image or a comment lacks.
-        is_joined: It goes on with the kept word before it, from which a tag parts it.
+        is_spoken: It has a part in the sentence, as a name has and an image or an emoji has not.
+        stand_in: What the model should preferably read in its place.
     """
 
-    gap: str
-    text: str
-    start: int = 0
-    is_kept: bool = False
-    is_markup: bool = False
+    start: int
+    end: int
     is_spoken: bool = True
-    is_joined: bool = False
+    stand_in: str = ""
 
 
 @dataclasses.dataclass
 class Element:
-    """An inline element around the words from `first` up to `last`."""
+    """Inline markup around a span of a block's text, such as a link."""
 
-    opening: str
-    first: int
+    opening: Parts
+    start: int
     closing: str = ""
-    last: int = 0
+    end: int = 0
     children: list["Element"] = dataclasses.field(default_factory=list)
 
 
-@dataclasses.dataclass
 class Block:
-    """`end` is the white space after the last word. In a block that is `wrapped`, a line break is only a space."""
+    """A paragraph, a heading or the like. Its `text` is what a person reads, without the tags.
 
-    wrapped: bool = False
-    words: list[Word] = dataclasses.field(default_factory=list)
-    elements: list[Element] = dataclasses.field(default_factory=list)
-    end: str = ""
+    Attributes:
+        escape: Turns text into the document's format.
+        markup: What the character at each of these positions is written as. It may hold blocks, such as an `alt` text.
+    """
 
-    def add_text(self, text: str, kept: list[tuple[int, int]], offset: int = 0) -> None:
-        """A `kept` span may begin before the text, or end after it."""
-        done = 0
-        for start, end, is_kept in spans_around(text, [(max(0, start), min(end, len(text))) for start, end in kept]):
-            self.end += text[done:start]
-            self.add(Word("", text[start:end], offset + start, is_kept, is_joined=not start and goes_on(kept)))
-            done = end
-        self.end += text[done:]
+    def __init__(self, escape: Callable[[str], str] = str) -> None:
+        self.escape, self.size = escape, 0
+        self.kept: list[Kept] = []
+        self.markup: dict[int, Parts] = {}
+        self.elements: list[Element] = []
+        self._open: list[Element] = []
+        self._chunks: list[str] = []
+        self._origins: list[tuple[int, int, int]] = []  # A chunk's position here, and its span in the document.
+        self._last_visible = -1
 
-    def add(self, word: Word) -> None:
-        self.words.append(word._replace(gap=self.end))
-        self.end = ""
+    @classmethod
+    def of(cls, text: str, origin: int = 0, escape: Callable[[str], str] = str) -> "Block":
+        block = cls(escape)
+        block.add_text(text, (origin, origin + len(text)))
+        return block
+
+    @functools.cached_property
+    def text(self) -> str:
+        return "".join(self._chunks)
+
+    def add_text(self, text: str, origin: Span = (0, 0)) -> None:
+        if text:
+            self._chunks.append(text)
+            self._origins.append((self.size, *origin))
+            self._last_visible = self._last_visible if text.isspace() else self.size
+            self.size += len(text)
+
+    def add_markup(self, parts: Parts, is_spoken: bool, origin: Span = (0, 0), character: str = OBJECT) -> None:
+        self.kept.append(Kept(self.size, self.size + 1, is_spoken))
+        self.markup[self.size] = parts
+        self.add_text(character, origin)
+
+    def add_line_break(self, written: str, origin: Span = (0, 0)) -> None:
+        """A sentence may run over it. It is `written` with the next line's indent or markers."""
+        self.markup[self.size] = [written]
+        self.add_text("\n", origin)
+
+    def open(self, opening: Parts) -> None:
+        self._open.append(Element(opening, self.size))
+
+    def close(self, closing: str) -> None:
+        element = self._open.pop()
+        element.closing, element.end = closing, self.size
+        if self._last_visible < element.start:
+            self.add_markup([*element.opening, closing], is_spoken=False)
+        else:
+            (self._open[-1].children if self._open else self.elements).append(element)
+
+    @functools.cached_property
+    def all_elements(self) -> list[Element]:
+        found = list(self.elements)
+        for element in found:
+            found += element.children
+        return found
+
+    @functools.cached_property
+    def tag_positions(self) -> list[int]:
+        return sorted({position for element in self.all_elements for position in (element.start, element.end)})
+
+    def tags_inside(self, start: int, end: int) -> list[int]:
+        positions = self.tag_positions if self.elements else []
+        return positions[bisect.bisect_right(positions, start) : bisect.bisect_left(positions, end)]
+
+    def in_the_document(self, start: int, end: int) -> Span:
+        first, last = (bisect.bisect_right(self._origins, at, key=lambda own: own[0]) - 1 for at in (start, end - 1))
+        (position, origin, _), (last_position, last_origin, last_end) = self._origins[first], self._origins[last]
+        return origin + start - position, last_end if end - 1 in self.markup else last_origin + end - last_position
 
 
-def goes_on(kept: list[tuple[int, int]]) -> bool:
-    """Whether the first of a text's kept spans has begun before it."""
-    return bool(kept) and kept[0][0] < 0
+def blocks_in(parts: Parts) -> Iterator[Block]:
+    """Those inside their markup too."""
+    for part in parts:
+        if isinstance(part, Block):
+            yield part
+            if part.markup or part.elements:
+                for inner in (*part.markup.values(), *(element.opening for element in part.all_elements)):
+                    yield from blocks_in(inner)
 
 
-def spans_around(text: str, kept: list[tuple[int, int]]) -> list[tuple[int, int, bool]]:
-    """The `kept` spans and those of the words between them, each with whether it is kept."""
-    spans, done = [], 0
-    for start, end in [*kept, (len(text), len(text))]:
-        spans += [(done + first, done + last, False) for first, last in word_spans(text[done:start])]
-        spans.append((start, end, True))
-        done = end
-    return spans[:-1]
-
-
-def has_letters(words: list[Word]) -> bool:
-    return any(character.isalpha() for word in words if not word.is_kept for character in word.text)
+def within(kept: list[Kept], start: int, end: int) -> list[Kept]:
+    """Those of the sorted spans that start in a range."""
+    return kept[bisect.bisect_left(kept, (start,)) : bisect.bisect_left(kept, (end,))]

@@ -1,21 +1,55 @@
-"""HTML as blocks of text to translate, and the markup between them, which stays as it was written."""
+"""Reading HTML as blocks. The markup between them stays as it was written, but for its visible attributes."""
 
-import bisect
+import functools
 import html
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import regex
 
-from transformer_jax.inference.text.blocks import Block, Element, Word, goes_on, has_letters
-from transformer_jax.inference.text.html_tokens import CODE_IN_A_SENTENCE, DEEPEST, Lexer, Token
-from transformer_jax.inference.text.placeholders import protected_spans
+from transformer_jax.inference.text.blocks import DEEPEST, Block, Kept, Parts
+from transformer_jax.inference.text.placeholders import ADDRESS
 from transformer_jax.inference.text.words import word_spans
 
-_INLINE = {
-    *("a", "abbr", "b", "bdi", "bdo", "big", "cite", "data", "del", "dfn", "em", "font", "i", "ins", "mark", "nobr"),
-    *("q", "s", "small", "span", "strike", "strong", "sub", "sup", "time", "u"),
+
+def _tags(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+CODE = _tags("code kbd samp tt var math")
+UNSPOKEN = _tags("img input wbr svg sub sup")
+INLINE = _tags(
+    "a abbr b bdi bdo big cite data del dfn em font i ins mark nobr q s small span strike strong sub sup time u"
+)
+_ROWS = _tags("tr tbody tfoot")
+_ENDS_A_PARAGRAPH = _ROWS | _tags(
+    "address article aside blockquote dd details div dl dt fieldset figure footer form h1 h2 h3 h4 h5 h6 header hr li "
+    "main nav ol p pre section table td th ul"
+)
+_RAW_TEXT = _tags("script style textarea xmp iframe noembed noframes")
+_UNTRANSLATED = _RAW_TEXT | CODE | {"pre", "svg"}
+_VOID = _tags("area base br col embed hr img input link meta source track wbr")
+BLOCK = (
+    _ENDS_A_PARAGRAPH | _RAW_TEXT | _tags("html head body title br button caption label option select summary thead")
+)
+# Elements whose end tag may be left out, and the start tags that end them then.
+_ENDED_BY = {
+    **dict.fromkeys(("html", "body"), frozenset[str]()),
+    **dict.fromkeys(("dt", "dd"), _tags("dt dd")),
+    **dict.fromkeys(("td", "th"), _ROWS | {"td", "th"}),
+    **{"li": _tags("li"), "option": _tags("option optgroup"), "tr": _ROWS, "p": _ENDS_A_PARAGRAPH},
 }
-_UNSPOKEN = {"img", "input", "wbr", "svg", "sub", "sup"}
+_VISIBLE = _tags("alt title placeholder label aria-label")
+
+# Python's HTMLParser does not say where an attribute lies, and takes quadratic time on tags that are never closed.
+_MARKUP = regex.compile(
+    r"(?P<comment><!--.*?(?:-->|\Z))|<!\[CDATA\[.*?(?:\]\]>|\Z)|<[!?][^>]*+>?"
+    r"""|<(?P<end>/)?(?P<tag>[A-Za-z][^\s/<>]*+)(?:[^<>=]++|=\s*+(?:"[^"]*+"|'[^']*+')?)*+>""",
+    regex.DOTALL,
+)
+_ATTRIBUTE = regex.compile(r"""(?<=[\s"'/])([^\s/>=]++)\s*+=\s*+(?|(")([^"]*+)"|(')([^']*+)'|()([^\s>]++))""")
+_LINE_BREAK = regex.compile(r"(?<!\s)([^\S\n]*+\n\s*+)")
 _SUB, _SUP = "\u2062", "\u2063"  # These stand for a subscript and a superscript that have no letter.
 _SYMBOL = r"(?:[A-Za-z\d]|\([A-Za-z\d]++\))"
 _FORMULAS = (
@@ -27,141 +61,191 @@ _FORMULAS = (
 )
 _FORMULA = regex.compile(rf"(?<![A-Za-z\d]|\d[.,])(?:{'|'.join(_FORMULAS)})")
 _EXPONENT = regex.compile(r"[\d\s.+\-\u2212]++")
-_PROSE_IN_BRACES = regex.compile(r"\{(?!.*, *(?:plural|select)).*[.!?] ")
-_STAND_ALONE = ("a", "del", "ins")
 
 
-def read_html(source: str, protect: bool) -> list[str | Block]:
-    """An inline element that is not closed, or that has a block in it, ends a block like any other tag."""
-    page = _Page(source, protect)
-    parts: list[str | Block] = [source[: page.tokens[0].start]]
-    index = 0
-    while index < len(page.tokens) - 1:
-        block = Block(wrapped=page.tokens[index].is_in_an_element)
-        after = max(page.fill(block, block.elements, index, len(page.tokens)), page.last_of(index) + 1)
-        parts.append(block if has_letters(block.words) else page.raw(index, after - 1))
-        index = after
-    return parts
+class _Token(NamedTuple):
+    """`kind` is "text", "start", "end", "empty" (an element with no end tag), "comment" or "other"."""
+
+    kind: str
+    text: str
+    tag: str = ""
+
+    def attributes(self) -> dict[str, str]:
+        return {name.lower(): value.lower() for name, _, value in _ATTRIBUTE.findall(self.text)}
+
+    def is_marked(self) -> bool:
+        given = self.attributes()
+        return given.get("translate") == "no" or "notranslate" in given.get("class", "").split()
+
+
+def read_html(source: str, language: str | None = None) -> Parts:
+    """`language`, if given, replaces the page's `lang`."""
+    return _Page(source, language).parts()
+
+
+def _tokens(source: str) -> Iterator[_Token]:
+    done = 0
+    while match := _MARKUP.search(source, done):
+        tag = (match["tag"] or "").lower()
+        kind = "end" if match["end"] else "empty" if tag in _VOID or match[0].endswith("/>") else "start"
+        if done < match.start():
+            yield _Token("text", source[done : match.start()])
+        yield _Token(kind if tag else "comment" if match["comment"] else "other", match[0], tag)
+        done = match.end()
+        if kind == "start" and tag in _RAW_TEXT:
+            closing = regex.search(f"(?i)</{tag}", source, pos=done)
+            start, done = done, closing.start() if closing else len(source)
+            yield _Token("other", source[start:done])
+    yield _Token("text", source[done:])
 
 
 class _Page:
-    def __init__(self, source: str, protect: bool) -> None:
-        lexer = Lexer()
-        lexer.feed(source)
-        lexer.close()
-        self._source, self._protect, self._ends = source, protect, lexer.ends
-        self.tokens = [*lexer.tokens, Token("other", len(source))]
-        for index, token in enumerate(lexer.tokens):
-            if token.tag in ("sub", "sup") and self._ends.get(index) == index + 2 and not self._has_a_letter(index + 1):
-                self.tokens[index] = token._replace(is_untranslated=True)
+    def __init__(self, source: str, language: str | None) -> None:
+        self._tokens, self._language = list(_tokens(source)), language
+        self._last: dict[int, int] = {}  # The last token of each element that ends, with or without an end tag.
+        self._closed: set[int] = set()
+        self._pair_tags()
+        self._whole = {index for index in range(len(self._tokens)) if self._is_untranslated(index)}
         self._inline = self._inline_tokens()
-        # A placeholder may have tags inside, so it is sought in the text as a reader sees it.
-        seen = self._as_seen()
-        self._places, text = [0, *itertools.accumulate(map(len, seen))], "".join(seen)
-        spans = [span for span in protected_spans(text, protect) if not _PROSE_IN_BRACES.match(text, *span)]
-        self._kept = _apart(spans, [found.span() for found in _FORMULA.finditer(text)])
 
-    def raw(self, first: int, last: int) -> str:
-        return self._source[self.tokens[first].start : self.tokens[last + 1].start]
-
-    def last_of(self, index: int) -> int:
-        """An element that is not translated is taken whole."""
-        is_whole = self.tokens[index].kind == "start" and self.tokens[index].is_untranslated
-        return self._ends.get(index, len(self.tokens) - 2) if is_whole else index
-
-    def fill(self, block: Block, elements: list[Element], index: int, stop: int) -> int:
-        """Takes inline tokens from `index` on, and returns the first that it has left."""
-        while index < stop and index in self._inline:
-            token, last, kept = self.tokens[index], self.last_of(index), self._kept_in(index)
-            if token.kind == "text":
-                text = self._text(index)
-                block.add_text(text, _apart(kept, protected_spans(text, self._protect)))
-            elif token.kind == "start" and not token.is_untranslated:
-                last, block.end = self._ends[index], block.end or " " * self._parts_two_words(index)
-                element = Element(self.raw(index, index), len(block.words), self.raw(last, last))
-                self.fill(block, element.children, index + 1, last)
-                element.last = len(block.words)
-                if element.first < element.last:
-                    elements.append(element)
-                else:
-                    block.add(Word("", element.opening + element.closing, 0, True, True, False, goes_on(kept)))
+    def parts(self) -> Parts:
+        parts: Parts = [Block(_escaped)]
+        index, inside_until = 0, -1
+        while index < len(self._tokens):
+            token, block = self._tokens[index], parts[-1]
+            assert isinstance(block, Block)
+            if token.kind == "text" and index > inside_until:  # Outside all elements, each line stands alone.
+                first, *rest = _LINE_BREAK.split(token.text)
+                self._add_text(block, first)
+                for line_break, line in zip(rest[::2], rest[1::2], strict=True):
+                    parts += line_break, (block := Block(_escaped))
+                    self._add_text(block, line)
+            elif index in self._inline:
+                self._add(block, index)
             else:
-                is_spoken = bool(kept) or (token.kind == "start" and token.tag not in _UNSPOKEN)
-                block.add(Word("", self.raw(index, last), 0, True, True, is_spoken, goes_on(kept)))
-            index = last + 1
-        return index
+                parts += *self._markup(index), Block(_escaped)
+                inside_until = max(inside_until, self._last.get(index, -1))
+            index = 1 + (self._last.get(index, index) if index in self._inline or index in self._whole else index)
+        for block in (part for part in parts if isinstance(part, Block) and part.markup):
+            block.kept = sorted([*block.kept, *(Kept(*match.span()) for match in _FORMULA.finditer(block.text))])
+        return parts
 
-    def _text(self, index: int) -> str:
-        return html.unescape(self.raw(index, index)) if self.tokens[index].kind == "text" else ""
+    def _add(self, block: Block, index: int) -> None:
+        token = self._tokens[index]
+        if token.kind == "text":
+            self._add_text(block, token.text)
+        elif index in self._closed and index not in self._whole:
+            block.add_text(" " * self._parts_two_words(index))
+            block.open(self._markup(index))
+            for child in self._children(index):
+                self._add(block, child)
+            block.close(self._tokens[self._last[index]].text)
+        elif token.tag in ("sub", "sup") and index in self._closed:
+            is_exponent = _EXPONENT.fullmatch(_unescaped(self._tokens[index + 1].text))
+            character = _SUB if token.tag == "sub" else _SUP if is_exponent else "\ufffc"
+            block.add_markup(self._markup(index), is_spoken=False, character=character)
+        else:
+            block.add_markup(self._markup(index), is_spoken=token.kind == "start" and token.tag not in UNSPOKEN)
 
-    def _has_a_letter(self, index: int) -> bool:
-        return any(map(str.isalpha, self._text(index)))
+    def _add_text(self, block: Block, text: str) -> None:
+        for number, part in enumerate(_LINE_BREAK.split(text)):
+            if number % 2:
+                block.add_line_break(part)
+            elif "&" in part and not any(map(str.isalpha, _unescaped(part))) and part.strip():
+                block.add_text(part[: len(part) - len(part.lstrip())])
+                block.add_markup([part.strip()], is_spoken=any(map(str.isdigit, _unescaped(part))))
+                block.add_text(part[len(part.rstrip()) :])
+            else:
+                block.add_text(_unescaped(part))
 
-    def _parts_two_words(self, index: int) -> bool:
-        """At a start tag right after an end tag, as in a menu. An editor may also split one word into two spans."""
-        if index < 2 or self.tokens[index - 1].kind != "end":
+    def _markup(self, index: int) -> Parts:
+        """A tag, with a block for each visible attribute; and the rest of its element, if that is not translated."""
+        token, done, parts = self._tokens[index], 0, Parts()
+        given = token.attributes() if token.kind in ("start", "empty") and not token.is_marked() else {}
+        visible = _VISIBLE | {"value"} if given.get("type") in ("submit", "button", "reset") else _VISIBLE
+        visible |= {"content"} if token.tag == "meta" and given.get("name") == "description" else set()
+        for match in _ATTRIBUTE.finditer(token.text) if given else ():
+            name, quote = match[1].lower(), match[2] or '"'
+            if name in visible and any(map(str.isalpha, match[3])):
+                value: str | Block = Block.of(_unescaped(match[3]), escape=functools.partial(_escaped, quote=quote))
+            elif (token.tag, name) == ("html", "lang") and self._language is not None:
+                value = self._language
+            else:
+                continue
+            parts += token.text[done : match.start(2)] + quote, value, quote
+            done = match.end()
+        rest = self._tokens[index + 1 : self._last.get(index, index) + 1] if index in self._whole else []
+        return [*parts, token.text[done:] + "".join(own.text for own in rest)]
+
+    def _pair_tags(self) -> None:
+        tokens, opened = self._tokens, list[int]()
+
+        def end_without_a_tag(depth: int, last: int) -> None:
+            for start in opened[depth:]:
+                if tokens[start].tag in _ENDED_BY or tokens[start].tag in _RAW_TEXT or tokens[start].is_marked():
+                    self._last[start] = last
+            del opened[depth:]
+
+        for index, (kind, _, tag) in enumerate(tokens):
+            while kind in ("start", "empty") and opened and tag in _ENDED_BY.get(tokens[opened[-1]].tag, ()):
+                end_without_a_tag(len(opened) - 1, index - 1)
+            if kind == "start":
+                opened.append(index)
+            elif kind == "end":
+                nearest = range(len(opened) - 1, max(-1, len(opened) - 1 - DEEPEST), -1)
+                if (depth := next((depth for depth in nearest if tokens[opened[depth]].tag == tag), None)) is not None:
+                    end_without_a_tag(depth + 1, index - 1)
+                    self._closed.add(start := opened.pop())
+                    self._last[start] = index
+        end_without_a_tag(0, len(tokens) - 1)
+
+    def _is_untranslated(self, index: int) -> bool:
+        token = self._tokens[index]
+        if token.kind != "start" or index not in self._last:
             return False
-        before = next((own for own in range(index - 2, -1, -1) if self.tokens[own].kind != "end"), 0)
-        after = next(own for own in itertools.count(index) if self.tokens[own].kind != "start")
-        meeting = self._text(before)[-1:] + self._text(after)[:1]
-        stands_alone = any(token.tag in _STAND_ALONE for token in self.tokens[index - 1 : index + 1])
-        starts_anew = self._text(before)[-2:].islower() and meeting[1:].isupper()
-        return word_spans(meeting) == [(0, 2)] and (stands_alone or starts_anew)
+        text = _unescaped(self._tokens[index + 1].text) if self._last[index] == index + 2 else "several words"
+        is_a_mark = token.tag in ("sub", "sup") and not any(map(str.isalpha, text))
+        is_an_address = token.tag == "a" and bool(ADDRESS.fullmatch(text))
+        return token.tag in _UNTRANSLATED or is_a_mark or is_an_address or token.is_marked()
 
-    def _as_seen(self) -> list[str]:
-        """What each token adds to the text. No placeholder has a line break, so one stands for the end of a block."""
-        seen, index = [""] * len(self.tokens), 0
-        inline_ends = {self._ends.get(start) for start in self._inline}
-        while index < len(self.tokens):
-            token = self.tokens[index]
-            if token.kind == "text":
-                seen[index] = self._text(index).replace("\n", " ") if token.is_in_an_element else self._text(index)
-            elif token.tag == "a" and (index in self._inline or index in inline_ends):
-                seen[index] = " "  # An address ends with its link.
-            elif index not in self._inline:
-                seen[index] = "" if index in inline_ends else "\n"
-            elif token.is_untranslated and token.tag in ("sub", "sup"):
-                seen[index] = (
-                    _SUB if token.tag == "sub" else _SUP if _EXPONENT.fullmatch(self._text(index + 1)) else " "
-                )
-            elif token.kind == "start" and not token.is_untranslated:
-                seen[index] = " " * self._parts_two_words(index)
-            else:
-                seen[index] = " " * (token.tag != "wbr")
-            index = self.last_of(index) + 1
-        return seen
-
-    def _kept_in(self, index: int) -> list[tuple[int, int]]:
-        """The kept spans that reach into a token, counted from its start."""
-        start, end = self._places[index : index + 2]
-        first = bisect.bisect_right(self._kept, start, key=lambda span: span[1])
-        last = bisect.bisect_left(self._kept, end, key=lambda span: span[0])
-        return [(begins - start, ends - start) for begins, ends in self._kept[first:last]]
+    def _children(self, index: int) -> Iterator[int]:
+        child = index + 1
+        while child < self._last[index]:
+            yield child
+            child = self._last.get(child, child) + 1
 
     def _inline_tokens(self) -> set[int]:
         """Those that can be a part of a sentence. They are found from the end, so children come before parents."""
-        tokens, ends = self.tokens, self._ends
         depths: dict[int, int] = {}
-        for index in reversed(range(len(tokens))):
-            kind, _, tag, is_untranslated, _ = tokens[index]
-            is_closed = index in ends and (tokens[ends[index]].kind, tokens[ends[index]].tag) == ("end", tag)
-            is_one_word = kind == "empty" or (is_closed and is_untranslated)
-            if kind in ("text", "comment") or (is_one_word and tag in _INLINE | CODE_IN_A_SENTENCE | _UNSPOKEN):
+        for index, (kind, _, tag) in reversed(list(enumerate(self._tokens))):
+            is_one_word = kind == "empty" or (index in self._closed and index in self._whole)
+            is_unknown = kind == "start" and index not in self._last and tag not in INLINE | BLOCK | CODE  # As <name>.
+            if kind in ("text", "comment") or is_unknown or (is_one_word and tag in INLINE | CODE | UNSPOKEN):
                 depths[index] = 0
-            elif is_closed and tag in _INLINE:
-                child, deepest = index + 1, 0
-                while child < ends[index] and child in depths:
-                    child, deepest = ends.get(child, child) + 1, max(deepest, depths[child])
-                if child == ends[index] and deepest < DEEPEST:
+            elif index in self._closed and tag in INLINE:
+                deepest = max((depths.get(child, DEEPEST) for child in self._children(index)), default=0)
+                if deepest < DEEPEST:
                     depths[index] = deepest + 1
         return set(depths)
 
+    def _parts_two_words(self, index: int) -> bool:
+        """At a start tag right after an end tag, as in a menu. An editor may also split one word into two spans."""
+        tokens = self._tokens
+        if index < 2 or tokens[index - 1].kind != "end":
+            return False
+        before = next((tokens[own] for own in range(index - 2, -1, -1) if tokens[own].kind != "end"), tokens[0])
+        after = next(tokens[own] for own in itertools.count(index) if tokens[own].kind != "start")
+        left, right = (_unescaped(token.text) if token.kind == "text" else "" for token in (before, after))
+        stands_alone = any(token.tag in ("a", "del", "ins") for token in tokens[index - 1 : index + 1])
+        starts_anew = left[-2:].islower() and right[:1].isupper()
+        return word_spans(left[-1:] + right[:1]) == [(0, 2)] and (stands_alone or starts_anew)
 
-def _apart(spans: list[tuple[int, int]], others: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """`spans` and those of the `others` that overlap none of them, in order."""
 
-    def overlaps(start: int, end: int) -> bool:
-        following = bisect.bisect_right(spans, start, key=lambda span: span[1])
-        return following < len(spans) and spans[following][0] < end
+def _unescaped(text: str) -> str:
+    """A number that is too long for a character is text. Python would refuse to parse it."""
+    return html.unescape(regex.sub(r"&(?=#\d{10})", "&amp;", text)) if "&" in text else text
 
-    return sorted([*spans, *(span for span in others if not overlaps(*span))])
+
+def _escaped(text: str, quote: str = "") -> str:
+    text = html.escape(text, quote=False).replace("\xa0", "&nbsp;")
+    return text.replace(quote, html.escape(quote)) if quote else text

@@ -1,217 +1,240 @@
-"""Texts are read as blocks, cut into sentences, translated together, and written out again."""
+"""Texts are split into segments, protected, translated together, checked, restored and joined again."""
 
+import collections
 import dataclasses
-import itertools
-import warnings
-from collections.abc import Sequence
-from typing import Literal, get_args
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-import numpy as np
+import regex
 
-from transformer_jax.data.tokenizers.arguments import as_switch
+from transformer_jax.data.tokenizers import language_codes
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.inference.requests import TooLong
 from transformer_jax.inference.sentence_search import SentenceSearch
-from transformer_jax.inference.text.alignment import Aligner, Pair
-from transformer_jax.inference.text.blocks import Block, Element, Word, has_letters
-from transformer_jax.inference.text.html import read_html
-from transformer_jax.inference.text.placeholders import TAKEN_IN_ORDER, protected_spans
-from transformer_jax.inference.text.segments import gap_between, sentence_starts, within_limit
-from transformer_jax.inference.text.stand_ins import LAST_ATTEMPT, Attempt, Draft, links_to_itself
-from transformer_jax.inference.text.words import word_spans
-from transformer_jax.inference.text.writing import Linked, as_html, escaped
-from transformer_jax.inference.translation import Span, Translation
+from transformer_jax.inference.text import checks, formats
+from transformer_jax.inference.text.alignment import Aligner
+from transformer_jax.inference.text.blocks import Block, Kept, Parts, blocks_in, within
+from transformer_jax.inference.text.placeholders import Spelling, icu_branches, placeholders
+from transformer_jax.inference.text.segments import Context, Segment, merged
+from transformer_jax.inference.text.stand_ins import NO_STAND_INS, Draft, Reading
+from transformer_jax.inference.text.steps import T5_TRANSLATION, steps_of
+from transformer_jax.inference.text.words import without_case, words_of
+from transformer_jax.inference.text.writing import Writer
+from transformer_jax.inference.translation import Translation
 
-Format = Literal["text", "html"]
-
-_MOST_KEPT_WORDS = 64  # In a sentence. Putting each one back takes a look at all the others.
-_NOTHING = Translation("", [], 0.0, [])
-
-
-@dataclasses.dataclass
-class _Sentence:
-    """Some words of a block. `outputs` has its translations, best first, each with its words and their links."""
-
-    block: Block
-    places: range
-    tokenizer: BaseTokenizer
-    line: int
-    outputs: list[tuple[Translation, list[tuple[Word, np.ndarray]]]] = dataclasses.field(default_factory=list)
-
-    @property
-    def words(self) -> list[Word]:
-        return self.block.words[self.places.start : self.places.stop]
-
-    def output(self, rank: int) -> tuple[Translation, list[tuple[Word, np.ndarray]]]:
-        return self.outputs[min(rank, len(self.outputs) - 1)]
-
-    def warn_of_placeholders(self, draft: Draft) -> None:
-        """In the latest output, which `draft` has become."""
-        if draft.made_up:
-            message = f"the model made up the placeholder {draft.made_up[0]:.40}, which is left out"
-            warnings.warn(f"line {self.line}: {message}", stacklevel=1)
-        kept = [(links.argmax(), word.text) for word, links in self.outputs[-1][1] if word.is_kept]
-        origins = [origin for origin, text in kept if TAKEN_IN_ORDER.fullmatch(text)]
-        if origins != sorted(origins):
-            message = "placeholders without a number have changed their order; number them, as in %1$s or {0}"
-            warnings.warn(f"line {self.line}: {message}", stacklevel=1)
-
-    def has_a_tag_inside(self, elements: list[Element]) -> bool:
-        return any(
-            {element.first, element.last} & set(self.places[1:]) or self.has_a_tag_inside(element.children)
-            for element in elements
-            if element.first < self.places.stop and self.places.start < element.last
-        )
+_REPEATED_TOKENS = 4  # When a loop is searched again, no sequence of so many tokens occurs twice.
+_MOST_CUTS = 2
+_SINGULAR = ("one", "=1")
 
 
 @dataclasses.dataclass(frozen=True)
-class DocumentSearch:
+class Pipeline:
+    """One call's work.
+
+    Attributes:
+        spelling: Gives the tokenizer's `Spelling`, strict or not.
+        switches: The steps that the caller has turned on or off.
+        has_own_cap: The caller has set `max_length`, so an output that reaches it is not searched again.
+    """
+
     search: SentenceSearch
     aligner: Aligner
-    split_sentences: bool
-    protect: bool
-    format: Format
-    alignments: bool
-
-    def __post_init__(self) -> None:
-        for name in ("split_sentences", "protect", "alignments"):
-            object.__setattr__(self, name, as_switch(getattr(self, name), name))
-        if not isinstance(self.format, str) or self.format not in get_args(Format):
-            raise InputError(f"format must be text or html, not {self.format!r:.40}")
-        if self.alignments and self.format == "html":
-            raise InputError("alignments count the characters of plain text, so they cannot be combined with html")
+    spelling: Callable[[bool], Spelling]
+    switches: Mapping[str, bool]
+    format: formats.Format = "text"
+    truncate: bool = False
+    alignments: bool = False
+    has_own_cap: bool = False
+    _segments: dict[Block, list[Segment]] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
 
     def __call__(
-        self, texts: list[str], tokenizers: list[BaseTokenizer], lines: Sequence[int], prefixes: list[list[int]] | None
-    ) -> tuple[list[list[Translation]], list[tuple[int, str, str]]]:
-        """Each text's `n_best`; and each sentence's line, what the model read, and its best output."""
-        if not (self._keeps_spacing or self.protect):
-            results = self.search(texts, tokenizers, lines, prefixes)
-            pairs = [(line, text, found[0].text) for line, text, found in zip(lines, texts, results, strict=True)]
-            return (self._aligned(texts, tokenizers, results) if self.alignments else results), pairs
-        if prefixes is not None:
-            raise InputError("prefixes cannot be combined with split_sentences, protect or html")
-        documents = list(map(self._read, texts, tokenizers, lines))
-        sentences = [sentence for parts in documents for part in parts if isinstance(part, list) for sentence in part]
-        pairs = self._translate(sentences)
-        results = []
-        for parts in documents:
-            count = max((len(own.outputs) for part in parts if isinstance(part, list) for own in part), default=1)
-            results.append([self._write(parts, rank) for rank in range(count)])
-        return results, pairs
-
-    def _aligned(
-        self, texts: list[str], tokenizers: list[BaseTokenizer], results: list[list[Translation]]
+        self, texts: list[str], tokenizers: Sequence[BaseTokenizer | None], lines: Sequence[int]
     ) -> list[list[Translation]]:
-        pairs = [
-            Pair(tokenizer, text, word_spans(text), own.text, word_spans(own.text), own.ids)
-            for text, tokenizer, found in zip(texts, tokenizers, results, strict=True)
-            for own in found
-        ]
-        alignments = (
-            [(pair.source_words[row.argmax()], word) for word, row in zip(pair.target_words, links, strict=True)]
-            for pair, links in zip(pairs, self.aligner(pairs), strict=True)
-        )
-        return [[dataclasses.replace(own, alignment=next(alignments)) for own in found] for found in results]
+        """Each text's `n_best`. One that has no tokenizer is already in the target language."""
+        documents = list(map(self._read, texts, tokenizers, lines))
+        segments = [segment for _, _, own in documents for segment in own]
+        while segments := [fitting for segment in segments for fitting in self._fitted(segment)]:
+            segments = self._translate(segments)
+        self._align()
+        results = []
+        for parts, flags, _ in documents:
+            ranks = max((len(own.drafts) for block in blocks_in(parts) for own in self._segments[block]), default=1)
+            writers = (Writer(self._segments, rank, self.alignments) for rank in range(max(1, ranks)))
+            results.append([writer.translation(parts, flags) for writer in writers])
+        return results
 
-    def _read(self, text: str, tokenizer: BaseTokenizer, line: int) -> list[str | list[_Sentence]]:
-        whole = text
-        if not tokenizer.source_prefix and (tag := self.search.tokenizer.written_tag(text)):  # Every sentence needs it.
-            text, tokenizer = text[len(tag) :].lstrip(), tokenizer.with_source_prefix(tag)
-        parts: list[str | Block] = [block := Block()]
-        if self.format == "html":
-            parts = read_html(text, self.protect)
+    def _read(self, text: str, tokenizer: BaseTokenizer | None, line: int) -> tuple[Parts, set[str], list[Segment]]:
+        if tokenizer is None:
+            return [text], set(), []
+        start = 0
+        if not tokenizer.source_prefix and (direction := self._written_direction(text)):  # Every sentence needs it.
+            start = len(text) - len(text[len(direction) :].lstrip())
+            tokenizer = tokenizer.with_source_prefix(direction)
+        stored = steps_of(self.search.options, tokenizer)
+        steps = frozenset(step for step in (*stored, *self.switches) if self.switches.get(step, True))
+        context = Context(tokenizer, line, steps)
+        if self.format != "text":
+            parts = formats.read(text[start:], self.format, True, _target_language(tokenizer, steps))
+        elif "split_sentences" in steps:  # Spaces take the direction's place, so that positions stay.
+            first, *rest = formats.read(text[start:].rjust(len(text)), "text", "protect" in steps, None)
+            parts = [str(first)[start:], *rest]
         else:
-            block.add_text(text, protected_spans(text, self.protect), offset=len(whole) - len(text))
-        return [self._sentences(part, tokenizer, line) if isinstance(part, Block) else part for part in parts]
+            parts = [Block.of(text[start:].strip(), len(text) - len(text[start:].lstrip()))]
+        segments = [segment for block in blocks_in(parts) for segment in self._split(block, 0, block.size, context)]
+        if "split_sentences" not in (*steps, *self.switches) and len({segment.block for segment in segments}) > 1:
+            raise InputError(
+                f"line {line}: the model takes a whole text, and this {self.format} has several parts; give it as "
+                "plain text (--format document), or set split_sentences=False (--no-split-sentences) for part by part"
+            )
+        return parts, context.flags, segments
 
-    def _sentences(self, block: Block, tokenizer: BaseTokenizer, line: int) -> str | list[_Sentence]:
-        def fits(words: list[Word]) -> bool:
-            if sum(word.is_kept for word in words) > _MOST_KEPT_WORDS:
-                return False
-            size = sum(len(word.gap) + (4 if word.is_kept else len(word.text.encode())) for word in words)
-            limit = self.aligner.max_source_tokens
-            if not self._keeps_spacing or size + len(tokenizer.source_prefix.encode()) < limit // 2:
-                return True
-            return len(tokenizer.encode(Attempt(words, 0).text)) <= limit
+    def _written_direction(self, text: str) -> str | None:
+        """A language's tag or T5's task, at the start of a text."""
+        tokenizer = self.search.tokenizer
+        if tokenizer.languages.targets:
+            return tokenizer.written_tag(text)
+        return match[0] if (match := T5_TRANSLATION.match(text)) else None
 
-        if not block.words:
-            return block.end * self._keeps_spacing
-        split_lines = self._keeps_spacing and not block.wrapped
-        starts = sentence_starts(block, tokenizer.languages.source, self.split_sentences, split_lines)
-        spans = itertools.pairwise([*starts, len(block.words)])
-        return [
-            _Sentence(block, own, tokenizer, line) for span in spans for own in within_limit(block.words, *span, fits)
+    def _split(self, block: Block, start: int, end: int, context: Context, selector: str = "") -> Iterator[Segment]:
+        """A span's segments, with what each must keep. A plural's branch has a `selector`."""
+        text, protect = block.text, "protect" in context.steps
+        spelling = self.spelling(protect)
+        found = list(spelling(text, start, end))
+        if sum(span.end - span.start for span in found if text[span.start].isalpha()) > max(10, (end - start) / 2):
+            context.flags.add("untranslated")
+        if not context.keeps_everything:  # Only a stand-in can show whether the output mentions it.
+            found = [span._replace(is_spoken=True) for span in found]
+        if protect:
+            for span in placeholders(text, start, end):
+                found += [span] * (not spelling.is_reserved(text[span.start : span.end]))
+                for name, first, last in icu_branches(text, span):
+                    yield from self._split(block, first, last, context, name)
+        for sign in regex.finditer("#", text, pos=start, endpos=end) if selector else ():
+            found.append(Kept(sign.start(), sign.end(), stand_in="1" * (selector in _SINGULAR)))
+        if found and (terms := self.search.glossary.source_words_in(text[start:end])):  # The model must see those.
+            found = [own for own in found if not terms.issuperset(without_case(words_of(text[own.start : own.end])))]
+        yield from Segment(block, start, end, merged([*found, *within(block.kept, start, end)]), context).sentences()
+
+    def _fitted(self, segment: Segment) -> Iterator[Segment]:
+        """The segment, or parts of it that are short enough for the model."""
+        context, limit = segment.context, self.aligner.max_source_tokens
+        splits = "split_sentences" in context.steps or (self.format != "text" and context.keeps_everything)
+        if not (splits and segment.is_long()):
+            size = len(context.tokenizer.source_prefix) + 4 * (segment.end - segment.start + len(segment.kept) + 2)
+            if size > limit:  # A character is at most four tokens.
+                size = len(context.tokenizer.encode(self._reading(segment).text))
+            if size > limit and not splits:
+                if not self.truncate:
+                    raise TooLong.of(context.line, size, limit)
+                context.flags.add("truncated")
+            if size <= limit or not splits:
+                yield segment
+                return
+        if (parts := segment.cut(segment.start, segment.end)) is None and not segment.drafts:
+            context.flags.add("untranslated")
+        if not segment.drafts:
+            yield from (fitting for part in parts or () for fitting in self._fitted(part))
+
+    def _reading(self, segment: Segment) -> Reading:
+        return Reading(segment, self.spelling("protect" in segment.context.steps).plain_punctuation)
+
+    def _translate(self, segments: list[Segment]) -> list[Segment]:
+        """Searches once for each, and returns those that need another search."""
+        options, groups, again = self.search.options, collections.defaultdict(list), []
+        for segment in segments:
+            changes: dict[str, Any] = {"no_repeat_ngram": _REPEATED_TOKENS} if segment.forbids_repeats else {}
+            if (segment.drafts or segment.stand_in_kind) and not (options.samples or options.mbr):
+                changes["n_best"] = options.width  # Any hypothesis of the beam may pass.
+            groups[tuple(changes.items())].append(self._reading(segment))
+        for key, readings in groups.items():
+            search = dataclasses.replace(self.search, options=dataclasses.replace(options, **dict(key)))
+            contexts = [reading.segment.context for reading in readings]
+            asked = [own.text for own in readings], [own.tokenizer for own in contexts], [own.line for own in contexts]
+            for reading, outputs in zip(readings, search(*asked), strict=True):
+                again += self._check(reading, outputs, takes_any=bool(key))
+        return again
+
+    def _check(self, reading: Reading, outputs: list[Translation], takes_any: bool) -> list[Segment]:
+        """Keeps the outputs if they are the best so far, and returns what is to be searched next."""
+        segment, options = reading.segment, self.search.options
+        drafts = [draft for output in outputs if (draft := reading.draft(output))]
+        if not drafts or not (takes_any or drafts[0].translation is outputs[0]):
+            return self._with_other_stand_ins(reading)
+        for draft in drafts:
+            draft.flags = frozenset(self._faults(draft))
+        best = min(drafts, key=lambda draft: len(draft.flags)) if takes_any else drafts[0]
+        if "argument_order" in best.flags:
+            return self._with_other_stand_ins(reading)
+        if not segment.drafts or len(best.flags) < len(segment.drafts[0].flags):
+            others = [own for own in drafts[drafts.index(best) + 1 :] if not own.flags - best.flags - {"length_cap"}]
+            self._keep(segment, [best, *others][: options.n_best])
+        faults = best.flags - ({"length_cap"} if self.has_own_cap else set())
+        if "check_repetition" in segment.context.steps and faults & {"repetition", "length_cap"}:
+            may_forbid = not (options.no_repeat_ngram or self.search.glossary.source_words_in(reading.text))
+            if may_forbid and not segment.forbids_repeats:
+                segment.forbids_repeats = True
+                return [segment]
+            if "length_cap" in faults and "split_sentences" in segment.context.steps and segment.cuts < _MOST_CUTS:
+                segment.cuts += 1
+                return self._replaced(segment, segment.cut(segment.start, segment.end))
+        if "numbers" in faults:
+            lost = checks.lost_numbers(segment.free_text(), best.translation.text)
+            segment.kept = merged([*segment.kept, *(Kept(segment.start + a, segment.start + b) for a, b in lost)])
+            return [segment]
+        return []
+
+    def _faults(self, draft: Draft) -> Iterator[str]:
+        reading, output, context = draft.reading, draft.translation, draft.reading.segment.context
+        yield from output.flags
+        if len(reading.runs) > 1 and draft.swaps_arguments():
+            yield "argument_order"
+        if "check_numbers" in context.steps and checks.lost_numbers(reading.segment.free_text(), output.text):
+            yield "numbers"
+        source = functools.partial(context.tokenizer.encode, reading.text)
+        if "check_repetition" in context.steps and checks.is_a_loop(output.ids, source):
+            yield "repetition"
+
+    def _with_other_stand_ins(self, reading: Reading) -> list[Segment]:
+        """Where the order of arguments is at stake, parts with one each take the place of the last resort."""
+        segment, arguments = reading.segment, reading.with_positional_arguments()
+        segment.stand_in_kind += 1
+        if segment.stand_in_kind >= NO_STAND_INS and len(arguments) > 1:
+            first, second = arguments[len(arguments) // 2 - 1 : len(arguments) // 2 + 1]
+            halves = segment.part(segment.start, first.end) + segment.part(first.end, segment.end)
+            return self._replaced(segment, segment.cut(first.end, second.start) or halves)
+        return [segment]
+
+    def _keep(self, segment: Segment, drafts: list[Draft]) -> None:
+        if segment.context.keeps_everything and not drafts[0].translation.text.strip():
+            segment.context.flags.add("untranslated")
+            return
+        if not segment.drafts:
+            self._segments[segment.block].append(segment)
+        segment.drafts = drafts
+
+    def _replaced(self, segment: Segment, parts: list[Segment] | None) -> list[Segment]:
+        if parts is not None:
+            segment.drafts = []
+        return parts or []
+
+    def _align(self) -> None:
+        """Links the words of each output that has tags to place, or spans to put back."""
+        drafts = [
+            draft
+            for block, segments in self._segments.items()
+            for segment in segments
+            for draft in segment.drafts
+            if self.alignments or draft.reading.left_out() or block.tags_inside(segment.start, segment.end)
         ]
+        for draft, links in zip(drafts, self.aligner([draft.pair() for draft in drafts]), strict=True):
+            draft.links = links
 
-    def _translate(self, sentences: list[_Sentence]) -> list[tuple[int, str, str]]:
-        left, drafts, pairs = [], list[tuple[_Sentence, Attempt, Draft]](), []
-        for sentence in sentences:
-            words = sentence.words
-            if has_letters(words) or not (self._keeps_spacing or any(word.is_kept for word in words)):
-                left.append(sentence)
-            else:
-                sentence.outputs.append((_NOTHING, list(zip(words, links_to_itself(len(words)), strict=True))))
-        for number in range(LAST_ATTEMPT + 1):
-            if not left:
-                break
-            tried, attempts, left = left, [Attempt(sentence.words, number) for sentence in left], []
-            asked = [own.text for own in attempts], [own.tokenizer for own in tried], [own.line for own in tried]
-            for sentence, attempt, found in zip(tried, attempts, self.search(*asked), strict=True):
-                whole = [draft for own in found if (draft := attempt.draft(own, self.protect))]
-                if whole and whole[0].translation is found[0]:
-                    drafts += [(sentence, attempt, draft) for draft in whole]
-                    pairs.append((sentence.line, attempt.text, found[0].text))
-                else:
-                    left.append(sentence)
-        needs_links = [
-            self.alignments or attempt.leaves_out_words or sentence.has_a_tag_inside(sentence.block.elements)
-            for sentence, attempt, _ in drafts
-        ]
-        chosen = itertools.compress(drafts, needs_links)
-        links = iter(self.aligner([attempt.pair(draft, sentence.tokenizer) for sentence, attempt, draft in chosen]))
-        for (sentence, attempt, draft), is_needed in zip(drafts, needs_links, strict=True):
-            sentence.outputs.append((draft.translation, attempt.restored(draft, next(links) if is_needed else None)))
-            sentence.warn_of_placeholders(draft)
-        return pairs
 
-    def _write(self, parts: list[str | list[_Sentence]], rank: int) -> Translation:
-        """The translation that takes each sentence's output of this rank."""
-        text, alignment, own = "", list[tuple[Span, Span]](), list[Translation]()
-        for part in parts:
-            if isinstance(part, str):
-                text += part
-                continue
-            block, words = part[0].block, self._joined(part, rank)
-            own += [sentence.output(rank)[0] for sentence in part]
-            if self.format == "html":
-                text += as_html(words, block.elements) + escaped(block.end)
-                continue
-            for word, first, links in words:
-                source, text = block.words[first + links.argmax()], text + word.gap + word.text
-                spans = (source.start, source.start + len(source.text)), (len(text) - len(word.text), len(text))
-                alignment += [spans] * bool(word.text)
-            text += block.end * self._keeps_spacing
-        return Translation(
-            text,
-            [token for one in own for token in one.ids],
-            sum((one.score for one in own), 0.0),
-            [score for one in own for score in one.token_scores],
-            any(one.hit_cap for one in own),
-            alignment if self.alignments else None,
-        )
-
-    def _joined(self, sentences: list[_Sentence], rank: int) -> list[Linked]:
-        words: list[Linked] = []
-        for sentence in sentences:
-            first, source = sentence.places.start, sentence.block.words
-            (word, links), *rest = sentence.output(rank)[1] or [(Word("", ""), np.eye(1, len(sentence.places))[0])]
-            gap = source[first].gap * self._keeps_spacing
-            if words:
-                gap = gap_between(gap, source[first - 1].text, words[-1].word.text, word.text)
-            words += [Linked(own, first, row) for own, row in [(word._replace(gap=gap), links), *rest]]
-        return words
-
-    @property
-    def _keeps_spacing(self) -> bool:
-        return self.split_sentences or self.format == "html"
+def _target_language(tokenizer: BaseTokenizer, steps: frozenset[str]) -> str | None:
+    """As HTML writes it, where an empty one is unknown. None if the text may stay in its language."""
+    targets = [tokenizer.languages.default("target"), *(target for _, target in tokenizer.prefixed_directions)]
+    if target := next(filter(None, targets), None) if "split_sentences" in steps else None:
+        return language_codes.shortest(target, tokenizer.languages.targets or [target]).replace("_", "-")
+    return "" if "recase" in steps else None

@@ -1,53 +1,135 @@
-"""What `protect` finds in a text, and what the model sees in its place."""
+"""What the model must not touch: format arguments, addresses, code and emoji; and what its tokenizer cannot spell."""
 
-import itertools
+import functools
+import unicodedata
 from collections.abc import Iterator
 
 import regex
 
-from transformer_jax.inference.text.words import UNSPACED_OR_ITS_PUNCTUATION
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.spelling import survey
+from transformer_jax.inference.text.blocks import OBJECT, Kept
+from transformer_jax.inference.text.words import LETTER, UNSPACED_OR_ITS_PUNCTUATION
 
-_IN_BRACES = r"[^{}\n]"
+
+def _in_braces(character: str, depth: int) -> str:
+    """A fixed depth keeps the search linear where braces are never closed."""
+    return rf"\{{(?:{character}|{_in_braces(character, depth - 1)})*+\}}" if depth else "(?!)"
+
+
+_ICU_HEAD = r"\{\s*+\w++\s*+,\s*+(?:plural|select|selectordinal)\s*+,"
+_ICU = _in_braces("[^{}]", 12)
 _IN_AN_ADDRESS = rf"[^\s<>\"{{}}()“”„«»{UNSPACED_OR_ITS_PUNCTUATION}]"
-_IN_A_NAME = rf"[\w--{UNSPACED_OR_ITS_PUNCTUATION}]"
 _ARGUMENTS = (
-    rf"[$%#]?\{{(?:{_IN_BRACES}|\{{(?:{_IN_BRACES}|\{{{_IN_BRACES}*+\}})*+\}})*+\}}",
+    rf"(?={_ICU_HEAD}){_ICU}",
+    r"(?!\{[^{}\n]*[.!?] )[$%#]?" + _in_braces(r"[^{}]", 3),  # Braces around sentences are punctuation.
     r"%[A-Z][A-Z_]++%",
     # In "50%off" and "5 %-Grenze", the sign is a per cent.
     r"(?!(?<=\d)%[A-Za-z']{2}|(?<=\d\s?)%-\p{L})%(?:\d+\$|\(\w++\))?[\-+#']*+(?:\*|\d*+)(?:\.(?:\*|\d+))?"
     r"(?:hh?|ll?|z)?(?:[sdiuxXfeEgGcr@%]|[SoFaACp](?![A-Za-z]))",
 )
-_ADDRESSES = (
+ADDRESS = regex.compile(
     # A URL has its own brackets and placeholders, but not the sentence's punctuation.
     r"(?<![A-Za-z0-9])(?i:[a-z][a-z0-9+]{1,15}://|www\.|mailto:)"
-    rf"(?:{_IN_AN_ADDRESS}|\({_IN_AN_ADDRESS}*+\)|\{{\w*+\}}|(?<=[/=])\w++)+(?<![.,;:!?'\]\u0964\u2019])",
-    rf"(?<![{_IN_A_NAME}.+\-])[{_IN_A_NAME}.+\-]++@[{_IN_A_NAME}\-]++(?:\.[{_IN_A_NAME}\-]++)+",
-    r"(?<![\d.])\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?(?!\.?\d)",
+    rf"(?:{_IN_AN_ADDRESS}|\({_IN_AN_ADDRESS}*+\)|\{{\w*+\}}|(?<=[/=])\w++)+(?<![.,;:!?'\]\u0964\u2019])"
+    rf"|(?<![{LETTER}.+\-])[{LETTER}.+\-]++@[{LETTER}\-]++(?:\.[{LETTER}\-]++)+"
+    r"|(?<![\d.])\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?(?!\.?\d)",
+    regex.V1,
 )
-_OF_QT = r"(?<!\d)%\d++"
-PLACEHOLDER = regex.compile("|".join([*_ADDRESSES, *_ARGUMENTS, _OF_QT]), regex.V1)
+_NAME = r"[A-Za-z\d_\-]"
+_ENDINGS = "com|org|net|edu|gov|io|txt|md|pdf|docx?|xlsx?|csv|json|ya?ml|toml|xml|html?|css|js|py|sh|zip|png|jpe?g|exe"
+_CODE = (
+    r"(?<!\d)%\d++",  # Qt's argument.
+    rf"(?<![{LETTER}&])(?:#(?=\d*+\p{{L}})|@){LETTER}++(?:[.\-]{LETTER}++)*+",  # A hashtag or a mention.
+    r"</?[A-Za-z][\w.:\-]*+/?>|&#?\w{1,32};|\\[nrt\p{Posix_Punct}]|`{3,}\w*+",
+    # Paths, file and host names, flags, variables, identifiers and hashes.
+    rf"(?<![\w./\\~\-])(?:(?:~?/|\.\.?/|[A-Z]:\\)\.?{_NAME}++(?:[/\\.]{_NAME}++)++/?"
+    rf"|(?:{_NAME}++[./]){{1,16}}(?<=\.)(?:{_ENDINGS})(?:/{_NAME}++)*+(?!{LETTER})"
+    rf"|--[a-z][a-z\-]++|\$[A-Z_]{{2,}}+\b|[A-Za-z\d]*+_++[A-Za-z\d][A-Za-z\d_]*+|(?=[A-Za-z]*+\d)[A-Za-z\d]{{20,}}+)",
+)
+PLACEHOLDER = regex.compile("|".join([ADDRESS.pattern, *_ARGUMENTS, *_CODE]), regex.V1)
 # The other kinds can be running text: German writes 1.250.000.000, and Turkish %50.
 ARGUMENT = regex.compile("|".join(_ARGUMENTS), regex.V1)
-TAKEN_IN_ORDER = regex.compile(r"%(?![%{(]|\d+\$|\d+$|[A-Z_]+%).+|\{(?:[:!].*)?\}")
+# Arguments without a name or a number, whose order is their meaning.
+POSITIONAL = regex.compile(r"%(?![%{(]|\d+\$|\d+$|[A-Z_]+%).+|\{(?:[:!].*)?\}")
 
-# Each kind is tried if a model has not copied the one before. Most copy a code, and nearly all a number.
-STAND_INS = ("X{}", "{}")
-_A_NUMBER = regex.compile(r"%.*[diuf]|.*\{\W*(?:n|count|num|number|total|amount)\b.*")
+_MAY_HAVE_ONE = regex.compile(r"[{%@#&<\\`_$/]|[.:\-][\w\-]|\d[A-Za-z]|[A-Za-z]\d")  # Spares most sentences the rest.
+_EMOJI = regex.compile(
+    r"(?=\p{Emoji_Presentation}|.\ufe0f)\X|(?<!\S)(?:[:;]-?[()DP]|<3|:[a-z][a-z_]{1,30}:)(?![^\s.,!?])"
+)
+_MAY_HAVE_EMOJI = regex.compile(r"[:;<\u2000-\U0010ffff]")
+_BRANCH = regex.compile(rf"(?<![^\s,}}])(=?\w++)\s*+({_ICU})")
+_PLAIN_PUNCTUATION = dict(zip("\u2018\u2019\u201a“”„«»\u2010\u2011\u2013—", '\'\'\'"""""----', strict=True))
+_IGNORABLE = regex.compile(r"[\s\p{Default_Ignorable_Code_Point}]|" + OBJECT)
+_PUNCTUATION_OR_EMOJI = regex.compile(r"[\p{P}\p{Extended_Pictographic}]")
+_NUMBER = r"\d++(?:[.,]\d++)*+"
+# A symbol goes with its number and its unit, as in 20°C, and a letter with its word.
+_UNIT = regex.compile(
+    rf"(?:{_NUMBER})?[\p{{S}}\p{{No}}--[{OBJECT}\p{{Emoji_Presentation}}]]++(?:{_NUMBER}|\p{{Lu}}\b)?"
+    rf"|(?:{LETTER}\p{{M}}*+)++|\X",
+    regex.V1,
+)
 
 
-def protected_spans(text: str, protect: bool) -> list[tuple[int, int]]:
-    return [found.span() for found in PLACEHOLDER.finditer(text)] if protect else []
+def placeholders(text: str, start: int, end: int) -> list[Kept]:
+    found = []
+    if _MAY_HAVE_ONE.search(text, start, end):
+        found += [Kept(*match.span()) for match in PLACEHOLDER.finditer(text, start, end)]
+    if _MAY_HAVE_EMOJI.search(text, start, end):
+        found += [Kept(match.start(), match.end(), is_spoken=False) for match in _EMOJI.finditer(text, start, end)]
+    return found
 
 
-def stand_ins(kept: list[str], sentence: str, attempt: int) -> list[str]:
-    """For what is `kept` in a sentence. A number stands for a number, so that the words around it agree with it."""
-    numbers: Iterator[int] = (n for n in itertools.count(12) if n % 10 and str(n) not in sentence)
-    return [STAND_INS[attempt ^ bool(_A_NUMBER.fullmatch(text))].format(next(numbers)) for text in kept]
+def icu_branches(text: str, message: Kept) -> Iterator[tuple[str, int, int]]:
+    """The selector and the span of each branch, if this is a message such as `{n, plural, one {A dog} other {...}}`."""
+    if text[message.start] == "{" and (head := regex.match(_ICU_HEAD, text, pos=message.start)):
+        for branch in _BRANCH.finditer(text, head.end(), message.end - 1):
+            yield branch[1], branch.start(2) + 1, branch.end(2) - 1
 
 
-def find_once(stand_in: str, output: str) -> tuple[int, int] | None:
-    """A model may change its letter case, or put a space inside it."""
-    found = regex.findall(rf"\d*{stand_in.lstrip('X')}\d*", output)
-    pattern = rf"(?<!\d){stand_in.replace('X', '[Xx] ?')}(?!\d|[.,]\d)"
-    match = regex.search(pattern, output) if found.count(stand_in.lstrip("X")) == 1 else None
-    return match.span() if match else None
+class Spelling:
+    """Finds the words that a tokenizer would change or drop, or read as a control token.
+
+    With `strict`, also those that it can only spell in bytes: the model has not met their characters in training.
+    """
+
+    def __init__(self, tokenizer: BaseTokenizer, strict: bool) -> None:
+        self._tokenizer, self._in_bytes = tokenizer.source_side, strict and tokenizer.source_side.spells_everything
+        self._is_unknown = functools.lru_cache(100_000)(self._look_up)
+        self._known = {" "}
+        # Typographic quotes and dashes are read as plain ones, if only those are known.
+        self.plain_punctuation = {
+            ord(own): plain for own, plain in _PLAIN_PUNCTUATION.items() if self._look_up(own) > self._look_up(plain)
+        }
+
+    def is_reserved(self, text: str) -> bool:
+        """A token such as `<mask>`, which is meant for the model."""
+        token = self._tokenizer.id_of(text) if text[0] in "<[{%" and len(text) > 2 else None
+        return token is not None and token < self._tokenizer.vocab_size and token not in self._tokenizer.control_tokens
+
+    def __call__(self, text: str, start: int, end: int) -> Iterator[Kept]:
+        new = set(text[start:end]) - self._known
+        suspects = {character for character in new if character in "<[_" or self._is_flaw(character)}
+        self._known |= new - suspects
+        for word in regex.finditer(r"[^ \n]++", text, pos=start, endpos=end) if suspects else ():
+            if not suspects.isdisjoint(word[0]):
+                yield from self._in(word[0], word.start())
+
+    def _in(self, word: str, at: int) -> Iterator[Kept]:
+        found = survey([word], self._tokenizer, target=False)
+        for token in (*found.controls.counts, *found.absent.counts):
+            yield from (Kept(at + own.start(), at + own.end()) for own in regex.finditer(regex.escape(token), word))
+        for unit in _UNIT.finditer(word):
+            characters = unicodedata.normalize("NFC", unit[0])
+            if any(self._is_flaw(own) and (self._in_bytes or own in found.lost.counts) for own in characters):
+                yield Kept(at + unit.start(), at + unit.end(), is_spoken=not _PUNCTUATION_OR_EMOJI.match(characters))
+
+    def _is_flaw(self, character: str) -> bool:
+        return self._is_unknown(character) and ord(character) not in self.plain_punctuation
+
+    def _look_up(self, character: str) -> bool:
+        if _IGNORABLE.match(character):
+            return False
+        if self._in_bytes:
+            return self._tokenizer.lacks(character)
+        return bool(survey([character], self._tokenizer, target=False).lost)

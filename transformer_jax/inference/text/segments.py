@@ -1,86 +1,166 @@
-"""Where sentences end, the space between their translations, and noticing that some were left out."""
+"""The `Segment`, which is what the model reads at once, and cutting a block into segments."""
 
 import bisect
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import regex
 
-from transformer_jax.inference.text.blocks import Block, Word
-from transformer_jax.inference.text.words import UNSPACED_OR_ITS_PUNCTUATION, without_case, words_of
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.inference.text.blocks import Block, Kept, within
+from transformer_jax.inference.text.words import WORD
 
-_LINE_BREAK = regex.compile(r"[\n\r\v\f\x85\u2028\u2029]")
-# Thai, Lao, Khmer and Burmese have no space between words, but do have one between sentences.
-_UNSPACED = regex.compile(rf"[{UNSPACED_OR_ITS_PUNCTUATION}--\p{{Line_Break=Complex_Context}}]", regex.V1)
-_CLAUSE_END = regex.compile(r"\p{Terminal_Punctuation}")
-_SHARED_BY_A_SUMMARY = 0.5
+if TYPE_CHECKING:
+    from transformer_jax.inference.text.stand_ins import Draft
+
+MOST_WORDS = 100  # A model leaves parts of a longer sentence out. Marks of punctuation count too.
+_WINDOW = 4000  # sentencex takes quadratic time for Chinese.
+_NEAR = 200
+# sentencex ends no sentence inside quotes or brackets, however many they hold.
+_ENCLOSING = regex.compile(r"(?<!\p{L})\p{Quotation_Mark}|\p{Quotation_Mark}(?!\p{L})|(?<=^|[.!?] )[(\[]")
+_CLOSING = regex.compile(r"[\p{Quotation_Mark}\p{Pe}--\p{Ps}]*+(?<![\u3002\uff01\uff1f]“)", regex.V1)
+_GOES_ON = regex.compile(r"(?<=[\p{Quotation_Mark}\p{Pe}])\s*+[\p{Ll},]|(?<=[.!?])[^\s\p{Lo}]")
+_AFTER_EMOJI = regex.compile(r"(?<=[\p{Emoji_Presentation}\ufe0f]) (?=\p{Lu})")
+_LETTER, _LETTER_OR_DIGIT, _CLAUSE_END = map(regex.compile, (r"\p{L}", r"[\p{L}\p{N}]", r"\p{Terminal_Punctuation}"))
 
 
-def segments(text: str, language: str | None) -> list[str]:
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What all segments of a text share. `flags` are those of its parts that were left untranslated."""
+
+    tokenizer: BaseTokenizer
+    line: int
+    steps: frozenset[str]
+    flags: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def keeps_everything(self) -> bool:
+        """Whether the output must have all that the source has, which a summary need not."""
+        return not self.steps.isdisjoint(("split_sentences", "protect", "check_numbers"))
+
+
+@dataclasses.dataclass(eq=False)
+class Segment:
+    """A span of a block, usually a sentence, on its way through the pipeline.
+
+    Attributes:
+        kept: The spans in it that are copied, in order.
+        stand_in_kind: Which kind of stand-in its next search takes.
+        forbids_repeats: Whether that search keeps phrases from occurring twice.
+        cuts: How often it has been cut because its output hit the length cap.
+        drafts: The best outputs so far, best first. With none, the source is copied.
+    """
+
+    block: Block
+    start: int
+    end: int
+    kept: list[Kept]
+    context: Context
+    stand_in_kind: int = 0
+    forbids_repeats: bool = False
+    cuts: int = 0
+    drafts: list["Draft"] = dataclasses.field(default_factory=list)
+
+    def masked(self) -> str:
+        """Its text with a made-up word for each kept span that is spoken, and spaces for the others."""
+        return self._filled(lambda span: ("Q" * (span.end - span.start)).capitalize() if span.is_spoken else "")
+
+    def free_text(self) -> str:
+        """Its text with spaces for the kept spans."""
+        return self._filled(lambda _: "")
+
+    def _filled(self, filling: Callable[[Kept], str]) -> str:
+        text, parts, done = self.block.text, list[str](), self.start
+        for span in self.kept:
+            parts += text[done : span.start], filling(span).ljust(span.end - span.start)
+            done = span.end
+        return "".join([*parts, text[done : self.end]])
+
+    def part(self, start: int, end: int) -> list["Segment"]:
+        """A span of it without the white space and the unspoken things at its ends; none if it needs no translating."""
+        part = Segment(self.block, start, end, within(self.kept, start, end), self.context, cuts=self.cuts)
+        wanted = _LETTER if "protect" in self.context.steps else _LETTER_OR_DIGIT
+        if self.context.keeps_everything and not wanted.search(part.free_text()):
+            return []
+        masked = part.masked()
+        part.start, part.end = end - len(masked.lstrip()), start + len(masked.rstrip())
+        part.kept = within(part.kept, part.start, part.end)
+        return [part] if part.start < part.end else []
+
+    def sentences(self) -> list["Segment"]:
+        if "split_sentences" not in self.context.steps:
+            return self.part(self.start, self.end)
+        text, language = self.block.text[self.start : self.end], self.context.tokenizer.languages.default("source")
+        ends = sentence_ends(self.masked(), language)
+        if not text.isascii():
+            ends = sorted({*ends, *(match.start() for match in _AFTER_EMOJI.finditer(text))})
+        cuts = [self.start, *(self.start + end for end in ends[:-1] if not self._is_kept(self.start + end)), self.end]
+        return [part for span in itertools.pairwise(cuts) for part in self.part(*span)]
+
+    def is_long(self) -> bool:
+        if self.end - self.start <= MOST_WORDS:
+            return False
+        return len(self.kept) > MOST_WORDS or any(itertools.islice(WORD.finditer(self.masked()), MOST_WORDS, None))
+
+    def cut(self, low: int, high: int) -> list["Segment"] | None:
+        """Its two parts, cut near the middle of this range, after a clause if one ends there. None if it cannot be."""
+        text, middle = self.block.text, (low + high) // 2
+        reach = min(_NEAR, (high - low) // 4)
+        places = [*self._word_starts(middle - reach, middle + reach)] or [*self._word_starts(low, high)]
+        if not places:
+            return None
+
+        def merit(place: int) -> tuple:
+            before = text[max(0, place - 2) : place]
+            is_spaced = before[-1].isspace()
+            ends_a_clause = _CLAUSE_END.match(before.rstrip()[-1:]) and (is_spaced or not before.isascii())
+            return bool(ends_a_clause), is_spaced, -abs(place - middle)
+
+        place = max(places, key=merit)
+        return self.part(self.start, place) + self.part(place, self.end)
+
+    def _word_starts(self, low: int, high: int) -> Iterator[int]:
+        words = WORD.finditer(self.block.text, max(self.start, low - 1), min(self.end, high + 1))
+        return (
+            word.start()
+            for word in words
+            if max(self.start, low - 1) < word.start() and not self._is_kept(word.start())
+        )
+
+    def _is_kept(self, position: int) -> bool:
+        """Whether a cut here would fall inside a kept span."""
+        index = bisect.bisect_left(self.kept, (position,))
+        return index > 0 and position < self.kept[index - 1].end
+
+
+def sentence_ends(text: str, language: str | None) -> list[int]:
+    """The last is the text's end."""
     import sentencex
 
-    return sentencex.segment(regex.split("[-_]", language or "en")[0].lower(), text)
+    plain, code = _ENCLOSING.sub(" ", text), (language or "en").replace("_", "-").partition("-")[0].lower()
+    ends, done = [], 0
+    while done < len(text):
+        start, sentences = done, sentencex.segment(code, plain[done : done + _WINDOW])
+        for sentence in sentences[:-1]:
+            done = plain.index(own := sentence.strip(), done) + len(own)
+            closing = _CLOSING.match(text, done)
+            end = closing.end() if closing else done
+            if own and not _GOES_ON.match(text, end):
+                ends.append(end)
+        if start + _WINDOW >= len(text):
+            break
+        done = max(done, start + _WINDOW // 2)
+    return [*ends, len(text)]
 
 
-def sentence_starts(block: Block, language: str | None, split_sentences: bool, split_lines: bool) -> list[int]:
-    """The first word of each."""
-    words = block.words
-    starts = {index for index, word in enumerate(words) if split_lines and _LINE_BREAK.search(word.gap)}
-    starts.difference_update(*(range(element.first + 1, element.last) for element in block.elements))
-    if split_sentences:
-        # A placeholder's own full stops end no sentence.
-        plain = [" " * bool(w.gap) + ("Name" * w.is_spoken if w.is_kept else w.text) for w in words]
-        text, ends, done = "".join(plain), list(itertools.accumulate(map(len, plain))), 0
-        for sentence in segments(text, language):
-            done = text.index(own := sentence.strip(), done) + len(own)
-            starts.add(bisect.bisect_right(ends, done))
-    return [
-        0,
-        *(index for index in sorted(starts - {0, len(words)}) if not _is_attached(*words[index - 1 : index + 1])),
-    ]
-
-
-def _is_attached(before: Word, word: Word) -> bool:
-    """As in `%d.%d`."""
-    return word.is_joined or (word.is_kept and not word.gap and before.text == ".")
-
-
-def within_limit(words: list[Word], first: int, last: int, fits: Callable[[list[Word]], bool]) -> Iterator[range]:
-    """A sentence that is too long for the model is halved, after a clause if one ends near its middle."""
-    if last - first < 2 or fits(words[first:last]):
-        yield range(first, last)
-        return
-    quarter, middle = max(1, (last - first) // 4), (first + last) // 2
-    cut = max(
-        range(first + quarter, last - quarter + 1),
-        key=lambda at: (
-            not words[at].is_joined,
-            bool(_CLAUSE_END.fullmatch(words[at - 1].text)),
-            bool(words[at].gap),
-            -abs(at - middle),
-        ),
-    )
-    yield from within_limit(words, first, cut, fits)
-    yield from within_limit(words, cut, last, fits)
-
-
-def gap_between(gap: str, source_before: str, before: str, after: str) -> str:
-    """The source's, except that Chinese and Japanese have no space between sentences and other scripts need one."""
-    if not (before and after):
-        return gap
-    was_unspaced, is_unspaced = (bool(_UNSPACED.match(text[-1])) for text in (source_before, before))
-    if gap == " " and is_unspaced and not was_unspaced:
-        return ""
-    return gap or " " * (not is_unspaced)
-
-
-def seems_to_drop_sentences(source: str, output: str, language: str | None) -> bool:
-    """It has at most half of the sentences, is much shorter, and is no summary, which has the source's own words."""
-    size = len(output.encode()) / max(1, len(source.encode()))
-    if size > 0.8:
-        return False
-    given, written = (sum(any(map(str.isalpha, own)) for own in segments(text, language)) for text in (source, output))
-    if given < 2 * max(1, written) + (size > 0.6):
-        return False
-    known, words = set(without_case(words_of(source))), [w for w in without_case(words_of(output)) if w.isalpha()]
-    return sum(word in known for word in words) <= _SHARED_BY_A_SUMMARY * len(words)
+def merged(spans: list[Kept], text: str | None = None) -> list[Kept]:
+    """In order, with those that overlap as one. Given their `text`, also those with only white space between them."""
+    found: list[Kept] = []
+    for span in sorted(spans):
+        if found and (span.start < found[-1].end or (text and not text[found[-1].end : span.start].strip())):
+            last = found.pop()
+            span = Kept(last.start, max(last.end, span.end), last.is_spoken or span.is_spoken)
+        found.append(span)
+    return found

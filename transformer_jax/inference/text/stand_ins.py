@@ -1,158 +1,220 @@
-"""A sentence on its way through the model, with stand-ins for what must be kept, and those put back."""
+"""The one mechanism that carries text past the model: it reads a stand-in, and the text takes that one's place.
+
+A span with no stand-in is hidden from the model, and then put back between the words that its neighbours became.
+"""
 
 import dataclasses
 import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import regex
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.inference.text.alignment import Pair
-from transformer_jax.inference.text.blocks import Word, spans_around
-from transformer_jax.inference.text.placeholders import (
-    ARGUMENT,
-    STAND_INS,
-    find_once,
-    protected_spans,
-    stand_ins,
-)
+from transformer_jax.inference.text.blocks import OBJECT, Kept
+from transformer_jax.inference.text.checks import is_all_capitals
+from transformer_jax.inference.text.placeholders import ARGUMENT, POSITIONAL
+from transformer_jax.inference.text.segments import Segment, merged
+from transformer_jax.inference.text.words import word_spans
 from transformer_jax.inference.translation import Span, Translation
 
-LAST_ATTEMPT = len(STAND_INS)  # It has no stand-ins, so it cannot fail.
-_NO_BREAK_SPACES = ("\xa0", "\u202f")
+# Each kind is tried if a model has not copied the one before. Most copy a code, and nearly all a number.
+_KINDS = ("X{}", "{}")
+NO_STAND_INS = len(_KINDS)  # The last resort, which cannot fail.
+_A_NUMBER = regex.compile(r"%.*[diuf]|.*\{\W*(?:n|count|num|number|total|amount)\b.*|\W?[\p{N}.,]+|#")
+_SPACES = dict.fromkeys(map(ord, "\n\r\t\xa0\u202f"), " ")
+_AROUND_A_NO_BREAK_SPACE = regex.compile(r"(?<!\S)(\S+)([\xa0\u202f])(?=(\w+))")
+
+
+class Piece(NamedTuple):
+    """A word or more of an output, after the white space `gap`. `links` are its shares in the block's spans `sources`.
+
+    A copy has one source and no text of its own.
+    """
+
+    gap: str
+    text: str | None
+    sources: Sequence[Span]
+    links: Sequence[float] | np.ndarray = (1.0,)
+
+    def share_in(self, start: int, end: int) -> float:
+        shares = (max(0, min(end, last) - max(start, first)) / (last - first) for first, last in self.sources)
+        return sum(share * link for share, link in zip(shares, self.links, strict=True))
 
 
 @dataclasses.dataclass
 class Draft:
-    """An output as words. `origins` has the source's word for each that is kept, and `made_up` what was left out."""
+    """An output. `places` has the span of each stand-in with what it stands for, or None for a made-up placeholder."""
 
+    reading: "Reading"
     translation: Translation
-    words: list[Word]
-    origins: dict[int, int]
-    made_up: list[str]
+    places: list[tuple[Span, Kept | None]]
+    flags: frozenset[str] = frozenset()
+    links: np.ndarray | None = None
+
+    def spans(self, by_word: bool) -> Iterator[tuple[Span, Kept | None]]:
+        """Its stand-ins and the text between them, word by word or whole."""
+        text, done = self.translation.text, 0
+        for (start, end), kept in [*self.places, ((len(text), len(text)), None)]:
+            between = text[done:start]
+            spans = word_spans(between) if by_word else [(len(between) - len(between.lstrip()), len(between.rstrip()))]
+            yield from (((done + first, done + last), None) for first, last in spans if first < last)
+            if kept:
+                yield (start, end), kept
+            done = end
+
+    def swaps_arguments(self) -> bool:
+        """`%s` and `{}` are filled in order, so in another order they would get each other's values."""
+        arguments = self.reading.with_positional_arguments()
+        return len(arguments) > 1 and [kept for _, kept in self.places if kept in arguments] != arguments
+
+    def pair(self) -> Pair:
+        reading, output = self.reading, self.translation
+        source_words, words = [own for own, _ in reading.words()], [span for span, _ in self.spans(by_word=True)]
+        return Pair(reading.segment.context.tokenizer, reading.text, source_words, output.text, words, output.ids)
+
+    def restored(self) -> list[Piece]:
+        """The output, with a copy in the place of each stand-in, and those that had none put back."""
+        reading, segment, text = self.reading, self.reading.segment, self.translation.text
+        sources = [(segment.start, segment.end)] if self.links is None else [own for _, own in reading.words()]
+        pieces: list[Piece] = []
+        done, by_word = 0, self.links is not None or bool(segment.block.markup)
+        for index, ((start, end), kept) in enumerate(self.spans(by_word)):
+            gap, done = " " * bool(pieces and start > done and text[done].isspace()), end
+            gap = text[start - 1] if gap and text[start - 1].isspace() else gap
+            word = text[start:end].upper() if reading.is_recased else text[start:end]
+            links = (1.0,) if self.links is None else self.links[index]
+            pieces.append(Piece(gap, None, [kept[:2]]) if kept else Piece(gap, word, sources, links))
+        for kept in reading.left_out():
+            _insert(pieces, kept, segment)
+        return _with_the_sources_gaps(pieces, segment)
 
 
-class Attempt:
-    """`text` is what the model reads. A kept word with no stand-in is left out of it, and put back by its alignment."""
+class Reading:
+    """What the model reads of a segment, as `text`. Kept spans that follow each other share a stand-in."""
 
-    def __init__(self, words: list[Word], number: int) -> None:
-        self.words, self.text, self.spans = words, "", list[Span]()
-        spoken = [
-            index
-            for index, word in enumerate(words)
-            if word.is_kept and word.is_spoken and number < LAST_ATTEMPT and not self._joins_a_kept_word(index)
-        ]
-        plain = "".join(word.gap + word.text for word in words if not word.is_kept)
-        self.stand_ins = dict(
-            zip(spoken, stand_ins([words[index].text for index in spoken], plain, number), strict=True)
-        )
-        self._write_text()
+    def __init__(self, segment: Segment, plain_punctuation: dict[int, str]) -> None:
+        self.segment, context = segment, segment.context
+        source = segment.block.text[segment.start : segment.end]
+        source = source.translate(plain_punctuation | _SPACES if context.keeps_everything else plain_punctuation)
+        self.is_recased = "recase" in context.steps and is_all_capitals(segment.free_text())
+        if self.is_recased:
+            source = source[0] + "".join(character.lower()[0] for character in source[1:])
+            source = regex.sub(r"^\W*\w", lambda first: first[0].upper()[: len(first[0])], source)
+        self.runs, self.text = merged(segment.kept, segment.block.text), ""
+        self.stand_ins = self._choose_stand_ins(source) if self.runs else {}
+        self._parts: list[tuple[int, str, Span]] = []  # Where each starts in `text`, and its span in the block.
+        done, was_visible = segment.start, False
+        for run in [*self.runs, None]:
+            end = run.start if run else segment.end
+            self._add(source[done - segment.start : end - segment.start], (done, end), was_visible)
+            if run in self.stand_ins:
+                self._add(self.stand_ins[run], run[:2], True)
+            if run:
+                done, was_visible = run.end, run.is_spoken or segment.block.text[run.start] != OBJECT
 
-    def _write_text(self) -> None:
-        gap, follows_a_stand_in = "", False
-        for index, (word, following) in enumerate(itertools.pairwise([*self.words, Word("", ".")])):
-            gap, text = gap + word.gap, self.stand_ins.get(index, "" if word.is_kept else word.text)
-            if text:
-                would_merge = (word.is_kept or follows_a_stand_in) and _is_one_word(self.text[-1:] + text[0])
-                self.text += " " * bool(self.text and (gap or would_merge)) + text
-                gap, follows_a_stand_in = "", word.is_kept
-            elif word.is_spoken and not following.gap and not following.text[0].isalnum():
-                gap = ""  # Punctuation closes up where a word is left out.
-            self.spans.append((len(self.text) - len(text), len(self.text)))
-
-    def draft(self, translation: Translation, protect: bool) -> Draft | None:
-        """None unless each stand-in came through exactly once. A placeholder that the model makes up is left out."""
-        text = translation.text
-        places = {span: index for index, stand_in in self.stand_ins.items() if (span := find_once(stand_in, text))}
-        if len(places) < len(self.stand_ins):
-            return None
-        written = protected_spans(text, protect)
-        if any(start < end_of and start_of < end for start, end in written for start_of, end_of in places):
-            return None
-        made_up = [(start, end) for start, end in written if self._is_one_too_many(text[start:end], text[:start])]
-        draft, done, gap = Draft(translation, [], {}, [text[start:end] for start, end in made_up]), 0, ""
-        for start, end, is_kept in spans_around(text, sorted([*places, *made_up])):
-            gap, done = gap or text[done:start], end
-            if (start, end) in places:
-                draft.origins[len(draft.words)] = places[start, end]
-            elif is_kept:
-                continue
-            draft.words.append(Word(gap * bool(draft.words), text[start:end], start))
-            gap = ""
-        return draft
-
-    def _is_one_too_many(self, placeholder: str, before: str) -> bool:
-        is_per_cent = placeholder[0] == "%" and before[-1:].isdigit()
-        is_known = any(word.is_kept and word.text == placeholder for word in self.words)
-        return placeholder not in self.text and (is_known or bool(ARGUMENT.fullmatch(placeholder) and not is_per_cent))
-
-    @property
-    def leaves_out_words(self) -> bool:
-        return sum(word.is_kept for word in self.words) > len(self.stand_ins)
-
-    def pair(self, draft: Draft, tokenizer: BaseTokenizer) -> Pair:
-        spans = [(word.start, word.start + len(word.text)) for word in draft.words]
-        return Pair(tokenizer, self.text, self.spans, draft.translation.text, spans, draft.translation.ids)
-
-    def restored(self, draft: Draft, links: np.ndarray | None) -> list[tuple[Word, np.ndarray]]:
-        """The draft with every kept word, each with its links to the source's words. Without `links` they are even."""
-        size = len(self.words)
-        rows = np.full((len(draft.words), size), 1 / size) if links is None else links
-        found = list(zip(draft.words, rows, strict=True))
-        for place, origin in draft.origins.items():
-            is_fused = place and self.words[origin].gap and _is_one_word(draft.words[place - 1].text[-1])
-            gap = draft.words[place].gap or " " * bool(is_fused)
-            found[place] = self.words[origin]._replace(gap=gap), links_to_itself(size)[origin]
-        for origin, word in enumerate(self.words):
-            if word.is_kept and origin not in self.stand_ins:
-                self._insert(found, origin)
-        self._restore_gaps(found)
+    def _choose_stand_ins(self, source: str) -> dict[Kept, str]:
+        """A number stands for a number, so that the words around it agree with it."""
+        kind, found = self.segment.stand_in_kind, dict[Kept, str]()
+        numbers = (number for number in itertools.count(12) if number % 10 and str(number) not in source)
+        for run in self.runs if kind < NO_STAND_INS else ():
+            if run.stand_in and not kind and run.stand_in not in source and run.stand_in not in found.values():
+                found[run] = run.stand_in
+            elif run.is_spoken:
+                is_number = bool(_A_NUMBER.fullmatch(self.segment.block.text, run.start, run.end))
+                found[run] = _KINDS[kind ^ is_number].format(next(numbers))
         return found
 
-    def _restore_gaps(self, found: list[tuple[Word, np.ndarray]]) -> None:
-        """The model read a plain space in `%dms` and in `10&nbsp;km`. Neighbours that stay get their gap back."""
-        gaps = {
-            (before.text, word.text): word.gap
-            for before, word in itertools.pairwise(self.words)
-            if word.gap in _NO_BREAK_SPACES or _touches_a_kept_word(before, word)
-        }
-        for place, ((before, _), (word, links)) in enumerate(itertools.pairwise(found), start=1):
-            found[place] = word._replace(gap=gaps.get((before.text, word.text), word.gap)), links
+    def _add(self, text: str, span: Span, stands_apart: bool) -> None:
+        if stands_apart and _are_one_word(self.text[-1:], text[:1]):
+            self.text += " "
+        elif self.text.endswith(" ") and regex.match(r"[\s.,;:!?)]", text):  # Where a span is left out.
+            self.text = self.text[:-1]
+        self._parts.append((len(self.text), text, span))
+        self.text += text
 
-    def _insert(self, found: list[tuple[Word, np.ndarray]], origin: int) -> None:
-        """At the place that has most of what came before it in the source on its left, and the rest on its right."""
-        word, own_links = self.words[origin], links_to_itself(len(self.words))[origin]
-        if self._joins_a_kept_word(origin):
-            place = 1 + next(index for index, (own, links) in enumerate(found) if own.is_kept and links[origin - 1])
-            found.insert(place, (word, own_links))
-            return
-        is_last = origin == len(self.words) - 1
-        gains = np.cumsum([0, *(links[:origin].sum() - 0.5 for _, links in found)])
-        place = len(found) if is_last else int(gains.argmax())
-        gap = " " * bool(word.gap and place)
-        if place < len(found):
-            following, links = found[place]
-            is_spaced = self.words[self._after_joined(origin)].gap if self._after_joined(origin) else ""
-            gap_after = following.gap or " " * bool(is_spaced and not place)
-            found[place] = following._replace(gap=gap_after if word.is_spoken or is_spaced or not gap else ""), links
-        found.insert(place, (word._replace(gap=gap), own_links))
+    def words(self) -> list[tuple[Span, Span]]:
+        """The span of each word in `text`, and in the block."""
+        runs, found = {run[:2] for run in self.stand_ins}, []
+        for at, text, span in self._parts:
+            if span in runs:
+                found.append(((at, at + len(text)), span))
+            else:
+                found += [((at + a, at + b), (span[0] + a, span[0] + b)) for a, b in word_spans(text)]
+        return found
 
-    def _after_joined(self, origin: int) -> int:
-        """The next word that is not joined to this one; 0 if there is none."""
-        return next((index for index in range(origin + 1, len(self.words)) if not self._joins_a_kept_word(index)), 0)
+    def left_out(self) -> list[Kept]:
+        return [run for run in self.runs if run not in self.stand_ins]
 
-    def _joins_a_kept_word(self, index: int) -> bool:
-        word, before = self.words[index], self.words[index - 1]
-        return index > 0 and before.is_kept and (word.is_joined or (word.is_kept and not word.gap and before.is_spoken))
+    def with_positional_arguments(self) -> list[Kept]:
+        text = self.segment.block.text
+        starts = [span.start for span in self.segment.kept if POSITIONAL.fullmatch(text, span.start, span.end)]
+        return [run for run in self.runs if any(run.start <= start < run.end for start in starts)]
+
+    def draft(self, translation: Translation) -> Draft | None:
+        """None if a stand-in that had to come through exactly once did not."""
+        text, context = translation.text, self.segment.context
+        places: list[tuple[Span, Kept | None]] = []
+        for run, stand_in in self.stand_ins.items():
+            # A model may change its letter case, or put a space inside it.
+            before, number = "[Xx] ?" if stand_in[0] == "X" else r"(?<!\d|\d[.,])", stand_in.lstrip("X")
+            found = [*regex.finditer(rf"{before}{number}(?!\d|[.,]\d)", text)]
+            digits = regex.findall(rf"(?<!\d){number}(?!\d)", text)
+            if context.keeps_everything and (len(found), len(digits)) != (1, 1):
+                return None
+            places += [(match.span(), run) for match in found]
+        # An argument that the model makes up would break the caller's formatting.
+        for match in ARGUMENT.finditer(text) if "protect" in context.steps and ("%" in text or "{" in text) else ():
+            if any(match.start() < end and start < match.end() for (start, end), _ in places):
+                return None
+            if match[0] not in self.text and not (match[0][0] == "%" and text[: match.start()][-1:].isdigit()):
+                places.append((match.span(), None))
+        return Draft(self, translation, sorted(places))
 
 
-def links_to_itself(size: int) -> np.ndarray:
-    """The identity matrix, as a view that needs no memory for its square."""
-    return np.lib.stride_tricks.sliding_window_view(np.arange(1 - size, size) == 0, size)[::-1]
+def _insert(pieces: list[Piece], kept: Kept, segment: Segment) -> None:
+    """At the place that has most of what came before it in the source on its left, and the rest on its right."""
+    gains = np.cumsum([0, *(piece.share_in(segment.start, kept.start) - 0.5 for piece in pieces)])
+    place = 0 if kept.start == segment.start else len(pieces) if kept.end == segment.end else int(gains.argmax())
+    text = segment.block.text
+    gap = " " * (place > 0 and text[kept.start - 1].isspace())
+    if place < len(pieces) and (gap or not place):
+        following = pieces[place]
+        is_spaced = text[kept.end : kept.end + 1].isspace() and (
+            not place or not regex.match(r"\p{P}", following.text or "")
+        )
+        pieces[place] = following._replace(gap=" " * (is_spaced or (kept.is_spoken and bool(following.gap))))
+    pieces.insert(place, Piece(gap, None, [kept[:2]]))
 
 
-def _touches_a_kept_word(before: Word, word: Word) -> bool:
-    return not word.gap and before.is_kept != word.is_kept and _is_one_word((word if before.is_kept else before).text)
+def _with_the_sources_gaps(pieces: list[Piece], segment: Segment) -> list[Piece]:
+    """The model read a plain space in `%dms` and in `10&nbsp;km`. Neighbours that stay get their gap back."""
+    text = segment.block.text
+    for index, (before, piece) in enumerate(itertools.pairwise(pieces), start=1):
+        if (before.text is None) == (piece.text is None):
+            continue
+        if piece.text is None:
+            at = piece.sources[0][0]
+            written, was = regex.search(r"(?r)\w*", before.text or ""), regex.match(r"(?r)(\w*)(\s?)", text, endpos=at)
+            word, old_gap = (was[1], was[2]) if was else ("", "")
+        else:
+            at = before.sources[0][1]
+            written, was = regex.match(r"[.,]|\w*", piece.text), regex.match(r"(\s?)([.,]|\w*)", text, pos=at)
+            old_gap, word = (was[1], was[2]) if was else ("", "")
+        if written and word and written[0] == word and old_gap != "\n":
+            pieces[index] = piece._replace(gap=old_gap)
+        elif written and old_gap and not piece.gap and piece.text is None and _are_one_word(written[0], "X"):
+            pieces[index] = piece._replace(gap=" ")
+    source = text[segment.start : segment.end]
+    for first, space, second in _AROUND_A_NO_BREAK_SPACE.findall(source) if not source.isascii() else ():
+        for index, piece in enumerate(pieces):
+            if piece.text == second and index and first.endswith(pieces[index - 1].text or " "):
+                pieces[index] = piece._replace(gap=space)
+            elif piece.text:
+                pieces[index] = piece._replace(text=piece.text.replace(f"{first} {second}", first + space + second))
+    return pieces
 
 
-def _is_one_word(characters: str) -> bool:
-    return characters.isascii() and characters.isalnum()
+def _are_one_word(before: str, after: str) -> bool:
+    return bool(before and after) and (before + after).isascii() and (before + after).isalnum()

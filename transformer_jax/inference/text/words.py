@@ -7,11 +7,11 @@ import regex
 # These scripts put no spaces between words, so a word may begin at any of their characters.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Bopomofo}\p{Yi}\p{Line_Break=Complex_Context}]"
 _KATAKANA = r"[\p{Katakana}ー]"
-_LETTER = rf"[\w--{_UNSPACED}--{_KATAKANA}]"
+LETTER = rf"[\w--{_UNSPACED}--{_KATAKANA}]"
 _JOINED = r"[\p{Mark}\p{Join_Control}]"
 # A mark belongs to the character before it. As in Unicode's rules, a run of katakana is one word.
-_WORD = regex.compile(rf"(?:{_LETTER}{_JOINED}*)+|(?:{_KATAKANA}{_JOINED}*)+|(?=\S)\X", regex.V1)
-_INSIDE_A_WORD = regex.compile(rf"(?<={_LETTER}{_JOINED}*){_LETTER}", regex.V1)
+WORD = regex.compile(rf"(?:{LETTER}{_JOINED}*)+|(?:{_KATAKANA}{_JOINED}*)+|(?=\S)\X", regex.V1)
+_INSIDE_A_WORD = regex.compile(rf"(?<={LETTER}{_JOINED}*){LETTER}", regex.V1)
 UNSPACED_OR_ITS_PUNCTUATION = rf"[{_UNSPACED}{_KATAKANA}\u3001-\u303f\uff01-\uff65]"
 _SPACE_BESIDE_UNSPACED = regex.compile(
     rf"(?<={UNSPACED_OR_ITS_PUNCTUATION}) | (?={UNSPACED_OR_ITS_PUNCTUATION})", regex.V1
@@ -26,11 +26,11 @@ def words_of(text: str) -> tuple[str, ...]:
     if not text.isascii():
         text = _INVISIBLE.sub("", text.translate(_PLAIN))
         text = unicodedata.normalize("NFC", _OTHER_WIDTH.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text))
-    return tuple(_WORD.findall(text))
+    return tuple(WORD.findall(text))
 
 
 def word_spans(text: str) -> list[tuple[int, int]]:
-    return [found.span() for found in _WORD.finditer(text)]
+    return [found.span() for found in WORD.finditer(text)]
 
 
 def without_case(words: tuple[str, ...]) -> tuple[str, ...]:

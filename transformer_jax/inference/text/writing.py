@@ -1,74 +1,191 @@
-"""A block's translated words as text, or as HTML with each inline element around the words that match its own."""
+"""Joining translated segments and the text around them, with inline markup around the words that match its own."""
 
 import bisect
 import collections
-import html
-from typing import NamedTuple
+import itertools
+from collections.abc import Mapping
 
 import numpy as np
+import regex
 
-from transformer_jax.inference.text.blocks import Element, Word
+from transformer_jax.inference.text.blocks import Block, Element, Parts
+from transformer_jax.inference.text.segments import Segment
+from transformer_jax.inference.text.stand_ins import Piece
+from transformer_jax.inference.text.words import UNSPACED_OR_ITS_PUNCTUATION
+from transformer_jax.inference.translation import Span, Translation
 
-_WEIGHT_OF_KEPT = 1000  # Where a placeholder came from is certain.
-
-
-class Linked(NamedTuple):
-    """A word of a translation. `links` has its share in each word of its sentence, which starts at word `first`."""
-
-    word: Word
-    first: int
-    links: np.ndarray
-
-    def share_in(self, element: Element) -> float:
-        return self.links[max(0, element.first - self.first) : max(0, element.last - self.first)].sum()
+_WEIGHT_OF_A_COPY = 1000  # Where it came from is certain.
+# Thai, Lao, Khmer and Burmese have no space between words, but do have one between sentences.
+_UNSPACED = regex.compile(rf"[{UNSPACED_OR_ITS_PUNCTUATION}--\p{{Line_Break=Complex_Context}}]", regex.V1)
+_SPACE_OR_NOT = regex.compile(r"\s++|\S++")
 
 
-def as_html(words: list[Linked], elements: list[Element]) -> str:
-    before, after = collections.defaultdict(str), collections.defaultdict(str)  # type: ignore[var-annotated]
-    firsts = [own.first for own in words]
+class Writer:
+    """Writes the translation of a document that takes each segment's output of one `rank`."""
 
-    def place(siblings: list[Element], start: int, stop: int) -> None:
-        taken: set[int] = set()
-        for element in siblings:
-            low = bisect.bisect_left(firsts, firsts[max(0, bisect.bisect_right(firsts, element.first) - 1)])
-            near = range(max(start, low), min(stop, bisect.bisect_left(firsts, element.last)))
-            free = [
-                at for at in near if at not in taken and (words[at].share_in(element) or not words[at].word.is_kept)
-            ]
-            if not (span := _best_span(words, element, free)):
-                after[stop - 1] += _empty(element)
+    def __init__(self, segments: Mapping[Block, list[Segment]], rank: int, alignments: bool) -> None:
+        self.segments, self.rank = segments, rank
+        self.outputs: list[Translation] = []
+        self.flags: set[str] = set()
+        self._alignment: list[tuple[Span, Span]] | None = [] if alignments else None
+
+    def translation(self, document: Parts, flags: set[str]) -> Translation:
+        text, outputs = self.write(document, self._alignment), self.outputs
+        return Translation(
+            text,
+            [token for output in outputs for token in output.ids],
+            sum((output.score for output in outputs), 0.0),
+            [score for output in outputs for score in output.token_scores],
+            any(output.hit_cap for output in outputs),
+            self._alignment,
+            tuple(sorted(self.flags | flags)),
+        )
+
+    def write(self, parts: Parts, alignment: list[tuple[Span, Span]] | None = None) -> str:
+        texts, size = [], 0
+        for part in parts:
+            for text, source in [(part, None)] if isinstance(part, str) else _BlockWriter(self, part).texts():
+                if source and alignment is not None and isinstance(part, Block):
+                    span = part.in_the_document(*source.sources[int(np.argmax(source.links))])
+                    alignment.append((span, (size, size + len(text))))
+                texts.append(text)
+                size += len(text)
+        return "".join(texts)
+
+
+class _BlockWriter:
+    def __init__(self, writer: Writer, block: Block) -> None:
+        self._writer, self._block = writer, block
+        # A segment may lie inside a span that another keeps, as a plural's branch does.
+        self._segments = sorted(writer.segments.get(block, ()), key=lambda segment: (segment.start, -segment.end))
+        self._pieces: list[Piece] = []  # Here their texts and gaps are in the document's format.
+        self._is_copy: list[bool] = []
+        self._starts: list[int] = []  # For each piece, where its sentence starts in the block. They never decrease.
+        self._gap = ""
+
+    def texts(self) -> list[tuple[str, Piece | None]]:
+        self._add_span(0, self._block.size, None)
+        before, after = self._tags()
+        found: list[tuple[str, Piece | None]] = []
+        for index, piece in enumerate(self._pieces):
+            found += (piece.gap + before[index], None), (piece.text or "", piece), (after[index], None)
+        return [*found, (self._gap, None)]
+
+    def _add_span(self, start: int, end: int, outer: Segment | None) -> None:
+        """A copy of it, but for the segments in it."""
+        done, previous = start, None
+        for index in range(bisect.bisect_left(self._segments, start, key=lambda own: own.start), len(self._segments)):
+            if (segment := self._segments[index]).start >= end:
+                break
+            if segment.start >= done and segment.end <= end and segment.drafts:
+                self._copy(done, segment.start, outer)
+                if previous and self._block.text[done : segment.start] in ("", " "):
+                    self._gap = _gap_after(self._pieces[-1].text or " ", self._block.text[done - 1], self._gap)
+                self._add_segment(segment, outer or segment)
+                done, previous = segment.end, segment
+        self._copy(done, end, outer)
+
+    def _add_segment(self, segment: Segment, outer: Segment) -> None:
+        draft = segment.drafts[min(self._writer.rank, len(segment.drafts) - 1)]
+        self._writer.outputs.append(draft.translation)
+        self._writer.flags |= draft.flags
+        pieces = draft.restored()
+        breaks, left = self._line_breaks(segment, pieces)
+        for index, piece in enumerate(pieces):
+            self._gap += breaks.get(index) or self._block.escape(piece.gap)
+            if piece.text is None:
+                self._add_span(*piece.sources[0], outer)
+            else:
+                self._add(piece._replace(text=self._block.escape(piece.text)), False, outer.start)
+        self._gap += left
+
+    def _line_breaks(self, segment: Segment, pieces: list[Piece]) -> tuple[dict[int, str], str]:
+        """Those inside a sentence go to the same share of its translation. Also returns those that find no place."""
+        block, found, left = self._block, dict[int, str](), ""
+        text = segment.free_text() if block.markup else ""
+        positions = [
+            match.start() for match in regex.finditer("\n", text) if segment.start + match.start() in block.markup
+        ]
+        if not positions:
+            return found, left
+        sizes = [0, *itertools.accumulate(len(piece.gap) + len(piece.text or "name") for piece in pieces)]
+        # Before a digit or a mark, a line break could start a list.
+        free = [
+            index
+            for index, piece in enumerate(pieces[1:], start=1)
+            if (piece.text or "a")[0].isalpha() and (piece.gap or _UNSPACED.match(piece.text or ""))
+        ]
+        for number, position in enumerate(positions):
+            written = self._writer.write(block.markup[segment.start + position])
+            if free:
+                choices = free[: max(1, len(free) - (len(positions) - 1 - number))]
+                index = min(choices, key=lambda index: abs(sizes[index] / sizes[-1] - position / len(text)))
+                found[index], free = written, free[free.index(index) + 1 :]
+            elif any(map(str.isdigit, written)):  # A subtitle's times.
+                left += written
+        return found, left
+
+    def _copy(self, start: int, end: int, outer: Segment | None) -> None:
+        block = self._block
+        for first, last in itertools.pairwise([start, *block.tags_inside(start, end), end]) if start < end else ():
+            for match in _SPACE_OR_NOT.finditer(block.text, first, last):
+                written = "".join(
+                    self._writer.write(block.markup[at]) if at in block.markup else block.escape(block.text[at])
+                    for at in range(*match.span())
+                )
+                if match[0].isspace():
+                    self._gap += written
+                else:
+                    self._add(Piece("", written, [match.span()]), True, outer.start if outer else match.start())
+
+    def _add(self, piece: Piece, is_copy: bool, start: int) -> None:
+        self._pieces.append(piece._replace(gap=self._gap))
+        self._is_copy.append(is_copy)
+        self._starts.append(start)
+        self._gap = ""
+
+    def _tags(self) -> tuple[dict[int, str], dict[int, str]]:
+        """The markup before and after each piece."""
+        before, after = collections.defaultdict[int, str](str), collections.defaultdict[int, str](str)
+        starts = self._starts
+
+        def place(siblings: list[Element], first: int, last: int) -> None:
+            taken: set[int] = set()
+            for element in siblings:
+                low = bisect.bisect_left(starts, starts[max(0, bisect.bisect_right(starts, element.start) - 1)])
+                near = range(max(first, low), min(last, bisect.bisect_left(starts, element.end)))
+                if not (span := self._best_span(element, [index for index in near if index not in taken])):
+                    after[last - 1] += self._emptied(element)
+                    continue
+                taken.update(span)
+                before[span[0]] += self._writer.write(element.opening)
+                later, after[span[-1]] = after[span[-1]], ""
+                place(element.children, span.start, span.stop)
+                after[span[-1]] += element.closing + later
+
+        place(self._block.elements, 0, len(self._pieces))
+        return before, after
+
+    def _best_span(self, element: Element, free: list[int]) -> range:
+        """The run of `free` pieces that has the most from inside the element and the least from outside it."""
+        best, best_total, start, total, previous = range(0), -np.inf, 0, -np.inf, -2
+        for index in free:
+            share, is_copy = self._pieces[index].share_in(element.start, element.end), self._is_copy[index]
+            if is_copy and not share:
                 continue
-            taken.update(span)
-            before[span[0]] += element.opening
-            emptied, after[span[-1]] = after[span[-1]], ""
-            place(element.children, span.start, span.stop)
-            after[span[-1]] += element.closing + emptied
+            if total <= 0 or index != previous + 1:
+                start, total = index, 0.0
+            total, previous = total + (share - 0.5) * (_WEIGHT_OF_A_COPY if is_copy else 1), index
+            if total > best_total:
+                best, best_total = range(start, index + 1), total
+        return best
 
-    if not words:
-        return "".join(map(_empty, elements))
-    place(elements, 0, len(words))
-    return "".join(
-        escaped(word.gap) + before[index] + (word.text if word.is_markup else escaped(word.text)) + after[index]
-        for index, (word, _, _) in enumerate(words)
-    )
+    def _emptied(self, element: Element) -> str:
+        """Where no word is left for it."""
+        return self._writer.write(element.opening) + "".join(map(self._emptied, element.children)) + element.closing
 
 
-def escaped(text: str) -> str:
-    return html.escape(text, quote=False).replace("\xa0", "&nbsp;")
-
-
-def _best_span(words: list[Linked], element: Element, free: list[int]) -> range:
-    """The run of `free` words that has the most from inside the element and the least from outside it."""
-    best, best_total, start, total = range(0), -np.inf, 0, -np.inf
-    for previous, index in zip([-2, *free], free, strict=False):
-        if total <= 0 or index != previous + 1:
-            start, total = index, 0.0
-        total += (words[index].share_in(element) - 0.5) * (_WEIGHT_OF_KEPT if words[index].word.is_kept else 1)
-        if total > best_total:
-            best, best_total = range(start, index + 1), total
-    return best
-
-
-def _empty(element: Element) -> str:
-    """Where no word is left for it."""
-    return element.opening + "".join(map(_empty, element.children)) + element.closing
+def _gap_after(output: str, source: str, gap: str) -> str:
+    """The source's, except that Chinese and Japanese have no space between sentences and other scripts need one."""
+    was_unspaced, is_unspaced = (bool(_UNSPACED.match(text[-1])) for text in (source, output))
+    return gap if is_unspaced == was_unspaced else " " * was_unspaced

@@ -1,0 +1,56 @@
+"""Faults of an output that can be seen without knowing its language: changed numbers and loops."""
+
+import itertools
+import unicodedata
+from collections.abc import Callable, Hashable, Sequence
+
+import regex
+
+from transformer_jax.inference.translation import Span
+
+# A time of day may change its digits, as 5.30 pm does to 17:30.
+_NUMBER = regex.compile(r"\d\d?(?::\d\d|\.\d\d(?= ?[ap]\.?m\b))|(?P<number>\d++(?:[.,'\u066b\u066c]\d++)*+)", regex.I)
+_SEPARATOR = r"(?:[.,] ?|['\u2019\s:/\-\u066b\u066c])?"
+_TEN_THOUSANDS = regex.compile("[万萬亿億만억]")
+_DIGIT = regex.compile(r"\d")
+_CASED_WORD = regex.compile(r"\p{Lu}++")
+_UNCASED_LETTER = regex.compile(r"\p{Lo}")
+
+
+def lost_numbers(source: str, output: str) -> list[Span]:
+    """The source's numbers of three or more digits that the output lacks, whatever their separators and script."""
+    if not _DIGIT.search(source):
+        return []
+    is_regrouped = bool(_TEN_THOUSANDS.search(source + output))  # 120,000 is 12万.
+    written, lost = _DIGIT.sub(_as_ascii, _TEN_THOUSANDS.sub("", output)), []
+    for match in _NUMBER.finditer(source):
+        digits = "".join(map(_as_ascii, _DIGIT.finditer(match["number"] or "")))
+        wanted, zeros = (digits.rstrip("0") or "0", "0*") if is_regrouped else (digits, "")
+        if len(digits) >= 3 and not regex.search(rf"(?<!\d){_SEPARATOR.join(wanted)}{zeros}(?!\d)", written):
+            lost.append(match.span())
+    return lost
+
+
+def is_a_loop(output: Sequence[Hashable], source: Callable[[], Sequence[Hashable]]) -> bool:
+    """Whether the output's tokens repeat a phrase more often than the source's do. Those are seldom needed."""
+    count = repetitions(output)
+    return count > 0 and count > 1 + repetitions(source())
+
+
+def repetitions(ids: Sequence[Hashable]) -> int:
+    """How often in a row a phrase occurs, if that is 3 times or more; or a single token, if 5 times. Otherwise 0."""
+    most = 0
+    for size in range(1, len(ids) // 3 + 1 if len(set(ids)) <= len(ids) - 4 else 0):
+        runs = itertools.groupby(first == second for first, second in zip(ids, ids[size:], strict=False))
+        count = 1 + max((len(list(run)) for is_equal, run in runs if is_equal), default=0) // size
+        most = max(most, count * (count >= (5 if size == 1 else 3)))
+    return most
+
+
+def is_all_capitals(text: str) -> bool:
+    """Fewer than three words may well be abbreviations."""
+    return text.isupper() and len(_CASED_WORD.findall(text)) >= 3 and not _UNCASED_LETTER.search(text)
+
+
+def _as_ascii(digit: regex.Match) -> str:
+    return str(unicodedata.decimal(digit[0], 0))

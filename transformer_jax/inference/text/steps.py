@@ -1,0 +1,104 @@
+"""Which steps of the text pipeline suit a model. They help a translator, and would harm a model of other texts."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+import regex
+
+from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.language_codes import is_same_language
+from transformer_jax.decoding.options import SHORTEST_SUMMARY, TEXT_STEPS, DecodingOptions
+from transformer_jax.inference.text import checks
+from transformer_jax.inference.text.placeholders import PLACEHOLDER
+from transformer_jax.inference.text.segments import sentence_ends
+from transformer_jax.inference.text.words import UNSPACED_OR_ITS_PUNCTUATION, words_of
+
+T5_TRANSLATION = regex.compile(r"[Tt]ranslate (?:from )?\p{Lu}\p{Ll}+ (?:in)?to \p{Lu}\p{Ll}+:")
+_WORD = regex.compile(rf"\p{{P}}*+(?:[\p{{L}}\p{{M}}]{{2,}}+\p{{P}}*+)++|.*{UNSPACED_OR_ITS_PUNCTUATION}.*", regex.V1)
+_LAST_MARK = regex.compile(r"[\p{Sentence_Terminal}\p{Line_Break=Complex_Context}]\W*+$")  # Thai has no full stop.
+_INSTRUCTION = regex.compile(r"[\w \-]{1,40}:|[<\[>_]")
+
+
+def steps_of(options: DecodingOptions, tokenizer: BaseTokenizer) -> tuple[str, ...]:
+    """The stored steps; for a model that stores none, those that its prefix and its languages suggest."""
+    if options.text_steps is not None:
+        return options.text_steps
+    if options.summarizes or options.min_length >= SHORTEST_SUMMARY or has_one_language(tokenizer):
+        return ()
+    if T5_TRANSLATION.match(tokenizer.source_prefix):
+        return TEXT_STEPS
+    return () if tokenizer.is_pretrained and not tokenizer.languages.targets else ("split_sentences", "protect")
+
+
+def has_one_language(tokenizer: BaseTokenizer) -> bool:
+    source, target = tokenizer.languages.default("source"), tokenizer.languages.default("target")
+    return bool(source and target and is_same_language(source, target))
+
+
+def steps_for_pairs(pairs: Sequence[tuple[str, str]], language: str | None = None) -> tuple[str, ...]:
+    """The steps that a sample of training pairs agrees with. `language` is that of the sources."""
+    pairs = [(_without_direction(source), target) for source, target in pairs if source.strip() and target.strip()]
+    sources, targets = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    if not (pairs and _share(map(_is_prose, sources)) > 0.5 and _share(map(_is_prose, targets)) > 0.5):
+        return ()
+    if not _follow_their_sources(sources, targets):
+        return ()
+    keeps_numbers = _share(not checks.lost_numbers(*pair) for pair in pairs if checks.lost_numbers(pair[0], "")) >= 0.5
+    keeps_digits = _share(_has_a_digit(target) for source, target in pairs if _has_a_digit(source)) >= 0.25
+    # A language code, a task or a tag before each source would reach only its first sentence.
+    has_instructions = _share(bool(_INSTRUCTION.match(source)) for source in sources) > 0.5
+    agrees = {
+        "split_sentences": not has_instructions
+        and _share(len(sentence_ends(source, language)) == 1 for source in sources) >= 0.75,
+        "protect": keeps_digits
+        and _share(own in target for source, target in pairs for own in PLACEHOLDER.findall(source)) >= 0.5,
+        # A model that rewrites its own language, as in grammar correction, must see the capitals.
+        "recase": _share(map(_shares_most_words, sources, targets)) < 0.5
+        and _share(target.isupper() for source, target in pairs if checks.is_all_capitals(source)) >= 0.5,
+        "check_numbers": keeps_digits and keeps_numbers,
+        # A number that is written in words may well repeat one.
+        "check_repetition": keeps_digits and _share(map(_adds_a_loop, sources, targets)) < 0.01,
+    }
+    return tuple(step for step in TEXT_STEPS if agrees[step])
+
+
+def _follow_their_sources(sources: list[str], targets: list[str]) -> bool:
+    """As a translation does in its length and its last mark, and a summary, an answer or a query does not."""
+    sizes = [[len(text.encode()) for text in side] for side in (sources, targets)]
+    varies = all(statistics.pstdev(side) > 0.2 * statistics.mean(side) for side in sizes)
+    closed = (
+        bool(_LAST_MARK.search(target[-20:]))
+        for source, target in zip(sources, targets, strict=True)
+        if _LAST_MARK.search(source[-20:])
+    )
+    is_short = sum(sizes[1]) < sum(sizes[0]) / 4
+    return not is_short and _share(closed) >= 0.5 and not (varies and statistics.correlation(*sizes) < 0.5)
+
+
+def _without_direction(source: str) -> str:
+    """The pipeline gives every sentence of a text the direction that is written before it."""
+    return regex.sub(rf"^(?:{T5_TRANSLATION.pattern}|>>\w+<<)\s*", "", source)
+
+
+def _is_prose(text: str) -> bool:
+    words = [word for word in text.split() if len(word) > 1]
+    return sum(bool(_WORD.fullmatch(word)) for word in words) > len(words) / 2 and (" " in text or not text.isascii())
+
+
+def _shares_most_words(source: str, target: str) -> bool:
+    known, words = set(words_of(source.lower())), [word for word in words_of(target.lower()) if word.isalpha()]
+    return sum(word in known for word in words) > len(words) / 2
+
+
+def _adds_a_loop(source: str, target: str) -> bool:
+    return checks.is_a_loop(words_of(target), lambda: words_of(source))
+
+
+def _has_a_digit(text: str) -> bool:
+    return any(map(str.isdecimal, text))
+
+
+def _share(cases: Iterable[bool]) -> float:
+    """With no case, nothing speaks against a step."""
+    found = list(cases)
+    return sum(found) / len(found) if found else 1.0
