@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import transformer_jax as tj
 from tests.commands import assert_trees_close, assert_trees_equal
 from tests.models import random_ids, random_model
+from transformer_jax.model.variants.lora import freeze, unfreeze_new_ids
 
 AUTO, EXPLICIT, MANUAL = AxisType.Auto, AxisType.Explicit, AxisType.Manual
 MODEL, VARIABLES = random_model(num_decoder_layers=1, src_vocab_size=24, tgt_vocab_size=24)
@@ -199,3 +200,13 @@ def test_under_set_mesh_a_language_model_generates_from_weights_on_explicit_axes
     mesh, expected = mesh_of(EXPLICIT, x=2, tensor=2), tj.generate(model, variables, tokenizer, ["the"], max_length=4)
     with jax.set_mesh(mesh):
         assert tj.generate(model, placed(variables, mesh), tokenizer, ["the"], max_length=4) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
+def test_the_new_rows_of_a_sharded_frozen_table_train_as_on_one_device(axis_type):
+    trained, frozen = freeze(VARIABLES["params"], ["*coder", "*embedding", "output/kernel"])
+    trained, mesh = unfreeze_new_ids(trained, frozen, (19, 21)), mesh_of(axis_type, fsdp=2, tensor=2)
+    states = [tj.TrainState.create(trained, OPTIMIZER, frozen=frozen) for _ in range(2)]
+    step = tj.make_train_step(MODEL, OPTIMIZER)
+    assert_trees_close(step(placed(states[0], mesh), BATCH)[0].variables, step(states[1], BATCH)[0].variables)

@@ -62,7 +62,10 @@ class TranslationTask(TextTask):
 
     def to_validate(self, encoded: EncodedCorpus, bundle: Bundle) -> EncodedCorpus:
         """Every pair, however long or empty."""
-        return encoded.cut(bundle.decoding.source_limit(bundle.model.config.max_len))
+        limit = bundle.decoding.source_limit(bundle.model.config.max_len)
+        if too_long := (encoded.lengths > limit).sum():
+            log.info("Validation cuts %d of %d pairs to the model's limit of %d tokens", too_long, len(encoded), limit)
+        return encoded.cut(limit)
 
     def score_names(self, bundle: Bundle) -> Iterable[str]:
         return self.names_of("bleu", "chrf")

@@ -76,10 +76,13 @@ def combine(trained: dict, frozen: dict | None) -> dict:
 
 
 def _ending_in(table: jax.Array, end: jax.Array) -> jax.Array:
-    """Padding and a mask keep the table's sharding, which a slice of uneven length would not."""
+    """A sum of whole tables can be sharded as `table` is, which a slice of uneven length cannot."""
     xp = np if isinstance(table, np.ndarray) else jnp
+    if xp is jnp and (sharding := jax.typeof(end).sharding).mesh.explicit_axes:
+        end = jax.sharding.reshard(end, sharding.update(spec=jax.sharding.PartitionSpec()))
     widths = [(whole - part, 0) for whole, part in zip(table.shape, end.shape, strict=True)]
-    return xp.where(xp.pad(xp.ones(end.shape, bool), widths), xp.pad(end, widths), table)
+    is_old = xp.pad(xp.zeros(end.shape, bool), widths, constant_values=True)
+    return table * is_old + xp.pad(end, widths)
 
 
 def _for_each_layer(scale: jax.Array, factor: jax.Array) -> jax.Array:
