@@ -79,6 +79,13 @@ class Buckets:
         length = max(bucket(longest), min(size, _ENCODER_ROW) if self.has_encoder else 0)
         return max(1, size // length), length
 
+    def first_for_slots(self, room: int) -> Shape:
+        """The one to compile first. It suits a few sentences, and can stand in for all that are no longer."""
+        return self.for_slots(max(room, _USUAL_LENGTH), max(2, self.slots // 16))
+
+    def first_for_sources(self, longest: int) -> Shape:
+        return 1, max(bucket(longest), FULL_LENGTH)
+
     def all_for_slots(self, most_room: int) -> list[Shape]:
         counts = (*range(1, self.slots + 1), 5 * self.slots)
         rooms = [*up_to(most_room), *range(SHORTEST, _USUAL_LENGTH, LENGTH_MULTIPLE)]

@@ -17,11 +17,12 @@ import jax
 import numpy as np
 
 from transformer_jax.decoding.batch_size import efficient_slots, fitting_slots, least_free_bytes
-from transformer_jax.decoding.buckets import Buckets, bucket
+from transformer_jax.decoding.buckets import FULL_LENGTH, Buckets, Shape, bucket
+from transformer_jax.decoding.compiled_shapes import CompiledShapes
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.program import Program
 from transformer_jax.decoding.request import Request, terms_shape
-from transformer_jax.decoding.scheduler import Job, Scheduler
+from transformer_jax.decoding.scheduler import Job, Part, Scheduler
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
@@ -31,6 +32,7 @@ from transformer_jax.runtime import memory, sharding
 Result = tuple[Request, Hypotheses]
 
 _CPU_LANES = 2
+_SMALL_CALL_TOKENS = 512
 _SECONDS_REDUCED = 600  # Then the full batch is tried again, for the shortage may have passed.
 _SECONDS_BETWEEN_LOOKS = 0.05  # At whether the caller has cancelled.
 
@@ -48,13 +50,16 @@ class _Plan(NamedTuple):
 class Engine:
     """Searches with the models of `weights`, on all of its devices.
 
-    Calls that overlap in time share their steps, if they have the same weights, program and batch size. Sentences for
-    which the memory runs out are searched again in smaller batches, and those that overflow float16 in float32.
+    Calls that overlap in time share their steps, if they have the same weights, program and batch size. Small calls
+    have slots apart from large ones, whose sentences would fill all slots and slow every step. Sentences for which the
+    memory runs out are searched again in smaller batches, and those that overflow float16 in float32.
 
     Args:
         banned: True for each id that must not be chosen.
         batch_size: The most sentences in progress at once on each device.
         steady, fine: As in `Buckets`.
+        background: Compile outside the decoding threads, which meanwhile take a shape that is ready. A call waits only
+            if none is long enough for it. A mesh ignores this, because its programs must run in one order.
     """
 
     def __init__(
@@ -66,9 +71,11 @@ class Engine:
         batch_size: int | None,
         steady: bool = False,
         fine: bool = False,
+        background: bool = False,
     ) -> None:
         self._weights, self._options, self._eos_id, self._banned = weights, options, eos_id, banned
         self._batch_size, self._steady, self._fine = batch_size, steady, fine and not steady
+        self._background = background and not weights.mesh
 
     def run(self, requests: Sequence[Request], cancel: threading.Event | None = None) -> Generator[Result, None, None]:
         """Yields each request with its hypotheses, as NumPy arrays, in the order in which they finish.
@@ -85,12 +92,17 @@ class Engine:
                     self._weights.fall_back_to_float32()
 
     def warm_up(self, largest: Request) -> None:
-        """Compiles all that requests without terms need, if neither their source nor their cap passes this one's."""
+        """Compiles all that requests without terms need, if neither their source nor their cap passes this one's.
+
+        With `background`, that is one shape that can stand in for the rest.
+        """
         while True:
-            with self._attempt() as plan, _turn_on(plan.program):
-                most_room = plan.buckets.room(largest, largest.max_length - 1)
-                for lane in range(len(self._weights.devices)):
-                    self._scheduler(plan, terms_shape([]), lane).warm_up(len(largest.source), most_room)
+            with self._attempt() as plan:
+                if self._background:
+                    self._require_shapes(plan, [largest])
+                else:
+                    sizes = len(largest.source), _most_room(plan, largest)
+                    self._on_each_device(plan, terms_shape([]), Scheduler.warm_up, *sizes)
                 return
 
     @contextlib.contextmanager
@@ -99,7 +111,10 @@ class Engine:
         weights, program = self._weights, self._weights.program(self._options, self._eos_id)
         key, (slots, lanes) = (program, self._batch_size), _slots_and_lanes(program, weights, self._batch_size)
         if key not in weights.slots:
-            weights.slots.setdefault(key, fitting_slots(program, slots, least_free_bytes(weights)))
+            free = least_free_bytes(weights)
+            if free and self._background:  # A server's small and large calls each have a cache.
+                free /= 2
+            weights.slots.setdefault(key, fitting_slots(program, slots, free))
         reduced, until = weights.reduced_slots.get(key, (0, 0.0))
         slots = reduced if time.monotonic() < until else weights.slots[key]
         devices = sharding.batch_devices(program.mesh) if program.mesh else 1
@@ -126,7 +141,9 @@ class Engine:
         groups = itertools.groupby(ordered, lambda request: self._steady and bucket(room(request)))
         for group in (list(members) for _, members in groups):
             call.check(cancel)
-            lanes = self._shared_lanes(plan, terms_shape(group))
+            if self._background:
+                self._require_shapes(plan, group)
+            lanes = self._shared_lanes(plan, terms_shape(group), _is_small(plan, group))
             try:
                 lanes.add([Job(request, call) for request in group])
                 for _ in group:
@@ -137,10 +154,44 @@ class Engine:
 
     def _scheduler(self, plan: _Plan, terms: tuple[int, int], lane: int) -> Scheduler:
         variables = functools.partial(self._weights.variables, lane % len(self._weights.devices))
-        return Scheduler(plan.program, variables, self._banned, plan.buckets, terms)
 
-    def _shared_lanes(self, plan: _Plan, terms: tuple[int, int]) -> "_Lanes":
-        key = (plan, id(self._weights), id(self._banned), terms)
+        def choose_shape(part: Part, shape: Shape) -> Shape:
+            if not self._background:
+                return shape
+            compiled, compile = self._compiler(plan, terms, part)
+            return compiled.nearest(shape, compile)
+
+        return Scheduler(plan.program, variables, self._banned, plan.buckets, terms, choose_shape)
+
+    def _require_shapes(self, plan: _Plan, requests: list[Request]) -> None:
+        """Returns once there are compiled shapes that take the requests up to their length caps."""
+        needed: dict[Part, Shape] = {
+            "sources": plan.buckets.first_for_sources(max(len(request.source) for request in requests)),
+            "slots": plan.buckets.first_for_slots(max(_most_room(plan, request) for request in requests)),
+        }
+        for part, shape in needed.items():
+            compiled, compile = self._compiler(plan, terms_shape(requests), part)
+            compiled.require(shape, compile)
+
+    def _compiler(
+        self, plan: _Plan, terms: tuple[int, int], part: Part
+    ) -> tuple[CompiledShapes, Callable[[Shape], None]]:
+        compiled = self._weights.compiled.setdefault((plan, terms, part), CompiledShapes())
+        return compiled, functools.partial(self._on_each_device, plan, terms, Scheduler.compile, part)
+
+    def _on_each_device(self, plan: _Plan, terms: tuple[int, int], method: Callable, *arguments: object) -> None:
+        """The first device goes ahead, so that the others reuse its traces, and on GPUs its cached compilations."""
+
+        def run(lane: int) -> None:
+            with _turn_on(plan.program):
+                method(self._scheduler(plan, terms, lane), *arguments)
+
+        run(0)
+        with concurrent.futures.ThreadPoolExecutor(thread_name_prefix="compiling") as threads:
+            list(threads.map(run, range(1, len(self._weights.devices))))
+
+    def _shared_lanes(self, plan: _Plan, terms: tuple[int, int], is_small: bool) -> "_Lanes":
+        key = (plan, id(self._weights), id(self._banned), terms, is_small, self._background)
         with _LOCK:
             new_scheduler = functools.partial(self._scheduler, plan, terms)
             lanes = _IN_USE[key] = _IN_USE.get(key) or _Lanes(new_scheduler, plan.lanes, plan.buckets.slots)
@@ -221,6 +272,15 @@ class _Lanes:
                 traceback.clear_frames(error.__traceback__)  # They hold the cache, whose memory a retry needs.
                 results, scheduler = [(call, error) for call in calls], self._new_scheduler(lane)
                 calls.clear()
+
+
+def _most_room(plan: _Plan, request: Request) -> int:
+    return plan.buckets.room(request, request.max_length - 1)
+
+
+def _is_small(plan: _Plan, requests: list[Request]) -> bool:
+    tokens = sum(len(request.source) for request in requests)
+    return tokens <= _SMALL_CALL_TOKENS and max(map(plan.buckets.room, requests)) <= FULL_LENGTH
 
 
 def _turn_on(program: Program) -> contextlib.AbstractContextManager:

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -23,6 +23,8 @@ from transformer_jax.decoding.slot_steps import Layout
 from transformer_jax.decoding.state import Hypotheses
 from transformer_jax.runtime.allocator import release_freed_memory
 
+Part = Literal["sources", "slots"]  # Each is compiled for shapes of its own.
+
 _LOOK_AHEAD = 1024
 _LARGE_CACHE = 32_000_000  # Bytes. Each thread's heap would keep the holes that such caches leave.
 
@@ -33,11 +35,14 @@ class Job:
 
     request: Request
     call: Any = None
-    rank: int = 0
+    rank: tuple[int, int] = (0, 0)
 
 
 class Scheduler:
-    """One set of slots. A job is `waiting`, then `encoded`, then `held` in a slot."""
+    """One set of slots. A job is `waiting`, then `encoded`, then `held` in a slot.
+
+    `choose_shape` is given the part and the shape that fits the work best, and returns one that is no shorter.
+    """
 
     def __init__(
         self,
@@ -46,7 +51,9 @@ class Scheduler:
         banned: np.ndarray,
         buckets: Buckets,
         terms_shape: tuple[int, int],
+        choose_shape: Callable[[Part, Shape], Shape] = lambda _, shape: shape,
     ) -> None:
+        self._choose_shape = choose_shape
         self.program, self._variables, self.banned = program, variables, banned
         self.buckets, self.terms_shape, self.started = buckets, terms_shape, 0
         self.waiting: list[Job] = []
@@ -69,9 +76,9 @@ class Scheduler:
         return len(self.waiting) + len(self.encoded) + len(self.held) - self.held.count(None)
 
     def add(self, jobs: list[Job]) -> None:
-        """The jobs of a new call take turns with those that wait, so a short call never waits for a long one."""
-        for rank, job in enumerate(jobs, self.started):
-            job.rank = rank
+        """Calls take turns, a job at a time. In each round, the call with the fewest jobs goes first."""
+        for turn, job in enumerate(jobs, self.started):
+            job.rank = turn, len(jobs)
         self.waiting = sorted([*self.waiting, *jobs], key=lambda job: job.rank)
 
     def drop_cancelled(self) -> None:
@@ -115,6 +122,19 @@ class Scheduler:
             jax.block_until_ready(self.slots)
         self._free_memory()
 
+    def compile(self, part: Part, shape: Shape) -> None:
+        """Runs the programs of one shape, on nothing."""
+        if part == "sources":
+            self._run_encoder(*np.zeros((2, *shape), np.int32))
+        else:
+            self._run_encoder(*np.zeros((2, *self.buckets.first_for_sources(1)), np.int32))
+            self._resize(shape, [])
+            self._resize(shape, [0])
+            self._admit([])
+            self._decode()
+        jax.block_until_ready((self.sources, self.slots))
+        self._free_memory()
+
     def _decode(self) -> None:
         held = np.array([job is not None for job in self.held])
         self.slots = slot_steps.decode(self.program, self.variables, self.slots, self.banned, held)
@@ -148,9 +168,9 @@ class Scheduler:
         """Packs the next sources into rows and encodes them. Shorter ones jump the queue to fill the gaps."""
         sizes = [len(job.request.source) for job in self.waiting[: self.buckets.source_tokens // 4]]
         tokens = sum(sizes) if self.buckets.has_encoder else len(sizes) * max(sizes[0], SHORTEST)
-        rows, length = self.buckets.for_sources(sizes[0], tokens)
+        rows, length = self._choose_shape("sources", self.buckets.for_sources(sizes[0], tokens))
         ids, segments = np.zeros((2, rows, length), np.int32)
-        self.started = max(self.started, self.waiting[0].rank)
+        self.started = max(self.started, self.waiting[0].rank[0])
         for row in range(rows):
             used = 0
             while used < length and (job := self._take_waiting(length - used)):
@@ -180,7 +200,7 @@ class Scheduler:
         needed = max([*rooms.values(), *(room(job.request) for job in upcoming)])
         # Slots get shorter only with room to spare, or the next long output would make them grow again.
         wanted = max(needed, min(needed * 9 // 8, self.shape[1] if self.shape else 0))
-        shape = self.buckets.for_slots(wanted, len(self), self.shape)
+        shape = self._choose_shape("slots", self.buckets.for_slots(wanted, len(self), self.shape))
         if shape != self.shape:
             busy = sorted(rooms, key=lambda slot: -rooms[slot])
             self.waiting[:0] = filter(None, (self.held[slot] for slot in busy[shape[0] :]))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from transformer_jax.decoding.compiled_shapes import CompiledShapes
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.program import Program
 from transformer_jax.errors import InputError
@@ -31,6 +32,7 @@ class DecodingWeights:
             placed stay on their devices, and others take every local one.
         slots: The batch size on each device that has been chosen for a program and a requested batch size.
         reduced_slots: A smaller one after the memory has run out, and the time until which that holds.
+        compiled: What engines that compile in the background have ready.
     """
 
     def __init__(self, model: Any, variables: dict) -> None:
@@ -45,6 +47,7 @@ class DecodingWeights:
             self.devices = jax.local_devices()[: jax.device_count()]
         self.slots: dict[tuple, int] = {}
         self.reduced_slots: dict[tuple, tuple[int, float]] = {}
+        self.compiled: dict[tuple, CompiledShapes] = {}
         self._hold((model,), ({"params": unstack_layers(rounded_weights(model, params))},))
 
     def _hold(self, models: tuple, variables: tuple) -> None:
@@ -55,7 +58,7 @@ class DecodingWeights:
         joined = copy.copy(members[0])
         if any((member.mesh, member.devices[0]) != (joined.mesh, joined.devices[0]) for member in members):
             raise InputError("the models of an ensemble must be on the same devices")
-        joined.slots, joined.reduced_slots = {}, {}
+        joined.slots, joined.reduced_slots, joined.compiled = {}, {}, {}
         joined._hold(sum((member.models for member in members), ()), sum((m._copies[0] for m in members), ()))
         return joined
 

@@ -17,7 +17,7 @@ from transformer_jax.checkpoints.description import check_tokenizer
 from transformer_jax.data.tokenizers.arguments import as_switch, as_texts, as_whole_number, each, texts_or_ids
 from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.spelling import name_lines
-from transformer_jax.decoding.buckets import up_to
+from transformer_jax.decoding.buckets import FULL_LENGTH, up_to
 from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
@@ -64,6 +64,7 @@ class Translator:
 
     _steady = False
     _is_warm = False
+    _compiles_in_background = False
 
     @no_context_mesh()
     def __init__(
@@ -257,15 +258,22 @@ class Translator:
         return [Translation(text, ids, sum(own), own) for text, ids, own in zip(texts, target_ids, scores, strict=True)]
 
     @no_context_mesh()
-    def warm_up(self, *, batch_size: int | None = None, alignments: bool = False, **options: Any) -> None:
-        """Compiles all that calls with these options can need, so that none of them compiles; a glossary still does.
+    def warm_up(
+        self, *, batch_size: int | None = None, alignments: bool = False, background: bool = False, **options: Any
+    ) -> None:
+        """Compiles all that calls with these options need. A glossary, or a second search for a loop, still compiles.
 
         A lower `max_source_tokens` or `max_length` leaves less to compile. `alignments` adds what those need, and with
         them `protect` and `format="html"`. Sampling settings may differ later, and so may `n_best` within a beam.
+
+        With `background`, as in a server, only one shape is compiled now, for sources of up to 128 tokens. A background
+        thread compiles faster shapes as calls ask for them, and a longer source delays no call but its own.
         """
         settings = chosen_options(self.options, options)
         aligner = self._aligner(settings)
-        longest = Request(0, [0] * aligner.max_source_tokens, 0, 0, self.tokenizer.forced_ids)
+        self._compiles_in_background = as_switch(background, "background")
+        tokens = min(aligner.max_source_tokens, FULL_LENGTH) if background else aligner.max_source_tokens
+        longest = Request(0, [0] * tokens, 0, 0, self.tokenizer.forced_ids)
         [largest] = with_terms(longest, [[]], settings, self.max_len, 1)
         self._is_warm = True
         self._engine(settings, batch_size).warm_up(largest)
@@ -299,7 +307,8 @@ class Translator:
         if batch_size is not None:
             batch_size = as_whole_number(batch_size, "batch_size", least=1)
         eos_id, banned = self.tokenizer.eos_id, self._banned[allow_unknown]
-        return Engine(self._weights, options, eos_id, banned, batch_size, self._steady, self._is_warm)
+        shapes = (self._steady, self._is_warm, self._compiles_in_background)
+        return Engine(self._weights, options, eos_id, banned, batch_size, *shapes)
 
     def _spelling(self, strict: bool) -> Spelling:
         if strict not in self._spellings:
