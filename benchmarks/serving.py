@@ -1,4 +1,4 @@
-"""A server under load: its speed and latency beside our speed on a file, and then minutes of overload.
+"""A server's cold start, its speed and latency beside our speed on a file, and then minutes of overload.
 
 The clients share the machine with the server. Every answer is compared with what `Translator` gives.
 """
@@ -6,11 +6,14 @@ The clients share the machine with the server. Every answer is compared with wha
 import argparse
 import asyncio
 import collections
+import functools
 import itertools
 import json
+import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -32,9 +35,12 @@ def on_a_file(given, sentences):
     tune_process()
     warnings.simplefilter("ignore")
     translator = tj.Translator.load(given.model, source_prefix=given.source_prefix)
-    options = {"beam_size": given.beam_size, "max_source_tokens": 64}
-    translator.warm_up(**options)
-    outputs, seconds = timed(lambda: translator.translate(sentences, split_sentences=True, protect=True, **options))
+    options = {
+        "beam_size": given.beam_size,
+    }
+    translator.warm_up(max_source_tokens=64, **options)
+    translator.translate(sentences, **options)  # For what a failed check compiles.
+    outputs, seconds = timed(lambda: translator.translate(sentences, **options))
     return dict(zip(sentences, outputs, strict=True)), len(sentences) / seconds
 
 
@@ -46,8 +52,8 @@ class Client:
 
     async def send(self, body):
         self.streams = self.streams or await asyncio.open_connection("127.0.0.1", self.port)
-        head = f"POST /translate HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-        self.streams[1].write(f"{head}\r\n\r\n{body}".encode())
+        head = "POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+        self.streams[1].write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
     async def ask(self, body):
         await self.send(body)
@@ -62,7 +68,7 @@ class Client:
 
 
 def request(texts):
-    return json.dumps({"q": texts, "target": "de"})
+    return json.dumps({"q": texts, "source": "en", "target": "de"})
 
 
 async def steady(port, expected, clients, count):
@@ -79,6 +85,28 @@ async def steady(port, expected, clients, count):
     start = time.perf_counter()
     await asyncio.gather(*(work(Client(port)) for _ in range(clients)))
     return count / (time.perf_counter() - start), np.percentile(latencies, [50, 99]) * 1000, sum(wrong)
+
+
+async def beside_long_requests(port, expected, count):
+    """The latencies of one client's sentences, while long requests fill their queue."""
+    text = " ".join(itertools.islice(itertools.cycle(expected), 1000))[:20_000]
+    others = [Client(port) for _ in range(MOST_REQUESTS)]
+    for other in others:
+        await other.send(request(text))
+    result = await steady(port, expected, 1, count)
+    for other in others:
+        other.hang_up()
+    return result
+
+
+def settled(measure, server, cache):
+    """The result of the first pass in which the server has compiled nothing."""
+    while True:
+        files, result = len(os.listdir(cache)), asyncio.run(measure())
+        while psutil.Process(server.pid).cpu_percent(0.5) > 10:
+            pass
+        if len(os.listdir(cache)) == files:
+            return result
 
 
 async def overload(port, expected, minutes, server):
@@ -128,15 +156,32 @@ def main():
     print_machine()
     sentences = list(dict.fromkeys(read_lines(given.source)))[: given.sentences]
     expected, file_speed = in_own_process(on_a_file, given, sentences)
-    flags = f"--port 0 --beam-size {given.beam_size} --max-source-tokens 64 --max-requests {MOST_REQUESTS}".split()
+    flags = f"--port 0 --source-lang en --target-lang de --max-requests {MOST_REQUESTS}".split()
+    flags += ["--beam-size", str(given.beam_size)]
     flags += ["--source-prefix", given.source_prefix] if given.source_prefix else []
-    command = [sys.executable, "-m", "transformer_jax", "serve", given.model, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    command, start = [sys.executable, "-m", "transformer_jax", "serve", given.model, *flags], time.perf_counter()
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        subprocess.Popen(
+            command, stderr=subprocess.PIPE, text=True, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        ) as server,
+    ):
         try:
-            port = int(next(line for line in server.stderr if line.startswith("Serving on")).rpartition(":")[2])
+            for words in ("Starting on", "Serving on"):
+                port = int(next(line for line in server.stderr if line.startswith(words)).rpartition(":")[2])
+                print(f"{words} its port after {time.perf_counter() - start:.1f} s", flush=True)
+            asyncio.run(steady(port, expected, 1, 1))
+            print(f"Cold start: the first translation came after {time.perf_counter() - start:.1f} s", flush=True)
+            alone = functools.partial(steady, port, expected, 1, given.singles)
+            beside = functools.partial(beside_long_requests, port, expected, given.singles)
+            results = {
+                "1, just after the start": asyncio.run(alone()),
+                "1": settled(alone, server, cache),
+                "32": settled(functools.partial(steady, port, expected, 32, len(sentences)), server, cache),
+                f"1, beside {MOST_REQUESTS} long requests": settled(beside, server, cache),
+            }
             rows = [("a file", f"{file_speed:.1f}", "100%", "", "", "")]
-            for clients, count in ((1, given.singles), (32, len(sentences))):
-                speed, latencies, wrong = asyncio.run(steady(port, expected, clients, count))
+            for clients, (speed, latencies, wrong) in results.items():
                 rows.append((clients, f"{speed:.1f}", f"{speed / file_speed:.0%}", *map(round, latencies), wrong))
             print_table(
                 ("Clients", "Sentences a second", "Of a file's", "Median, ms", "99th percentile", "Wrong"), rows

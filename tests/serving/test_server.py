@@ -1,7 +1,7 @@
 """A real server on this machine, and real clients."""
 
 import concurrent.futures
-import contextlib
+import os
 import shutil
 import signal
 import socket
@@ -12,43 +12,17 @@ import urllib.error
 import httpx
 import libretranslatepy
 import pytest
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 import transformer_jax as tj
 from tests.commands import finish, start
-from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.decoding import scheduler
-from transformer_jax.serving.app import Settings, make_app
-from transformer_jax.serving.models import ServedModel, languages_of, model_for
-from transformer_jax.serving.server import bind
+from transformer_jax.serving import connections
 from transformer_jax.serving.workers import warnings_to_clients
 
 TEXT = "The dog sees a cat."
 ASKED = {"q": TEXT, "source": "en", "target": "de"}
-
-
-@pytest.fixture(autouse=True)
-def no_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
-@pytest.fixture
-def serve(translator):
-    def started(model=None, **settings):
-        models = [model or ServedModel(translator, labels=("en", "de"))]
-        app = make_app(models, Settings(**{"max_characters": 2000, "max_requests": 8} | settings))
-        bound, server = (
-            stack.enter_context(bind("127.0.0.1", 0)),
-            uvicorn.Server(uvicorn.Config(app, log_level="error")),
-        )
-        bound.listen()
-        (thread := threading.Thread(target=server.run, args=([bound],))).start()
-        stack.callback(lambda: (setattr(server, "should_exit", True), thread.join()))
-        return stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{bound.getsockname()[1]}", timeout=120))
-
-    with contextlib.ExitStack() as stack:
-        yield started
+LANGUAGES = ("--source-lang", "en", "--target-lang", "de")
 
 
 def samples(client):
@@ -78,8 +52,8 @@ def test_libretranslates_client_works_and_needs_the_key(serve, translator):
 
 def test_json_and_both_kinds_of_form_give_what_the_translator_does(serve, translator):
     client, texts = serve(), [f"{TEXT}  A man calls {{name}}.\n", "", "<b>The dog</b> sees a cat."]
-    expected = translator.translate(texts, split_sentences=True, protect=True, format="html")
-    fields = {"q": texts, "source": "auto", "target": "tlh", "format": "html"}
+    expected = translator.translate(texts, format="html")
+    fields = {"q": texts, "source": "en", "target": "de", "format": "html"}
     multipart = [(name, (None, own)) for name, value in fields.items() for own in (texts if name == "q" else [value])]
     for body in ({"json": fields}, {"data": fields}, {"files": multipart}):
         assert client.post("/translate", **body).json() == {"translatedText": expected}
@@ -91,29 +65,79 @@ def test_json_and_both_kinds_of_form_give_what_the_translator_does(serve, transl
     assert "q" in described["requestBody"]["content"]["application/json"]["schema"]["required"]
 
 
-def test_warnings_go_to_their_client(serve):
-    client, asked = serve(), ASKED | {"q": f"{TEXT} " * 7, "split_sentences": False, "colour": 1}
+def test_the_key_counts_in_a_header_of_any_case_and_guards_detection(serve):
+    client = serve(api_key="sécret")
+    for header, status in [("bearer sécret", 200), ("BEARER  sécret", 200), ("Basic sécret", 403), ("Bearer s", 403)]:
+        assert client.post("/detect", json=ASKED, headers={"authorization": header.encode()}).status_code == status
+    assert client.post("/detect", data={"q": "hello", "api_key": "no"}).json() == {"error": "Invalid API key"}
+
+
+def test_clients_find_the_routes_that_they_probe(serve):
+    client = serve(api_key="key")
+    assert client.get("/spec").json()["info"]["title"] == "LibreTranslate"
+    assert client.get("/openapi.json").json()["info"]["title"] == "transformer-jax"
+    settings = client.get("/frontend/settings").json()
+    assert (settings["charLimit"], settings["keyRequired"], settings["suggestions"]) == (2000, True, False)
+    assert settings["language"]["target"] == {"code": "de", "name": "German"}
+    for path in ("/health", "/languages", "/frontend/settings", "/spec", "/metrics", "/"):
+        assert client.head(path).status_code == 200
+
+
+def test_pages_of_other_sites_are_refused_unless_allowed(serve):
+    client, allowed = serve(origins=["https://Shop.example:443/"]), "https://shop.example"
+    port = client.base_url.port
+    for headers, status in [
+        ({"host": f"rebound.example:{port}"}, 403),
+        ({"host": "localhost.example", "origin": "http://localhost.example"}, 403),
+        ({"origin": "https://other.example"}, 403),
+        ({"origin": "http://shop.example"}, 403),
+        ({"origin": "http://127.0.0.1:1"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": f"http://127.0.0.1:{port}"}, 200),
+        ({"host": f"localhost:{port}"}, 200),
+        ({"host": f"[::1]:{port}"}, 200),
+        ({"host": "shop.example"}, 200),  # From a reverse proxy.
+    ]:
+        answer = client.post("/detect", data={"q": TEXT}, headers=headers)
+        assert answer.status_code == status and "access-control-allow-origin" not in answer.headers, headers
+    preflight = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+    for method, headers, status in [("OPTIONS", preflight, 200), ("POST", {}, 400)]:
+        answer = client.request(method, "/translate", headers={"origin": allowed} | headers)
+        assert (answer.status_code, answer.headers["access-control-allow-origin"]) == (status, allowed)
+    assert serve().get("/health", headers={"origin": allowed}).status_code == 403
+    assert (
+        serve(origins=["*"]).get("/health", headers={"origin": allowed}).headers["access-control-allow-origin"] == "*"
+    )
+
+
+def test_warnings_go_to_their_client_and_are_bounded(serve):
+    client = serve()
     with warnings_to_clients():
         for _ in range(2):
-            first, second = client.post("/translate", json=asked).json()["warnings"]
-            assert "leave out most" in first and "'colour' has no effect" in second
+            first, second = client.post("/translate", json=ASKED | {"alternatives": 9, "colour": 1}).json()["warnings"]
+            assert "only 3 alternatives" in first and "'colour' has no effect" in second
+        answer = client.post("/translate", json=ASKED | {f"f{number}": 1 for number in range(5000)})
+        assert len(answer.content) < 1000 and answer.json()["warnings"][-1] == "and 4,990 more"
         assert "warnings" not in client.post("/translate", json=ASKED).json()
 
 
-def test_fields_in_the_address_count_and_those_that_cannot_act_are_named(serve, translator):
-    client = serve()
-    with warnings_to_clients():
-        answer = client.post("/translate?source=fr&alternatives=9", data={"q": TEXT, "target": "de-AT"}).json()
-    assert len(answer["alternatives"]) == 3
-    assert answer["warnings"] == [
-        "the server's --beam-size allows only 3 alternatives",
-        "'fr' has no effect: the model is served for en",
-    ]
+def test_fields_in_the_address_count(serve):
+    answer = serve().post("/translate?source=en&alternatives=2", data={"q": TEXT, "target": "de-AT"}).json()
+    assert len(answer["alternatives"]) == 2
 
 
 def test_a_bad_request_is_told_the_cause(serve):
     client, as_json = serve(), {"content-type": "application/json"}
+    as_parts = {"content-type": "multipart/form-data; boundary=b"}
+    part = '--b\r\nContent-Disposition: form-data; name="{}"\r\n\r\n{}\r\n'.format
+    cut_off = part("target", "de") + part("q", TEXT) + part("q", TEXT)
     for body, status, words in [
+        ({"content": cut_off, "headers": as_parts}, 400, "closing boundary"),
+        ({"content": cut_off + "--b\r\n", "headers": as_parts}, 400, "closing boundary"),
+        ({"content": '{"q": "a", "q": "b", "target": "de"}', "headers": as_json}, 400, "'q' is given twice"),
+        ({"content": "q=a&target=fr&target=de"}, 400, "'target' is given twice"),
+        ({"json": ASKED, "params": {"q": "a"}}, 400, "'q' is given twice"),
+        ({"json": {"q": TEXT}}, 400, "target: Field required"),
         ({"json": {"target": "de"}}, 400, "q: Field required"),
         ({"json": ASKED | {"q": [1]}}, 400, "a list of texts"),
         ({"json": ASKED | {"format": "pdf"}}, 400, "format"),
@@ -143,7 +167,9 @@ def test_a_full_queue_refuses_and_a_client_that_hangs_up_frees_its_place(serve, 
     with concurrent.futures.ThreadPoolExecutor() as threads:
         patient = threads.submit(client.post, "/translate", json=ASKED)
         with socket.create_connection(("127.0.0.1", client.base_url.port)) as impatient:
-            impatient.sendall(b"POST /translate HTTP/1.1\r\nHost: a\r\nContent-Length: 15\r\n\r\nq=dog&target=de")
+            impatient.sendall(
+                b"POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 15\r\n\r\nq=dog&target=de"
+            )
             wait_for(lambda: samples(client)["translate_requests_in_progress",] == 2)
             refused = client.post("/translate", json=ASKED)
             assert refused.status_code == 429 and refused.headers["retry-after"]
@@ -151,6 +177,88 @@ def test_a_full_queue_refuses_and_a_client_that_hangs_up_frees_its_place(serve, 
         assert samples(client)["translate_requests_in_progress",] == 1
         go.set()
         assert patient.result().json() == {"translatedText": expected}
+
+
+def test_a_short_request_is_answered_beside_a_full_queue_of_long_ones(serve, monkeypatch):
+    go, started, n_best = threading.Event(), [], tj.Translator.n_best
+
+    def held(self, texts, *arguments, **options):
+        if len(texts[0]) > 4000:
+            started.append(texts)
+            assert go.wait(120)
+        return n_best(self, [TEXT], *arguments, **options)
+
+    monkeypatch.setattr(tj.Translator, "n_best", held)
+    client, long = serve(max_characters=5000, max_requests=6), ASKED | {"q": "犬" * 5000}
+    with concurrent.futures.ThreadPoolExecutor(6) as threads:
+        waiting = [threads.submit(client.post, "/translate", json=long) for _ in range(6)]
+        wait_for(lambda: samples(client)["translate_requests_in_progress",] == 6)
+        statuses = [client.post("/translate", json=asked).status_code for asked in (long, ASKED)]
+        running = len(started)
+        go.set()
+        assert statuses == [429, 200] and running == 2
+        assert [answer.result().status_code for answer in waiting] == [200] * 6
+
+
+def connect(client, sent=b""):
+    connection = socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60)
+    connection.sendall(sent)
+    return connection
+
+
+def is_dropped(connection):
+    with connection:
+        try:
+            return connection.recv(1) == b""
+        except ConnectionResetError:
+            return True
+
+
+def test_a_client_that_stalls_is_dropped_and_one_that_waits_for_its_answer_is_not(serve, monkeypatch):
+    monkeypatch.setattr(connections, "CLIENT_SECONDS", 1)
+    go, n_best = threading.Event(), tj.Translator.n_best
+    monkeypatch.setattr(tj.Translator, "n_best", lambda *given, **named: go.wait(60) and n_best(*given, **named))
+    client, head = serve(), b"POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 15\r\n\r\n"
+    with connect(client, head + b"q=dog&target=de") as patient:
+        assert all([*map(is_dropped, [connect(client, sent) for sent in (b"", head[:20], head + b"q=dog")])])
+        go.set()
+        assert patient.recv(12) == b"HTTP/1.1 200"
+
+
+def test_idle_connections_make_way_for_new_ones(serve, monkeypatch):
+    monkeypatch.setattr(connections, "MOST_CONNECTIONS", 5)
+    monkeypatch.setattr(connections, "CLIENT_SECONDS", 600)
+    client = serve()
+    idle = [connect(client) for _ in range(20)]
+    assert client.get("/health").status_code == 200 and all(map(is_dropped, idle[:15]))
+    for connection in idle:
+        connection.close()
+
+
+def test_a_client_that_never_reads_does_not_keep_the_server_from_stopping(serve, monkeypatch):
+    monkeypatch.setattr(connections, "SHUTDOWN_SECONDS", 0.1)
+    monkeypatch.setattr(connections, "CLIENT_SECONDS", 600)
+    is_blocked, pause = threading.Event(), connections.Connection.pause_writing
+    monkeypatch.setattr(connections.Connection, "pause_writing", lambda self: (pause(self), is_blocked.set()))
+    client = serve()
+    with connect(client, b"GET /openapi.json HTTP/1.1\r\nHost: localhost\r\n\r\n" * 2000):
+        assert is_blocked.wait(60)
+        (stopping := threading.Thread(target=client.server.stop)).start()
+        stopping.join(60)
+        assert not stopping.is_alive()
+
+
+def test_until_the_models_are_ready_every_route_answers_503(trained_run, command, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port, answers = free.getsockname()[1], []
+
+    def load(*_, **__):
+        answers.extend(httpx.get(f"http://127.0.0.1:{port}/{path}").status_code for path in ("health", "languages"))
+        raise tj.InputError("no further")
+
+    monkeypatch.setattr(tj.Translator, "load", load)
+    command("serve", trained_run, "--port", port).refused("no further")
+    assert answers == [503, 503]
 
 
 def test_a_failure_is_logged_without_the_text(serve, monkeypatch):
@@ -161,47 +269,26 @@ def test_a_failure_is_logged_without_the_text(serve, monkeypatch):
     assert "KeyError" in str(logged) and "dog" not in str(logged)
 
 
-def test_each_direction_finds_its_model(trained_run):
-    def model(**languages):
-        module, variables, tokenizer = tj.load(trained_run)
-        tokenizer.languages = Languages(**languages)
-        return ServedModel(tj.Translator(module, variables, tokenizer))
-
-    many = model(source_tag="first", sources=("eng_Latn", "zho_Hans", "zho_Hant"), targets=("eng_Latn", "fra_Latn"))
-    models = [anything := model(), german := model(sources=("en",), targets=("de",)), many]
-    routes = {("en", "de"): german, ("auto", "de"): german, ("zh-TW", "fr"): many, ("en", "ja"): anything}
-    for direction, expected in routes.items():
-        assert model_for(models, *direction) is expected
-    listed = {own.code: own.targets for own in languages_of(models)}
-    assert listed == {"de": [], "en": ["de", "fr"], "fr": [], "zh-Hans": ["en", "fr"], "zh-Hant": ["en", "fr"]}
-    for own, direction, words in [
-        ([many], ("auto", "fr"), "not detected"),
-        ([german, model(sources=("fr",), targets=("de",))], ("auto", "de"), "one of en, fr"),
-        ([german], ("en", "fr"), "it has de"),
-        (models[1:], ("de", "en"), "no model"),
-    ]:
-        with pytest.raises(tj.InputError, match=words):
-            model_for(own, *direction)
-
-
 def test_what_stops_the_start_is_named(trained_run, command, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         command("serve", trained_run, "--port", taken.getsockname()[1]).refused("in use", "--port")
-    command("serve", trained_run, "--port", 0, "--beam-size", 0).refused("beam_size")
+    command("serve", trained_run, "--port", 0).refused("does not store", "--source-lang and --target-lang")
+    command("serve", trained_run, "--port", 0, *LANGUAGES, "--beam-size", 0).refused("beam_size")
+    command("serve", trained_run, "--port", 0, "--allow-origin", "example.org").refused("https://example.org")
     monkeypatch.setenv("TRANSFORMER_JAX_API_KEY", "")
     command("serve", trained_run).refused("is empty")
 
 
 @pytest.mark.slow
-def test_the_command_binds_this_machine_logs_no_text_and_finishes_on_sigterm(trained_run, translator, pairs):
+def test_the_command_serves_on_four_devices_logs_no_text_and_finishes_on_sigterm(trained_run, translator, pairs):
     texts = [source for source, _ in pairs] * 3
     flags = ("--port", 0, "--batch-size", 1, "--beam-size", 1, "--max-characters", 10**5)
-    process = start("serve", trained_run, *flags)
+    process = start("serve", trained_run, *LANGUAGES, *flags, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
     try:
         url = next(line for line in process.stderr if line.startswith("Serving on")).split()[-1]
         assert url.startswith("http://127.0.0.1:")
         with httpx.Client(base_url=url, timeout=120) as client, concurrent.futures.ThreadPoolExecutor() as threads:
-            assert client.post("/translate?q=dog", json=ASKED | {"q": f"{TEXT} " * 7, "split_sentences": False})
+            assert client.post("/translate?q=dog&target=de&alternatives=9").json()["warnings"]
             answer = threads.submit(client.post, "/translate", json=ASKED | {"q": texts})
             wait_for(lambda: samples(client)["translate_requests_in_progress",] or answer.done())
             process.send_signal(signal.SIGTERM)

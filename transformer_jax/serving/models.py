@@ -1,106 +1,100 @@
-"""The models that a server has, and which of them translates a direction."""
+"""A served model: the directions that it has, and the codes by which clients name them."""
 
 import dataclasses
+import functools
+import itertools
 import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import langcodes
-
 from transformer_jax.data.tokenizers import language_codes
-from transformer_jax.data.tokenizers.languages import Languages, Side
 from transformer_jax.errors import InputError
 from transformer_jax.inference.translator import Translator
-from transformer_jax.serving.protocol import AUTO, Language, TranslateRequest
+from transformer_jax.serving.protocol import TranslateRequest
 
+Direction = tuple[str, str]
 
-class TooLarge(InputError):
-    pass
+_ALIASES = {"zh": "zh-Hans", "zt": "zh-Hant", "pb": "pt-BR"}  # LibreTranslate's.
+_NOT_THE_DEFAULT = {"zh-Hant": "zh-Hans", "pt-BR": "pt-PT"}  # To its clients, `zh` and `pt` mean the latter.
 
 
 @dataclasses.dataclass(frozen=True)
 class ServedModel:
-    """`options` go to every call. A side with no stored language takes any, and is listed under its `labels`."""
+    """`options` go to every call. `labels` are the source and target languages of a model that has stored none."""
 
+    name: str
     translator: Translator
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     labels: tuple[str | None, str | None] = (None, None)
 
-    @property
-    def languages(self) -> Languages:
-        return self.translator.tokenizer.languages
+    @functools.cached_property
+    def directions(self) -> frozenset[Direction]:
+        """In the model's codes. Empty for a whole-text model, such as a summariser, that has no languages."""
+        tokenizer = self.translator.tokenizer
+        if learnt := tokenizer.prefixed_directions or tokenizer.languages.directions:
+            return frozenset(learnt)
+        stored = (tokenizer.languages.sources, tokenizer.languages.targets)
+        sources, targets = (
+            codes or ((label,) if label else ()) for codes, label in zip(stored, self.labels, strict=True)
+        )
+        missing = [f"--{side}-lang" for side, codes in (("source", sources), ("target", targets)) if not codes]
+        if len(missing) == 1 or (missing and "split_sentences" in self.translator.text_steps):
+            raise InputError(f"{self.name} does not store its languages; give {' and '.join(missing)}")
+        pairs = list(itertools.product(sources, targets))
+        return frozenset([pair for pair in pairs if pair[0] != pair[1]] or pairs)
 
-    def direction(self, source: str, target: str) -> tuple[str | None, str | None]:
-        """The model's own codes. `auto` detects nothing, so it needs a model that is not told the source language."""
-        if source == AUTO and self.languages.source_tag and not self.languages.default("source"):
-            listed = language_codes.listed(self.languages.sources)
-            raise InputError(f"languages are not detected, so source must be one of {listed}")
-        found = self.languages.find("target", target)
-        if source == AUTO and not self.languages.default("source"):
-            sources = [own for own, into in self.languages.directions if into == found] or self.languages.sources
-            return next(iter(sources), None), found
-        return self.languages.find("source", None if source == AUTO else source), found
-
-    def directions(self) -> list[tuple[str, str]]:
+    @functools.cached_property
+    def listed_directions(self) -> frozenset[Direction]:
         """In the short codes that clients know, such as `de` for `deu_Latn`."""
-        sources, targets = self._names("source"), self._names("target")
-        pairs = [(source, target) for source in sources for target in targets if source != target]
-        return [(sources[source], targets[target]) for source, target in self.languages.directions or pairs]
+        sources, targets = ({code: _listed(name, [*side]) for name, code in side.items()} for side in self._sides)
+        return frozenset((sources[source], targets[target]) for source, target in self.directions)
 
-    def translate(self, asked: TranslateRequest, defaults: dict[str, bool], cancel: threading.Event) -> list[list[str]]:
+    def find(self, source: str, target: str) -> Direction | None:
+        """The direction that a client's codes mean, if the model has it."""
+        found = [
+            [side[name] for name in fitting(code, [*side])]
+            for code, side in zip((source, target), self._sides, strict=True)
+        ]
+        pairs = self.directions.intersection(itertools.product(*found))
+        return next(iter(pairs)) if len(pairs) == 1 else None
+
+    def translate(
+        self, texts: list[str], direction: Direction | None, asked: TranslateRequest, cancel: threading.Event
+    ) -> list[list[str]]:
         """Each text's translation, and then its alternatives."""
-        source, target = self.direction(asked.source, asked.target)
-        settings = self.translator.options.changed(**{k: v for k, v in self.options.items() if k != "batch_size"})
-        how: dict[str, Any] = defaults | asked.model_dump(include=set(defaults), exclude_none=True)
-        if not how["split_sentences"] and asked.format == "text":
-            tokenizer = self.translator.tokenizer.speaking(self.languages.chosen(source, target))
-            limit = settings.source_limit(self.translator.max_len)
-            if any(len(ids) > limit for ids in tokenizer.encode_all(asked.texts)):
-                raise TooLarge(f"a text has more than {limit} tokens; shorten it, or set split_sentences")
-        if (count := min(1 + asked.alternatives, settings.width)) <= asked.alternatives:
-            warnings.warn(f"the server's --beam-size allows only {count - 1} alternatives", stacklevel=1)
-        for own, code, label in zip((source, target), (asked.source, asked.target), self.labels, strict=True):
-            if label and not own and code != AUTO and not language_codes.is_same_language(code, label):
-                warnings.warn(f"{code!r:.40} has no effect: the model is served for {label}", stacklevel=1)
-        found = self.translator.n_best(
-            asked.texts, count, source_lang=source, target_lang=target, format=asked.format, cancel=cancel,
-            **how, **self.options,
-        )  # fmt: skip
-        return [list(dict.fromkeys(own.text for own in translations)) for translations in found]
+        options = self.options | asked.model_dump(include={"format", "split_sentences", "protect"}, exclude_none=True)
+        tokenizer = self.translator.tokenizer
+        for side, code in zip(("source", "target"), direction or (), strict=False):
+            if tokenizer.prefixed_directions or len(tokenizer.languages.known(side)) > 1:  # type: ignore[arg-type]
+                options[f"{side}_lang"] = code
+        width = self.translator.options.changed(beam_size=options.get("beam_size")).width
+        if asked.alternatives >= width:
+            warnings.warn(f"the server's --beam-size allows only {width - 1} alternatives", stacklevel=1)
+        found = self.translator.n_best(texts, min(1 + asked.alternatives, width), cancel=cancel, **options)
+        return [list(dict.fromkeys(one.text for one in translations)) for translations in found]
 
-    def _names(self, side: Side) -> dict[str, str]:
-        known, label = self.languages.known(side), self.labels[side == "target"]
-        return {code: language_codes.shortest(code, known) for code in known} or ({label: label} if label else {})
+    @functools.cached_property
+    def _sides(self) -> list[dict[str, str]]:
+        """The model's source codes and its target codes, each under its standard name."""
+        sides = ({direction[side] for direction in self.directions} for side in (0, 1))
+        return [{code if code == "zh" else _ALIASES.get(code, code): code for code in sorted(side)} for side in sides]
 
 
-def model_for(models: Sequence[ServedModel], source: str, target: str) -> ServedModel:
-    """The first that has the direction, before one that was not trained on it, before one that takes any."""
-    fitting, refusals = [], []
-    for model in models:
-        try:
-            direction, languages = model.direction(source, target), model.languages
-        except InputError as error:
-            refusals.append(error)
-        else:
-            is_untrained = bool(languages.directions) and direction not in languages.directions
-            fitting.append(((direction.count(None), is_untrained), direction[0], model))
-    if not fitting:
-        raise refusals[0] if len(models) == 1 else InputError(f"no model translates {source!r:.40} to {target!r:.40}")
-    best_rank, _, best = min(fitting, key=lambda entry: entry[0])
-    sources = sorted({own for rank, own, _ in fitting if own and rank == best_rank})
-    if source == AUTO and not all(language_codes.is_same_language(own, sources[0]) for own in sources):
-        raise InputError(f"languages are not detected, so source must be one of {language_codes.listed(sources)}")
-    return best
+def check_labels(models: Sequence[ServedModel], source: str | None, target: str | None) -> None:
+    """Refuses a --source-lang or --target-lang that no model has, because they all store other languages."""
+    for side, (name, code) in enumerate((("source", source), ("target", target))):
+        if code and not any(fitting(code, [*model._sides[side]]) for model in models):
+            raise InputError(f"no model has the {name} language {code!r}, for they store others; drop --{name}-lang")
 
 
-def languages_of(models: Sequence[ServedModel]) -> list[Language]:
-    targets: dict[str, set[str]] = {}
-    for source, target in (direction for model in models for direction in model.directions()):
-        targets.setdefault(source, set()).add(target)
-        targets.setdefault(target, set())
-    return [Language(code=code, name=_name(code), targets=sorted(targets[code])) for code in sorted(targets)]
+def fitting(code: str, known: Sequence[str]) -> list[str]:
+    """Those of `known` that a client's code can mean."""
+    return language_codes.fitting(_ALIASES.get(code.lower(), code), known)
 
 
-def _name(code: str) -> str:
-    return langcodes.Language.get(code).display_name() if langcodes.tag_is_valid(code) else code
+def _listed(code: str, known: Sequence[str]) -> str:
+    for variant, default in _NOT_THE_DEFAULT.items():
+        if fitting(variant, [code]) and not fitting(default, [code]):
+            return variant
+    return language_codes.shortest(code, known)

@@ -1,51 +1,67 @@
 """LibreTranslate's requests and answers, and reading a request from JSON or a form."""
 
-import asyncio
 import json
 import urllib.parse
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
+from python_multipart.multipart import parse_options_header
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from transformer_jax.data.tokenizers.arguments import as_texts
 
+Asked = TypeVar("Asked", bound="DetectRequest")
+
 AUTO = "auto"
 MOST_TEXTS = 1000
-_SECONDS_FOR_A_BODY = 30
 _FORM, _MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 _Code = Annotated[str, pydantic.Field(max_length=40)]  # Parsed codes are cached, so they must be small.
 
 
-class TranslateRequest(pydantic.BaseModel):
+class DetectRequest(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(use_attribute_docstrings=True, extra="allow")
 
     q: str | list[str]
     """A text, or a list of them."""
-    source: _Code = AUTO
-    """A language code. `auto` does for a model that need not be told."""
-    target: _Code
-    """A language code."""
-    format: Literal["text", "html"] = "text"
-    alternatives: pydantic.NonNegativeInt = 0
-    """At most so many more translations of each text, as far as the beam has them."""
     api_key: str | None = None
-    split_sentences: bool | None = None
-    """Translate sentence by sentence. Unset, as the server was started."""
-    protect: bool | None = None
-    """Keep placeholders, URLs and addresses. Unset, as the server was started."""
 
     @property
     def texts(self) -> list[str]:
         return as_texts([self.q] if isinstance(self.q, str) else self.q, "q")
 
+    @property
+    def size(self) -> int:
+        return len(self.q) if isinstance(self.q, str) else sum(map(len, self.q))
+
+
+class TranslateRequest(DetectRequest):
+    source: _Code = AUTO
+    """A language code, or `auto` to detect each text's language."""
+    target: _Code | None = None
+    """A language code. Only a model without languages, such as a summariser, needs none."""
+    format: Literal["text", "html", "markdown", "subtitles"] = "text"
+    alternatives: pydantic.NonNegativeInt = 0
+    """At most so many more translations of each text, as far as the beam has them."""
+    split_sentences: bool | None = None
+    """Translate sentence by sentence. Unset, as suits the model."""
+    protect: bool | None = None
+    """Keep placeholders, URLs and addresses. Unset, as suits the model."""
+
+
+class Detection(pydantic.BaseModel):
+    """`confidence` runs from 0 to 100."""
+
+    confidence: float
+    language: str
+
 
 class TranslateAnswer(pydantic.BaseModel):
-    """Its fields are lists if `q` was one. `warnings` says where a translation may have lost something."""
+    """Its fields are lists if `q` was one. `warnings` names failed checks, and fields without effect."""
 
     translatedText: str | list[str]
     alternatives: list[str] | list[list[str]] | None = None
+    detectedLanguage: Detection | list[Detection] | None = None
     warnings: list[str] | None = None
 
 
@@ -59,10 +75,10 @@ class Refusal(pydantic.BaseModel):
     error: str
 
 
-REQUEST_BODY = {
-    "required": True,
-    "content": {kind: {"schema": TranslateRequest.model_json_schema()} for kind in ("application/json", _FORM)},
-}
+def described(kind: type[DetectRequest]) -> dict[str, Any]:
+    """A request's part of the OpenAPI description."""
+    content = {name: {"schema": kind.model_json_schema()} for name in ("application/json", _FORM)}
+    return {"requestBody": {"required": True, "content": content}}
 
 
 async def read_fields(request: Request, most_bytes: int) -> dict[str, Any]:
@@ -70,30 +86,26 @@ async def read_fields(request: Request, most_bytes: int) -> dict[str, Any]:
     if kind not in ("application/json", _FORM, _MULTIPART):
         raise HTTPException(400, f"the content type must be application/json or a form, not {kind!r:.60}")
     body = await _read_body(request, most_bytes)
-
-    async def replay() -> dict:
-        return {"type": "http.request", "body": body}
-
     try:
         text, of_address = body.decode("utf-8-sig"), _form_fields(request.scope["query_string"].decode())
         if kind == "application/json":
-            fields = json.loads(text)
+            fields = json.loads(text, object_pairs_hook=_without_conflicts)
         elif kind == _FORM:
             fields = _form_fields(text)
         else:
-            fields = _by_name((await Request(request.scope, replay).form(max_files=0)).multi_items())
+            fields = await _multipart_fields(request, body)
     except UnicodeDecodeError:
         raise HTTPException(400, "the request is not UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise HTTPException(400, f"the body is not valid {kind}: {error}") from None
     if not isinstance(fields, dict):
         raise HTTPException(400, "the body must be a JSON object")
-    return of_address | fields
+    return _without_conflicts([*of_address.items(), *fields.items()])
 
 
-def validated(fields: dict[str, Any]) -> TranslateRequest:
+def validated(kind: type[Asked], fields: dict[str, Any]) -> Asked:
     try:
-        return TranslateRequest.model_validate({name: value for name, value in fields.items() if value is not None})
+        return kind.model_validate({name: value for name, value in fields.items() if value is not None})
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         name = first["loc"][0] if first["loc"] else "the request"
@@ -105,15 +117,22 @@ def validated(fields: dict[str, Any]) -> TranslateRequest:
 
 async def _read_body(request: Request, most_bytes: int) -> bytes:
     body = bytearray()
-    try:
-        async with asyncio.timeout(_SECONDS_FOR_A_BODY):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > most_bytes:
-                    raise HTTPException(413, f"the body has more than {most_bytes:,} bytes")
-    except TimeoutError:
-        raise HTTPException(408, f"the body did not arrive within {_SECONDS_FOR_A_BODY} s") from None
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > most_bytes:
+            raise HTTPException(413, f"the body has more than {most_bytes:,} bytes")
     return bytes(body)
+
+
+async def _multipart_fields(request: Request, body: bytes) -> dict[str, Any]:
+    async def replay() -> dict:
+        return {"type": "http.request", "body": body}
+
+    form = await Request(request.scope, replay).form(max_files=0, max_fields=2 * MOST_TEXTS)
+    # The parser drops a last part that has no end, and says nothing.
+    if b"\r\n--%b--" % parse_options_header(request.headers["content-type"])[1][b"boundary"] not in body:
+        raise ValueError("it ends before its closing boundary")
+    return _by_name(form.multi_items())
 
 
 def _form_fields(text: str) -> dict[str, Any]:
@@ -123,4 +142,14 @@ def _form_fields(text: str) -> dict[str, Any]:
 def _by_name(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """A form gives a list of texts by repeating `q`."""
     texts = [value for name, value in pairs if name == "q"]
-    return dict(pairs) | ({"q": texts} if len(texts) > 1 else {})
+    if len(texts) < 2:
+        return _without_conflicts(pairs)
+    return _without_conflicts([pair for pair in pairs if pair[0] != "q"]) | {"q": texts}
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if fields.setdefault(name, value) != value:
+            raise HTTPException(400, f"{name!r:.40} is given twice, with different values")
+    return fields
