@@ -102,10 +102,10 @@ async def beside_long_requests(port, expected, count):
 def settled(measure, server, cache):
     """The result of the first pass in which the server has compiled nothing."""
     while True:
-        files, result = len(os.listdir(cache)), asyncio.run(measure())
+        files, result = len([*Path(cache).iterdir()]), asyncio.run(measure())
         while psutil.Process(server.pid).cpu_percent(0.5) > 10:
             pass
-        if len(os.listdir(cache)) == files:
+        if len([*Path(cache).iterdir()]) == files:
             return result
 
 

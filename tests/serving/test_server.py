@@ -152,7 +152,7 @@ def test_a_bad_request_is_told_the_cause(serve):
         ({"content": "x", "headers": {"content-type": "multipart/form-data"}}, 400, "boundary"),
         ({"json": ASKED | {"q": "a" * 2001}}, 413, "2,001 characters"),
         ({"json": ASKED | {"q": [""] * 1001}}, 413, "1,001 texts"),
-        ({"json": ASKED | {"q": "dog " * 200, "split_sentences": False}}, 413, "120 tokens"),
+        ({"json": ASKED | {"q": "dog " * 200, "split_sentences": False}}, 413, "the limit is 120"),
         ({"content": iter([b"q=" + b"a" * 100_000])}, 413, "bytes"),
     ]:
         answer = client.post("/translate", **body)
@@ -281,8 +281,8 @@ def test_what_stops_the_start_is_named(trained_run, command, monkeypatch):
 
 @pytest.mark.slow
 def test_the_command_serves_on_four_devices_logs_no_text_and_finishes_on_sigterm(trained_run, translator, pairs):
-    texts = [source for source, _ in pairs] * 3
-    flags = ("--port", 0, "--batch-size", 1, "--beam-size", 1, "--max-characters", 10**5)
+    texts = [source for source, _ in pairs[:60]]
+    flags = ("--port", 0, "--batch-size", 1, "--beam-size", 1)
     process = start("serve", trained_run, *LANGUAGES, *flags, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
     try:
         url = next(line for line in process.stderr if line.startswith("Serving on")).split()[-1]

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 
@@ -44,6 +45,8 @@ class Server:
         """Until SIGTERM or Ctrl-C."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._uvicorn.handle_exit)
+        # A request takes the GIL many times, and would wait 5 ms each time for a thread that traces or splits text.
+        sys.setswitchinterval(0.001)
         self.app = app
         log.info("Serving on %s", self.url)
         while self._thread.is_alive():
