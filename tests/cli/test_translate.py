@@ -15,7 +15,7 @@ DOG, MAN = "The dog sees a cat.", "A man has heard the goat."
 def test_one_line_comes_out_for_each_line_in(trained_run, translator, command, monkeypatch):
     monkeypatch.setattr(cli_lines, "_CHUNK_LINES", 3)
     text = f"\ufeff{DOG}\r\n\n  \n{'dog ' * 3000}\nThe man\u2028sees\ra cat.\n{MAN}"
-    result = command("translate", trained_run, stdin=text.encode()).ok()
+    result = command("translate", trained_run, "--raw", stdin=text.encode()).ok()
     dog, blank, spaces, long, odd, man, end = result.out.split("\n")
     assert (
         [dog, man] == translator.translate([DOG, MAN], batch_size=7) and long and odd and blank == spaces == end == ""
@@ -32,12 +32,7 @@ def test_gzipped_files_and_n_best_as_json_lines(trained_run, translator, tmp_pat
     assert record["line"] == 1 and [one["text"] for one in record["hypotheses"]] == [
         one.text for one in translator.n_best([DOG], 4)[0]
     ]
-    assert record["hypotheses"][0].keys() == {"text", "ids", "score", "token_scores", "log_probability", "hit_cap"}
-
-
-def test_a_table_as_input_gets_a_warning(trained_run, tmp_path, command):
-    (tmp_path / "pairs.csv").write_text(f"{DOG},Der Hund sieht eine Katze.\n")
-    assert "read as one text a line" in command("translate", trained_run, "-i", tmp_path / "pairs.csv").ok().err
+    assert {*record["hypotheses"][0]} == {"text", "ids", "score", "token_scores", "log_probability", "hit_cap", "flags"}
 
 
 def test_a_glossary_and_prefixes_come_from_files(trained_run, tmp_path, command):
@@ -68,6 +63,7 @@ def test_a_failed_run_leaves_the_output_as_it_was(trained_run, tmp_path, command
         (["--beam-size", "0"], ["beam_size"]),
         (["--beam-size", "x"], ["--beam-size"]),
         (["--beam-size", "2", "--top-p", "0.9"], ["beam_size", "top_p"]),
+        (["--n-best", "0"], ["--n-best"]),
         (["--beams", "2"], ["--beams"]),
         (["--input", "absent.en"], ["absent.en"]),
         (["--output", "."], ["cannot write"]),
@@ -95,7 +91,7 @@ def test_an_endless_stream_is_read_only_a_little_ahead():
 
 def test_every_reference_counts(trained_run, tmp_path, command):
     source, first = trained_run / "split/valid.source", trained_run / "split/valid.target"
-    second, outputs = tmp_path / "second.de", command("translate", trained_run, "--input", source).ok().out
+    second, outputs = tmp_path / "second.de", command("translate", trained_run, "--raw", "--input", source).ok().out
     second.write_text("".join(line if n % 2 else "Nichts.\n" for n, line in enumerate(outputs.splitlines(True))))
     arguments = ("evaluate", trained_run, "--source", source, "--reference", first, "--reference", second, "--json")
     report = json.loads(command(*arguments).ok().out)
@@ -112,7 +108,7 @@ def test_validation_evaluate_and_the_sacrebleu_command_agree(trained_run, tmp_pa
     report = json.loads(
         command("evaluate", trained_run, "--source", source, "--reference", reference, "--json").ok().out
     )
-    outputs = command("translate", trained_run, "--input", source).ok().out
+    outputs = command("translate", trained_run, "--raw", "--input", source).ok().out
     scorer = [sys.executable, "-m", "sacrebleu", reference, "-m", "bleu", "chrf", "-w", "6"]
     bleu, chrf = json.loads(subprocess.run(scorer, input=outputs, capture_output=True, text=True, check=True).stdout)
     assert (report["bleu"], report["chrf"]) == pytest.approx((bleu["score"], chrf["score"]), abs=1e-5)
@@ -134,9 +130,19 @@ def test_validation_evaluate_and_the_sacrebleu_command_agree(trained_run, tmp_pa
     assert f"BLEU {report['bleu']:.2f} ± " in compared.out and compared.out.count(", p = ") == 2
 
 
+def test_evaluate_scores_the_bare_model_unless_told_otherwise(trained_run, translator, tmp_path, command):
+    text = f"{DOG} {MAN} {DOG}"
+    source, target = write_pairs(tmp_path / "a", [(text, translator.translate([text])[0])])
+    arguments = ("evaluate", trained_run, "--source", source, "--reference", target)
+    bare, whole = command(*arguments).ok().out, command(*arguments, "--no-raw").ok().out
+    assert "bare model" in bare and "BLEU 100" not in bare and "BLEU 100" in whole and "bare model" not in whole
+
+
 def test_score_writes_each_pairs_log_probability(trained_run, translator, tmp_path, command):
     source, target = write_pairs(tmp_path / "a", [(DOG, "Der Hund sieht eine Katze."), (DOG, "Katze Katze.")])
     right, wrong = map(
         json.loads, command("score", trained_run, "--source", source, "--target", target).ok().out.splitlines()
     )
     assert right["score"] == translator.score([DOG], ["Der Hund sieht eine Katze."])[0].score > wrong["score"]
+    write_pairs(tmp_path / "a", [("dog " * 200, "Hund")])
+    command("score", trained_run, "--source", source, "--target", target).refused("line 1", "--truncate")

@@ -42,5 +42,5 @@ def test_any_other_is_refused_with_the_near_ones(known, code, words):
 
 
 def test_a_model_without_languages_takes_any_and_says_so(tokenizer):
-    with pytest.warns(UserWarning, match="target_lang has no effect"):
+    with pytest.warns(UserWarning, match="target_lang cannot choose"):
         assert tokenizer.with_languages(None, "de").fingerprint == tokenizer.fingerprint

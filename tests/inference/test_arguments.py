@@ -105,7 +105,6 @@ def test_a_bad_byte_in_an_argument_is_refused_unless_it_names_a_file(trained_run
         ({"length_offset": 0.0}, {"length_penalty": 0}, {}),
         ({"length_penalty": 3.0}, {"top_k": 9, "temperature": 1.5}, {}),
         ({"temperature": 9.0}, {"top_k": 1}, {}),
-        ({"beam_size": 1}, {}, {"top_k": 9, "temperature": 1.5}),
         ({"beam_size": 2}, {"mbr": 4}, {}),
         ({"mbr": 1}, {}, {}),
         ({"max_source_tokens": 9999}, {}, {}),
@@ -137,11 +136,24 @@ def test_options_that_act_and_stored_ones_cause_no_warning(given):
         chosen_options(tj.DecodingOptions(seed=3, length_penalty=2.0), given)
 
 
+def test_a_beam_size_wins_over_a_models_default_sampling():
+    options = chosen_options(tj.DecodingOptions(top_k=9, temperature=1.5, beam_size=1), {"beam_size": 4})
+    assert (options.samples, options.width) == (False, 4)
+
+
+def test_generate_follows_a_stored_max_length(tokenizer, tmp_path):
+    parts = language_model(tokenizer, num_decoder_layers=1)
+    tj.save(tmp_path / "lm", *parts, tj.DecodingOptions(beam_size=1, max_length=2))
+    assert tj.generate(*tj.load(tmp_path / "lm"), ["The"]) == tj.generate(*parts, ["The"], max_length=2, beam_size=1)
+
+
 def test_generate_names_what_it_does_not_follow(tokenizer):
     parts = language_model(tokenizer, num_decoder_layers=1)
-    for name in ("seed", "max_source_tokens", "n_best"):
+    for name in ("seed", "max_source_tokens"):
         with pytest.warns(UserWarning, match=name):
             tj.generate(*parts, [], **{name: 3})
+    with pytest.raises(tj.InputError, match="repeat the prompt"):
+        tj.generate(*parts, [], n_best=3)
     with pytest.warns(UserWarning, match="source prefix has no effect"):
         tj.generate(*parts[:2], tokenizer.with_source_prefix("The"), [])
 
@@ -149,6 +161,6 @@ def test_generate_names_what_it_does_not_follow(tokenizer):
 def test_the_command_warns_once_however_many_chunks(trained_run, tmp_path, command, monkeypatch):
     monkeypatch.setattr(cli_lines, "_CHUNK_LINES", 1)
     (tmp_path / "starts").write_text("\nDer\n")
-    flags = ("--seed", 1, "--n-best", 0, "--prefixes", tmp_path / "starts")
+    flags = ("--seed", 1, "--prefixes", tmp_path / "starts")
     said = command("translate", trained_run, *flags, stdin=b"A dog.\n\n").ok().err
-    assert said.count("seed has no effect") == 1 and "--n-best 0" in said and "line 2: the prefix is not used" in said
+    assert said.count("seed has no effect") == 1 and "line 2: the prefix is not used" in said

@@ -107,7 +107,7 @@ def test_words_of_ascii_are_those_of_the_standard_library(text, part):
 
 
 def test_entries_that_collide_are_named_and_good_ones_cause_no_warning(tokenizer):
-    with pytest.warns(UserWarning, match="both 'A' and 'B'"):
+    with pytest.raises(tj.InputError, match="both 'A' and 'B'"):
         Glossary({"a dog": "A", "a  dog": "B"}, tokenizer, tj.DecodingOptions())
     with warnings.catch_warnings(action="error"):
         translate("unigram", ["Er"], {"Hund": "uns", "hund": "Kunst"})

@@ -1,4 +1,4 @@
-"""What users are told when a pretrained tokenizer does not pass their text on."""
+"""What users of the bare model are told when a pretrained tokenizer does not pass their text on."""
 
 import functools
 
@@ -38,7 +38,7 @@ def folder(tmp_path):
 def test_each_command_names_the_line_and_the_characters(folder, tmp_path, command):
     source, target = write_pairs(tmp_path / "a", [*zip(SOURCES, ["Niño.", "Der </s>.", "Der Hund."], strict=True)])
     lost = "warning: lines 2, 3: the tokenizer cannot spell '<', '{', '}', 'Ł' in the source"
-    assert lost in command("translate", folder, "-i", source).ok().err
+    assert lost in command("translate", folder, "--raw", "-i", source).ok().err
     assert lost in command("evaluate", folder, "--source", source, "--reference", target).ok().err
     said = command("score", folder, "--source", source, "--target", target).ok().err
     assert lost in said and "'ñ' in the target" in said and "line 2: '</s>' in the target is read as a control" in said
@@ -49,9 +49,9 @@ def test_each_command_names_the_line_and_the_characters(folder, tmp_path, comman
 
 def test_an_end_token_in_a_source_is_named_and_a_mask_is_kept_on_request(folder, command):
     text = b"The <mask> sees.\nThe <s>dog</s> sees.\n"
-    result = command("translate", folder, "--keep-special-tokens", stdin=text).ok()
+    result = command("translate", folder, "--raw", "--keep-special-tokens", stdin=text).ok()
     assert result.out == "<mask><mask>\n" * 2 and "line 2: '<s>', '</s>' in the source is read as a" in result.err
-    assert "spell" not in result.err and command("translate", folder, stdin=text).ok().out == "\n\n"
+    assert "spell" not in result.err and command("translate", folder, "--raw", stdin=text).ok().out == "\n\n"
 
 
 @pytest.mark.parametrize("kind", WITH_UNKNOWNS)
@@ -78,7 +78,7 @@ def test_a_control_token_in_a_prefix_is_refused_and_a_folded_prefix_is_named():
 def test_an_unknown_token_in_an_output_is_named_or_shown(kind):
     translator = translator_of(kind, "<unk>")
     with pytest.warns(UserWarning, match="line 1: the output lacks characters"):
-        assert translator.translate(SOURCES[:1], max_length=1) == [""]
+        assert translator.translate(SOURCES[:1], max_length=1, raw=True) == [""]
     assert translator.translate(SOURCES[:1], max_length=1, keep_special_tokens=True) == ["<unk>"]
 
 
@@ -86,6 +86,6 @@ def test_generate_checks_prompts_and_keeps_special_tokens():
     model, variables, tokenizer = language_model(learned("unigram"), num_decoder_layers=1)
     variables["params"]["output"]["bias"][tokenizer.pieces(range(9)).index("<mask>")] = 60
     generate = functools.partial(tj.generate, model, variables, tokenizer, max_length=1, beam_size=1)
-    with pytest.warns(UserWarning, match="line 2: the tokenizer cannot spell '<' in the prompt"):
-        assert generate(SOURCES[:2]) == ["", ""]
+    with pytest.raises(tj.InputError, match="line 2: the tokenizer cannot spell '<'"):
+        generate(SOURCES[:2])
     assert generate(SOURCES[:1] * 2, keep_special_tokens=True) == ["<mask>"] * 2

@@ -185,6 +185,13 @@ def test_what_the_tokenizer_cannot_spell_comes_through(kind):
     assert search(model, "Привет, как твои дела?", tokenizer=tokenizer).flags == ("untranslated",)
 
 
+@pytest.mark.parametrize(("kind", "token"), [("ours", "<formal>"), ("unigram", "<mask>")])
+def test_a_token_of_the_models_own_reaches_it(kind, token):
+    tokenizer, read = learn(kind, ["the dog sees X 12"] * 5, 40).with_tokens([token], []), []
+    through(str, f"{token} the dog sees <name>", tokenizer=tokenizer, read=read)
+    assert read == [f"{token} the dog sees X12"]
+
+
 def test_a_glossarys_term_is_not_hidden_from_the_model():
     read = []
     through(str, "Use Node.js with app.js", read=read, glossary={"node.js": "Node"})

@@ -29,8 +29,9 @@ def biased(tokenizer, token, size=None):
 def test_batching_and_order_change_nothing_and_scores_are_those_of_forced_scoring(translator, options):
     together = translator.search(SOURCES, batch_size=7, **options)
     texts, order = [translation.text for translation in together], random.Random(0).sample(range(50), 50)
-    assert [translator.translate([source], **options)[0] for source in SOURCES] == texts
-    assert translator.translate([SOURCES[i] for i in order], batch_size=7, **options) == [texts[i] for i in order]
+    assert [translator.translate([own], first_line=n, **options)[0] for n, own in enumerate(SOURCES, 1)] == texts
+    if "seed" not in options:  # A sample follows its line's number.
+        assert translator.translate([SOURCES[i] for i in order], batch_size=7, **options) == [texts[i] for i in order]
     for found, forced in zip(together, translator.score(SOURCES, [found.ids for found in together]), strict=True):
         assert found.token_scores == pytest.approx(forced.token_scores, abs=1e-4)
         assert found.log_probability == pytest.approx(forced.score, abs=1e-3)
@@ -68,8 +69,9 @@ def test_n_best_is_sorted_and_distinct_and_mbr_picks_the_consensus(translator):
     assert (chosen.text, chosen.score) == (max(gains, key=gains.get), pytest.approx(max(gains.values())))
 
 
-def test_the_seed_changes_samples(translator):
+def test_the_seed_and_the_line_change_samples(translator):
     options = CONTROLS[2]
+    assert len(set(translator.translate(SOURCES[:1] * 50, batch_size=7, **options))) > 25
     assert translator.translate(SOURCES, batch_size=7, **options) != translator.translate(
         SOURCES, batch_size=7, **options | {"seed": 4}
     )
@@ -103,7 +105,8 @@ def test_options_that_do_not_go_together_are_refused(translator, options, messag
 
 
 def test_no_sentences_blank_sentences_and_one_string(translator):
-    assert translator.translate([]) == [] and translator.translate(iter(["", " \t"])) == ["", ""]
+    assert translator.translate([]) == [] and translator.translate(iter(["", " \t"])) == ["", " \t"]
+    assert translator.translate(["", " \t"], raw=True) == ["", ""]
     with pytest.raises(tj.InputError, match="one string"):
         translator.translate("one string")
 
@@ -111,7 +114,7 @@ def test_no_sentences_blank_sentences_and_one_string(translator):
 def test_the_cap_follows_each_source_and_is_flagged_and_counted(tokenizer):
     sources = ["A dog.", "", "The man sees a cat. " * 9]
     with pytest.warns(UserWarning, match=r"2 of 3 translations hit the length cap \(lines 1, 3\)"):
-        found = biased(tokenizer, 300).search(sources, batch_size=1)
+        found = biased(tokenizer, 300).search(sources, batch_size=1, raw=True)
     assert [len(one.ids) for one in found] == [len(tokenizer.encode(sources[0])) * 3 // 2 + 50, 0, 100]
     assert [one.hit_cap for one in found] == [True, False, True]
 
@@ -119,8 +122,10 @@ def test_the_cap_follows_each_source_and_is_flagged_and_counted(tokenizer):
 @pytest.mark.parametrize("piece", ["<0x0A>", "<0x0D>", "<0xC3>", "<pad>", "<unk>", "</s>", None])
 def test_whatever_a_model_prefers_its_output_is_one_valid_line_of_real_tokens(tokenizer, piece):
     pieces = tokenizer.pieces(range(tokenizer.vocab_size))
+    translator = biased(tokenizer, pieces.index(piece) if piece else len(pieces))
     with warnings.catch_warnings(action="ignore"):
-        [found] = biased(tokenizer, pieces.index(piece) if piece else len(pieces)).search(["A dog."], max_length=6)
+        [found] = translator.search(["A dog."], max_length=6, raw=True)
+        assert not set(translator.translate(["A dog."], max_length=6)[0]) & set("\r\n")
     assert not set(found.text.encode()) & set(b"\r\n") and found.ids[0] != tokenizer.eos_id
     assert max(found.ids) < tokenizer.vocab_size and not set(found.ids) & set(tokenizer.unused_ids)
 
@@ -149,4 +154,4 @@ def test_bfloat16_translates_nearly_as_float32_does_from_half_the_memory(trained
     assert 0 < max(abs(a.log_probability - b.log_probability) for a, b in zip(found, exact, strict=True)) < 0.3
     assert {leaf.dtype.name for leaf in jax.tree.leaves(half._weights.variables()) if leaf.ndim == 2} == {"bfloat16"}
     with pytest.raises(tj.InputError, match="precision must be one of"):
-        tj.Translator.load(trained_run, precision="float16")
+        tj.Translator.load(trained_run, precision="float8")

@@ -24,9 +24,9 @@ def test_it_translates_as_transformers_does_and_refuses_only_the_spare_token(pee
     for folder in ("bart", "saved"):
         translator = tj.Translator.load(tmp_path / folder)
         with pytest.warns(UserWarning, match="length cap"):
-            assert translator.search(["The dog sees a cat."], max_length=6)[0].ids == expected[0, 1:].tolist()
+            assert translator.search(["The dog sees a cat."], max_length=6, raw=True)[0].ids == expected[0, 1:].tolist()
         with pytest.raises(tj.InputError, match=r"line 2: the source has .<mask>., past the model.s vocabulary of 400"):
-            translator.translate(["A dog.", "A <mask>."])
+            translator.translate(["A dog.", "A <mask>."], raw=True)
         for target in ("Ein <mask>.", [5, 400]):
             with pytest.raises(tj.InputError, match="vocabulary of 400"):
                 translator.score(["A dog."], [target])

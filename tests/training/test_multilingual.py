@@ -132,7 +132,7 @@ def test_a_model_learns_three_directions_with_a_vocabulary_for_each_side(setting
     mixed = translator.translate(sources, source_lang="en", target_lang=targets)
     assert [text.isupper() for text in mixed] == list(targets == "loud")
     assert mixed[::2] == translator.translate(sources, source_lang="en", target_lang="de")[::2]
-    with pytest.warns(UserWarning, match="not trained on de to loud"):
+    with pytest.raises(tj.InputError, match="not trained on de to loud"):
         translator.translate(sources[:1], source_lang="de", target_lang="loud")
     with pytest.raises(tj.InputError, match="line 2: the model has no target language 'fr'"):
         translator.translate(sources[:2], source_lang="en", target_lang=["de", "fr"])

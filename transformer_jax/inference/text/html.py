@@ -151,10 +151,8 @@ class _Page:
         for number, part in enumerate(_LINE_BREAK.split(text)):
             if number % 2:
                 block.add_line_break(part)
-            elif "&" in part and not any(map(str.isalpha, _unescaped(part))) and part.strip():
-                block.add_text(part[: len(part) - len(part.lstrip())])
-                block.add_markup([part.strip()], is_spoken=any(map(str.isdigit, _unescaped(part))))
-                block.add_text(part[len(part.rstrip()) :])
+            elif "&" in part and not block.size and not any(map(str.isalpha, _unescaped(part))):
+                block.add_markup([part], is_spoken=False)  # With no words, its entities stay as they are written.
             else:
                 block.add_text(_unescaped(part))
 

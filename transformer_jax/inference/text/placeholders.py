@@ -119,6 +119,8 @@ class Spelling:
         found = survey([word], self._tokenizer, target=False)
         for token in (*found.controls.counts, *found.absent.counts):
             yield from (Kept(at + own.start(), at + own.end()) for own in regex.finditer(regex.escape(token), word))
+        if self._in_bytes and "<0x" not in "".join(self._tokenizer.pieces(self._tokenizer.encode_phrase(word))):
+            return  # Its characters are in longer pieces, such as a reserved token.
         for unit in _UNIT.finditer(word):
             characters = unicodedata.normalize("NFC", unit[0])
             if any(self._is_flaw(own) and (self._in_bytes or own in found.lost.counts) for own in characters):
