@@ -17,9 +17,11 @@ from tests.inference.test_generation import language_model
 from tests.models import random_model
 from tests.tokenizer_kinds import learn, sentencepiece_model
 from transformer_jax.config.loading import read_config
+from transformer_jax.config.schema import Training
 from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.progress import log
 from transformer_jax.runtime.mesh import make_mesh
+from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.start import Given, find_start
 from transformer_jax.training.trainer import open_feed
 
@@ -184,6 +186,22 @@ def test_only_the_new_rows_of_a_frozen_table_train(pretrained, tiny_config, tmp_
     for path, word in used.items():
         change = (trained[path] - first[path]).T if "kernel" in path else trained[path] - first[path]
         assert not change[:old].any() and change[max(tokenizer.encode(word))].any()
+
+
+def test_adam_moves_new_vectors_in_proportion_to_their_norm():
+    optimizer = make_optimizer(Training(first_new_ids=(1, 2), learning_rate=0.01, warmup_steps=1), d_model=4)
+    large, small = np.full((3, 4), 50, np.float32), np.full((3, 4), 0.1, np.float32)
+    params = {
+        "src_embedding": {"tokens": {"embedding": large}},
+        "tgt_embedding": {"tokens": {"embedding_of_new_ids": large}},
+        "shared_embedding": {"embedding": small},
+        "output": {"kernel": large.T},
+    }
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    steps = {path[0]: -(own.T if "kernel" in path else own)[:, 0] for path, own in flatten_dict(updates).items()}
+    expected = {"src_embedding": [0.01, 1, 1], "tgt_embedding": [1, 1, 1], "output": [0.01, 0.01, 1]}
+    for name, own in (expected | {"shared_embedding": [0.01] * 3}).items():
+        np.testing.assert_allclose(steps[name], own, rtol=1e-4)
 
 
 def test_validation_text_gains_characters_too_and_keeps_every_pair(prepare, pretrained, tmp_path, monkeypatch):

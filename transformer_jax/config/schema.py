@@ -289,8 +289,8 @@ class Training(Section):
     lora: Lora | None = None
     """Train low-rank updates alone. The saved model has them merged in."""
     first_new_ids: tuple[NonNegativeInt, NonNegativeInt] | None = None
-    """From this source id and this target id on, embeddings train even under `freeze` or `lora`. A run that extends its
-    tokenizer sets them."""
+    """From this source id and this target id on, embeddings train even under `freeze` or `lora`, and Adam's steps are
+    multiplied by their norm. A run that extends its tokenizer sets them."""
     log_every: PositiveInt = 100
     """Updates between records in `metrics.jsonl`."""
     profile_step: PositiveInt | None = None

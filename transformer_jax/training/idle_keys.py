@@ -94,7 +94,6 @@ def _of_training(start: Start, given: Given) -> Iterator[Rule]:
     )
     is_in_the_run = start.progress.step < (training.profile_step or 0) <= training.max_steps
     yield "training.profile_step", training.profile_step and not is_in_the_run, "the run does not take that step"
-    yield "training.first_new_ids", not (training.freeze or training.lora), "no weight is frozen"
     yield "training.peak_tflops", given.batches is not None or not corpora.train, "only packed text has a count of work"
     yield (
         "validation. checkpoint.keep_best",

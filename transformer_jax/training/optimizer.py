@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax import registry
 from transformer_jax.config.schema import Training
 from transformer_jax.errors import InputError
+from transformer_jax.model.variants.lora import NEW_IDS, new_entries, table_paths
 from transformer_jax.ops.muon import scale_by_muon
 from transformer_jax.ops.scanned_weights import SCANNED
 
@@ -31,7 +33,9 @@ def learning_rate(training: Training, d_model: int, step: Any, xp: Any = np) -> 
 def make_optimizer(training: Training, d_model: int) -> optax.GradientTransformation:
     """A registered function gets the schedule, and those of the settings that it names."""
     make = registry.look_up("optimizer", training.optimizer)
-    settings = registry.named_by(make, **{name: getattr(training, name) for name in (*_SETTINGS, "clip_norm")})
+    settings = registry.named_by(
+        make, **{name: getattr(training, name) for name in (*_SETTINGS, "clip_norm", "first_new_ids")}
+    )
     for name in _SETTINGS:
         if name not in settings and getattr(training, name) != Training.model_fields[name].default:
             raise InputError(f"training.{name} has no effect: the optimizer {training.optimizer} has no such parameter")
@@ -48,12 +52,15 @@ def _adam(
     adam_epsilon: float,
     weight_decay: float,
     clip_norm: float | None,
+    first_new_ids: tuple[int, int] | None,
     muon: bool = False,
 ) -> optax.GradientTransformation:
-    """Every setting leaves the state's structure alone, so it may change when a run resumes."""
+    """Every setting but `first_new_ids` leaves the state's structure alone, so it may change when a run resumes."""
     direction = optax.scale_by_adam(adam_beta1, adam_beta2, adam_epsilon)
     if muon:
         direction = optax.partition({"muon": scale_by_muon(), "adam": direction}, _muon_or_adam)
+    if first_new_ids:
+        direction = optax.chain(direction, optax.stateless(functools.partial(_scaled_for_new_ids, first_new_ids)))
     return optax.chain(
         _clip(clip_norm),
         direction,
@@ -71,6 +78,19 @@ registry.register("optimizer", "muon")(functools.update_wrapper(functools.partia
 def _adafactor(schedule: optax.Schedule) -> optax.GradientTransformation:
     """T5's tables hold values near 20, which Adam's steps hardly move."""
     return optax.adafactor(schedule)
+
+
+def _scaled_for_new_ids(first_ids: tuple[int, int], updates: dict, params: Any) -> dict:
+    """Adam's steps suit embeddings with a norm of about 1. T5's have one of several hundred, so new ones would stay as
+    they start. Their steps are therefore multiplied by their mean norm."""
+    flat, weights = flatten_dict(updates, sep="/"), flatten_dict(params, sep="/")
+    for path in flat:
+        if table_paths([path.removesuffix(NEW_IDS)]) and weights[path].ndim == 2:
+            part = (slice(None),) if path.endswith(NEW_IDS) else new_entries(path, first_ids)
+            if (new := weights[path][part]).size:
+                norms = jax.numpy.linalg.norm(new, axis=0 if "kernel" in path else 1)
+                flat[path] = flat[path].at[part].multiply(jax.numpy.maximum(1, norms.mean()))
+    return unflatten_dict(flat, sep="/")
 
 
 def _clip(norm: float | None) -> optax.GradientTransformation:

@@ -13,7 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax.errors import InputError
 
-_NEW_IDS = "_of_new_ids"
+NEW_IDS = "_of_new_ids"
 
 
 def freeze(params: dict, patterns: Sequence[str]) -> tuple[dict, dict]:
@@ -49,11 +49,15 @@ def unfreeze_new_ids(trained: dict, frozen: dict, first_ids: tuple[int, int]) ->
     """`trained`, with the end of each frozen table: from the first new source id, or target id, on."""
     flat, tables = flatten_dict(trained, sep="/"), flatten_dict(frozen, sep="/")
     for path in table_paths(tables):
-        first = first_ids[0 if path.startswith("src_") else 1]
-        end = tables[path][:, first:] if path.endswith("kernel") else tables[path][first:]
-        if end.size:
-            flat[path + _NEW_IDS] = end
+        if (end := tables[path][new_entries(path, first_ids)]).size:
+            flat[path + NEW_IDS] = end
     return unflatten_dict(flat, sep="/")
+
+
+def new_entries(path: str, first_ids: tuple[int, int]) -> tuple[slice, ...]:
+    """The index of the new ids' part of a table."""
+    new = slice(first_ids[0 if path.startswith("src_") else 1], None)
+    return (slice(None), new) if path.endswith("kernel") else (new,)
 
 
 def table_paths(paths: Iterable[str]) -> list[str]:
@@ -67,8 +71,8 @@ def combine(trained: dict, frozen: dict | None) -> dict:
     if not frozen:
         return trained
     flat = flatten_dict(frozen, sep="/") | flatten_dict(trained, sep="/")
-    for path in [path.removesuffix(_NEW_IDS) for path in flat if path.endswith(_NEW_IDS)]:
-        flat[path] = _ending_in(flat[path], flat.pop(path + _NEW_IDS))
+    for path in [path.removesuffix(NEW_IDS) for path in flat if path.endswith(NEW_IDS)]:
+        flat[path] = _ending_in(flat[path], flat.pop(path + NEW_IDS))
     for layer in [path.removesuffix("/lora_up") for path in flat if path.endswith("/lora_up")]:
         down, up, scale = (flat.pop(f"{layer}/lora_{part}") for part in ("down", "up", "scale"))
         flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + (_for_each_layer(scale, down) * down) @ up
