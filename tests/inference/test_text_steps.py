@@ -50,7 +50,8 @@ def corpora(pairs):
 
 def test_training_turns_on_the_steps_that_the_pairs_agree_with(pairs):
     found = {name: set(steps_for_pairs(own)) for name, own in corpora(pairs).items()}
-    assert steps_for_pairs(pairs) == TEXT_STEPS
+    assert steps_for_pairs(pairs) == steps_for_pairs(pairs[:3]) == TEXT_STEPS
+    assert steps_for_pairs([*pairs, ("The 200 dogs &amp; a cat run.", "Viele Hunde und eine Katze.")]) == TEXT_STEPS
     assert steps_for_pairs([(f"translate English to German: {a}", b) for a, b in pairs]) == TEXT_STEPS
     assert found["grammar"] == {*TEXT_STEPS} - {"recase"}
     assert found["numbers in sentences"] == {"split_sentences"}

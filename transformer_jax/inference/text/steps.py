@@ -1,7 +1,7 @@
 """Which steps of the text pipeline suit a model. They help a translator, and would harm a model of other texts."""
 
-import statistics
 from collections.abc import Iterable, Sequence
+from statistics import correlation, fmean, pstdev
 
 import regex
 
@@ -14,6 +14,7 @@ from transformer_jax.inference.text.segments import sentence_ends
 from transformer_jax.inference.text.words import UNSPACED_OR_ITS_PUNCTUATION, words_of
 
 T5_TRANSLATION = regex.compile(r"[Tt]ranslate (?:from )?\p{Lu}\p{Ll}+ (?:in)?to \p{Lu}\p{Ll}+:")
+_PRIOR_CASES = 5
 _WORD = regex.compile(rf"\p{{P}}*+(?:[\p{{L}}\p{{M}}]{{2,}}+\p{{P}}*+)++|.*{UNSPACED_OR_ITS_PUNCTUATION}.*", regex.V1)
 _LAST_MARK = regex.compile(r"[\p{Sentence_Terminal}\p{Line_Break=Complex_Context}]\W*+$")  # Thai has no full stop.
 _INSTRUCTION = regex.compile(r"[\w \-]{1,40}:|[<\[>_]")
@@ -39,25 +40,27 @@ def steps_for_pairs(pairs: Sequence[tuple[str, str]], language: str | None = Non
     """The steps that a sample of training pairs agrees with. `language` is that of the sources."""
     pairs = [(_without_direction(source), target) for source, target in pairs if source.strip() and target.strip()]
     sources, targets = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    if not (pairs and _share(map(_is_prose, sources)) > 0.5 and _share(map(_is_prose, targets)) > 0.5):
+    if not (pairs and fmean(map(_is_prose, sources)) > 0.5 and fmean(map(_is_prose, targets)) > 0.5):
         return ()
     if not _follow_their_sources(sources, targets):
         return ()
-    keeps_numbers = _share(not checks.lost_numbers(*pair) for pair in pairs if checks.lost_numbers(pair[0], "")) >= 0.5
-    keeps_digits = _share(_has_a_digit(target) for source, target in pairs if _has_a_digit(source)) >= 0.25
+    keeps_numbers = (
+        _agreement(not checks.lost_numbers(*pair) for pair in pairs if checks.lost_numbers(pair[0], "")) >= 0.5
+    )
+    keeps_digits = _agreement(_has_a_digit(target) for source, target in pairs if _has_a_digit(source)) >= 0.25
     # A language code, a task or a tag before each source would reach only its first sentence.
-    has_instructions = _share(bool(_INSTRUCTION.match(source)) for source in sources) > 0.5
+    has_instructions = fmean(bool(_INSTRUCTION.match(source)) for source in sources) > 0.5
     agrees = {
         "split_sentences": not has_instructions
-        and _share(len(sentence_ends(source, language)) == 1 for source in sources) >= 0.75,
+        and fmean(len(sentence_ends(source, language)) == 1 for source in sources) >= 0.75,
         "protect": keeps_digits
-        and _share(own in target for source, target in pairs for own in PLACEHOLDER.findall(source)) >= 0.5,
+        and _agreement(own in target for source, target in pairs for own in PLACEHOLDER.findall(source)) >= 0.5,
         # A model that rewrites its own language, as in grammar correction, must see the capitals.
-        "recase": _share(map(_shares_most_words, sources, targets)) < 0.5
-        and _share(target.isupper() for source, target in pairs if checks.is_all_capitals(source)) >= 0.5,
+        "recase": fmean(map(_shares_most_words, sources, targets)) < 0.5
+        and _agreement(target.isupper() for source, target in pairs if checks.is_all_capitals(source)) >= 0.5,
         "check_numbers": keeps_digits and keeps_numbers,
         # A number that is written in words may well repeat one.
-        "check_repetition": keeps_digits and _share(map(_adds_a_loop, sources, targets)) < 0.01,
+        "check_repetition": keeps_digits and sum(map(_adds_a_loop, sources, targets)) <= 1 + len(pairs) / 100,
     }
     return tuple(step for step in TEXT_STEPS if agrees[step])
 
@@ -65,14 +68,15 @@ def steps_for_pairs(pairs: Sequence[tuple[str, str]], language: str | None = Non
 def _follow_their_sources(sources: list[str], targets: list[str]) -> bool:
     """As a translation does in its length and its last mark, and a summary, an answer or a query does not."""
     sizes = [[len(text.encode()) for text in side] for side in (sources, targets)]
-    varies = all(statistics.pstdev(side) > 0.2 * statistics.mean(side) for side in sizes)
+    varies = all(pstdev(side) > 0.2 * fmean(side) for side in sizes)
     closed = (
         bool(_LAST_MARK.search(target[-20:]))
         for source, target in zip(sources, targets, strict=True)
         if _LAST_MARK.search(source[-20:])
     )
     is_short = sum(sizes[1]) < sum(sizes[0]) / 4
-    return not is_short and _share(closed) >= 0.5 and not (varies and statistics.correlation(*sizes) < 0.5)
+    is_unrelated = varies and correlation(*sizes) < 0.5 - 2 / len(sources) ** 0.5  # Less two standard errors.
+    return not (is_short or is_unrelated) and _agreement(closed) >= 0.5
 
 
 def _without_direction(source: str) -> str:
@@ -98,7 +102,6 @@ def _has_a_digit(text: str) -> bool:
     return any(map(str.isdecimal, text))
 
 
-def _share(cases: Iterable[bool]) -> float:
-    """With no case, nothing speaks against a step."""
-    found = list(cases)
-    return sum(found) / len(found) if found else 1.0
+def _agreement(cases: Iterable[bool]) -> float:
+    """For cases that may be rare. It starts from a few that agree, so that one odd pair turns no step off."""
+    return fmean([*[True] * _PRIOR_CASES, *cases])
