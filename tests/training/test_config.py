@@ -68,9 +68,8 @@ def test_dotted_keys_work_in_a_file_and_a_dict(tmp_path):
 
 
 def test_what_is_given_twice_gets_a_warning(command):
-    with pytest.warns(UserWarning, match="seed is given twice"):
-        assert read_config(None, ["seed=1", "seed=2"]).seed == 2
-    command("train", "data.train=a.csv", "data.train=b.csv").refused("data.train=[a.csv,b.csv]")
+    with pytest.warns(UserWarning, match="data.train is given twice"):
+        assert read_config(None, ["data.train=a.csv", "data.train=b.csv"]).data.train.path == "b.csv"
     result = command("translate", "model", "-i", "a.txt", "--input", "b.txt", "--ensemble", "c", "--ensemble", "d")
     assert result.err.count("warning") == 1 and "--input is given 2 times" in result.err
 

@@ -36,8 +36,6 @@ def read_settings(path: str | None, overrides: Sequence[str] = ()) -> dict:
         # Scalars stay text for pydantic to convert: YAML would take "task: " for a mapping.
         value = parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text
         if values.get(key, value) != value:
-            if key in ("data.train", "data.valid"):
-                raise InputError(f"{key} is given twice; for several corpora, write {key}=[a.csv,b.csv]")
             warnings.warn(f"{key} is given twice, and only the last counts; a list is written [a,b]", stacklevel=1)
         values[key] = value
     return settings_of(path if path is not None else {} if stands_alone else DEMO, values)
