@@ -35,12 +35,12 @@ class Piece(NamedTuple):
 
     gap: str
     text: str | None
-    sources: Sequence[Span]
+    sources: Sequence[Span] | np.ndarray
     links: Sequence[float] | np.ndarray = (1.0,)
 
     def share_in(self, start: int, end: int) -> float:
-        shares = (max(0, min(end, last) - max(start, first)) / (last - first) for first, last in self.sources)
-        return sum(share * link for share, link in zip(shares, self.links, strict=True))
+        first, last = np.transpose(self.sources)
+        return float(np.maximum(0, np.minimum(end, last) - np.maximum(start, first)) / (last - first) @ self.links)
 
 
 @dataclasses.dataclass
@@ -77,7 +77,8 @@ class Draft:
     def restored(self) -> list[Piece]:
         """The output, with a copy in the place of each stand-in, and those that had none put back."""
         reading, segment, text = self.reading, self.reading.segment, self.translation.text
-        sources = [(segment.start, segment.end)] if self.links is None else [own for _, own in reading.words()]
+        spans = [(segment.start, segment.end)] if self.links is None else [own for _, own in reading.words()]
+        sources = spans if self.links is None else np.array(spans)
         pieces: list[Piece] = []
         done, by_word = 0, self.links is not None or bool(segment.block.markup)
         for index, ((start, end), kept) in enumerate(self.spans(by_word)):

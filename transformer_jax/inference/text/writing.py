@@ -46,7 +46,7 @@ class Writer:
         for part in parts:
             for text, source in [(part, None)] if isinstance(part, str) else _BlockWriter(self, part).texts():
                 if source and alignment is not None and isinstance(part, Block):
-                    span = part.in_the_document(*source.sources[int(np.argmax(source.links))])
+                    span = part.in_the_document(*map(int, source.sources[int(np.argmax(source.links))]))
                     alignment.append((span, (size, size + len(text))))
                 texts.append(text)
                 size += len(text)
@@ -94,7 +94,7 @@ class _BlockWriter:
         for index, piece in enumerate(pieces):
             self._gap += breaks.get(index) or self._block.escape(piece.gap)
             if piece.text is None:
-                self._add_span(*piece.sources[0], outer)
+                self._add_span(piece.sources[0][0], piece.sources[0][1], outer)
             else:
                 self._add(piece._replace(text=self._block.escape(piece.text)), False, outer.start)
         self._gap += left
