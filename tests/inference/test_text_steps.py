@@ -14,6 +14,7 @@ from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.decoding.options import TEXT_STEPS
 from transformer_jax.inference.text.steps import steps_for_pairs, steps_of
 from transformer_jax.interop.conventions import with_their_prefixes
+from transformer_jax.tasks.languages import with_only_its_prefix
 
 NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 TASKS = {
@@ -129,6 +130,11 @@ def test_t5_gets_its_own_prefix_for_each_sentence(t5):
         through(str, "A cat", tokenizer=t5, stored={}, target_lang="es")
     with pytest.raises(tj.InputError, match="is not for translating into fr"):
         through(str, "A cat", tokenizer=t5.with_source_prefix("translate English to German:"), target_lang="fr")
+
+
+def test_fine_tuning_keeps_only_the_direction_of_its_own_prefix(t5):
+    assert with_only_its_prefix(t5, "translate English to French: ").prefixed_directions == (("en", "fr"),)
+    assert with_only_its_prefix(t5, None).prefixed_directions == ()
 
 
 def test_a_direction_that_was_never_learnt_is_refused_and_the_same_language_is_unchanged(t5):

@@ -157,6 +157,9 @@ def test_a_bad_request_is_told_the_cause(serve):
     ]:
         answer = client.post("/translate", **body)
         assert answer.status_code == status and words in answer.json()["error"], (body, answer.text)
+    assert client.post(
+        "/translate", json=ASKED | {"q": "dog " * 200, "split_sentences": False, "truncate": True}
+    ).is_success
     assert client.post("/translate", json=ASKED).status_code == 200
 
 

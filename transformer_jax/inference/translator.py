@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import itertools
 import threading
 import warnings
@@ -34,7 +33,7 @@ from transformer_jax.inference.requests import TooLong, banned_ids, with_terms
 from transformer_jax.inference.sentence_search import SentenceSearch, one_line
 from transformer_jax.inference.text.alignment import Aligner
 from transformer_jax.inference.text.formats import Format
-from transformer_jax.inference.text.pipeline import Pipeline
+from transformer_jax.inference.text.pipeline import Pipeline, bans_unknown
 from transformer_jax.inference.text.placeholders import Spelling
 from transformer_jax.inference.text.steps import has_one_language, steps_of
 from transformer_jax.inference.text_checks import (
@@ -201,7 +200,10 @@ class Translator:
             raise InputError(f"{name} cannot be combined with split_sentences, protect, text_steps or a format")
 
         terms = Glossary(() if glossary is None else glossary, self.tokenizer, settings, keep)
-        engine_for = functools.partial(self._engine, batch_size=batch_size, allow_unknown=raw or keep)
+
+        def engine_for(options: DecodingOptions) -> Engine:
+            return self._engine(options, batch_size, allow_unknown=raw or keep or not bans_unknown(options))
+
         engine_for(settings)  # A wrong batch size is refused even if there is no sentence yet.
         search = SentenceSearch(engine_for, self.tokenizer, settings, self.max_len, terms, keep, cancel)
         aligner, lines = self._aligner(settings, cancel), range(first_line, first_line + len(sentences))

@@ -63,7 +63,8 @@ class ServedModel:
         self, texts: list[str], direction: Direction | None, asked: TranslateRequest, cancel: threading.Event
     ) -> list[list[str]]:
         """Each text's translation, and then its alternatives."""
-        options = self.options | asked.model_dump(include={"format", "split_sentences", "protect"}, exclude_none=True)
+        fields = {"format", "split_sentences", "protect", "truncate"}
+        options = self.options | asked.model_dump(include=fields, exclude_none=True)
         tokenizer = self.translator.tokenizer
         for side, code in zip(("source", "target"), direction or (), strict=False):
             if tokenizer.prefixed_directions or len(tokenizer.languages.known(side)) > 1:  # type: ignore[arg-type]

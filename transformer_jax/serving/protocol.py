@@ -47,6 +47,8 @@ class TranslateRequest(DetectRequest):
     """Translate sentence by sentence. Unset, as suits the model."""
     protect: bool | None = None
     """Keep placeholders, URLs and addresses. Unset, as suits the model."""
+    truncate: bool | None = None
+    """Let a whole-text model cut a text that is too long."""
 
 
 class Detection(pydantic.BaseModel):

@@ -51,6 +51,13 @@ def with_languages_of(corpora: Sequence[Corpus], tokenizer: BaseTokenizer, may_a
     return tokenizer.speaking(languages)
 
 
+def with_only_its_prefix(tokenizer: BaseTokenizer, prefix: str | None) -> BaseTokenizer:
+    """A T5 that is fine-tuned for one task no longer offers the directions of its other prefixes."""
+    prefix = tokenizer.source_prefix if prefix is None else prefix.strip()
+    kept = tuple(entry for entry in tokenizer.languages.prefixes if entry[2] == prefix)
+    return tokenizer.speaking(dataclasses.replace(tokenizer.languages, prefixes=kept))
+
+
 def tokenizer_for(corpus: Corpus, tokenizer: BaseTokenizer) -> BaseTokenizer:
     """A corpus whose sources have their tags already is taken as it is written."""
     tag = tokenizer.written_tag(corpus.first[0])

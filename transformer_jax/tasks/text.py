@@ -24,7 +24,7 @@ from transformer_jax.inference.probes import require_cached_decoding
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log, progress_bar
 from transformer_jax.tasks.corpora import Corpora
-from transformer_jax.tasks.languages import tokenizer_for, with_languages_of
+from transformer_jax.tasks.languages import tokenizer_for, with_languages_of, with_only_its_prefix
 from transformer_jax.tasks.limits import decoding_for, length_limits, require_few_dropped
 from transformer_jax.tasks.loss import next_token_loss
 from transformer_jax.tasks.new_vectors import with_vectors_for
@@ -80,6 +80,7 @@ class TextTask(Task, abc.ABC):
 
     def adapt_pretrained(self, pretrained: Bundle, may_extend: bool) -> Bundle:
         old, train = pretrained.tokenizer, self.text_corpora.train
+        old = old and with_only_its_prefix(old, self.config.data.source_prefix)
         may_add_tags = bool(self.config.tokenizer.extend)  # Unasked, a misspelt code would become a language.
         if not (old and train and may_extend and (grown := self._extended(old))):
             return pretrained._replace(tokenizer=old and with_languages_of(train, old, may_add_tags=False))

@@ -10,6 +10,7 @@ import regex
 
 from transformer_jax.data.tokenizers import language_codes
 from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.inference.requests import TooLong
 from transformer_jax.inference.sentence_search import SentenceSearch
@@ -26,6 +27,7 @@ from transformer_jax.inference.translation import Translation
 
 _REPEATED_TOKENS = 4  # When a loop is searched again, no sequence of so many tokens occurs twice.
 _MOST_CUTS = 2
+_BEAM_AROUND_UNKNOWN = 4
 _SINGULAR = ("one", "=1")
 
 
@@ -145,8 +147,10 @@ class Pipeline:
         options, groups, again = self.search.options, collections.defaultdict(list), []
         for segment in segments:
             changes: dict[str, Any] = {"no_repeat_ngram": _REPEATED_TOKENS} if segment.forbids_repeats else {}
+            if segment.needs_a_beam:
+                changes["beam_size"] = _BEAM_AROUND_UNKNOWN
             if (segment.drafts or segment.stand_in_kind) and not (options.samples or options.mbr):
-                changes["n_best"] = options.width  # Any hypothesis of the beam may pass.
+                changes["n_best"] = changes.get("beam_size", options.width)  # Any hypothesis of the beam may pass.
             groups[tuple(changes.items())].append(self._reading(segment))
         for key, readings in groups.items():
             search = dataclasses.replace(self.search, options=dataclasses.replace(options, **dict(key)))
@@ -159,6 +163,12 @@ class Pipeline:
     def _check(self, reading: Reading, outputs: list[Translation], takes_any: bool) -> list[Segment]:
         """Keeps the outputs if they are the best so far, and returns what is to be searched next."""
         segment, options = reading.segment, self.search.options
+        tokenizer = segment.context.tokenizer
+        if tokenizer.unknown_id not in (None, tokenizer.eos_id) and not self.search.keep_special_tokens:
+            if tokenizer.unknown_id in outputs[0].ids and not (segment.needs_a_beam or bans_unknown(options)):
+                segment.needs_a_beam = True
+                return [segment]
+            outputs = outputs[:1] + [output for output in outputs[1:] if tokenizer.unknown_id not in output.ids]
         drafts = [draft for output in outputs if (draft := reading.draft(output))]
         if not drafts or not (takes_any or drafts[0].translation is outputs[0]):
             return self._with_other_stand_ins(reading)
@@ -230,6 +240,11 @@ class Pipeline:
         ]
         for draft, links in zip(drafts, self.aligner([draft.pair() for draft in drafts]), strict=True):
             draft.links = links
+
+
+def bans_unknown(options: DecodingOptions) -> bool:
+    """The unknown token decodes to nothing. But a narrow search that is denied it goes astray, so that is repeated."""
+    return options.samples or options.width >= _BEAM_AROUND_UNKNOWN
 
 
 def _target_language(tokenizer: BaseTokenizer, steps: frozenset[str]) -> str | None:

@@ -49,6 +49,7 @@ class Segment:
         kept: The spans in it that are copied, in order.
         stand_in_kind: Which kind of stand-in its next search takes.
         forbids_repeats: Whether that search keeps phrases from occurring twice.
+        needs_a_beam: Whether that search must be wide enough to find a way around the unknown token.
         cuts: How often it has been cut because its output hit the length cap.
         drafts: The best outputs so far, best first. With none, the source is copied.
     """
@@ -60,6 +61,7 @@ class Segment:
     context: Context
     stand_in_kind: int = 0
     forbids_repeats: bool = False
+    needs_a_beam: bool = False
     cuts: int = 0
     drafts: list["Draft"] = dataclasses.field(default_factory=list)
 
