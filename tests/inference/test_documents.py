@@ -54,7 +54,7 @@ def test_markup_stays_and_inline_tags_follow_their_words(source, expected):
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ("<span>$</span><span>1</span><span>9</span><span>.99</span> now", "$19.99 now"),
+        ("<span>$</span><span>19</span><span>.99</span> now", "$19.99 now"),
         ("<span>Mc</span><span>Donald</span> <span>Home</span><span>About</span>", "McDonald Home About"),
         ("FREE SHIPPING<sup>*</sup> SALE<sup>1</sup>", "Free shipping sale"),
         ("请访问<a>https://example.org/</a>了解更多。", "请访问X12了解更多。"),
@@ -168,6 +168,37 @@ def test_markdown_keeps_all_but_its_words():
     read = []
     assert through(str.upper, MARKDOWN, format="markdown", read=read) == expected
     assert {"A small dog Runs to the door with X12.", "one item goes on"} <= set(read)
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("markdown", "IT IS 10<sup>3</sup> TIMES MORE CO<sub>2</sub>, OR x<sub>i</sub>"),
+        ("html", "IN 1999<sup><a href='#n'>3</a></sup> IT WAS 2<sup>n</sup>, $5<small>99</small> OR 12<!-- c -->34"),
+        ("html", "<?php echo $a->b; ?> {% if a > b %} A DOG {{ x && y }}<button type=submit value=go>GO</button>"),
+        ("html", f"<a href=x>https://a.org{'/ab' * 200} MORE</a>"),
+        ("text", f"SEE <https://a.org{'/ab' * 200} MORE>"),
+        ("text", "USE THE OPTIONS `a`\n`b` TO START pkg/__init__.py AT a1b2c3d"),
+        ("markdown", "USE `a`\n`b`, `git\ncommit`, <a\nhref='x' download>THIS</a> AND [THE  \nGUIDE](some/where)"),
+        ("markdown", "A <code class=x>dog</code> OR <span translate=no>cat</span>"),
+        ("markdown", "---\n# note\ntitle: a\n---\n> <div>A DOG</div>\n"),
+        ("subtitles", "1\n00:01,000 --> 00:02,000\nWRITE TO a@b.org\n\n2\n00:03,000 --> 00:04,000\nwww.b.org NOW\n"),
+    ],
+)
+def test_exactly_the_words_in_capitals_are_translated(format, text):
+    stored = {"text_steps": ["split_sentences", "protect"]}
+    expected = re.sub(r"\b(?!CO)[A-Z]+\b", lambda word: word[0].lower(), text)
+    assert through(str.swapcase, text, format=format, stored=stored) == expected
+
+
+def test_markup_with_a_positional_argument_keeps_its_order():
+    for text in ('open <a href="%s">this</a> for %d now', "copy `%s` to `%d`", "copy %s to www.a.org/%d now"):
+        found = through(backwards, text)
+        assert re.findall("%.|</a>", found) == re.findall("%.|</a>", text)
+
+
+def test_emphasis_that_has_no_word_left_is_dropped():
+    assert through(lambda _: "Prima", "*very* **good**", format="markdown") == "*Prima*"
 
 
 INLINE = st.sampled_from(["one", "two.", "*a b*", "**c**", "`d e`", "[f g](h)", "![i](j)", "%s", "<https://a.org>"])

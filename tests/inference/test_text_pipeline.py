@@ -145,6 +145,7 @@ def test_the_branches_of_a_plural_are_translated():
         "YOU HAVE {n, plural, =0 {NO MAIL} one {# MAIL} other {{who, select, a {# MAILS. SEE {x}} other {#}}}} NOW"
     )
     assert through(str.upper, text, read=read) == expected
+    assert through(str.upper, "{n, plural,\n\tone {a dog}\n}") == "{n, plural,\n\tone {A DOG}\n}"
     assert {"1 mail", "12 mails.", "you have 12 now"} <= set(read)
 
 
@@ -164,6 +165,12 @@ def test_output_that_only_looks_like_a_placeholder_stays(output):
 
 def test_an_argument_that_the_model_makes_up_is_left_out():
     assert through("{} %s".format, "one") == "one"
+    assert through(lambda _: "%s", "<b>Hello</b> there. Good day.") == "<b>Hello</b> there. Good day."
+    assert through(lambda _: "100 %ige Ruhe", "Total calm") == "100 %ige Ruhe"
+
+
+def test_a_word_that_ends_as_a_stand_in_starts_is_not_taken_for_it():
+    assert through(lambda _: "Parlez aux 12", "Talk to {users}") == "Parlez aux {users}"
 
 
 @pytest.mark.parametrize("text", ["Wait %dms for v%s.", "The {n}th of {name}s dogs", "Version %d.%d is out."])
@@ -213,6 +220,8 @@ def test_a_sentence_in_capitals_is_read_in_sentence_case():
         ("Number 5582", "582", False), ("Number 582", "5582", False), ("In 1984", "१९८४ में", True),
         ("At 5:30 or 6.45 pm", "17.30 oder 18.45", True), ("120,000 people", "12万人", True),
         ("120,000 people", "13万人", False), ("1200万人", "12,000,000", True), ("25 dogs", "viele", True),
+        ("100 dogs", "100,000", False), ("250", "1,250", False), ("250 or 250", "250 oder 25", False),
+        ("1 250 dogs on 1/5/2014", "1.250 am 1.5.2014", True),
     ],
 )  # fmt: skip
 def test_a_number_keeps_its_digits_in_any_form(source, output, is_kept):

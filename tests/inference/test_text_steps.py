@@ -104,6 +104,8 @@ def test_a_whole_text_model_is_never_split_and_refuses_what_is_too_long(t5):
     assert through(lambda own: own[-7:], text, tokenizer=t5, stored={}, read=read) == "in Łódź."
     assert through(lambda own: "The dog.", text, tokenizer=t5, stored={}) == "The dog."
     assert read == ["The dog runs. A cat sleeps in X12."]
+    assert through(lambda _: "12 dogs", "A ½ dog", tokenizer=t5, stored={}) == "12 dogs"
+    assert through(lambda own: own.replace("A", "G"), "AA#AA", tokenizer=t5, stored={}) == "GG#GG"
     with pytest.raises(tj.InputError, match=r"line 1: .* limit is 8.*--truncate"):
         through(str, text, tokenizer=t5, stored={}, max_source_tokens=8)
     assert search(str, text, tokenizer=t5, stored={}, max_source_tokens=8, truncate=True).flags == ("truncated",)

@@ -17,6 +17,7 @@ from transformer_jax.data.readers.text import decode_lines, encode_lines, read_l
 from transformer_jax.errors import InputError
 from transformer_jax.files import is_stream, require_local, staged
 from transformer_jax.inference.stream import chunks_as_they_come
+from transformer_jax.inference.text.words import word_spans
 from transformer_jax.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -50,7 +51,11 @@ def without_paragraphs(lines: Iterable[str]) -> Iterator[str]:
     """For a whole-text model, which would take each paragraph of an article for a text of its own."""
     last, is_apart = "", False
     for number, line in enumerate(lines, start=1):
-        if is_apart and line.strip() and max(last.count(" "), line.count(" ")) >= _FEWEST_WORDS_IN_A_PARAGRAPH:
+        if (
+            is_apart
+            and line.strip()
+            and max(len(word_spans(last)), len(word_spans(line))) > _FEWEST_WORDS_IN_A_PARAGRAPH
+        ):
             raise InputError(
                 f"line {number}: the input is in paragraphs, and the model takes whole texts; pass --format document "
                 "if it is one text, or --format text if each line is one"

@@ -6,10 +6,17 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import regex
+
 from transformer_jax.inference.translation import Span
 
 OBJECT = "\ufffc"  # Unicode's character for an object within text.
 DEEPEST = 64  # An inline element inside so many others stays where it is.
+
+# Format arguments without a name or a number, whose order is their meaning. In a URL, %2F is an escape.
+POSITIONAL = regex.compile(
+    r"%%(*SKIP)(*FAIL)|%(?![\dA-F]{2})[\-+#']*+[\d*]*+(?:\.[\d*]++)?[hlz]*+[sdiuxXfeEgGcr@SoFaACp]|\{(?:[:!][^{}]*+)?\}"
+)
 
 Parts = list["str | Block"]
 
@@ -34,7 +41,7 @@ class Element:
 
     opening: Parts
     start: int
-    closing: str = ""
+    closing: str
     end: int = 0
     children: list["Element"] = dataclasses.field(default_factory=list)
 
@@ -45,12 +52,14 @@ class Block:
     Attributes:
         escape: Turns text into the document's format.
         markup: What the character at each of these positions is written as. It may hold blocks, such as an `alt` text.
+        ordered: The positions of markup that must stay in order, because it has a positional argument.
     """
 
     def __init__(self, escape: Callable[[str], str] = str) -> None:
         self.escape, self.size = escape, 0
         self.kept: list[Kept] = []
         self.markup: dict[int, Parts] = {}
+        self.ordered: set[int] = set()
         self.elements: list[Element] = []
         self._open: list[Element] = []
         self._chunks: list[str] = []
@@ -75,7 +84,9 @@ class Block:
             self.size += len(text)
 
     def add_markup(self, parts: Parts, is_spoken: bool, origin: Span = (0, 0), character: str = OBJECT) -> None:
-        self.kept.append(Kept(self.size, self.size + 1, is_spoken))
+        if _has_an_argument(parts):
+            self.ordered.add(self.size)
+        self.kept.append(Kept(self.size, self.size + 1, is_spoken or self.size in self.ordered))
         self.markup[self.size] = parts
         self.add_text(character, origin)
 
@@ -84,16 +95,25 @@ class Block:
         self.markup[self.size] = [written]
         self.add_text("\n", origin)
 
-    def open(self, opening: Parts) -> None:
-        self._open.append(Element(opening, self.size))
-
-    def close(self, closing: str) -> None:
-        element = self._open.pop()
-        element.closing, element.end = closing, self.size
-        if self._last_visible < element.start:
-            self.add_markup([*element.opening, closing], is_spoken=False)
+    def open(self, opening: Parts, closing: str) -> None:
+        """Tags with a positional argument are not free to move, so the model reads a stand-in for each."""
+        if _has_an_argument([*opening, closing]):
+            self.ordered.add(self.size)
+            self.add_markup(opening, is_spoken=True)
+            self._open.append(Element([], -1, closing))
         else:
-            (self._open[-1].children if self._open else self.elements).append(element)
+            self._open.append(Element(opening, self.size, closing))
+
+    def close(self) -> None:
+        element = self._open.pop()
+        element.end = self.size
+        if not element.opening:
+            self.ordered.add(self.size)
+            self.add_markup([element.closing], is_spoken=True)
+        elif self._last_visible < element.start:
+            self.add_markup([*element.opening, element.closing], is_spoken=False)
+        else:
+            next((own.children for own in reversed(self._open) if own.opening), self.elements).append(element)
 
     @functools.cached_property
     def all_elements(self) -> list[Element]:
@@ -114,6 +134,10 @@ class Block:
         first, last = (bisect.bisect_right(self._origins, at, key=lambda own: own[0]) - 1 for at in (start, end - 1))
         (position, origin, _), (last_position, last_origin, last_end) = self._origins[first], self._origins[last]
         return origin + start - position, last_end if end - 1 in self.markup else last_origin + end - last_position
+
+
+def _has_an_argument(parts: Parts) -> bool:
+    return any(POSITIONAL.search(part if isinstance(part, str) else part.text) for part in parts)
 
 
 def blocks_in(parts: Parts) -> Iterator[Block]:

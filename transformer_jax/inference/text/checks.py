@@ -9,7 +9,9 @@ import regex
 from transformer_jax.inference.translation import Span
 
 # A time of day may change its digits, as 5.30 pm does to 17:30.
-_NUMBER = regex.compile(r"\d\d?(?::\d\d|\.\d\d(?= ?[ap]\.?m\b))|(?P<number>\d++(?:[.,'\u066b\u066c]\d++)*+)", regex.I)
+_NUMBER = regex.compile(
+    r"\d\d?(?::\d\d|\.\d\d(?= ?[ap]\.?m\b))|(?P<number>\d++(?:[.,'\u066b\u066c]\d++|(?<!\d{4})\s\d{3}\b)*+)", regex.I
+)
 _SEPARATOR = r"(?:[.,] ?|['\u2019\s:/\-\u066b\u066c])?"
 _TEN_THOUSANDS = regex.compile("[万萬亿億만억]")
 _DIGIT = regex.compile(r"\d")
@@ -22,12 +24,17 @@ def lost_numbers(source: str, output: str) -> list[Span]:
     if not _DIGIT.search(source):
         return []
     is_regrouped = bool(_TEN_THOUSANDS.search(source + output))  # 120,000 is 12万.
-    written, lost = _DIGIT.sub(_as_ascii, _TEN_THOUSANDS.sub("", output)), []
+    written, lost = _DIGIT.sub(_as_ascii, _TEN_THOUSANDS.sub("", output)), list[Span]()
     for match in _NUMBER.finditer(source):
         digits = "".join(map(_as_ascii, _DIGIT.finditer(match["number"] or "")))
         wanted, zeros = (digits.rstrip("0") or "0", "0*") if is_regrouped else (digits, "")
-        if len(digits) >= 3 and not regex.search(rf"(?<!\d){_SEPARATOR.join(wanted)}{zeros}(?!\d)", written):
-            lost.append(match.span())
+        if len(digits) >= 3:
+            # Nor may it be a group of a longer number, as 250 is of 1,250.
+            before, after = (
+                (r"(?<!\d|\d[.,])", r"(?!\d|[.,]\d{3})") if len(digits) == 3 and not zeros else (r"(?<!\d)", r"(?!\d)")
+            )
+            written, count = regex.subn(before + _SEPARATOR.join(wanted) + zeros + after, "#", written, count=1)
+            lost += [match.span()] * (not count)
     return lost
 
 

@@ -10,6 +10,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.inference.text.blocks import Parts
 from transformer_jax.inference.text.html import read_html
 from transformer_jax.inference.text.inline import with_blocks
+from transformer_jax.inference.text.placeholders import ICU_MESSAGE
 from transformer_jax.inference.translation import Span
 
 Format = Literal["text", "html", "markdown", "subtitles"]
@@ -22,9 +23,11 @@ _MARKERS = regex.compile(
     r"|\[(?:[ xX]|![A-Z]++|\^\w++|\d[\d:/., APM\-]*+)\]:?)(?:[\s>]++|$))*+)"
 )
 _CELL = regex.compile(r"(?:`[^`\t]*+`|\\.|[^\t|])++")
-_COLUMN = regex.compile(r"[^\t]++")
+_COLUMN = regex.compile(r"(?:`[^`]*+`|[^\t])++")
 _FENCED_CODE = regex.compile(r"^[ \t]*+```[^`\n]*+\n.*?^[ \t]*+```", regex.MULTILINE | regex.DOTALL)
-_FRONT_MATTER = regex.compile(r"\ufeff?(---|\+\+\+)\r?\n[\w\-]++ ?[:=].*?\n\1(?=\r?\n|\Z)", regex.DOTALL)
+_FRONT_MATTER = regex.compile(
+    r"\ufeff?(---|\+\+\+)\r?\n(?:\s|#[^\n]*+)*+[\w\-]++ ?[:=].*?\n\1(?=\r?\n|\Z)", regex.DOTALL
+)
 _CLOSED = regex.compile(r"(?r)[\p{Sentence_Terminal}:…][\p{P}\s]*")
 _CUE_TIMES = regex.compile(r"\s*+[\d:.,]++\s*+-->\s*+[\d:.,]++")
 _NEW_SPEAKER = regex.compile(r"(?:<[^<>]*+>|\{[^{}]*+\})*+[\-\u2013—]\s*+|(?=<v[ .])")
@@ -39,8 +42,10 @@ def read(source: str, format: Format, protect: bool, language: str | None) -> Pa
         return _read_markdown(source)
     if format == "subtitles":
         return with_blocks(source, _cues(source), has_markup=True)
-    has_code = protect and "```" in source
-    text = _FENCED_CODE.sub(lambda code: "\n" * len(code[0]), source) if has_code else source
+    text = source  # With no lines where there is code, and one line for each message.
+    if protect and ("```" in source or "{" in source):
+        text = _FENCED_CODE.sub(lambda code: "\n" * len(code[0]), text)
+        text = ICU_MESSAGE.sub(lambda message: regex.sub(r"\s", " ", message[0]), text)
     return with_blocks(source, _plain_paragraphs(text), protect)
 
 
@@ -99,7 +104,7 @@ def _read_markdown(source: str) -> Parts:
         own = lines[slice(*numbers or ())]
         start, end = own[0][0], own[-1][1]
         parts.append(source[done:start])
-        if token.type == "html_block":
+        if token.type == "html_block" and ">" not in _cells(source, *own[0])[0][0]:  # It would escape a quote's marks.
             parts += read_html(source[start:end])
         else:
             text = source[start:end]
@@ -145,7 +150,9 @@ def _cues(source: str) -> list[list[Span]]:
             spans = _stripped(source, speaker.end() if speaker else line[0], line[1])
             last = paragraphs[-1][-1] if paragraphs and spans and not speaker else None
             # A tag must not move to another cue.
-            is_plain = last and not regex.search(r"[<{]", source[paragraphs[-1][0][0] : last[1]] + text)
+            is_plain = (
+                last and not position and not regex.search(r"[<{]", source[paragraphs[-1][0][0] : last[1]] + text)
+            )
             if last and (position or (is_plain and cues < _MOST_CUES and _runs_on(source, last, spans[0]))):
                 paragraphs[-1] += spans
                 cues += not position

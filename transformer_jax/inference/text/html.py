@@ -1,5 +1,6 @@
 """Reading HTML as blocks. The markup between them stays as it was written, but for its visible attributes."""
 
+import bisect
 import functools
 import html
 import itertools
@@ -8,9 +9,9 @@ from typing import NamedTuple
 
 import regex
 
-from transformer_jax.inference.text.blocks import DEEPEST, Block, Kept, Parts
+from transformer_jax.inference.text.blocks import DEEPEST, OBJECT, Block, Kept, Parts
 from transformer_jax.inference.text.placeholders import ADDRESS
-from transformer_jax.inference.text.words import word_spans
+from transformer_jax.inference.text.words import WORD, word_spans
 
 
 def _tags(names: str) -> frozenset[str]:
@@ -44,7 +45,8 @@ _VISIBLE = _tags("alt title placeholder label aria-label")
 
 # Python's HTMLParser does not say where an attribute lies, and takes quadratic time on tags that are never closed.
 _MARKUP = regex.compile(
-    r"(?P<comment><!--.*?(?:-->|\Z))|<!\[CDATA\[.*?(?:\]\]>|\Z)|<[!?][^>]*+>?"
+    r"(?P<comment><!--.*?(?:-->|\Z))|<!\[CDATA\[.*?(?:\]\]>|\Z)|<\?(?:php|=).*?(?:\?>|\Z)"
+    r"|<[!?][^>]*+>?|(?P<template>\{[{%](?=[^{}]*[<>&])[^{}]*+\}\}?)"
     r"""|<(?P<end>/)?(?P<tag>[A-Za-z][^\s/<>]*+)(?:[^<>=]++|=\s*+(?:"[^"]*+"|'[^']*+')?)*+>""",
     regex.DOTALL,
 )
@@ -53,7 +55,8 @@ _LINE_BREAK = regex.compile(r"(?<!\s)([^\S\n]*+\n\s*+)")
 _SUB, _SUP = "\u2062", "\u2063"  # These stand for a subscript and a superscript that have no letter.
 _SYMBOL = r"(?:[A-Za-z\d]|\([A-Za-z\d]++\))"
 _FORMULAS = (
-    rf"{_SYMBOL}++{_SUB}(?:{_SYMBOL}|[{_SUB}{_SUP}])*+",
+    rf"\d++{OBJECT}++\d++",
+    rf"{_SYMBOL}{{1,40}}+{_SUB}(?:{_SYMBOL}|[{_SUB}{_SUP}])*+",
     # After anything longer, a superscript is a footnote's mark.
     rf"(?:\d(?:[\d.,]*\d)?[a-z]?|[A-Z][a-z]?|[a-z]|[ckm]m){_SUP}",
     rf"\d*+{_SUP}[/\u2044]{_SUB}",
@@ -64,7 +67,7 @@ _EXPONENT = regex.compile(r"[\d\s.+\-\u2212]++")
 
 
 class _Token(NamedTuple):
-    """`kind` is "text", "start", "end", "empty" (an element with no end tag), "comment" or "other"."""
+    """`kind` is "text", "start", "end", "empty" (an element with no end tag), "comment", "template" or "other"."""
 
     kind: str
     text: str
@@ -83,6 +86,25 @@ def read_html(source: str, language: str | None = None) -> Parts:
     return _Page(source, language).parts()
 
 
+def mark_character(tag: str, text: str) -> str:
+    """What stands for a `sub` or `sup` element that has no letter."""
+    return _SUB if tag == "sub" else _SUP if _EXPONENT.fullmatch(_unescaped(text)) else OBJECT
+
+
+def with_formulas(parts: Parts) -> Parts:
+    """Keeps each formula whole, and each number that has a tag inside: moving that would change its value."""
+    for block in (part for part in parts if isinstance(part, Block) and (part.markup or part.elements)):
+        text = block.text
+        inside = [at for at in block.tag_positions if len(pair := text[at - 1 : at + 1]) == 2 and pair.isdigit()]
+        inside += [own.start for own in block.all_elements if own.closing.lower() in ("</sub>", "</sup>")]
+        inside.sort()
+        words = (word.span() for word in WORD.finditer(text)) if inside else ()
+        found = [span for span in words if bisect.bisect(inside, span[0]) < bisect.bisect_left(inside, span[1])]
+        found += [match.span() for match in _FORMULA.finditer(text)]
+        block.kept = sorted([*block.kept, *itertools.starmap(Kept, found)])
+    return parts
+
+
 def _tokens(source: str) -> Iterator[_Token]:
     done = 0
     while match := _MARKUP.search(source, done):
@@ -90,7 +112,7 @@ def _tokens(source: str) -> Iterator[_Token]:
         kind = "end" if match["end"] else "empty" if tag in _VOID or match[0].endswith("/>") else "start"
         if done < match.start():
             yield _Token("text", source[done : match.start()])
-        yield _Token(kind if tag else "comment" if match["comment"] else "other", match[0], tag)
+        yield _Token(kind if tag else match.lastgroup or "other", match[0], tag)
         done = match.end()
         if kind == "start" and tag in _RAW_TEXT:
             closing = regex.search(f"(?i)</{tag}", source, pos=done)
@@ -126,9 +148,7 @@ class _Page:
                 parts += *self._markup(index), Block(_escaped)
                 inside_until = max(inside_until, self._last.get(index, -1))
             index = 1 + (self._last.get(index, index) if index in self._inline or index in self._whole else index)
-        for block in (part for part in parts if isinstance(part, Block) and part.markup):
-            block.kept = sorted([*block.kept, *(Kept(*match.span()) for match in _FORMULA.finditer(block.text))])
-        return parts
+        return with_formulas(parts)
 
     def _add(self, block: Block, index: int) -> None:
         token = self._tokens[index]
@@ -136,16 +156,18 @@ class _Page:
             self._add_text(block, token.text)
         elif index in self._closed and index not in self._whole:
             block.add_text(" " * self._parts_two_words(index))
-            block.open(self._markup(index))
+            block.open(self._markup(index), self._tokens[self._last[index]].text)
             for child in self._children(index):
                 self._add(block, child)
-            block.close(self._tokens[self._last[index]].text)
+            block.close()
         elif token.tag in ("sub", "sup") and index in self._closed:
-            is_exponent = _EXPONENT.fullmatch(_unescaped(self._tokens[index + 1].text))
-            character = _SUB if token.tag == "sub" else _SUP if is_exponent else "\ufffc"
-            block.add_markup(self._markup(index), is_spoken=False, character=character)
+            block.add_markup(
+                self._markup(index), False, character=mark_character(token.tag, self._tokens[index + 1].text)
+            )
         else:
-            block.add_markup(self._markup(index), is_spoken=token.kind == "start" and token.tag not in UNSPOKEN)
+            block.add_markup(
+                self._markup(index), is_spoken=token.kind in ("start", "template") and token.tag not in UNSPOKEN
+            )
 
     def _add_text(self, block: Block, text: str) -> None:
         for number, part in enumerate(_LINE_BREAK.split(text)):
@@ -160,7 +182,8 @@ class _Page:
         """A tag, with a block for each visible attribute; and the rest of its element, if that is not translated."""
         token, done, parts = self._tokens[index], 0, Parts()
         given = token.attributes() if token.kind in ("start", "empty") and not token.is_marked() else {}
-        visible = _VISIBLE | {"value"} if given.get("type") in ("submit", "button", "reset") else _VISIBLE
+        is_a_button = token.tag == "input" and given.get("type") in ("submit", "button", "reset")
+        visible = _VISIBLE | {"value"} if is_a_button else _VISIBLE
         visible |= {"content"} if token.tag == "meta" and given.get("name") == "description" else set()
         for match in _ATTRIBUTE.finditer(token.text) if given else ():
             name, quote = match[1].lower(), match[2] or '"'
@@ -201,7 +224,9 @@ class _Page:
         token = self._tokens[index]
         if token.kind != "start" or index not in self._last:
             return False
-        text = _unescaped(self._tokens[index + 1].text) if self._last[index] == index + 2 else "several words"
+        is_short = token.tag in ("sub", "sup", "a") and self._last[index] - index < 12
+        inner = self._tokens[index + 1 : self._last[index]] if is_short else [_Token("text", "several words")]
+        text = _unescaped("".join(own.text for own in inner if own.kind == "text"))
         is_a_mark = token.tag in ("sub", "sup") and not any(map(str.isalpha, text))
         is_an_address = token.tag == "a" and bool(ADDRESS.fullmatch(text))
         return token.tag in _UNTRANSLATED or is_a_mark or is_an_address or token.is_marked()
@@ -218,7 +243,11 @@ class _Page:
         for index, (kind, _, tag) in reversed(list(enumerate(self._tokens))):
             is_one_word = kind == "empty" or (index in self._closed and index in self._whole)
             is_unknown = kind == "start" and index not in self._last and tag not in INLINE | BLOCK | CODE  # As <name>.
-            if kind in ("text", "comment") or is_unknown or (is_one_word and tag in INLINE | CODE | UNSPOKEN):
+            if (
+                kind in ("text", "comment", "template")
+                or is_unknown
+                or (is_one_word and tag in INLINE | CODE | UNSPOKEN)
+            ):
                 depths[index] = 0
             elif index in self._closed and tag in INLINE:
                 deepest = max((depths.get(child, DEEPEST) for child in self._children(index)), default=0)

@@ -1,26 +1,32 @@
 """The inline markup that people write in plain text, Markdown and subtitles: code, links, emphasis and tags."""
 
+import collections
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 
 import regex
 
 from transformer_jax.inference.text import html
-from transformer_jax.inference.text.blocks import DEEPEST, Block, Parts
+from transformer_jax.inference.text.blocks import DEEPEST, OBJECT, Block, Parts
 from transformer_jax.inference.text.placeholders import ADDRESS
 from transformer_jax.inference.translation import Span
 
 _TARGET = r"(?:\((?:[^()]|\([^()]*+\))*+\)|\[[^\[\]]++\])"
-_ATTRIBUTES = r"""(?:\s++[\w:\-]++=(?:"[^"<]*+"|'[^'<]*+'|[^\s<>]++))*+\s*+"""
+_VALUE = r"""=(?:"[^"<]*+"|'[^'<]*+'|[^\s<>]++)"""
+_ATTRIBUTES = rf"(?:(?=[^<>=]*+=)(?:\s++[\w:\-]++(?:{_VALUE})?)++)?\s*+"  # With no value at all, it may be prose.
+_UNTRANSLATED = "|".join(sorted({*html.CODE, "script", "style"}))
 _MARKUP = regex.compile(
     "|".join(
         (
             r"(?P<escape>\\.)",
-            r"(?P<spoken>(?<!`)(?P<ticks>`++)(?:[^`]|(?!(?P=ticks)(?!`))`++){1,1000}+(?P=ticks)|\b__\w+__\b"
-            rf"|<(?P<code>{'|'.join(sorted(html.CODE))})>[^<]*+</(?P=code)>"
+            r"(?P<spoken>(?<!`)(?P<ticks>`++)(?:[^`]++|(?!(?P=ticks)(?!`))`++){1,20}+(?P=ticks)"
+            r"|(?<![\w/.])__[^\W_]++__(?!\.?\w)"
+            rf"|<(?P<code>{_UNTRANSLATED}|\w++(?=[^<>]*translate=.?no\b))\b[^<>]*+>[^<]*+</(?P=code)>"
             rf"|<(?:{ADDRESS.pattern})>|\[(?=(?:https?://|www\.)[^\s\[\]]++\])[^\[\]]++\]{_TARGET})",
+            r"(?P<mark><(?P<script>su[bp])>(?P<digits>[^<\p{L}]++)</(?P=script)>)",
             # A comment, a footnote's mark, and a subtitle's position, time or speaker.
             r"(?P<unspoken><!--[^<>]*+>|\[\^[^\s\[\]]++\]|(?<=[^\s\]])\[\d{1,3}\](?![(\[])|\{\\[^{}]*+\}|<\d\d:[\d:.]++>"
-            r"|<v[ .][^<>]*+>|</v>)",
+            r"|<(?:v|lang)[ .][^<>]*+>|</(?:v|lang)>)",
             rf"(?P<image>!\[(?P<alt>[^\[\]]*+)\]{_TARGET})",
             r"(?P<label>\[(?P<name>[^\[\]]++)\](?:\[\])?(?![(\[]))",
             rf"(?P<link>\[)|(?P<target>\]{_TARGET})",
@@ -30,7 +36,7 @@ _MARKUP = regex.compile(
     ),
     regex.V1,
 )
-_MAY_HAVE_MARKUP = regex.compile(r"[`<\[{*_~]")
+_MAY_HAVE_MARKUP = regex.compile(r"[`<\[\]{*_~]")
 
 
 def with_blocks(source: str, paragraphs: Iterable[Sequence[Span]], has_markup: bool, labels: Collection = ()) -> Parts:
@@ -47,53 +53,69 @@ def with_blocks(source: str, paragraphs: Iterable[Sequence[Span]], has_markup: b
         else:
             parts += _paragraph(source, lines, has_markup, labels)
         done = end
-    return [*parts, source[done:]]
+    return html.with_formulas([*parts, source[done:]])
 
 
 def _paragraph(source: str, lines: Sequence[Span], has_markup: bool, labels: Collection) -> Parts:
-    found = [list(_marks(source, *line, labels)) if has_markup else [] for line in lines]
-    opening, closing = _pairs([match for line in found for match in line])
-    parts: Parts = [block := Block()]
-    done = lines[0][0]
-    for (start, end), matches in zip(lines, found, strict=True):
-        if done < start:
-            block.add_line_break(source[done:start], (done, start))
-        done = start
-        for match in matches:
-            tag, is_paired = (match["tag"] or "").lower(), match.start() in opening or match.start() in closing
-            if not (is_paired or tag or match.lastgroup in ("spoken", "label", "unspoken", "image", "target")):
+    origin, breaks = lines[0][0], collections.deque((end, start) for (_, end), (start, _) in itertools.pairwise(lines))
+    text = "".join(
+        source[start:end].ljust(following - start)
+        for (start, end), (following, _) in itertools.pairwise([*lines, (0, 0)])
+    )  # With spaces between its lines, over which markup may run.
+    matches = list(_marks(text, labels)) if has_markup else []
+    closers, parts, done = _pairs(matches), Parts(), origin
+    closing = {match.start() for match in closers.values()}
+    parts.append(block := Block())
+
+    def add_text(until: int) -> None:
+        start = done
+        while breaks and breaks[0][0] < until:
+            end, following = breaks.popleft()
+            if end >= start:
+                block.add_text(source[start:end], (start, end))
+                block.add_line_break(source[end:following], (end, following))
+                start = following
+        block.add_text(source[start:until], (start, until))
+
+    def written(match: regex.Match) -> str:
+        return source[origin + match.start() : origin + match.end()]
+
+    for match in matches:
+        tag, kind, span = (match["tag"] or "").lower(), match.lastgroup, (origin + match.start(), origin + match.end())
+        if not (match.start() in closers or match.start() in closing):
+            is_a_name = tag and tag not in html.BLOCK | html.UNSPOKEN | html.INLINE and " " not in match[0]
+            if kind in ("escape", "link", "emphasis") or is_a_name:  # <name> is a placeholder, or the model's token.
                 continue
-            if not is_paired and tag and tag not in html.BLOCK | html.UNSPOKEN | html.INLINE and " " not in match[0]:
-                continue  # A placeholder such as <name>, or a token of the model's.
-            block.add_text(source[done : match.start()], (done, match.start()))
-            done = match.end()
-            if match.start() in opening:
-                block.open([match[0]])
-            elif match.start() in closing:
-                block.close(match[0])
-            elif tag in html.BLOCK:
-                parts += match[0], (block := Block())
-            elif match["image"]:
-                alt = Block.of(match["alt"], match.start("alt"))
-                block.add_markup(["![", alt, source[match.end("alt") : done]], False, match.span())
-            else:
-                block.add_markup([match[0]], match.lastgroup in ("spoken", "label"), match.span())
-        block.add_text(source[done:end], (done, end))
-        done = end
+        add_text(span[0])
+        done = span[1]
+        if match.start() in closers:
+            block.open([written(match)], written(closers[match.start()]))
+        elif match.start() in closing:
+            block.close()
+        elif tag in html.BLOCK:
+            parts += written(match), (block := Block())
+        elif match["image"]:
+            alt = Block.of(" ".join(match["alt"].split()))
+            block.add_markup(["![", alt, source[origin + match.end("alt") : done]], False, span)
+        else:
+            character = html.mark_character(match["script"], match["digits"]) if match["mark"] else OBJECT
+            block.add_markup([written(match)], kind in ("spoken", "label"), span, character)
+    add_text(lines[-1][1])
     return parts
 
 
-def _marks(source: str, start: int, end: int, labels: Collection) -> Iterable[regex.Match]:
-    while match := _MARKUP.search(source, start, end):
-        is_only_text = bool(match["label"]) and match["name"].upper() not in labels
+def _marks(text: str, labels: Collection) -> Iterable[regex.Match]:
+    start = 0
+    while match := _MARKUP.search(text, start):
+        is_only_text = bool(match["label"]) and " ".join(match["name"].upper().split()) not in labels
         start = match.start() + 1 if is_only_text else match.end()
         if not is_only_text:
             yield match
 
 
-def _pairs(matches: list[regex.Match]) -> tuple[set[int], set[int]]:
-    """The positions of the marks that open an element, and of those that close one."""
-    opening, closing, stack = set[int](), set[int](), list[tuple[str, int]]()
+def _pairs(matches: list[regex.Match]) -> dict[int, regex.Match]:
+    """The mark that closes each element, by the position of the one that opens it."""
+    closers, stack = dict[int, regex.Match](), list[tuple[str, int]]()
     for match in matches:
         key, opens, closes = (match["tag"] or "").lower(), not match["end"], bool(match["end"])
         if key in html.BLOCK:
@@ -109,9 +131,8 @@ def _pairs(matches: list[regex.Match]) -> tuple[set[int], set[int]]:
                 closes = bool(before.strip()) and (may_touch or not after.isalnum())
         depth = next((depth for depth in reversed(range(len(stack))) if stack[depth][0] == key), None)
         if closes and depth is not None:
-            opening.add(stack[depth][1])
-            closing.add(match.start())
+            closers[stack[depth][1]] = match
             del stack[depth:]
         elif key and opens and len(stack) < DEEPEST:
             stack.append((key, match.start()))
-    return opening, closing
+    return closers

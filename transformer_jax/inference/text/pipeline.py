@@ -97,7 +97,8 @@ class Pipeline:
         tokenizer = self.search.tokenizer
         if tokenizer.languages.targets:
             return tokenizer.written_tag(text)
-        return match[0] if (match := T5_TRANSLATION.match(text)) else None
+        match = T5_TRANSLATION.match(text) if tokenizer.is_pretrained or text.startswith("t") else None
+        return match and match[0]
 
     def _split(self, block: Block, start: int, end: int, context: Context, selector: str = "") -> Iterator[Segment]:
         """A span's segments, with what each must keep. A plural's branch has a `selector`."""
@@ -198,7 +199,7 @@ class Pipeline:
     def _faults(self, draft: Draft) -> Iterator[str]:
         reading, output, context = draft.reading, draft.translation, draft.reading.segment.context
         yield from output.flags
-        if len(reading.runs) > 1 and draft.swaps_arguments():
+        if len(reading.runs) > 1 and context.keeps_everything and draft.swaps_arguments():
             yield "argument_order"
         if "check_numbers" in context.steps and checks.lost_numbers(reading.segment.free_text(), output.text):
             yield "numbers"
@@ -217,7 +218,7 @@ class Pipeline:
         return [segment]
 
     def _keep(self, segment: Segment, drafts: list[Draft]) -> None:
-        if segment.context.keeps_everything and not drafts[0].translation.text.strip():
+        if segment.context.keeps_everything and drafts[0].is_empty():
             segment.context.flags.add("untranslated")
             return
         if not segment.drafts:

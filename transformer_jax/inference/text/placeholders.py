@@ -20,8 +20,9 @@ def _in_braces(character: str, depth: int) -> str:
 _ICU_HEAD = r"\{\s*+\w++\s*+,\s*+(?:plural|select|selectordinal)\s*+,"
 _ICU = _in_braces("[^{}]", 12)
 _IN_AN_ADDRESS = rf"[^\s<>\"{{}}()“”„«»{UNSPACED_OR_ITS_PUNCTUATION}]"
+ICU_MESSAGE = regex.compile(rf"(?={_ICU_HEAD}){_ICU}")
 _ARGUMENTS = (
-    rf"(?={_ICU_HEAD}){_ICU}",
+    ICU_MESSAGE.pattern,
     r"(?!\{[^{}\n]*[.!?] )[$%#]?" + _in_braces(r"[^{}]", 3),  # Braces around sentences are punctuation.
     r"%[A-Z][A-Z_]++%",
     # In "50%off" and "5 %-Grenze", the sign is a per cent.
@@ -31,7 +32,8 @@ _ARGUMENTS = (
 ADDRESS = regex.compile(
     # A URL has its own brackets and placeholders, but not the sentence's punctuation.
     r"(?<![A-Za-z0-9])(?i:[a-z][a-z0-9+]{1,15}://|www\.|mailto:)"
-    rf"(?:{_IN_AN_ADDRESS}|\({_IN_AN_ADDRESS}*+\)|\{{\w*+\}}|(?<=[/=])\w++)+(?<![.,;:!?'\]\u0964\u2019])"
+    rf"(?>(?:{_IN_AN_ADDRESS}|\({_IN_AN_ADDRESS}*+\)|\{{\w*+\}}|(?<=[/=])(?={UNSPACED_OR_ITS_PUNCTUATION})\w++)+"
+    r"(?<![.,;:!?'\]\u0964\u2019]))"
     rf"|(?<![{LETTER}.+\-])[{LETTER}.+\-]++@[{LETTER}\-]++(?:\.[{LETTER}\-]++)+"
     r"|(?<![\d.])\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?(?!\.?\d)",
     regex.V1,
@@ -45,17 +47,17 @@ _CODE = (
     # Paths, file and host names, flags, variables, identifiers and hashes.
     rf"(?<![\w./\\~\-])(?:(?:~?/|\.\.?/|[A-Z]:\\)\.?{_NAME}++(?:[/\\.]{_NAME}++)++/?"
     rf"|(?:{_NAME}++[./]){{1,16}}(?<=\.)(?:{_ENDINGS})(?:/{_NAME}++)*+(?!{LETTER})"
-    rf"|--[a-z][a-z\-]++|\$[A-Z_]{{2,}}+\b|[A-Za-z\d]*+_++[A-Za-z\d][A-Za-z\d_]*+|(?=[A-Za-z]*+\d)[A-Za-z\d]{{20,}}+)",
+    rf"|--[a-z][a-z\-]++|\$[A-Z_]{{2,}}+\b|[A-Za-z\d]*+_++[A-Za-z\d][A-Za-z\d_]*+"
+    r"|(?=[A-Za-z]*+\d)[A-Za-z\d]{20,}+|(?=[a-f]*+\d)(?=\d*+[a-f])[a-f\d]{7,}+\b)",
 )
 PLACEHOLDER = regex.compile("|".join([ADDRESS.pattern, *_ARGUMENTS, *_CODE]), regex.V1)
 # The other kinds can be running text: German writes 1.250.000.000, and Turkish %50.
 ARGUMENT = regex.compile("|".join(_ARGUMENTS), regex.V1)
-# Arguments without a name or a number, whose order is their meaning.
-POSITIONAL = regex.compile(r"%(?![%{(]|\d+\$|\d+$|[A-Z_]+%).+|\{(?:[:!].*)?\}")
 
 _MAY_HAVE_ONE = regex.compile(r"[{%@#&<\\`_$/]|[.:\-][\w\-]|\d[A-Za-z]|[A-Za-z]\d")  # Spares most sentences the rest.
 _EMOJI = regex.compile(
-    r"(?=\p{Emoji_Presentation}|.\ufe0f)\X|(?<!\S)(?:[:;]-?[()DP]|<3|:[a-z][a-z_]{1,30}:)(?![^\s.,!?])"
+    r"(?:\p{Emoji_Presentation}|.\ufe0f)(?:[\p{M}\U000e0020-\U000e007f]|\u200d.)*+"
+    r"|(?<!\S)(?:[:;]-?[()DP]|<3|:[a-z][a-z_]{1,30}:)(?![^\s.,!?])"
 )
 _MAY_HAVE_EMOJI = regex.compile(r"[:;<\u2000-\U0010ffff]")
 _BRANCH = regex.compile(rf"(?<![^\s,}}])(=?\w++)\s*+({_ICU})")
@@ -65,8 +67,8 @@ _PUNCTUATION_OR_EMOJI = regex.compile(r"[\p{P}\p{Extended_Pictographic}]")
 _NUMBER = r"\d++(?:[.,]\d++)*+"
 # A symbol goes with its number and its unit, as in 20°C, and a letter with its word.
 _UNIT = regex.compile(
-    rf"(?:{_NUMBER})?[\p{{S}}\p{{No}}--[{OBJECT}\p{{Emoji_Presentation}}]]++(?:{_NUMBER}|\p{{Lu}}\b)?"
-    rf"|(?:{LETTER}\p{{M}}*+)++|\X",
+    rf"(?:(?<![\d.,]){_NUMBER})?[\p{{S}}\p{{No}}--[{OBJECT}\p{{Emoji_Presentation}}]]++(?:{_NUMBER}|\p{{Lu}}\b)?"
+    rf"|(?:{LETTER}\p{{M}}*+)++|.\p{{M}}*+\u200d?",
     regex.V1,
 )
 

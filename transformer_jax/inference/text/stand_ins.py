@@ -12,9 +12,9 @@ import numpy as np
 import regex
 
 from transformer_jax.inference.text.alignment import Pair
-from transformer_jax.inference.text.blocks import OBJECT, Kept
+from transformer_jax.inference.text.blocks import OBJECT, POSITIONAL, Kept
 from transformer_jax.inference.text.checks import is_all_capitals
-from transformer_jax.inference.text.placeholders import ARGUMENT, POSITIONAL
+from transformer_jax.inference.text.placeholders import ARGUMENT
 from transformer_jax.inference.text.segments import Segment, merged
 from transformer_jax.inference.text.words import word_spans
 from transformer_jax.inference.translation import Span, Translation
@@ -63,6 +63,9 @@ class Draft:
             if kept:
                 yield (start, end), kept
             done = end
+
+    def is_empty(self) -> bool:
+        return not any(self.spans(by_word=False))
 
     def swaps_arguments(self) -> bool:
         """`%s` and `{}` are filled in order, so in another order they would get each other's values."""
@@ -123,7 +126,10 @@ class Reading:
             if run.stand_in and not kind and run.stand_in not in source and run.stand_in not in found.values():
                 found[run] = run.stand_in
             elif run.is_spoken:
-                is_number = bool(_A_NUMBER.fullmatch(self.segment.block.text, run.start, run.end))
+                # Where a stand-in need not come through, a bare number in the output may be another one.
+                is_number = self.segment.context.keeps_everything and bool(
+                    _A_NUMBER.fullmatch(self.segment.block.text, run.start, run.end)
+                )
                 found[run] = _KINDS[kind ^ is_number].format(next(numbers))
         return found
 
@@ -149,9 +155,12 @@ class Reading:
         return [run for run in self.runs if run not in self.stand_ins]
 
     def with_positional_arguments(self) -> list[Kept]:
-        text = self.segment.block.text
-        starts = [span.start for span in self.segment.kept if POSITIONAL.fullmatch(text, span.start, span.end)]
-        return [run for run in self.runs if any(run.start <= start < run.end for start in starts)]
+        block = self.segment.block
+        return [
+            run
+            for run in self.runs
+            if POSITIONAL.search(block.text, run.start, run.end) or not block.ordered.isdisjoint(range(*run[:2]))
+        ]
 
     def draft(self, translation: Translation) -> Draft | None:
         """None if a stand-in that had to come through exactly once did not."""
@@ -159,7 +168,10 @@ class Reading:
         places: list[tuple[Span, Kept | None]] = []
         for run, stand_in in self.stand_ins.items():
             # A model may change its letter case, or put a space inside it.
-            before, number = "[Xx] ?" if stand_in[0] == "X" else r"(?<!\d|\d[.,])", stand_in.lstrip("X")
+            before, number = (
+                r"(?:X|(?<!\p{L})[Xx] ?)" if stand_in[0] == "X" else r"(?<!\d|\d[.,])",
+                stand_in.lstrip("X"),
+            )
             found = [*regex.finditer(rf"{before}{number}(?!\d|[.,]\d)", text)]
             digits = regex.findall(rf"(?<!\d){number}(?!\d)", text)
             if context.keeps_everything and (len(found), len(digits)) != (1, 1):
@@ -169,7 +181,7 @@ class Reading:
         for match in ARGUMENT.finditer(text) if "protect" in context.steps and ("%" in text or "{" in text) else ():
             if any(match.start() < end and start < match.end() for (start, end), _ in places):
                 return None
-            if match[0] not in self.text and not (match[0][0] == "%" and text[: match.start()][-1:].isdigit()):
+            if match[0] not in self.text and not (match[0][0] == "%" and text[: match.start()].rstrip()[-1:].isdigit()):
                 places.append((match.span(), None))
         return Draft(self, translation, sorted(places))
 
@@ -203,7 +215,8 @@ def _with_the_sources_gaps(pieces: list[Piece], segment: Segment) -> list[Piece]
             at = before.sources[0][1]
             written, was = regex.match(r"[.,]|\w*", piece.text), regex.match(r"(\s?)([.,]|\w*)", text, pos=at)
             old_gap, word = (was[1], was[2]) if was else ("", "")
-        if written and word and written[0] == word and old_gap != "\n":
+        is_same = written and (written[0] == word or not (old_gap or segment.context.keeps_everything))
+        if word and is_same and old_gap != "\n":
             pieces[index] = piece._replace(gap=old_gap)
         elif written and old_gap and not piece.gap and piece.text is None and _are_one_word(written[0], "X"):
             pieces[index] = piece._replace(gap=" ")

@@ -81,7 +81,7 @@ def _follow_their_sources(sources: list[str], targets: list[str]) -> bool:
 
 def _without_direction(source: str) -> str:
     """The pipeline gives every sentence of a text the direction that is written before it."""
-    return regex.sub(rf"^(?:{T5_TRANSLATION.pattern}|>>\w+<<)\s*", "", source)
+    return regex.sub(rf"^(?:(?=t){T5_TRANSLATION.pattern}|>>\w+<<)\s*", "", source)
 
 
 def _is_prose(text: str) -> bool:

@@ -69,7 +69,7 @@ class _BlockWriter:
         found: list[tuple[str, Piece | None]] = []
         for index, piece in enumerate(self._pieces):
             found += (piece.gap + before[index], None), (piece.text or "", piece), (after[index], None)
-        return [*found, (self._gap, None)]
+        return [*found, (after[-1] + self._gap, None)]
 
     def _add_span(self, start: int, end: int, outer: Segment | None) -> None:
         """A copy of it, but for the segments in it."""
@@ -79,7 +79,7 @@ class _BlockWriter:
                 break
             if segment.start >= done and segment.end <= end and segment.drafts:
                 self._copy(done, segment.start, outer)
-                if previous and self._block.text[done : segment.start] in ("", " "):
+                if previous and self._pieces and self._block.text[done : segment.start] in ("", " "):
                     self._gap = _gap_after(self._pieces[-1].text or " ", self._block.text[done - 1], self._gap)
                 self._add_segment(segment, outer or segment)
                 done, previous = segment.end, segment
@@ -102,9 +102,11 @@ class _BlockWriter:
     def _line_breaks(self, segment: Segment, pieces: list[Piece]) -> tuple[dict[int, str], str]:
         """Those inside a sentence go to the same share of its translation. Also returns those that find no place."""
         block, found, left = self._block, dict[int, str](), ""
-        text = segment.free_text() if block.markup else ""
+        copies = [piece.sources[0] for piece in pieces if piece.text is None]
         positions = [
-            match.start() for match in regex.finditer("\n", text) if segment.start + match.start() in block.markup
+            at
+            for at in (range(segment.start, segment.end) if block.markup else ())
+            if block.text[at] == "\n" and at in block.markup and not any(start <= at < end for start, end in copies)
         ]
         if not positions:
             return found, left
@@ -116,10 +118,15 @@ class _BlockWriter:
             if (piece.text or "a")[0].isalpha() and (piece.gap or _UNSPACED.match(piece.text or ""))
         ]
         for number, position in enumerate(positions):
-            written = self._writer.write(block.markup[segment.start + position])
+            written = self._writer.write(block.markup[position])
             if free:
                 choices = free[: max(1, len(free) - (len(positions) - 1 - number))]
-                index = min(choices, key=lambda index: abs(sizes[index] / sizes[-1] - position / len(text)))
+                index = min(
+                    choices,
+                    key=lambda index: abs(
+                        sizes[index] / sizes[-1] - (position - segment.start) / (segment.end - segment.start)
+                    ),
+                )
                 found[index], free = written, free[free.index(index) + 1 :]
             elif any(map(str.isdigit, written)):  # A subtitle's times.
                 left += written
@@ -152,7 +159,8 @@ class _BlockWriter:
         def place(siblings: list[Element], first: int, last: int) -> None:
             taken: set[int] = set()
             for element in siblings:
-                low = bisect.bisect_left(starts, starts[max(0, bisect.bisect_right(starts, element.start) - 1)])
+                low = bisect.bisect_right(starts, element.start)
+                low = bisect.bisect_left(starts, starts[low - 1]) if low else 0
                 near = range(max(first, low), min(last, bisect.bisect_left(starts, element.end)))
                 if not (span := self._best_span(element, [index for index in near if index not in taken])):
                     after[last - 1] += self._emptied(element)
@@ -181,8 +189,9 @@ class _BlockWriter:
         return best
 
     def _emptied(self, element: Element) -> str:
-        """Where no word is left for it."""
-        return self._writer.write(element.opening) + "".join(map(self._emptied, element.children)) + element.closing
+        """Where no word is left for it. Markdown has no empty emphasis."""
+        inner = "".join(map(self._emptied, element.children))
+        return inner if element.closing[0] in "*_~" else self._writer.write(element.opening) + inner + element.closing
 
 
 def _gap_after(output: str, source: str, gap: str) -> str:
