@@ -12,6 +12,7 @@ from transformer_jax.inference import translator as translator_module
 from transformer_jax.inference.sentence_search import SentenceSearch
 from transformer_jax.inference.text.alignment import Aligner
 
+STEPS = [step for step in TEXT_STEPS if step != "check_language"]  # Many mock models copy.
 ALPHABET = "".join(map(chr, range(32, 127))) + " 我很好你呢请访问了解更多猫。？！， मैं ठीक हूँ। आप कैसे हैं? äöüß"
 
 
@@ -69,7 +70,7 @@ def search(model, text, tokenizer=None, stored=None, read=None, **arguments):
         mock.patch.object(translator_module, "require_cached_decoding"),
         mock.patch.object(translator_module, "DecodingWeights", lambda model, _: mock.Mock(models=(model,))),
     ):
-        options = tj.DecodingOptions(**({"text_steps": TEXT_STEPS} if stored is None else stored))
+        options = tj.DecodingOptions(**({"text_steps": STEPS} if stored is None else stored))
         translator = tj.Translator(tj.Transformer(tj.TransformerConfig(**sizes)), {"params": {}}, tokenizer, options)
         return translator.search([text], **arguments)[0]
 

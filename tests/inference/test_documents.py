@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 
 import transformer_jax as tj
 from tests.inference.mock_models import MODELS, backwards, through
+from transformer_jax.decoding.options import TEXT_STEPS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* translations (have|hit|lack|repeat)")
 
@@ -117,7 +118,7 @@ def test_visible_attributes_are_translated_and_the_pages_language_follows():
 <input name="a b" value="a b" placeholder="{}"><p translate=no title="a b">a b</p></html>"""
     expected = page.format('""', "A SHOP&quot;", 'A CAT"', '"SEND&quot;"', "YOUR NAME&quot;")
     page = page.format("en", "a shop", "a cat", "send", "your name")
-    assert through(lambda own: own.upper() + '"', page, format="html") == expected
+    assert through(lambda own: own.upper() + '"', page, format="html", stored={"text_steps": TEXT_STEPS}) == expected
 
 
 def test_broken_markup_costs_no_line_and_no_text():
@@ -238,6 +239,8 @@ def test_subtitles_keep_their_cues_times_and_settings(kind, line_end):
     for model in (backwards, lambda _: "ja"):
         before, after = map(pysubs2.SSAFile.from_string, (source, through(model, source, format="subtitles")))
         assert [(cue.start, cue.end) for cue in after] == [(cue.start, cue.end) for cue in before]
+    late = source.replace("00:00:07,000 --> 00:00:08", "00:05:07,000 --> 00:05:08")
+    assert kind == "vtt" or "[wait for her.]" in through("[{}]".format, late, format="subtitles")
     with pytest.raises(tj.InputError, match="no cue times"):
         through(str, "A dog.", format="subtitles")
 

@@ -43,6 +43,9 @@ bracketed = "[{}]".format
         ("## Title\n1. Mix it\n  * [x] Done\n> > Hello", "## [Title]\n1. [Mix it]\n  * [x] [Done]\n> > [Hello]"),
         ("Name\tAge in years\n| a dog | `a|b` |", "[Name]\t[Age in years]\n| [a dog] | `a|b` |"),
         ("Run:\n```sh\nmake the dog\n```\nDone", "[Run:]\n```sh\nmake the dog\n```\n[Done]"),
+        ("two cups of milk\npinch of salt\nbutter", "[two cups of milk]\n[pinch of salt]\n[butter]"),
+        ("Ann: see you there\ntom: me too.", "[Ann: see you there]\n[tom: me too.]"),
+        ("1、我很好。\n（2）你好\n三、猫\n@小红 你好", "1、[我很好。]\n（2）[你好]\n三、[猫]\n[@小红 你好]"),
         (" \n", " \n"),
     ],
 )
@@ -97,7 +100,7 @@ def test_a_word_that_the_model_cannot_take_is_copied_and_flagged():
 
 @pytest.mark.parametrize("kept", KEPT)
 def test_each_kind_is_found_whole_and_without_the_sentences_punctuation(kept):
-    for frame in ("See {}.", "({}), then", "请看 {}。好", '"{}"'):
+    for frame in ("See {}.", "({}), then", "请看{}。好", '"{}"'):
         assert [match[0] for match in PLACEHOLDER.finditer(frame.format(kept))] == [kept]
     if "plural" not in kept:
         assert through(str.upper, f"see {kept} now") == f"SEE {kept} NOW"
@@ -130,6 +133,19 @@ def test_a_placeholder_takes_its_stand_ins_place_or_that_of_its_neighbours():
     assert through(backwards, text) == "THREE %d TWO {a} ONE"
     assert through(lambda own: re.sub(r"X?\d+ ", "", own.upper()), text) == "ONE {a} TWO %d THREE"
     assert through(str.upper, "the dog 🐶 runs 🏃!") == "THE DOG 🐶 RUNS 🏃!"
+
+
+def test_what_is_put_back_into_a_translation_from_chinese_gets_spaces():
+    assert through(lambda _: "Please don't", "请访问www.example.org了解").split().count("www.example.org") == 1
+    assert "+86 138-1234" in through(lambda _: "Call 5.", "请问+86 138-1234。")
+    assert through(lambda _: "Good.", "“我很好。”你好。") == "Good. Good."
+
+
+def test_a_copy_is_searched_with_other_stand_ins_and_then_flagged():
+    stored = {"text_steps": ["protect", "check_language"]}
+    assert through(lambda own: own.replace("of X", "von X"), "%1$d of %2$d", stored=stored) == "%1$d von %2$d"
+    assert search(str, "Bake it well", stored=stored).flags == ("untranslated",)
+    assert search(str, "Ann Mary Lee", stored=stored).flags == ()
 
 
 def test_positional_arguments_keep_their_meaning():
@@ -186,7 +202,15 @@ def test_what_the_tokenizer_cannot_spell_comes_through(kind):
     def model(text):
         return tokenizer.decode(tokenizer.encode(text))
 
-    for text in ["It is −7 °C", "It is 2¾ cups", "Mr Peña is in Kraków", "It is <s>20</s>", "the </s> town"]:
+    for text in [
+        "It is −7 °C",
+        "It is 2¾ cups",
+        "Mr Peña is in Kraków",
+        "It is <s>20</s>",
+        "the </s> town",
+        "the town™",
+        "It is 红楼（２）梦",
+    ]:
         assert through(model, text, tokenizer=tokenizer) == text
     assert through(model, "It’s 3", tokenizer=tokenizer).replace(" ", "") == "It's3"
     assert search(model, "Привет, как твои дела?", tokenizer=tokenizer).flags == ("untranslated",)

@@ -54,7 +54,7 @@ def test_training_turns_on_the_steps_that_the_pairs_agree_with(pairs):
     assert steps_for_pairs(pairs) == steps_for_pairs(pairs[:3]) == TEXT_STEPS
     assert steps_for_pairs([*pairs, ("The 200 dogs &amp; a cat run.", "Viele Hunde und eine Katze.")]) == TEXT_STEPS
     assert steps_for_pairs([(f"translate English to German: {a}", b) for a, b in pairs]) == TEXT_STEPS
-    assert found["grammar"] == {*TEXT_STEPS} - {"recase"}
+    assert found["grammar"] == {*TEXT_STEPS} - {"recase", "check_language"}
     assert found["numbers in sentences"] == {"split_sentences"}
     assert found["paragraphs"] == found["instructions"] == {*TEXT_STEPS} - {"split_sentences"}
     assert not any(found[name] for name in ("numbers", "chemistry", "chemistry in tokens", "summaries"))

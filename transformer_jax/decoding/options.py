@@ -8,7 +8,7 @@ from transformer_jax.errors import InputError
 
 MAX_BEAM_SIZE = 1024
 SAMPLING = ("temperature", "top_k", "top_p")
-TEXT_STEPS = ("split_sentences", "protect", "recase", "check_numbers", "check_repetition")
+TEXT_STEPS = ("split_sentences", "protect", "recase", "check_numbers", "check_repetition", "check_language")
 SHORTEST_SUMMARY = 10  # No translator has so high a `min_length`.
 _SWITCHES = ("early_stopping", "renormalize", "force_end", "score_forced", "summarizes")
 
@@ -41,7 +41,7 @@ class DecodingOptions:
         score_forced: Forced tokens, such as a prefix, count in the score that ranks hypotheses.
         summarizes: The outputs are summaries, so no text step applies unless `text_steps` names it.
         text_steps: The steps of the text pipeline that suit the model: "split_sentences", "protect", "recase",
-            "check_numbers" and "check_repetition". Training and importing choose them.
+            "check_numbers", "check_repetition" and "check_language". Training and importing choose them.
     """
 
     beam_size: int = 4

@@ -13,7 +13,7 @@ _FLAGS = {
     "length_cap": "hit the length cap",
     "repetition": "repeat a phrase",
     "numbers": "lack a number of their source",
-    "untranslated": "have text that the model could not translate, which is copied",
+    "untranslated": "have text that the model could not translate, which stays as it was",
 }
 
 

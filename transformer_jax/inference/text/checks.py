@@ -1,4 +1,4 @@
-"""Faults of an output that can be seen without knowing its language: changed numbers and loops."""
+"""Faults of an output that can be seen without knowing its language: changed numbers, loops and copies."""
 
 import itertools
 import unicodedata
@@ -14,6 +14,8 @@ _NUMBER = regex.compile(
 )
 _SEPARATOR = r"(?:[.,] ?|['\u2019\s:/\-\u066b\u066c])?"
 _TEN_THOUSANDS = regex.compile("[万萬亿億만억]")
+_CHAIN = regex.compile(r"\+?\d++(?:[.,'\u066b\u066c:/\-\s]\d++)*+")
+_LOWER_CASE_WORD = regex.compile(r"\b\p{Ll}{2,}\b")
 _DIGIT = regex.compile(r"\d")
 _CASED_WORD = regex.compile(r"\p{Lu}++")
 _UNCASED_LETTER = regex.compile(r"\p{Lo}")
@@ -36,6 +38,17 @@ def lost_numbers(source: str, output: str) -> list[Span]:
             written, count = regex.subn(before + _SEPARATOR.join(wanted) + zeros + after, "#", written, count=1)
             lost += [match.span()] * (not count)
     return lost
+
+
+def with_their_groups(text: str, numbers: list[Span]) -> list[Span]:
+    """Each with the digits that are chained to it, as in a date or a telephone number."""
+    chains = (match.span() for match in _CHAIN.finditer(text))
+    return [(start, end) for start, end in chains if any(start < last and first < end for first, last in numbers)]
+
+
+def is_a_copy(source: str, output: str) -> bool:
+    """Names may well stay as they are, so the source must have a word in lower case."""
+    return source == output and source.count(" ") >= 2 and bool(_LOWER_CASE_WORD.search(source))
 
 
 def is_a_loop(output: Sequence[Hashable], source: Callable[[], Sequence[Hashable]]) -> bool:

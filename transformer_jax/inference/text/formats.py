@@ -1,5 +1,6 @@
 """Finding the paragraphs of plain text, Markdown and subtitles. All that lies between them is copied."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Literal
@@ -10,7 +11,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.inference.text.blocks import Parts
 from transformer_jax.inference.text.html import read_html
 from transformer_jax.inference.text.inline import with_blocks
-from transformer_jax.inference.text.placeholders import ICU_MESSAGE
+from transformer_jax.inference.text.placeholders import ADDRESS, ICU_MESSAGE
 from transformer_jax.inference.translation import Span
 
 Format = Literal["text", "html", "markdown", "subtitles"]
@@ -20,7 +21,8 @@ _MARKDOWN_LINE = regex.compile(r"([^\n\r]*+)(?:\r\n|.|\Z)", regex.DOTALL)
 # Quotation marks of mail, then bullets, numbers, check boxes, a heading's marks, a footnote's label or a chat's time.
 _MARKERS = regex.compile(
     r"(?P<indent>[\s>\ufeff]*+)(?P<item>(?:(?:[\-*+•◦▪·\u2013—]|#{1,6}|\d{1,3}[.)]|\(?[a-z]\)"
-    r"|\[(?:[ xX]|![A-Z]++|\^\w++|\d[\d:/., APM\-]*+)\]:?)(?:[\s>]++|$))*+)"
+    r"|\[(?:[ xX]|![A-Z]++|\^\w++|\d[\d:/., APM\-]*+)\]:?)(?:[\s>]++|$)"
+    r"|(?:[(\uff08]\d{1,3}[)\uff09]|\d{1,3}[、\uff09\uff0e](?!\d)|[一二三四五六七八九十]{1,3}、)\s*+)*+)"
 )
 _CELL = regex.compile(r"(?:`[^`\t]*+`|\\.|[^\t|])++")
 _COLUMN = regex.compile(r"(?:`[^`]*+`|[^\t])++")
@@ -29,8 +31,10 @@ _FRONT_MATTER = regex.compile(
     r"\ufeff?(---|\+\+\+)\r?\n(?:\s|#[^\n]*+)*+[\w\-]++ ?[:=].*?\n\1(?=\r?\n|\Z)", regex.DOTALL
 )
 _CLOSED = regex.compile(r"(?r)[\p{Sentence_Terminal}:…][\p{P}\s]*")
-_CUE_TIMES = regex.compile(r"\s*+[\d:.,]++\s*+-->\s*+[\d:.,]++")
+_CUE_TIMES = regex.compile(r"\s*+(\d++(?::\d++)++)[.,]?(\d*+)\s*+-->\s*+(\d++(?::\d++)++)[.,]?(\d*+)")
+_SPEAKER = regex.compile(r"\w++: ")
 _NEW_SPEAKER = regex.compile(r"(?:<[^<>]*+>|\{[^{}]*+\})*+[\-\u2013—]\s*+|(?=<v[ .])")
+_LONGEST_PAUSE = 2  # In seconds, between the cues of one sentence.
 _MOST_CUES = 3  # In one sentence. Captions without punctuation would otherwise drift from their times.
 
 
@@ -59,12 +63,17 @@ def _plain_paragraphs(source: str) -> Iterator[list[Span]]:
         if lines and len(cells) == 1 and fits and not markers["item"] and _runs_on(source, lines[-1], cells[0]):
             lines += cells
             continue
-        if lines:
-            yield lines
+        yield from _one_or_each(source, lines)
         lines, indent, is_item = cells if len(cells) == 1 else [], markers["indent"], bool(markers["item"])
         yield from ([cell] for cell in cells if not lines)
-    if lines:
-        yield lines
+    yield from _one_or_each(source, lines)
+
+
+def _one_or_each(source: str, lines: list[Span]) -> list[list[Span]]:
+    """Lines that neither start as a sentence nor end as one are a list or a chat."""
+    if len(lines) > 1 and (source[lines[0][0]].isupper() or _CLOSED.match(source, *lines[-1])):
+        return [lines]
+    return [[line] for line in lines]
 
 
 def _cells(source: str, start: int, end: int, is_row: bool = False) -> tuple[regex.Match, list[Span]]:
@@ -84,7 +93,9 @@ def _stripped(source: str, start: int, end: int) -> list[Span]:
 
 def _runs_on(source: str, line: Span, following: Span) -> bool:
     """A line of one or two words was not wrapped for lack of room."""
-    return source[following[0]].islower() and source.count(" ", *line) >= 2 and not _CLOSED.match(source, *line)
+    if not source[following[0]].islower() or source.count(" ", *line) < 2 or _CLOSED.match(source, *line):
+        return False
+    return not (_SPEAKER.match(source, *following) or ADDRESS.fullmatch(source, *following))
 
 
 def _read_markdown(source: str) -> Parts:
@@ -135,14 +146,16 @@ def _markdown_paragraphs(source: str, lines: list[Span], is_row: bool) -> Iterat
 def _cues(source: str) -> list[list[Span]]:
     """SRT and WebVTT. Numbers, times, settings, styles and notes are not parsed, so all of them stay as they are."""
     lines = [line.span(1) for line in _MARKDOWN_LINE.finditer(source)]
-    is_timed = [bool(_CUE_TIMES.match(source, *line)) for line in lines]
+    times = [_CUE_TIMES.match(source, *line) for line in lines]
+    is_timed, last_end = [bool(own) for own in times], 0.0
     if source.strip() and not any(is_timed) and not source.lstrip("\ufeff").startswith("WEBVTT"):
         raise InputError("the text has no cue times, as in 00:00:01,000 --> 00:00:03,500, so it is not SRT or WebVTT")
     paragraphs, cues, position = list[list[Span]](), 0, None  # `position` counts the lines of a cue's text.
     for index, (line, precedes_times) in enumerate(itertools.zip_longest(lines, is_timed[1:])):
         text = source[line[0] : line[1]].strip()
-        if is_timed[index]:
-            position = 0
+        if own := times[index]:
+            cues = cues if _seconds(own[1], own[2]) - last_end <= _LONGEST_PAUSE else _MOST_CUES
+            position, last_end = 0, _seconds(own[3], own[4])
         elif not text and (position or source.lstrip("\ufeff").startswith("WEBVTT", 0, 7)) and line[0] == line[1]:
             position = None
         elif text and position is not None and not (precedes_times and text.isdigit()):
@@ -161,3 +174,8 @@ def _cues(source: str) -> list[list[Span]]:
                 cues = 1
             position += 1
     return paragraphs
+
+
+def _seconds(clock: str, fraction: str) -> float:
+    whole = functools.reduce(lambda total, part: 60 * total + float(part), clock.split(":"), 0.0)
+    return whole + float(f"0.{fraction}")

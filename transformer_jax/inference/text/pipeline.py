@@ -27,6 +27,7 @@ from transformer_jax.inference.translation import Translation
 
 _REPEATED_TOKENS = 4  # When a loop is searched again, no sequence of so many tokens occurs twice.
 _MOST_CUTS = 2
+_MOSTLY = 0.85
 _BEAM_AROUND_UNKNOWN = 4
 _SINGULAR = ("one", "=1")
 
@@ -105,7 +106,8 @@ class Pipeline:
         text, protect = block.text, "protect" in context.steps
         spelling = self.spelling(protect)
         found = list(spelling(text, start, end))
-        if sum(span.end - span.start for span in found if text[span.start].isalpha()) > max(10, (end - start) / 2):
+        unknown = sum(sum(map(str.isalpha, text[span.start : span.end])) for span in found)
+        if unknown > 10 and unknown > _MOSTLY * sum(map(str.isalpha, text[start:end])):
             context.flags.add("untranslated")
         if not context.keeps_everything:  # Only a stand-in can show whether the output mentions it.
             found = [span._replace(is_spoken=True) for span in found]
@@ -190,8 +192,12 @@ class Pipeline:
             if "length_cap" in faults and "split_sentences" in segment.context.steps and segment.cuts < _MOST_CUTS:
                 segment.cuts += 1
                 return self._replaced(segment, segment.cut(segment.start, segment.end))
+        if "untranslated" in faults and reading.stand_ins and not segment.stand_in_kind:
+            return self._with_other_stand_ins(reading)
         if "numbers" in faults:
-            lost = checks.lost_numbers(segment.free_text(), best.translation.text)
+            lost = checks.with_their_groups(
+                text := segment.free_text(), checks.lost_numbers(text, best.translation.text)
+            )
             segment.kept = merged([*segment.kept, *(Kept(segment.start + a, segment.start + b) for a, b in lost)])
             return [segment]
         return []
@@ -203,6 +209,8 @@ class Pipeline:
             yield "argument_order"
         if "check_numbers" in context.steps and checks.lost_numbers(reading.segment.free_text(), output.text):
             yield "numbers"
+        if "check_language" in context.steps and checks.is_a_copy(reading.text, output.text):
+            yield "untranslated"
         source = functools.partial(context.tokenizer.encode, reading.text)
         if "check_repetition" in context.steps and checks.is_a_loop(output.ids, source):
             yield "repetition"
@@ -253,4 +261,4 @@ def _target_language(tokenizer: BaseTokenizer, steps: frozenset[str]) -> str | N
     targets = [tokenizer.languages.default("target"), *(target for _, target in tokenizer.prefixed_directions)]
     if target := next(filter(None, targets), None) if "split_sentences" in steps else None:
         return language_codes.shortest(target, tokenizer.languages.targets or [target]).replace("_", "-")
-    return "" if "recase" in steps else None
+    return "" if "check_language" in steps else None

@@ -43,12 +43,13 @@ _ENDINGS = "com|org|net|edu|gov|io|txt|md|pdf|docx?|xlsx?|csv|json|ya?ml|toml|xm
 _CODE = (
     r"(?<!\d)%\d++",  # Qt's argument.
     rf"(?<![{LETTER}&])(?:#(?=\d*+\p{{L}})|@){LETTER}++(?:[.\-]{LETTER}++)*+",  # A hashtag or a mention.
+    r"(?<!\S)[#@]\p{L}{1,12}+(?:#|(?!\S))",  # The same in Chinese, where only a space or a second # ends it.
     r"</?[A-Za-z][\w.:\-]*+/?>|&#?\w{1,32};|\\[nrt\p{Posix_Punct}]|`{3,}\w*+",
     # Paths, file and host names, flags, variables, identifiers and hashes.
-    rf"(?<![\w./\\~\-])(?:(?:~?/|\.\.?/|[A-Z]:\\)\.?{_NAME}++(?:[/\\.]{_NAME}++)++/?"
+    rf"(?<![{LETTER}./\\~\-])(?:(?:~?/|\.\.?/|[A-Z]:\\)\.?{_NAME}++(?:[/\\.]{_NAME}++)++/?"
     rf"|(?:{_NAME}++[./]){{1,16}}(?<=\.)(?:{_ENDINGS})(?:/{_NAME}++)*+(?!{LETTER})"
-    rf"|--[a-z][a-z\-]++|\$[A-Z_]{{2,}}+\b|[A-Za-z\d]*+_++[A-Za-z\d][A-Za-z\d_]*+"
-    r"|(?=[A-Za-z]*+\d)[A-Za-z\d]{20,}+|(?=[a-f]*+\d)(?=\d*+[a-f])[a-f\d]{7,}+\b)",
+    rf"|--[a-z][a-z\-]++|\$[A-Z_]{{2,}}+(?!{LETTER})|[A-Za-z\d]*+_++[A-Za-z\d][A-Za-z\d_]*+"
+    rf"|(?=[A-Za-z]*+\d)[A-Za-z\d]{{20,}}+|(?=[a-f]*+\d)(?=\d*+[a-f])[a-f\d]{{7,}}+(?!{LETTER}))",
 )
 PLACEHOLDER = regex.compile("|".join([ADDRESS.pattern, *_ARGUMENTS, *_CODE]), regex.V1)
 # The other kinds can be running text: German writes 1.250.000.000, and Turkish %50.
@@ -64,6 +65,7 @@ _BRANCH = regex.compile(rf"(?<![^\s,}}])(=?\w++)\s*+({_ICU})")
 _PLAIN_PUNCTUATION = dict(zip("\u2018\u2019\u201a“”„«»\u2010\u2011\u2013—", '\'\'\'"""""----', strict=True))
 _IGNORABLE = regex.compile(r"[\s\p{Default_Ignorable_Code_Point}]|" + OBJECT)
 _PUNCTUATION_OR_EMOJI = regex.compile(r"[\p{P}\p{Extended_Pictographic}]")
+_WIDE_FORMS = regex.compile(r"[\uff01-\uff65]++")
 _NUMBER = r"\d++(?:[.,]\d++)*+"
 # A symbol goes with its number and its unit, as in 20°C, and a letter with its word.
 _UNIT = regex.compile(
@@ -87,6 +89,11 @@ def icu_branches(text: str, message: Kept) -> Iterator[tuple[str, int, int]]:
     if text[message.start] == "{" and (head := regex.match(_ICU_HEAD, text, pos=message.start)):
         for branch in _BRANCH.finditer(text, head.end(), message.end - 1):
             yield branch[1], branch.start(2) + 1, branch.end(2) - 1
+
+
+def _is_a_sign(character: str) -> bool:
+    """Such as ™, which is lost even where it is spelt as TM."""
+    return unicodedata.category(character) == "So" and unicodedata.normalize("NFKC", character) != character
 
 
 class Spelling:
@@ -125,8 +132,14 @@ class Spelling:
             return  # Its characters are in longer pieces, such as a reserved token.
         for unit in _UNIT.finditer(word):
             characters = unicodedata.normalize("NFC", unit[0])
-            if any(self._is_flaw(own) and (self._in_bytes or own in found.lost.counts) for own in characters):
-                yield Kept(at + unit.start(), at + unit.end(), is_spoken=not _PUNCTUATION_OR_EMOJI.match(characters))
+            if any(
+                self._is_flaw(own) and (self._in_bytes or own in found.lost.counts or _is_a_sign(own))
+                for own in characters
+            ):
+                # A quoted Chinese phrase keeps its wide punctuation, which this tokenizer would make narrow.
+                wide = None if self._in_bytes else _WIDE_FORMS.match(word, unit.end())
+                end, is_spoken = wide.end() if wide else unit.end(), not _PUNCTUATION_OR_EMOJI.match(characters)
+                yield Kept(at + unit.start(), at + end, is_spoken)
 
     def _is_flaw(self, character: str) -> bool:
         return self._is_unknown(character) and ord(character) not in self.plain_punctuation
@@ -134,6 +147,6 @@ class Spelling:
     def _look_up(self, character: str) -> bool:
         if _IGNORABLE.match(character):
             return False
-        if self._in_bytes:
+        if self._in_bytes or _is_a_sign(character):
             return self._tokenizer.lacks(character)
         return bool(survey([character], self._tokenizer, target=False).lost)

@@ -16,13 +16,15 @@ from transformer_jax.inference.text.blocks import OBJECT, POSITIONAL, Kept
 from transformer_jax.inference.text.checks import is_all_capitals
 from transformer_jax.inference.text.placeholders import ARGUMENT
 from transformer_jax.inference.text.segments import Segment, merged
-from transformer_jax.inference.text.words import word_spans
+from transformer_jax.inference.text.words import LETTER, UNSPACED_OR_ITS_PUNCTUATION, word_spans
 from transformer_jax.inference.translation import Span, Translation
 
 # Each kind is tried if a model has not copied the one before. Most copy a code, and nearly all a number.
 _KINDS = ("X{}", "{}")
 NO_STAND_INS = len(_KINDS)  # The last resort, which cannot fail.
 _A_NUMBER = regex.compile(r"%.*[diuf]|.*\{\W*(?:n|count|num|number|total|amount)\b.*|\W?[\p{N}.,]+|#")
+_UNSPACED = regex.compile(UNSPACED_OR_ITS_PUNCTUATION, regex.V1)
+_INSIDE_A_WORD = regex.compile(rf"\p{{P}}?{LETTER}", regex.V1)
 _SPACES = dict.fromkeys(map(ord, "\n\r\t\xa0\u202f"), " ")
 _AROUND_A_NO_BREAK_SPACE = regex.compile(r"(?<!\S)(\S+)([\xa0\u202f])(?=(\w+))")
 
@@ -188,16 +190,26 @@ class Reading:
 
 def _insert(pieces: list[Piece], kept: Kept, segment: Segment) -> None:
     """At the place that has most of what came before it in the source on its left, and the rest on its right."""
+    text, ends = segment.block.text, [piece.text or "a" for piece in pieces]
     gains = np.cumsum([0, *(piece.share_in(segment.start, kept.start) - 0.5 for piece in pieces)])
+    for index in range(1, len(pieces)):  # Not inside a word such as "don't".
+        following = ends[index] + (ends[index + 1] if pieces[index + 1 :] and not pieces[index + 1].gap else "")
+        if not pieces[index].gap and _INSIDE_A_WORD.match(following) and not _UNSPACED.match(ends[index - 1][-1]):
+            gains[index] = -np.inf
     place = 0 if kept.start == segment.start else len(pieces) if kept.end == segment.end else int(gains.argmax())
-    text = segment.block.text
-    gap = " " * (place > 0 and text[kept.start - 1].isspace())
+
+    def is_spaced(in_the_source: str, in_the_output: str) -> bool:
+        """As in the source; but next to Chinese, the source says nothing of it."""
+        if _UNSPACED.match(in_the_source):
+            return kept.is_spoken and not _UNSPACED.match(in_the_output)
+        return in_the_source.isspace() or (kept.is_spoken and in_the_output.isdigit())
+
+    gap = " " * (place > 0 and is_spaced(text[kept.start - 1], ends[place - 1][-1]))
     if place < len(pieces) and (gap or not place):
         following = pieces[place]
-        is_spaced = text[kept.end : kept.end + 1].isspace() and (
-            not place or not regex.match(r"\p{P}", following.text or "")
-        )
-        pieces[place] = following._replace(gap=" " * (is_spaced or (kept.is_spoken and bool(following.gap))))
+        is_a_mark = place > 0 and bool(regex.match(r"\p{P}", ends[place]))
+        has_gap = not is_a_mark and is_spaced(text[kept.end : kept.end + 1], ends[place][0])
+        pieces[place] = following._replace(gap=" " * (has_gap or (kept.is_spoken and bool(following.gap))))
     pieces.insert(place, Piece(gap, None, [kept[:2]]))
 
 
@@ -215,10 +227,18 @@ def _with_the_sources_gaps(pieces: list[Piece], segment: Segment) -> list[Piece]
             at = before.sources[0][1]
             written, was = regex.match(r"[.,]|\w*", piece.text), regex.match(r"(\s?)([.,]|\w*)", text, pos=at)
             old_gap, word = (was[1], was[2]) if was else ("", "")
-        is_same = written and (written[0] == word or not (old_gap or segment.context.keeps_everything))
+        copied = (before if before.text is None else piece).sources[0][0]
+        may_respace = segment.context.keeps_everything and text[copied] != "\\"  # An escape such as \n takes no space.
+        is_same = written and (written[0] == word or not (old_gap or may_respace))
         if word and is_same and old_gap != "\n":
             pieces[index] = piece._replace(gap=old_gap)
-        elif written and old_gap and not piece.gap and piece.text is None and _are_one_word(written[0], "X"):
+        elif (
+            written
+            and not piece.gap
+            and piece.text is None
+            and _are_one_word(written[0], "X")
+            and (old_gap or not word.isascii())
+        ):
             pieces[index] = piece._replace(gap=" ")
     source = text[segment.start : segment.end]
     for first, space, second in _AROUND_A_NO_BREAK_SPACE.findall(source) if not source.isascii() else ():

@@ -50,17 +50,19 @@ def steps_for_pairs(pairs: Sequence[tuple[str, str]], language: str | None = Non
     keeps_digits = _agreement(_has_a_digit(target) for source, target in pairs if _has_a_digit(source)) >= 0.25
     # A language code, a task or a tag before each source would reach only its first sentence.
     has_instructions = fmean(bool(_INSTRUCTION.match(source)) for source in sources) > 0.5
+    changes_language = fmean(map(_shares_most_words, sources, targets)) < 0.5
     agrees = {
         "split_sentences": not has_instructions
         and fmean(len(sentence_ends(source, language)) == 1 for source in sources) >= 0.75,
         "protect": keeps_digits
         and _agreement(own in target for source, target in pairs for own in PLACEHOLDER.findall(source)) >= 0.5,
         # A model that rewrites its own language, as in grammar correction, must see the capitals.
-        "recase": fmean(map(_shares_most_words, sources, targets)) < 0.5
+        "recase": changes_language
         and _agreement(target.isupper() for source, target in pairs if checks.is_all_capitals(source)) >= 0.5,
         "check_numbers": keeps_digits and keeps_numbers,
         # A number that is written in words may well repeat one.
         "check_repetition": keeps_digits and sum(map(_adds_a_loop, sources, targets)) <= 1 + len(pairs) / 100,
+        "check_language": changes_language,
     }
     return tuple(step for step in TEXT_STEPS if agrees[step])
 

@@ -80,7 +80,9 @@ class _BlockWriter:
             if segment.start >= done and segment.end <= end and segment.drafts:
                 self._copy(done, segment.start, outer)
                 if previous and self._pieces and self._block.text[done : segment.start] in ("", " "):
-                    self._gap = _gap_after(self._pieces[-1].text or " ", self._block.text[done - 1], self._gap)
+                    self._gap = _gap_after(
+                        self._pieces[-1].text or "", self._block.text[max(0, done - 3) : done], self._gap
+                    )
                 self._add_segment(segment, outer or segment)
                 done, previous = segment.end, segment
         self._copy(done, end, outer)
@@ -196,5 +198,5 @@ class _BlockWriter:
 
 def _gap_after(output: str, source: str, gap: str) -> str:
     """The source's, except that Chinese and Japanese have no space between sentences and other scripts need one."""
-    was_unspaced, is_unspaced = (bool(_UNSPACED.match(text[-1])) for text in (source, output))
+    was_unspaced, is_unspaced = (bool(_UNSPACED.match(text.rstrip("”\u2019")[-1:])) for text in (source, output))
     return gap if is_unspaced == was_unspaced else " " * was_unspaced
