@@ -407,5 +407,5 @@ def test_lost_metrics_are_named_and_never_hide_a_lost_checkpoint(saves, tmp_path
 @pytest.mark.parametrize(("metric", "mode"), [("bleu", "max"), ("accuracy", "max"), ("wer", "min"), ("loss", "min")])
 def test_a_stored_run_keeps_the_mode_that_its_release_took_from_the_name(metric, mode):
     old = {"config": {"output_dir": "run", "model": {}, "training": {}, "validation": {"metric": metric}}}
-    record = upgrade_run_record(old)
+    record = upgrade_run_record(old | {"corpora": {"train": None}})
     assert record["config"]["validation"] == {"metric": metric, "mode": mode} and upgrade_run_record(record) == record

@@ -46,6 +46,7 @@ def test_a_device_gets_each_weight_in_the_dtype_that_the_model_uses(
         assert weight.sharding == unrounded.sharding and weight.committed == bool(mesh)
 
 
-def test_a_model_that_is_not_a_transformer_is_left_in_float32():
+def test_a_language_model_is_cast_too():
     model, variables, *_ = loading.load_bundle(RELEASED / "format-1-language-model/run", precision="bfloat16")
-    assert model.dtype == jnp.float32 and {weight.dtype.name for weight in jax.tree.leaves(variables)} == {"float32"}
+    matrices = [weight for weight in jax.tree.leaves(variables) if weight.ndim == 2]
+    assert model.dtype == jnp.bfloat16 and {weight.dtype.name for weight in matrices} == {"bfloat16"}

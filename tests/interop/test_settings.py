@@ -231,7 +231,8 @@ CHANGES = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("option", sorted(vars(tj.DecodingOptions()).keys() - {"summarizes"}))  # That changes no text.
+# Those two are not for the search.
+@pytest.mark.parametrize("option", sorted(vars(tj.DecodingOptions()).keys() - {"summarizes", "text_steps"}))
 def test_every_decoding_default_comes_back_from_transformers_format_or_is_named(tmp_path, tokenizer, command, option):
     needs = {"seed": {"top_k": 5}, "score_forced": {"force_end": True}}.get(option, {})
     options = tj.DecodingOptions(**{"length_offset": 0, "score_forced": False, option: CHANGES[option]} | needs)

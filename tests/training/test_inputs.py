@@ -33,8 +33,9 @@ def test_a_spreadsheet_is_filtered_split_and_trained_on(tiny_config, tmp_path, p
     assert "dropped 7 duplicates" in said and "1 with a length ratio above 4" in said
     assert f"kept {len(unique) - len(held['valid']) - 5} pairs" in said
     command("train", tmp_path / "run", "training.max_steps=7").ok()
+    swapped = ("data.train.columns=[1,2]", "data.train.header=true")
     command("train", tiny_config, *settings, "data.split.test=6").refused("cannot resume", "data.split.test")
-    command("train", tiny_config, *settings, "data.train.columns=[1,2]").refused("corpus in data.train has changed")
+    command("train", tiny_config, *settings, *swapped).refused("corpus in data.train has changed")
     command("train", tiny_config, *settings, "data.split.test=999").refused("no pair to train on", "data.split")
 
 

@@ -1,6 +1,7 @@
 """Where a run starts from: its whole config, its task, and a new model, a pretrained one or a checkpoint's."""
 
 import dataclasses
+import json
 import math
 import os
 import warnings
@@ -279,7 +280,8 @@ def _replace(section: str, base: Any, given: dict) -> Any:
 def _resolved(config: RunConfig, bundle: Bundle) -> dict:
     """The config with all its defaults. Its paths to data and checkpoints hold in any working directory."""
     settings = config.model_dump(mode="json")
-    settings["model"], settings["decoding"] = map(dataclasses.asdict, (bundle.model.config, bundle.decoding))
+    settings["model"] = dataclasses.asdict(bundle.model.config)
+    settings["decoding"] = json.loads(json.dumps(vars(bundle.decoding)))  # As it is read back, with lists for tuples.
     for section, key in (("data", "dir"), ("data", "cache_dir"), ("checkpoint", "dir")):
         if (path := settings[section][key]) and not is_remote(path):
             settings[section][key] = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
