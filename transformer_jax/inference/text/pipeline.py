@@ -26,8 +26,8 @@ from transformer_jax.inference.text.writing import Writer
 from transformer_jax.inference.translation import Translation
 
 _REPEATED_TOKENS = 4  # When a loop is searched again, no sequence of so many tokens occurs twice.
-_MOST_CUTS = 2
-_MOSTLY = 0.85
+_MOST_CUTS = 2  # Of a sentence whose output hits the length cap.
+_MOST_UNKNOWN = 0.85  # With a larger share of its letters in unknown words, a text counts as untranslated.
 _BEAM_AROUND_UNKNOWN = 4
 _SINGULAR = ("one", "=1")
 
@@ -89,7 +89,7 @@ class Pipeline:
         if "split_sentences" not in (*steps, *self.switches) and len({segment.block for segment in segments}) > 1:
             raise InputError(
                 f"line {line}: the model takes a whole text, and this {self.format} has several parts; give it as "
-                "plain text (--format document), or set split_sentences=False (--no-split-sentences) for part by part"
+                "plain text (--format document), or set split_sentences=False (--no-split-sentences) to take each part"
             )
         return parts, context.flags, segments
 
@@ -107,7 +107,7 @@ class Pipeline:
         spelling = self.spelling(protect)
         found = list(spelling(text, start, end))
         unknown = sum(sum(map(str.isalpha, text[span.start : span.end])) for span in found)
-        if unknown > 10 and unknown > _MOSTLY * sum(map(str.isalpha, text[start:end])):
+        if unknown > 10 and unknown > _MOST_UNKNOWN * sum(map(str.isalpha, text[start:end])):
             context.flags.add("untranslated")
         if not context.keeps_everything:  # Only a stand-in can show whether the output mentions it.
             found = [span._replace(is_spoken=True) for span in found]
@@ -195,9 +195,8 @@ class Pipeline:
         if "untranslated" in faults and reading.stand_ins and not segment.stand_in_kind:
             return self._with_other_stand_ins(reading)
         if "numbers" in faults:
-            lost = checks.with_their_groups(
-                text := segment.free_text(), checks.lost_numbers(text, best.translation.text)
-            )
+            text = segment.free_text()
+            lost = checks.with_their_groups(text, checks.lost_numbers(text, best.translation.text))
             segment.kept = merged([*segment.kept, *(Kept(segment.start + a, segment.start + b) for a, b in lost)])
             return [segment]
         return []
