@@ -16,7 +16,7 @@ from transformer_jax.inference.translation import Span
 
 Format = Literal["text", "html", "markdown", "subtitles"]
 
-_LINE = regex.compile(r"([^\n\r\v\f\x85\u2028\u2029]*+)(?:\r\n|.|\Z)", regex.DOTALL)
+_LINE = regex.compile(r"(?!\Z)([^\n\r\v\f\x85\u2028\u2029]*+)(?:\r\n|.|\Z)", regex.DOTALL)
 _MARKDOWN_LINE = regex.compile(r"([^\n\r]*+)(?:\r\n|.|\Z)", regex.DOTALL)
 # Quotation marks of mail, then bullets, numbers, check boxes, a heading's marks, a footnote's label or a chat's time.
 _MARKERS = regex.compile(

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -35,7 +36,7 @@ class Context:
     steps: frozenset[str]
     flags: set[str] = dataclasses.field(default_factory=set)
 
-    @property
+    @functools.cached_property
     def keeps_everything(self) -> bool:
         """Whether the output must have all that the source has, which a summary need not."""
         return not self.steps.isdisjoint(("split_sentences", "protect", "check_numbers"))
@@ -74,6 +75,8 @@ class Segment:
         return self._filled(lambda _: "")
 
     def _filled(self, filling: Callable[[Kept], str]) -> str:
+        if not self.kept:
+            return self.block.text[self.start : self.end]
         text, parts, done = self.block.text, list[str](), self.start
         for span in self.kept:
             parts += text[done : span.start], filling(span).ljust(span.end - span.start)

@@ -65,7 +65,8 @@ class _BlockWriter:
 
     def texts(self) -> list[tuple[str, Piece | None]]:
         self._add_span(0, self._block.size, None)
-        before, after = self._tags()
+        before, after = collections.defaultdict[int, str](str), collections.defaultdict[int, str](str)
+        self._place(self._block.elements, range(len(self._pieces)), before, after)
         found: list[tuple[str, Piece | None]] = []
         for index, piece in enumerate(self._pieces):
             found += (piece.gap + before[index], None), (piece.text or "", piece), (after[index], None)
@@ -153,28 +154,21 @@ class _BlockWriter:
         self._starts.append(start)
         self._gap = ""
 
-    def _tags(self) -> tuple[dict[int, str], dict[int, str]]:
-        """The markup before and after each piece."""
-        before, after = collections.defaultdict[int, str](str), collections.defaultdict[int, str](str)
-        starts = self._starts
-
-        def place(siblings: list[Element], first: int, last: int) -> None:
-            taken: set[int] = set()
-            for element in siblings:
-                low = bisect.bisect_right(starts, element.start)
-                low = bisect.bisect_left(starts, starts[low - 1]) if low else 0
-                near = range(max(first, low), min(last, bisect.bisect_left(starts, element.end)))
-                if not (span := self._best_span(element, [index for index in near if index not in taken])):
-                    after[last - 1] += self._emptied(element)
-                    continue
-                taken.update(span)
-                before[span[0]] += self._writer.write(element.opening)
-                later, after[span[-1]] = after[span[-1]], ""
-                place(element.children, span.start, span.stop)
-                after[span[-1]] += element.closing + later
-
-        place(self._block.elements, 0, len(self._pieces))
-        return before, after
+    def _place(self, siblings: list[Element], pieces: range, before: dict[int, str], after: dict[int, str]) -> None:
+        """Adds these elements' tags to the markup `before` and `after` some of the `pieces`."""
+        starts, taken = self._starts, set[int]()
+        for element in siblings:
+            low = bisect.bisect_right(starts, element.start)
+            low = bisect.bisect_left(starts, starts[low - 1]) if low else 0
+            near = range(max(pieces.start, low), min(pieces.stop, bisect.bisect_left(starts, element.end)))
+            if not (span := self._best_span(element, [index for index in near if index not in taken])):
+                after[pieces.stop - 1] += self._emptied(element)
+                continue
+            taken.update(span)
+            before[span[0]] += self._writer.write(element.opening)
+            later, after[span[-1]] = after[span[-1]], ""
+            self._place(element.children, span, before, after)
+            after[span[-1]] += element.closing + later
 
     def _best_span(self, element: Element, free: list[int]) -> range:
         """The run of `free` pieces that has the most from inside the element and the least from outside it."""
