@@ -193,8 +193,8 @@ def _insert(pieces: list[Piece], kept: Kept, segment: Segment) -> None:
     text, ends = segment.block.text, [piece.text or "a" for piece in pieces]
     gains = np.cumsum([0, *(piece.share_in(segment.start, kept.start) - 0.5 for piece in pieces)])
     for index in range(1, len(pieces)):  # Not inside a word such as "don't".
-        following = ends[index] + (ends[index + 1] if pieces[index + 1 :] and not pieces[index + 1].gap else "")
-        if not pieces[index].gap and _INSIDE_A_WORD.match(following) and not _UNSPACED.match(ends[index - 1][-1]):
+        ahead = ends[index] + (ends[index + 1] if pieces[index + 1 :] and not pieces[index + 1].gap else "")
+        if not pieces[index].gap and _INSIDE_A_WORD.match(ahead) and not _UNSPACED.match(ends[index - 1][-1]):
             gains[index] = -np.inf
     place = 0 if kept.start == segment.start else len(pieces) if kept.end == segment.end else int(gains.argmax())
 
