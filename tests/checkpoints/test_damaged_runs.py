@@ -30,6 +30,7 @@ def copy(trained_run, tmp_path):
     return shutil.copytree(trained_run, tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_a_run_sets_damaged_steps_aside_and_ends_as_if_nothing_had_happened(run, tiny_config, command):
     expected, steps = (saved_state(run), losses(run)), run / "checkpoints"
     damage.change_bytes(damage.largest_file(steps / "6/params"))
@@ -116,6 +117,7 @@ def test_a_finished_run_rebuilds_what_is_damaged_and_keeps_what_was_edited(copy,
     assert tj.load(copy)[2].decoding.beam_size == 7
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_written_loses_no_step(run, tiny_config, command, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EACCES, "Permission denied")

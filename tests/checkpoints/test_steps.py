@@ -254,6 +254,7 @@ def test_a_model_that_cannot_be_read_is_not_set_aside(trained_run, tmp_path, mon
     assert names(tmp_path) == ["model"]
 
 
+@pytest.mark.slow
 def test_checkpoints_belong_to_one_run_which_may_move(tiny_config, tmp_path, command):
     first, root = tmp_path / "run", tmp_path / "store"
     command("train", tiny_config, f"checkpoint.dir={root}").ok()
@@ -322,6 +323,7 @@ def test_starting_looks_at_each_checkpoint_a_fixed_number_of_times(trained_run, 
     assert looks_at(60) <= 3 * looks_at(20)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoints_are_kept_beside_the_latest(tiny_config, tmp_path, command, monkeypatch):
     losses = iter([5.0, 2.0, 4.0, 6.0, 3.0, 7.0, 8.0])
     monkeypatch.setattr(

@@ -19,6 +19,7 @@ from transformer_jax.ops.masks import StructuredMask
 from transformer_jax.runtime import compiling
 
 
+@pytest.mark.slow
 def test_a_sound_config_gets_a_whole_report_and_nothing_is_written(tiny_config, tmp_path, command):
     before = set(tmp_path.rglob("*"))
     report = command("check", tiny_config, *VALID).ok().out

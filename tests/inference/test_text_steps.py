@@ -77,6 +77,7 @@ def test_a_model_of_another_job_reads_and_writes_as_it_does_bare(pairs, job, sou
     assert (read, found.text, found.flags) == ([source], output, ())
 
 
+@pytest.mark.slow
 def test_a_run_stores_its_steps_and_a_config_may_name_them(translator, tiny_config, tmp_path, command):
     assert translator.options.text_steps == TEXT_STEPS
     write_pairs(tmp_path / "train", [(str(n * 37), in_words(n * 37)) for n in range(99)])

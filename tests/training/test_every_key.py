@@ -150,6 +150,7 @@ def test_a_run_reads_the_rest(tiny_config, trained_run, tmp_path, monkeypatch):
     assert run.scores["valid_chrf"] == max(record["valid_chrf"] for record in records(tmp_path / "run", "valid_chrf"))
 
 
+@pytest.mark.slow
 def test_idle_keys_are_named_once_and_are_not_recorded(tiny_config, trained_run, tmp_path, command):
     settings = [f"training.init_from={trained_run}", "model={src_vocab_size: 77}", "training.profile_step=50"]
     result = command("train", tiny_config, *settings, "data.split.valid=0", "validation.every_steps=3").ok()

@@ -53,6 +53,7 @@ def test_a_dict_in_a_thread_with_an_event_loop_gives_the_commands_run(tiny_confi
         assert_trees_equal((found.variables, found.state), (variables, run.state))
 
 
+@pytest.mark.slow
 def test_a_callback_ends_the_run_at_its_step_and_loses_nothing(tiny_config, tmp_path):
     assert tj.train(tiny_config, callbacks=[lambda record: 7, lambda record: record["step"] == 2]).step == 2
     with pytest.raises(ZeroDivisionError):

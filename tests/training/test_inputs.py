@@ -9,6 +9,7 @@ from transformer_jax.checkpoints.run_folder import write_setup
 from transformer_jax.data.tokenizers.separate import SeparateTokenizers
 
 
+@pytest.mark.slow
 def test_a_spreadsheet_is_filtered_split_and_trained_on(tiny_config, tmp_path, pairs, command):
     unique = list(dict(pairs).items())
     with (tmp_path / "pairs.csv").open("w", newline="", encoding="utf-8-sig") as file:

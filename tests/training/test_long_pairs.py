@@ -26,6 +26,7 @@ def test_the_defaults_keep_pairs_shaped_like_summaries_and_count_both_sides(tmp_
     assert shape.rows * shape.source_length <= 2 * start.config.training.batch_tokens
 
 
+@pytest.mark.slow
 def test_a_run_of_release_1_records_its_batching_and_keeps_it(tmp_path, command):
     run = shutil.copytree(RELEASED / "run", tmp_path / "run")
     settings = ("train", run, f"data.dir={RELEASED}", "training.max_steps=404")

@@ -60,6 +60,7 @@ def test_every_chosen_key_is_one_that_a_resumed_run_keeps(tokens):
     assert set(defaults._given(completed(tokens))) - {"data.train.path"} <= set(defaults.KEYS) <= set(config_keys())
 
 
+@pytest.mark.slow
 def test_a_path_alone_trains_and_the_run_keeps_its_defaults(tmp_path, pairs, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(

@@ -45,6 +45,7 @@ def test_stopping_and_resuming_across_epochs_changes_no_bit(tiny_config, tmp_pat
     assert losses(tmp_path / "run") == losses(tmp_path / "whole") and records(tmp_path / "run")[-1]["epoch"] >= 2
 
 
+@pytest.mark.slow
 def test_another_run_is_refused_by_name_and_a_finished_one_says_so(tiny_config, tmp_path, pairs, command):
     command("train", tiny_config).ok()
     before = saved_state(tmp_path / "run"), (tmp_path / "run/config.yaml").read_text()
@@ -79,6 +80,7 @@ def test_a_folder_with_a_strangers_files_is_left_alone(tiny_config, tmp_path, co
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_run_is_restored_from_its_checkpoints_alone(tiny_config, tmp_path, command):
     command(
         "train", tiny_config, f"checkpoint.dir={tmp_path / 'store'}", "checkpoint.every_steps=2", "checkpoint.keep=2"
@@ -94,6 +96,7 @@ def test_a_run_is_restored_from_its_checkpoints_alone(tiny_config, tmp_path, com
     assert [record["step"] for record in records(tmp_path / "run")] == [7, 8]
 
 
+@pytest.mark.slow
 def test_bad_pairs_are_dropped_from_training_but_not_from_validation(tiny_config, tmp_path, pairs, command):
     odd = [("", "Ein Hund."), ("A dog.", " "), ("dog " * 55, "Hund")]
     write_pairs(tmp_path / "train", [*pairs[:101], *odd])
@@ -111,6 +114,7 @@ def test_bad_pairs_are_dropped_from_training_but_not_from_validation(tiny_config
     assert records(tmp_path / "run", "valid_loss")[0]["valid_loss"] == pytest.approx(np.mean(expected), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_patience_stops_the_run_and_the_model_is_the_best(tiny_config, tmp_path, command, monkeypatch):
     scores = iter([1.0, 3.0, 2.0, 3.0, 3.0])
 
@@ -128,6 +132,7 @@ def test_patience_stops_the_run_and_the_model_is_the_best(tiny_config, tmp_path,
     assert "raise validation.patience" in command("train", tiny_config, *settings, "training.max_steps=50").ok().err
 
 
+@pytest.mark.slow
 def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monkeypatch):
     compiled, counts, save = [], [], trainer.Trainer._save
 
