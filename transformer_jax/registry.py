@@ -21,6 +21,7 @@ _KINDS = {
     "model": ["model.transformer", "model.variants.decoder_only", "model.variants.front_ends"],
     "loss": ["tasks.loss"],
     "optimizer": ["training.optimizer"],
+    "schedule": ["training.optimizer"],
     "task": ["tasks.translation", "tasks.language_model"],
 }
 _parts: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
@@ -30,8 +31,8 @@ _replacements = 0
 def register(kind: str, name: str) -> Callable[[Part], Part]:
     """A decorator that gives a class or a function the name by which configs and saved models find it.
 
-    `kind` is "attention", "feed_forward", "encoder_layer", "decoder_layer", "model", "loss", "optimizer" or "task".
-    A definition that runs again, as in a notebook, replaces itself; another one cannot take its name.
+    `kind` is "attention", "feed_forward", "encoder_layer", "decoder_layer", "model", "loss", "optimizer",
+    "schedule" or "task". A definition that runs again, as in a notebook, replaces itself; another cannot take its name.
     """
     if kind not in _KINDS:
         raise InputError(f"{kind!r} is no kind of part; the kinds are {', '.join(_KINDS)}")

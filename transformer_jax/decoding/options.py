@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
 from transformer_jax.errors import InputError
 
@@ -127,6 +128,37 @@ class DecodingOptions:
         if options.samples and changes.get("beam_size", 1) > 1:
             raise InputError("beam_size cannot be combined with sampling (temperature, top_k, top_p); use n_best")
         return options
+
+
+class SearchOverrides(TypedDict, total=False):
+    """`DecodingOverrides` without `max_length`, for functions that have it as a parameter."""
+
+    beam_size: int | None
+    n_best: int | None
+    length_penalty: float | None
+    length_offset: float | None
+    exact_stopping: bool | None
+    min_length: int | None
+    repetition_penalty: float | None
+    no_repeat_ngram: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    mbr: int | None
+    max_source_tokens: int | None
+    early_stopping: bool | None
+    renormalize: bool | None
+    force_end: bool | None
+    score_forced: bool | None
+    summarizes: bool | None
+    text_steps: Sequence[str] | None
+
+
+class DecodingOverrides(SearchOverrides, total=False):
+    """The fields of `DecodingOptions` as keyword arguments, for type checkers. None keeps the model's default."""
+
+    max_length: int | None
 
 
 def defaults_of(tokenizer: object) -> DecodingOptions:

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from transformer_jax.errors import InputError
+from transformer_jax.model.base import Model
 from transformer_jax.model.blocks import call_stack
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
@@ -23,7 +24,7 @@ IsReal = Shaped[Array, "batch length"]
 
 
 @register("model", "transformer")
-class Transformer(nn.Module):
+class Transformer(Model):
     """The encoder-decoder Transformer of "Attention Is All You Need".
 
     `src_mask` and `tgt_mask` are true on real tokens; without them nothing is masked. Rows that hold

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.errors import InputError
+from transformer_jax.model.base import Model
 from transformer_jax.model.blocks import call_stack
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
@@ -21,7 +22,7 @@ from transformer_jax.registry import register
 
 
 @register("model", "language_model")
-class LanguageModel(nn.Module):
+class LanguageModel(Model):
     """The target side of `Transformer` alone. Rows that hold several texts pass `segments` in place of `mask`.
 
     Attributes:

@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from transformer_jax.errors import InputError
+from transformer_jax.model.base import Model
 from transformer_jax.model.blocks import call_stack
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding
@@ -19,7 +20,7 @@ from transformer_jax.registry import register
 
 
 @register("model", "bert")
-class Bert(nn.Module):
+class Bert(Model):
     """An encoder over tokens, positions and token types (Devlin et al., 2019).
 
     Attributes:
@@ -71,7 +72,7 @@ class Bert(nn.Module):
 
 
 @register("model", "vit")
-class Vit(nn.Module):
+class Vit(Model):
     """An encoder over a class token and an image's patches, and a classifier (Dosovitskiy et al., 2021).
 
     Attributes:
