@@ -80,7 +80,7 @@ def test_replicas_that_differ_are_not_taken_for_damage(tmp_path):
     with store.CheckpointWriter(tmp_path, keep=2) as writer:
         writer.save(1, {"state": {"tree": tree}})
     for step in (0, 1):
-        assert not np.any(tj.restore_state(tmp_path, tree, step))
+        assert not np.any(tj.restore_state(tmp_path, tree, step=step))
 
 
 def test_values_are_compared_before_they_take_the_dtypes_of_like(tmp_path):

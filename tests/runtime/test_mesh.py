@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 import jax
+import numpy as np
 import pytest
 
 import transformer_jax as tj
@@ -74,3 +75,11 @@ def test_what_cannot_be_arranged_is_refused(mesh_on):
         mesh_on(gpu_hosts(4, 4), tensor=8)
     with pytest.raises(tj.InputError, match=r"as many devices, but they have \[2, 4\]"):
         mesh_on(gpu_hosts(4, 2))
+
+
+def test_custom_sharding_rules_apply_before_the_defaults_and_are_refused_after_them(use_devices):
+    use_devices(4)
+    mesh, weights, rule = tj.make_mesh(fsdp=2, tensor=2), {"mine": np.ones((2, 2))}, ("mine", ("tensor", None))
+    assert tuple(tj.shardings(weights, mesh, (rule, *tj.SHARDING_RULES))["mine"].spec) == ("tensor", None)
+    with pytest.raises(tj.InputError, match="put your rules first"):
+        tj.shardings(weights, mesh, (*tj.SHARDING_RULES, rule))

@@ -1,4 +1,4 @@
-"""Telling glibc what to do with freed memory. With another C library, nothing happens."""
+"""Tuning glibc's malloc for XLA on a CPU. With another C library, these functions do nothing."""
 
 import ctypes
 import importlib.util
@@ -13,8 +13,8 @@ _NEVER, _MADV_HUGEPAGE = -1, 14
 def keep_freed_memory() -> None:
     """Stops XLA's buffers from going back to the system, only to be faulted in again at the next step.
 
-    It changes the whole process, so only a command may call it. A user's own `MALLOC_*` settings win. With an
-    accelerator it does nothing: the buffers are on the device, and the host's many threads would queue for one arena.
+    This affects the whole process, so only the command line calls it. It is skipped if the user has set a `MALLOC_*`
+    variable. It is also skipped with an accelerator, where the host's many threads would contend for the one arena.
     """
     if _has_glibc() and _will_compute_on_the_cpu() and not any(name.startswith("MALLOC_") for name in os.environ):
         for setting, value in ((_M_TRIM_THRESHOLD, _NEVER), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
@@ -22,9 +22,9 @@ def keep_freed_memory() -> None:
 
 
 def ask_for_huge_pages(size: int) -> None:
-    """For the next `size` bytes that the heap grows by, if it keeps freed memory. Untouched, they cost nothing.
+    """Requests huge pages for the next `size` bytes of heap. This takes effect only after `keep_freed_memory`.
 
-    A step walks through hundreds of megabytes, far more than the processor can map in small pages.
+    A train step touches hundreds of megabytes, far more than the TLB covers in small pages. Unused pages cost nothing.
     """
     if _has_glibc():
         glibc = ctypes.CDLL(None)
@@ -35,13 +35,13 @@ def ask_for_huge_pages(size: int) -> None:
 
 
 def release_freed_memory() -> None:
-    """Hands back, once, what a large one-off job has freed."""
+    """Returns freed memory to the system, after a large one-off job."""
     if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def _will_compute_on_the_cpu() -> bool:
-    """Asking JAX would start its threads, and a thread keeps the arena that it first gets."""
+    """Does not ask JAX, because that would start its threads, and a thread keeps its first arena."""
     if platforms := os.environ.get("JAX_PLATFORMS"):
         return platforms.split(",")[0] == "cpu"
     return not any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))

@@ -1,4 +1,4 @@
-"""What a compiled step takes on a device, and what to tell the user when it does not fit."""
+"""Device memory: how much a compiled step needs, how much there is, and clear errors when it runs out."""
 
 import contextlib
 import math
@@ -18,35 +18,35 @@ _MEMORY_HINT = "lower training.micro_batch_tokens or training.batch_tokens, set 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
-def bytes_needed(compiled: Any) -> int:
-    """What a compiled function takes on each device, its arguments included."""
-    sizes = compiled.memory_analysis()
+def bytes_needed(compiled: jax.stages.Compiled) -> int:
+    """The peak memory of a compiled function on each device, including its arguments."""
+    sizes: Any = compiled.memory_analysis()
     outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return sizes.argument_size_in_bytes + outputs + sizes.temp_size_in_bytes
 
 
-def bytes_on_a_device(tree: Any) -> int:
-    """Of arrays, or their shapes, that have shardings."""
+def bytes_per_device(tree: Any) -> int:
+    """The size of one shard of every leaf. The leaves are arrays or `ShapeDtypeStruct`s with shardings."""
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def bytes_available() -> float | None:
-    """On the smallest device of any host, so that all decide alike. With several hosts, all must call it."""
-    pages = hosts.smallest(math.ceil((_bytes_on_own_device() or 0) / 2**16))
+    """The memory of the smallest device of any host, so that all hosts decide alike. All hosts must call this."""
+    pages = hosts.global_min(math.ceil((_local_device_bytes() or 0) / 2**16))
     return pages * 2**16 or None
 
 
-def free_bytes(device: Any) -> float | None:
-    """What JAX's allocator has left on an accelerator."""
+def free_bytes(device: jax.Device) -> float | None:
+    """The memory that JAX's allocator has left on an accelerator. None on a CPU."""
     stats = device.memory_stats() or {}
     return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
 
 
-def is_exhaustion(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error)
 
 
-def _bytes_on_own_device() -> float | None:
+def _local_device_bytes() -> float | None:
     device = jax.local_devices()[0]
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit")
@@ -57,7 +57,7 @@ def _bytes_on_own_device() -> float | None:
 
 
 def check_memory(needed: int, what: str = "a step", hint: str = _MEMORY_HINT) -> None:
-    """Refuses what cannot fit. On a CPU, the system would kill the process without a word."""
+    """Raises if `needed` bytes do not fit. On a CPU, the system would otherwise kill the process silently."""
     available = bytes_available()
     if available and needed > available:
         raise InputError(
@@ -66,17 +66,22 @@ def check_memory(needed: int, what: str = "a step", hint: str = _MEMORY_HINT) ->
 
 
 @contextlib.contextmanager
-def explained_failures() -> Iterator[None]:
-    """Turns the runtime's errors for want of memory, and for failed collectives, into messages that name the fix."""
+def explain_runtime_errors() -> Iterator[None]:
+    """Turns XLA's out-of-memory errors and failed collectives into messages that name the fix."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if is_exhaustion(error):
+        if is_out_of_memory(error):
             raise InputError(f"the device ran out of memory; {_MEMORY_HINT}") from error
         is_nccl = "NCCL" in str(error)
         if not (is_nccl or "Gloo" in str(error)):
             raise
-        # A dead process is one cause of many: NCCL also fails for want of shared memory, or on a wrong driver.
+        # A dead process is only one cause: NCCL also fails on too little shared memory, or on a wrong driver.
         hints = ["if another process has died, start all again to resume"] * (jax.process_count() > 1)
         hints += ["NCCL_DEBUG=WARN makes NCCL print the cause"] * is_nccl
         raise ConnectionError("; ".join([f"communication between devices failed ({error})", *hints])) from error
+
+
+is_exhaustion = is_out_of_memory  # FORWARD
+bytes_on_a_device = bytes_per_device  # FORWARD
+explained_failures = explain_runtime_errors  # FORWARD

@@ -1,4 +1,4 @@
-"""Recording a profiler trace of a few updates."""
+"""Recording a profiler trace of a few train steps."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,13 +14,13 @@ _STEPS = 5
 
 @contextlib.contextmanager
 def profiler(folder: Path, first_step: int | None) -> Iterator[Callable[[int, Any], None]]:
-    """Yields a function to call before each update, with its number and the state that it starts from."""
+    """Yields a function to call before each step, with the step number and the current train state."""
     with contextlib.ExitStack() as recording:
 
-        def before_update(step: int, state: Any) -> None:
+        def before_step(step: int, state: Any) -> None:
             if first_step is None or step not in (first_step, first_step + _STEPS):
                 return
-            jax.block_until_ready(state)  # The devices run behind the host.
+            jax.block_until_ready(state)  # Dispatch is asynchronous, so earlier steps may still be running.
             recording.close()
             if step == first_step:
                 options = jax.profiler.ProfileOptions()
@@ -30,4 +30,4 @@ def profiler(folder: Path, first_step: int | None) -> Iterator[Callable[[int, An
                     jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options)
                 )
 
-        yield before_update
+        yield before_step
