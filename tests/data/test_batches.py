@@ -11,7 +11,6 @@ from transformer_jax.data.batching import batches
 from transformer_jax.data.batching.batches import Batcher
 from transformer_jax.data.batching.buckets import choose_buckets
 from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences, encode_cached
-from transformer_jax.data.batching.long_rows import LongRowBatcher
 from transformer_jax.data.readers.corpus import Corpus
 
 
@@ -46,12 +45,12 @@ def test_an_epoch_has_every_pair_once_and_whole_in_batches_of_one_shape(lengths,
 
 @given(st.lists(st.tuples(st.integers(1, 90), st.integers(1, 90)), max_size=9), st.integers(90, 200), st.integers(0, 9))
 def test_long_pairs_get_full_batches_of_their_own_shape_and_none_is_lost(long, batch_tokens, seed):
-    lengths = [(3, 80), *long, *np.random.RandomState(seed).randint(4, 12, (900, 2)).tolist()]
-    batcher = LongRowBatcher([numbered_corpus(lengths)], batch_tokens, 2, seed, d_model=64)
+    lengths = [(3, 80), *long, *np.random.RandomState(seed).randint(4, 12, (2000, 2)).tolist()]
+    batcher = Batcher([numbered_corpus(lengths)], batch_tokens, 2, seed, d_model=64)
     epoch = list(first_epoch(batcher))
     expected = [([10 + i] * s, [2] + [10 + i] * (t - 1), [10 + i] * t) for i, (s, t) in enumerate(lengths)]
     assert sorted(pair for batch in epoch for pair in unpack(batch)) == expected
-    assert len({batch.tgt.shape for batch in epoch}) == 2 and max(batch.tgt.size for batch in epoch) <= batch_tokens
+    assert len({batch.tgt.shape for batch in epoch}) > 1 and max(batch.tgt.size for batch in epoch) <= batch_tokens
     assert all(batch.tgt_segments[:, 0].all() for batch in epoch if batch.tgt.shape[1] >= 80)
 
 

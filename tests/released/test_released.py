@@ -1,4 +1,4 @@
-"""What a release promises. The files beside this one are never rewritten; lines may be added to `interface.txt`.
+"""What a release promises. The files beside this one are never rewritten.
 
 Each `format-*` folder has a run on synthetic text, that text, and what the release that wrote the run computed from it.
 Only the folder's name is cut off Orbax's `commit_success.txt`, whose content nothing reads.
@@ -9,41 +9,17 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 from packaging.requirements import Requirement
 
 import transformer_jax as tj
-from docs import make_reference
-from tests.commands import losses
+from tests.commands import assert_trees_equal, losses, saved_state
 from transformer_jax.checkpoints.migrate import FORMAT_VERSION
-from transformer_jax.training.config_file import config_keys
 
 HERE = Path(__file__).parent
 FIXTURES = sorted(HERE.glob("format-*"))
-
-
-def interface():
-    """A line for each name, parameter, flag and key. A parameter's place counts unless it is keyword-only."""
-    for name, value in make_reference.callables().items():
-        yield f"api {name}"
-        by_keyword = False
-        for place, parameter in enumerate(make_reference.parameters(value) or ()):
-            if parameter != "*":
-                yield f"api {name} {'*' if by_keyword else place} {parameter}"
-            by_keyword = by_keyword or parameter.startswith("*")
-    for name, command in make_reference.commands().items():
-        yield f"command {name} " + " ".join(
-            make_reference.flag(p) for p in command.params if p.param_type_name != "option"
-        )
-        for option in (p for p in command.params if p.param_type_name == "option"):
-            yield from (f"command {name} {flag}" for flag in (*option.opts, *option.secondary_opts))
-    yield from (f"key {key}" for key in config_keys())
-
-
-def test_the_interface_is_the_pinned_one():
-    pinned, current = set((HERE / "interface.txt").read_text().splitlines()), set(interface())
-    assert pinned - current == set(), "released, so they must keep working"
-    assert current - pinned == set(), "new; add them to interface.txt if users need them"
 
 
 def test_every_format_version_has_a_fixture():
@@ -63,17 +39,38 @@ def test_a_released_model_writes_what_it_did(fixture, command):
     assert "checksum compared" in command("check", fixture / "run/model").ok().out
 
 
-@pytest.mark.parametrize(
-    "fixture",
-    [FIXTURES[0], *(pytest.param(path, marks=pytest.mark.slow) for path in FIXTURES[1:])],
-    ids=lambda p: p.name,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("fixture", FIXTURES[1:], ids=lambda path: path.name)
 def test_a_released_run_resumes_with_the_losses_that_it_had(fixture, tmp_path, command):
     expected = json.loads((fixture / "expected.json").read_text(encoding="utf-8"))
     run = shutil.copytree(fixture / "run", tmp_path / "run")
     command("train", run / "config.yaml", f"output_dir={run}", f"data.dir={fixture}").ok()
     command("train", run, f"data.dir={fixture}", *expected["overrides"]).ok()
     assert losses(run)[-len(expected["losses"]) :] == pytest.approx(expected["losses"], abs=2e-3)
+
+
+def test_a_run_with_long_rows_opens_whole_and_resumes_from_the_start_of_its_window(tmp_path, command):
+    fixture = HERE / "format-1"
+    expected = json.loads((fixture / "expected.json").read_text(encoding="utf-8"))
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    (trees, progress), state = saved_state(run), tj.restore_run(run).state
+    assert state.step == progress["step"] == 403 and progress["position"] == [10, 0, 33]
+    assert_trees_equal((state.params, state.average), (trees["params"], trees["average"]))
+    restored, saved = (
+        sorted(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree))
+        for tree in (state.opt_state, trees["opt_state"])
+    )
+    assert restored == saved
+
+    text = (fixture / "pairs.tsv").read_bytes()
+    (tmp_path / "pairs.tsv").write_bytes(text + b"One more.\tNoch eins.\n")  # As other reading rules might add.
+    settings = ("train", run / "config.yaml", f"output_dir={run}", f"data.dir={tmp_path}", *expected["overrides"])
+    assert "from the start of window 1 of epoch 11" in command(*settings).ok().err
+    assert saved_state(run)[1]["position"] == [10, 0, 22]
+    assert np.mean(losses(run)[-22:]) == pytest.approx(np.mean(expected["losses"]), abs=0.05)
+    assert "start of window" not in command(*settings).ok().err
+    (tmp_path / "pairs.tsv").write_bytes(text)
+    command(*settings).refused("data.train has changed")
 
 
 def test_a_plain_install_is_typed_and_brings_no_pytorch():

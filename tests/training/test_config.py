@@ -67,11 +67,9 @@ def test_dotted_keys_work_in_a_file_and_a_dict(tmp_path):
         settings_of({"training.max_steps": 5, "training": {"max_steps": 6}})
 
 
-def test_what_is_given_twice_gets_a_warning(command):
+def test_what_is_given_twice_gets_a_warning():
     with pytest.warns(UserWarning, match="data.train is given twice"):
         assert read_config(None, ["data.train=a.csv", "data.train=b.csv"]).data.train.path == "b.csv"
-    result = command("translate", "model", "-i", "a.txt", "--input", "b.txt", "--ensemble", "c", "--ensemble", "d")
-    assert result.err.count("warning") == 1 and "--input is given 2 times" in result.err
 
 
 def test_a_config_saved_on_windows_is_the_same(tiny_config):

@@ -1,9 +1,5 @@
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
-import yaml
 
 from tests.commands import losses, write_pairs
 from transformer_jax.config.loading import validated
@@ -11,8 +7,6 @@ from transformer_jax.ops import attention_kernels, block_attention
 from transformer_jax.runtime.mesh import make_mesh
 from transformer_jax.training.start import Given, find_start
 from transformer_jax.training.trainer import open_feed
-
-RELEASED = Path(__file__).parents[1] / "released/format-1"
 
 
 def test_the_defaults_keep_pairs_shaped_like_summaries_and_count_both_sides(tmp_path, pairs):
@@ -24,15 +18,6 @@ def test_the_defaults_keep_pairs_shaped_like_summaries_and_count_both_sides(tmp_
     [kept], [shape] = (corpus.kept for corpus in feed.corpora), feed.batcher.shapes
     assert len(kept) == 40 and 512 < kept.source.lengths.max() <= shape.source_length <= 700
     assert shape.rows * shape.source_length <= 2 * start.config.training.batch_tokens
-
-
-@pytest.mark.slow
-def test_a_run_of_release_1_records_its_batching_and_keeps_it(tmp_path, command):
-    run = shutil.copytree(RELEASED / "run", tmp_path / "run")
-    settings = ("train", run, f"data.dir={RELEASED}", "training.max_steps=404")
-    command(*settings, "training.batching=buckets").refused("training.batching was long_rows, not buckets")
-    command(*settings).ok()
-    assert yaml.safe_load((run / "config.yaml").read_text())["training"]["batching"] == "long_rows"
 
 
 @pytest.mark.slow

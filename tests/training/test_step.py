@@ -176,9 +176,8 @@ def test_a_state_that_a_mesh_could_split_and_does_not_is_named(use_devices):
     use_devices(2)
     mesh = tj.make_mesh(fsdp=2)
     with pytest.warns(UserWarning, match="rules=SHARDING_RULES"):
-        tj.make_train_step(MODEL, OPTIMIZER, mesh=mesh).eval_shape(
-            jax.device_put(new_state(), tj.shardings(new_state(), mesh, ())), BATCH
-        )
+        state = jax.device_put(new_state(), tj.shardings(new_state(), mesh, ()))
+        jax.eval_shape(lambda: tj.make_train_step(MODEL, OPTIMIZER, mesh=mesh)(state, BATCH))
 
 
 @pytest.mark.parametrize("told", [False, True])

@@ -1,20 +1,31 @@
-"""The one place that upgrades stored records as they are read. The files themselves are never rewritten."""
+"""The one place that upgrades what earlier releases stored, as it is read. The files themselves are never rewritten."""
 
+import copy
 import dataclasses
+import hashlib
 import re
+from collections.abc import Mapping
+
+import numpy as np
 
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
 
 FORMAT_VERSION = 1
 
-# An earlier release stored these for every task, even one that refuses the key when a user sets it.
+# Version 0.1.0 stored one hash of all weights under this key of the safetensors header.
+WEIGHTS_SHA256 = "sha256"
+# Up to version 0.2.0, these were stored for every task, even for a task that refuses the key when a user sets it.
 FORMER_DEFAULTS = {"validation.batch_size": 64}
+
 # What a run had in place of the keys that its release did not know.
-_TRAINING = {"batching": "long_rows", "micro_batch_tokens": None, "length_multiple": 4, "scan_layers": False}
-_MODEL = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
+_MISSING_TRAINING_KEYS = {"micro_batch_tokens": None, "length_multiple": 4, "scan_layers": False}
+_MISSING_MODEL_KEYS = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
 # Up to version 0.2.0, the metric's name decided `validation.mode`.
-_MINIMIZED = re.compile(r".*(loss|perplexity|error(_rate)?|mse|mae)|(.*[^a-z])?[wct]er")
+_MINIMIZED_METRICS = re.compile(r".*(loss|perplexity|error(_rate)?|mse|mae)|(.*[^a-z])?[wct]er")
+# Up to version 0.2.0, the class `Gpt2` used these values whatever its config said.
+_GPT2_FIELDS = {"scale_embeddings": False, "tie_output": True, "output_bias": False}
+_JSON_FILE = re.compile(r".*\.(json|jsonl|ndjson)(\.(gz|bz2|xz|zip))?", re.IGNORECASE)
 
 
 def check_version(saved: object, origin: str) -> None:
@@ -28,13 +39,74 @@ def check_version(saved: object, origin: str) -> None:
         )
 
 
+def upgrade_description(description: dict) -> dict:
+    """A model folder's `config.json`, in the current format."""
+    if description.get("format_version") == 1 and description.get("family") == "gpt2":
+        return description | {"model": description["model"] | _GPT2_FIELDS}
+    return description
+
+
+def upgrade_config(settings: dict) -> dict:
+    """A run's `config.yaml` lists every key of its release, and must still serve as a config."""
+    training = settings.get("training")
+    if not (isinstance(training, dict) and training.get("batching") in ("buckets", "long_rows")):
+        return settings
+    return settings | {"training": {key: value for key, value in training.items() if key != "batching"}}
+
+
 def upgrade_run_record(record: dict) -> dict:
-    """A checkpoint's JSON record, with every entry that this release writes."""
-    config = {"task": "translation"} | record["config"]
-    validation = {"mode": "min" if _MINIMIZED.fullmatch(config["validation"]["metric"]) else "max"}
-    for section, missing in (("model", _MODEL), ("training", _TRAINING), ("validation", validation)):
-        config[section] = missing | config[section]
-    if record["corpora"]["train"]:  # Up to version 0.2.0, a run trained on pairs of which its tokenizer lost text.
-        config["data"] = {"drop_lossy": False} | config["data"]
-    # Up to version 0.2.0, a run did not record its absolute folder.
-    return {"folder": config["output_dir"]} | record | {"config": config}
+    """A checkpoint's JSON record, with every entry that this release writes.
+
+    In the result, `corpora` is None if the data has no fingerprints to check, and `notice` is a message for the user
+    who resumes the run.
+    """
+    if record["format_version"] > 1:
+        return record
+    record = copy.deepcopy(record)
+    config = record["config"]
+    record.setdefault("folder", config["output_dir"])
+    record["description"] = upgrade_description(record["description"])
+    config.setdefault("task", "translation")
+    config["model"] = _MISSING_MODEL_KEYS | config["model"] | record["description"]["model"]
+    config["training"] = _MISSING_TRAINING_KEYS | config["training"]
+    is_minimized = _MINIMIZED_METRICS.fullmatch(config["validation"]["metric"])
+    config["validation"].setdefault("mode", "min" if is_minimized else "max")
+    for entry in (config["data"]["train"], config["data"]["valid"]):
+        for files in filter(None, entry if isinstance(entry, list) else [entry]):
+            _drop_ignored_table_keys(files)
+    if record["corpora"]["train"]:
+        config["data"].setdefault("drop_lossy", False)  # Such runs trained on pairs of which the tokenizer lost text.
+        if config["training"].get("batching") != "buckets":
+            _leave_long_rows(record)
+    return record | {"config": upgrade_config(config)}
+
+
+def fails_old_checksum(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> bool:
+    if WEIGHTS_SHA256 not in metadata:
+        return False
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(np.ascontiguousarray(tensors[name], "<f4").data)
+    return digest.hexdigest() != metadata[WEIGHTS_SHA256]
+
+
+def _drop_ignored_table_keys(files: dict) -> None:
+    """Up to version 0.2.0, these settings were ignored with a warning. Now they are refused."""
+    if _JSON_FILE.fullmatch(files["path"] or ""):
+        files.update(separator=None, header=None, quoted=None)
+    if files["header"] is False and any(isinstance(column, str) for column in files["columns"] or ()):
+        files["header"] = None
+
+
+def _leave_long_rows(record: dict) -> None:
+    """Length buckets cover the same shuffled windows of an epoch, but group the pairs of a window differently.
+
+    The run may also have read its files by rules that no longer exist, so its fingerprints cannot be compared.
+    """
+    epoch, window, _ = record["progress"]["position"]
+    record["progress"]["position"], record["corpora"] = [epoch, window, 0], None
+    record["notice"] = (
+        "This run was saved with long_rows batches, which no longer exist. Its weights, optimizer state and step are "
+        f"unchanged. It continues with length buckets from the start of window {window + 1} of epoch {epoch + 1}, so "
+        "it sees some pairs again, and it takes a new fingerprint of its corpus without checking the old one"
+    )

@@ -106,7 +106,7 @@ def for_corpora(config: RunConfig, corpora: Sequence[Corpus], decoder_only: bool
 def as_stored(config: RunConfig, stored: dict) -> RunConfig:
     """`config` for a run that resumes. It keeps the defaults that it started with, whichever release chose them."""
     values = flatten_dict(stored, sep=".")
-    kept = {key: values[key] for key in (*KEYS, "training.batching", "validation.mode", *_OF_THE_TEXT) if key in values}
+    kept = {key: values[key] for key in (*KEYS, "validation.mode", *_OF_THE_TEXT) if key in values}
     config = completed(config, kept | {key: values[key] for key in _TOKENIZED_KEYS if key in values})
     if config.training.lora and config.training.lora.unfrozen is None:
         config = changed(config, {"training.lora.unfrozen": values.get("training.lora.unfrozen")})

@@ -11,6 +11,7 @@ from typing import Any
 
 import pydantic
 
+from transformer_jax.checkpoints.migrate import upgrade_config
 from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, newest_sound_record
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.config.strict_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
@@ -44,13 +45,13 @@ def read_settings(path: str | None, overrides: Sequence[str] = ()) -> dict:
 def settings_of(config: Mapping | PathLike, overrides: Mapping[str, Any] | None = None) -> dict:
     """A copy of a mapping; or those of a YAML file, or of a run or its checkpoints. Keys may be dotted."""
     if isinstance(config, Mapping):
-        settings = _nested(config)
+        settings = upgrade_config(_nested(config))
     elif isinstance(config, str | os.PathLike):
         name, path = os.fspath(config), Path(config).expanduser()
         if is_remote(name) or path.is_dir():
             settings = _stored_settings(name if is_remote(name) else str(path))
         else:
-            settings = _nested(_file_settings(path))
+            settings = upgrade_config(_nested(_file_settings(path)))
     else:
         raise InputError(f"the config must be a dict or a path, not a {type(config).__name__}")
     if not isinstance(overrides, Mapping | None):

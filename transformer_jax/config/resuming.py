@@ -22,7 +22,6 @@ _FIXED_KEYS = (
     "data.source_prefix",
     "data.sampling_temperature",
     "training.batch_tokens",
-    "training.batching",
     "training.length_multiple",
     "training.optimizer",
     "training.init_from",
@@ -44,6 +43,8 @@ def require_same_task(record: dict, task: str, output_dir: str) -> None:
 
 def require_same_run(record: dict, new_record: dict) -> None:
     """Both are a checkpoint's: the stored one, and the one that the run would write now."""
+    if record["corpora"] is None:  # It has no fingerprints that today's could be compared with.
+        record = record | {"corpora": new_record["corpora"]}
     then, now = _identity(record), _identity(new_record)
     if "tokenizer" not in new_record["config"]:  # Release 1 stored these keys even where they did nothing.
         then |= {key: value for key, value in now.items() if key.startswith("tokenizer.")}

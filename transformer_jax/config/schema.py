@@ -240,8 +240,6 @@ class Training(Section):
     """How many updates to make. Raise it to go on with a finished run."""
     batch_tokens: PositiveInt = 4096
     """Target-token slots in one update, over all devices. Fewer where the sources would take over twice as many."""
-    batching: Literal["buckets", "long_rows"] = "buckets"
-    """`buckets` sorts pairs into a few lengths of row. Runs of release 1 keep `long_rows`, of several pairs each."""
     micro_batch_tokens: PositiveInt | None = None
     """The most slots that one device takes at once, though never less than a row. Unset, as many as fit."""
     length_multiple: PositiveInt | None = None

@@ -1,16 +1,13 @@
 """A run's text: read once, filtered and split."""
 
 import contextlib
-import contextvars
 import dataclasses
-import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from transformer_jax.config.schema import Data, Files, ValidationFiles
-from transformer_jax.data.readers import release_1
 from transformer_jax.data.readers.archives import format_of
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.readers.tables import FORMATS, Table
@@ -25,17 +22,6 @@ _OF_TEXTS = ("path", "weight", "name")
 _SYNTHETIC_PAIRS = 8100
 _FEWEST_TO_SPLIT = 200
 _MOST_TO_VALIDATE = 1000
-_stored_fingerprints: contextvars.ContextVar[dict | None] = contextvars.ContextVar("fingerprints", default=None)
-
-
-@contextlib.contextmanager
-def resuming(fingerprints: dict | None) -> Iterator[None]:
-    """Tells `Corpora.open` which text a run had, past a task's constructor, which takes only the config."""
-    token = _stored_fingerprints.set(fingerprints)
-    try:
-        yield
-    finally:
-        _stored_fingerprints.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,33 +41,9 @@ class Corpora:
 
     @classmethod
     def open(cls, data: Data, decoder_only: bool = False) -> "Corpora":
-        """With neither `data.train` nor `data.synthetic`, `train` is empty.
+        """With neither `data.train` nor `data.synthetic`, `train` is empty."""
+        read_files = open_texts if decoder_only else open_pairs
 
-        A run that resumes keeps its text, even if only the guesses of an earlier release get that out of its files.
-        """
-        stored = _stored_fingerprints.get()
-        try:
-            corpora = cls._read(data, open_texts if decoder_only else open_pairs, decoder_only)
-        except InputError as error:
-            lenient = [functools.partial(open_pairs, assumed_header=is_header) for is_header in (True, False)]
-            if old := stored and cls._as_first_read(data, stored, lenient, f"be refused: {error}"):
-                return old
-            raise
-        if stored and corpora.fingerprints != stored:
-            return cls._as_first_read(data, stored, [], "read them differently") or corpora
-        return corpora
-
-    @classmethod
-    def _as_first_read(cls, data: Data, stored: dict, lenient: Sequence[Callable], today: str) -> "Corpora | None":
-        for read_files in (*lenient, _open_as_release_1):
-            with contextlib.suppress(*release_1.FAULTS):
-                if (corpora := cls._read(data, read_files, False)).fingerprints == stored:
-                    log.warning("This run goes on reading its files as it did at its start. A new run would %s", today)
-                    return corpora
-        return None
-
-    @classmethod
-    def _read(cls, data: Data, read_files: Callable[[Data, Files, str], Corpus], decoder_only: bool) -> "Corpora":
         def read(key: str, corpora: Sequence[Files]) -> Iterator[Corpus]:
             for number, files in enumerate(corpora):
                 own = f"data.{key}.{number}" if isinstance(getattr(data, key), list) else f"data.{key}"
@@ -121,10 +83,10 @@ class Corpora:
         return [*self.valid.values(), *self.held_out.values()]
 
 
-def open_pairs(data: Data, files: Files, key: str, assumed_header: bool | None = None) -> Corpus:
+def open_pairs(data: Data, files: Files, key: str) -> Corpus:
     if files.source and files.target:
         return Corpus.open(_file(data, files.source), _file(data, files.target))
-    table = dataclasses.replace(_table(data, files, key), assumed_header=assumed_header)
+    table = _table(data, files, key)
     if files.source_lang and files.target_lang not in (None, files.source_lang) and not files.columns:
         by_language = dataclasses.replace(table, columns=(files.source_lang, files.target_lang or ""))
         with contextlib.suppress(InputError):  # Without such columns, the usual ones count.
@@ -143,14 +105,6 @@ def open_texts(data: Data, files: Files, key: str) -> Corpus:
     if format_of(path) in FORMATS:
         raise InputError(f"{path} is a table, and a language model takes plain text, one text a line")
     return Corpus.of(str(path), lambda: ((line, line) for line in read_lines(path)))
-
-
-def _open_as_release_1(data: Data, files: Files, key: str) -> Corpus:
-    if files.source and files.target:
-        paths = data.path(files.source), data.path(files.target)
-        return Corpus.of(str(paths[0]), lambda: zip(*map(release_1.read_lines, paths), strict=True))  # type: ignore[arg-type]
-    table = _table(data, files, key)
-    return Corpus.of(str(table.path), lambda: release_1.read_table(table))
 
 
 def _file(data: Data, name: str | None) -> AnyPath:

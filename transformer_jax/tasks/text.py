@@ -13,7 +13,6 @@ from transformer_jax.config import defaults
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.batching.batches import Batcher
 from transformer_jax.data.batching.encoded import EncodedCorpus, Trainable, encode_cached
-from transformer_jax.data.batching.long_rows import LongRowBatcher
 from transformer_jax.data.batching.packing import LENGTH_MULTIPLE
 from transformer_jax.data.readers.corpus import Corpus
 from transformer_jax.data.readers.text import encode_lines
@@ -37,7 +36,7 @@ from transformer_jax.tasks.vocabulary import extended_if_needed, new_tokenizer, 
 BATCH_KEYS = (
     "data.train", "data.split", "data.drop_duplicates", "data.max_length_ratio", "data.synthetic", "data.max_length",
     "data.cache_dir", "tokenizer", "training.batch_tokens", "training.micro_batch_tokens", "training.length_multiple",
-    "training.batching", "data.sampling_temperature", "data.drop_lossy",
+    "data.sampling_temperature", "data.drop_lossy",
 )  # fmt: skip
 # Those, and the others that act only if a task reads them.
 TASK_KEYS = (*BATCH_KEYS, "data.valid", "data.source_prefix", "validation.tokenize", "validation.batch_size")
@@ -117,7 +116,7 @@ class TextTask(Task, abc.ABC):
             self._encode(corpus, tokenizer, model, cache_dir, is_new=step == 0)
             for corpus, tokenizer in zip(self.text_corpora.train, tokenizers, strict=True)
         ]
-        batcher = (LongRowBatcher if training.batching == "long_rows" else Batcher)(
+        batcher = Batcher(
             [corpus.kept for corpus in corpora],
             training.batch_tokens,
             [tokenizer.start_id for tokenizer in tokenizers],

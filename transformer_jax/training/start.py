@@ -32,7 +32,6 @@ from transformer_jax.model.transformer import Transformer
 from transformer_jax.progress import log
 from transformer_jax.runtime.attention_choice import choose_attention
 from transformer_jax.runtime.precision import precision_name, with_fields, with_training_precision, without_float16
-from transformer_jax.tasks.corpora import resuming
 from transformer_jax.tasks.task import Task
 from transformer_jax.tasks.text import BATCH_KEYS, TASK_KEYS
 from transformer_jax.training import validation
@@ -130,6 +129,8 @@ def find_start(config: RunConfig, given: Given, step: int | None = None) -> tupl
         progress = validation.resumed_progress(Progress(**record["progress"]), stored["validation.mode"], config)
         start = Start(config, task, bundle, checkpoint, progress, is_given, learns, stored, record["folder"])
         require_same_run(record, start.record())
+        if "notice" in record and not start.is_finished:
+            log.warning("%s", record["notice"])
         return start, None
     bundle = task.fit_lengths(_pretrained(task, given) if config.training.init_from else _new(task, given))
     depth = task.count_layers(bundle.model.config) if hasattr(bundle.model, "scan_layers") else 0
@@ -184,8 +185,7 @@ def _open_task(config: RunConfig, given: Given, record: dict | None) -> Task:
     make_optimizer(config.training, 1)  # These find mistakes before slow work.
     if config.training.loss:
         registry.look_up("loss", config.training.loss)
-    with resuming(record["corpora"] if record else None):
-        task = kind(config)
+    task = kind(config)
     if not hasattr(task, "config"):
         raise InputError(f"the __init__ of the task {config.task} must call super().__init__(config)")
     return task

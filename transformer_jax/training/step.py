@@ -1,7 +1,6 @@
 """One update of the weights, as one compiled function."""
 
 import collections
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -181,8 +180,8 @@ def make_train_step(
         metrics |= {"tokens": tokens, "gradient_norm": gradient_norm, "skipped": skipped}
         return sharding.constrained(new, placement), sharding.replicate(metrics, placement and placement.step.mesh)
 
-    @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
-    def step(state: TrainState, batch: Any, shardings: tuple = ()) -> tuple[TrainState, dict[str, jax.Array]]:
+    @functools.partial(jax.jit, donate_argnums=0, static_argnums=2, inline=True)
+    def jitted(state: TrainState, batch: Any, shardings: tuple) -> tuple[TrainState, dict[str, jax.Array]]:
         with true_precision(getattr(model, "dtype", jnp.float32)):
             if not shardings:
                 return update(state, None, batch)
@@ -194,7 +193,13 @@ def make_train_step(
             axis_types.as_explicit(results, (placement, sharding.replicated(mesh)), explicit) if explicit else results
         )
 
-    return _StepOnMesh(step, mesh, rules)
+    def step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
+        # An array's sharding cannot be seen under `jit`, so it is read here.
+        return jitted(state, batch, _state_shardings(state, mesh, rules))
+
+    traceable = jax.jit(step, donate_argnums=0)  # FORWARD
+    step.trace, step.lower = traceable.trace, traceable.lower  # type: ignore[attr-defined]  # FORWARD
+    return step
 
 
 def _with_settings(loss: Loss, model: Any, label_smoothing: float, balance_weight: float) -> Callable:
@@ -227,36 +232,13 @@ def _norm(tree: Any) -> jax.Array:
     return optax.tree.norm([jnp.stack(group) for group in groups.values()])
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _StepOnMesh:
-    """Acts as the jitted function. Under `jit` an array's sharding cannot be seen, so it is read before."""
-
-    jitted: Any
-    mesh: Mesh | None
-    rules: sharding.Rules | None
-
-    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
-        return self.jitted(state, batch, self._shardings(state))
-
-    def trace(self, state: TrainState, batch: Any) -> Any:
-        return self.jitted.trace(state, batch, self._shardings(state))
-
-    def lower(self, state: TrainState, batch: Any) -> Any:
-        return self.trace(state, batch).lower()
-
-    def eval_shape(self, state: TrainState, batch: Any) -> Any:
-        return self.jitted.eval_shape(state, batch, self._shardings(state))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(super().__getattribute__("jitted"), name)
-
-    def _shardings(self, state: TrainState) -> tuple:
-        mesh = self.mesh or sharding.mesh_in_use(state.params)
-        if mesh is None:
-            return ()
-        found = sharding.leaf_shardings(state, mesh, self.rules)
-        could_split = any(mesh.shape.get(axis, 1) > 1 for axis in ("fsdp", "tensor"))
-        if could_split and self.rules is None and all(one.is_fully_replicated for one in found):
-            message = "the state is replicated and stays so; pass the mesh and rules=SHARDING_RULES to split it"
-            warnings.warn(message, stacklevel=3)
-        return found
+def _state_shardings(state: TrainState, mesh: Mesh | None, rules: sharding.Rules | None) -> tuple:
+    mesh = mesh or sharding.mesh_in_use(state.params)
+    if mesh is None:
+        return ()
+    shardings = sharding.leaf_shardings(state, mesh, rules)
+    could_split = any(mesh.shape.get(axis, 1) > 1 for axis in ("fsdp", "tensor"))
+    if could_split and rules is None and all(leaf.is_fully_replicated for leaf in shardings):
+        message = "the state is replicated and stays so; pass the mesh and rules=SHARDING_RULES to split it"
+        warnings.warn(message, stacklevel=3)
+    return shardings

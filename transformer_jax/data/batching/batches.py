@@ -76,7 +76,8 @@ class Batcher:
         self._draws = sizes if weights is None else np.ceil(sizes.sum() * np.array(weights) / sum(weights)).astype(int)
         self._source_lengths = np.concatenate([corpus.source.lengths for corpus in corpora])
         self._target_lengths = np.concatenate([corpus.target.lengths for corpus in corpora])
-        self.shapes = self._choose_shapes(batch_tokens, length_multiple, d_model)
+        choose = functools.partial(choose_buckets, self._source_lengths, self._target_lengths, batch_tokens)
+        self.shapes = choose(length_multiple, d_model) if d_model else choose(length_multiple, most=1)
         window = max(_WINDOW_PAIRS, _WINDOW_BATCHES * batch_tokens / self._target_lengths.mean())
         self._windows = max(1, int(self._draws.sum() / window))
 
@@ -115,10 +116,6 @@ class Batcher:
         real = pairs[pairs >= 0]
         return 0 if self.decoder_only else int(self._source_lengths[real].sum()), int(self._target_lengths[real].sum())
 
-    def _choose_shapes(self, batch_tokens: int, multiple: int, d_model: int | None) -> tuple[BatchShape, ...]:
-        choose = functools.partial(choose_buckets, self._source_lengths, self._target_lengths, batch_tokens, multiple)
-        return choose(d_model) if d_model else choose(most=1)
-
     def _random(self, *purpose: int) -> np.random.RandomState:
         # Unlike `Generator`, `RandomState` gives the same stream in every version of NumPy.
         return np.random.RandomState([self._seed, *purpose])
@@ -150,13 +147,10 @@ class Batcher:
         """Whole batches of rows, as places in `pairs`. Other pairs fill them up, so no update has few tokens."""
         pairs_a_batch = shape.rows * shape.target_length / self._target_lengths.mean()
         offered = np.argsort(~is_long, kind="stable")[: int(3 * is_long.sum() + 2 * pairs_a_batch)]
-        offered = self._spread_over_pools(offered)
+        offered = dealt_to_pools(offered)
         rows = _look_up(offered, self._pack(pairs[offered], shape))
         needed = (is_long[rows] & (rows >= 0)).any(axis=1)
         return rows[np.argsort(~needed, kind="stable")[: math.ceil(needed.sum() / shape.rows) * shape.rows]]
-
-    def _spread_over_pools(self, offered: np.ndarray) -> np.ndarray:
-        return dealt_to_pools(offered)
 
     def _pack(self, pairs: np.ndarray, shape: BatchShape) -> np.ndarray:
         return pack(self._source_lengths[pairs], self._target_lengths[pairs], shape)

@@ -1,8 +1,7 @@
 """Choosing a few shapes of batch for a corpus, by what they would cost.
 
 Long rows pack tightly, but attention pays for their square. So each pair goes in the shortest rows that hold it,
-unless it fills a gap in longer ones. Saved runs depend on the choice, so a change to it needs a new name in
-`training.batching`.
+unless it fills a gap in longer ones. Saved runs depend on the choice, so a change to it needs a migration.
 """
 
 import functools

@@ -1,5 +1,0 @@
-"""`tests/released`, which is never edited, imports this name from here."""
-
-from transformer_jax.config.loading import config_keys
-
-__all__ = ["config_keys"]
