@@ -11,7 +11,7 @@ import numpy as np
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Version 0.1.0 stored one hash of all weights under this key of the safetensors header.
 WEIGHTS_SHA256 = "sha256"
