@@ -15,10 +15,10 @@ from measuring import print_table
 
 import transformer_jax as tj
 from transformer_jax.checkpoints.shapes import weight_shapes
-from transformer_jax.decoding import batch_size, slot_steps
+from transformer_jax.decoding import engine, steps
 from transformer_jax.decoding.buckets import Buckets
-from transformer_jax.decoding.program import Program
-from transformer_jax.decoding.request import constraints_of
+from transformer_jax.decoding.state import constraints_of
+from transformer_jax.decoding.steps import Program
 from transformer_jax.runtime.memory import bytes_needed
 from transformer_jax.runtime.precision import rounded_weights
 
@@ -53,22 +53,22 @@ def search_memory(model, card_bytes, length):
 
     program = Program((model,), tj.DecodingOptions(beam_size=4, n_best=4), eos_id=2, steps_per_check=4)
     variables = ({"params": jax.eval_shape(functools.partial(rounded_weights, model), weight_shapes(model))},)
-    most = batch_size.fitting_slots(program, SLOTS_WITHOUT_A_LIMIT, JAX_SHARE * card_bytes - size(variables))
+    most = engine.fitting_slots(program, SLOTS_WITHOUT_A_LIMIT, JAX_SHARE * card_bytes - size(variables))
     buckets = Buckets(most, 4)
     shape, shorter = (buckets.for_slots(room, 10**6) for room in (length, length // 2))
     ids = np.zeros(buckets.for_sources(length, 10**6), np.int32)
-    sources = slot_steps.encode.eval_shape(program, variables, ids, ids, ids.size)
-    layout, group = slot_steps.Layout.of(sources, (0, 8)), 1 + 2 * program.most_idle(shape[0])
-    slots, old_slots = (slot_steps.empty_slots.eval_shape(program, layout, own) for own in (shape, shorter))
+    sources = steps.encode.eval_shape(program, variables, ids, ids, ids.size)
+    layout, group = steps.Layout.of(sources, (0, 8)), 1 + 2 * program.most_idle(shape[0])
+    slots, old_slots = (steps.empty_slots.eval_shape(program, layout, own) for own in (shape, shorter))
     new = (np.zeros((3, group), np.int32), constraints_of([], group, shape[1], (0, 8)))
     masks = (np.zeros(model.config.tgt_vocab_size, bool), np.ones(shape[0], bool))
     peak = max(
-        needed(slot_steps.encode, variables, ids, ids, ids.size) + size((slots, sources)),
-        needed(slot_steps.admit, slots, sources, *new) + size(variables),
-        needed(slot_steps.decode, variables, slots, *masks) + size(sources),
+        needed(steps.encode, variables, ids, ids, ids.size) + size((slots, sources)),
+        needed(steps.admit, slots, sources, *new) + size(variables),
+        needed(steps.decode, variables, slots, *masks) + size(sources),
         size((variables, sources, old_slots, slots)),
     )
-    return shape[0], size(variables), size(variables) + batch_size.peak_bytes(program, most), peak
+    return shape[0], size(variables), size(variables) + engine.peak_bytes(program, most), peak
 
 
 def main():

@@ -14,8 +14,8 @@ from kernel_costs import kernels
 
 import transformer_jax as tj
 from transformer_jax.checkpoints.shapes import initial_shapes
-from transformer_jax.decoding import slot_steps
-from transformer_jax.decoding.program import Program
+from transformer_jax.decoding import steps
+from transformer_jax.decoding.steps import Program
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.mesh import mesh_over
 from transformer_jax.runtime.precision import rounded_weights
@@ -86,10 +86,10 @@ def test_a_decode_step_rounds_no_weight_keeps_a_bfloat16_cache_and_syncs_every_f
     model, mesh = tuned(attention_backend="plain"), mesh_over(h100s(1))
     variables = ({"params": jax.eval_shape(functools.partial(rounded_weights, model), initial_shapes(model))},)
     program, ids = Program((model,), tj.DecodingOptions(), 3, steps_per_check=4), np.zeros((4, 64), np.int32)
-    sources = slot_steps.encode.eval_shape(program, variables, ids, ids, ids.size)
-    slots = slot_steps.empty_slots.eval_shape(program, slot_steps.Layout.of(sources, (0, 8)), (48, 64))
+    sources = steps.encode.eval_shape(program, variables, ids, ids, ids.size)
+    slots = steps.empty_slots.eval_shape(program, steps.Layout.of(sources, (0, 8)), (48, 64))
     arguments = placed((variables, slots, np.zeros(VOCAB, bool), np.ones(48, bool)), mesh, ())
-    text = compile_for_h100(slot_steps.decode, program, *arguments).as_text()
+    text = compile_for_h100(steps.decode, program, *arguments).as_text()
     # The host reads the condition only of a loop whose trip count is not known.
     loops = [line for line in text.splitlines() if " while(" in line]
     assert sum("known_trip_count" not in line for line in loops) == 1 and '"known_trip_count":{"n":"4"}' in text

@@ -7,7 +7,7 @@ import pytest
 
 import transformer_jax as tj
 from tests.commands import VALID, records, write_pairs
-from transformer_jax.decoding import batch_size, scheduler
+from transformer_jax.decoding import engine, scheduler
 from transformer_jax.decoding.buckets import Buckets
 from transformer_jax.runtime import memory
 from transformer_jax.runtime.precision import rounded_weights
@@ -83,7 +83,7 @@ def test_an_accelerator_computes_few_slots_for_few_sentences():
 
 def test_the_batch_follows_the_free_memory(translator, trained_run, sources, steps, monkeypatch):
     expected, small = translator.translate(sources, batch_size=8, **GREEDY), tj.Translator.load(trained_run)
-    needed = batch_size.peak_bytes(small._weights.program(tj.DecodingOptions(beam_size=1), 0), 8)
+    needed = engine.peak_bytes(small._weights.program(tj.DecodingOptions(beam_size=1), 0), 8)
     monkeypatch.setattr(memory, "free_bytes", lambda _: 1.2 * needed)
     steps.clear()
     assert small.translate(sources, **GREEDY) == expected and max(slots for _, slots in steps) == 8

@@ -10,8 +10,9 @@ import pytest
 import transformer_jax as tj
 from tests.models import VARIANTS, random_model
 from transformer_jax.data.tokenizers.base import pad
-from transformer_jax.decoding import engine, program
-from transformer_jax.decoding.request import Request
+from transformer_jax.decoding import engine
+from transformer_jax.decoding.state import Request
+from transformer_jax.decoding.steps import _STEPS_PER_CHECK
 from transformer_jax.decoding.weights import DecodingWeights
 
 START, EOS = 1, 2
@@ -58,7 +59,7 @@ def test_refilled_slots_give_what_the_plain_search_does(variant, beam_size):
     ("steady", "fine", "steps"), [(False, False, 1), (True, False, 1), (False, True, 1), (False, False, 3)]
 )
 def test_growing_shrinking_and_restarting_change_nothing(steady, fine, steps, monkeypatch):
-    monkeypatch.setitem(program._STEPS_PER_CHECK, "cpu", steps)  # A GPU takes several.
+    monkeypatch.setitem(_STEPS_PER_CHECK, "cpu", steps)  # A GPU takes several.
     model, variables = random_model(max_len=300, num_decoder_layers=1)
     variables["params"]["output"]["bias"][EOS] = -20
     sources, caps = random_sources([20, 19, 18, 17, 5, 4, 3, 2]), [140, 135, 40, 131, 3, 20, 70, 9]

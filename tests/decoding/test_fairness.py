@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import transformer_jax as tj
-from transformer_jax.decoding.buckets import Buckets
-from transformer_jax.decoding.compiled_shapes import CompiledShapes
-from transformer_jax.decoding.request import Request
+from transformer_jax.decoding.buckets import Buckets, CompiledShapes
 from transformer_jax.decoding.scheduler import Job, Scheduler
+from transformer_jax.decoding.state import Request
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

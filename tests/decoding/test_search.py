@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import transformer_jax as tj
 from tests import formulas
-from transformer_jax.decoding.chosen_options import chosen_options
-from transformer_jax.decoding.program import mean_probability
-from transformer_jax.decoding.top_k import top_k
+from transformer_jax.decoding.options import chosen_options
+from transformer_jax.decoding.sampling import top_k
+from transformer_jax.decoding.steps import mean_probability
 
 EOS, A, B, C = range(4)
 

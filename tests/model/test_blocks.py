@@ -12,7 +12,7 @@ from transformer_jax.model.attention import attend
 from transformer_jax.model.cache import KeyValues
 from transformer_jax.ops.activations import relu
 from transformer_jax.ops.dropout import Dropout
-from transformer_jax.ops.products import project
+from transformer_jax.ops.matmul import project
 
 CONFIG = tj.TransformerConfig(**SIZES)
 X, MEMORY, IDS = random_vectors(2, 5, 16), random_vectors(2, 7, 16, seed=1), random_ids(2, 5)

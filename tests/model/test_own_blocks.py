@@ -14,7 +14,7 @@ from tests.commands import assert_trees_equal
 from tests.models import SIZES, VARIANTS, random_ids, random_model, random_variables, random_vectors
 from tests.own_blocks import BLOCKS
 from transformer_jax.checkpoints.shapes import initial_shapes, shapes_by_path
-from transformer_jax.ops.scanned_weights import unstack_layers
+from transformer_jax.ops.layer_stack import unstack_layers
 
 SRC, TGT = random_ids(2, 9), random_ids(2, 8, seed=1)
 SRC_SEGMENTS, TGT_SEGMENTS = np.array([[1, 1, 1, 2, 2, 3, 3, 3, 0]] * 2), np.array([[1, 1, 2, 2, 2, 2, 3, 0]] * 2)

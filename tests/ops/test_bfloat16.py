@@ -14,8 +14,8 @@ from tests.commands import assert_trees_close
 from tests.models import VARIANTS, random_ids, random_model, random_variables, random_vectors
 from transformer_jax.ops.activations import ACTIVATIONS
 from transformer_jax.ops.dropout import Dropout
+from transformer_jax.ops.matmul import project
 from transformer_jax.ops.norm import LayerNorm, RMSNorm
-from transformer_jax.ops.products import project
 
 X = (random_vectors(6, 50, 32) + 3).astype(jnp.bfloat16)
 COTANGENT = random_vectors(6, 50, 32, seed=1).astype(jnp.bfloat16)

@@ -10,7 +10,7 @@ import transformer_jax as tj
 from tests import formulas
 from tests.commands import assert_trees_close
 from tests.models import random_ids, random_vectors
-from transformer_jax.ops import loss
+from transformer_jax.ops import cross_entropy as loss
 from transformer_jax.runtime.mesh import traced_on
 
 X, KERNEL, BIAS = random_vectors(4, 13, 8), random_vectors(8, 20, seed=1) / 3, random_vectors(20, seed=2)

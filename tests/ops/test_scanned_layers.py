@@ -9,7 +9,7 @@ from tests import formulas
 from tests.commands import assert_trees_close, assert_trees_equal
 from tests.models import SIZES, VARIANTS, random_ids, random_model, random_variables
 from transformer_jax.checkpoints.shapes import initial_shapes
-from transformer_jax.ops.scanned_weights import unstack_layers
+from transformer_jax.ops.layer_stack import unstack_layers
 
 SRC, TGT = random_ids(2, 9), random_ids(2, 8, seed=1)
 BATCH = tj.Batch(SRC, TGT, TGT, np.ones_like(SRC), np.ones_like(TGT))

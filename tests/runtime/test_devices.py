@@ -12,10 +12,10 @@ from tests.models import SIZES, random_model
 from transformer_jax.checkpoints.shapes import initial_shapes, weight_shapes
 from transformer_jax.config import defaults
 from transformer_jax.config.loading import read_config
-from transformer_jax.decoding import slot_steps
-from transformer_jax.decoding.program import Program
+from transformer_jax.decoding import steps
+from transformer_jax.decoding.steps import Program
 from transformer_jax.runtime import attention_choice, compiling, precision
-from transformer_jax.runtime.attention_trial import failed_trial
+from transformer_jax.runtime.attention_choice import failed_trial
 from transformer_jax.runtime.devices import peak_flops
 from transformer_jax.tasks import flops
 from transformer_jax.training.optimizer import make_optimizer
@@ -51,9 +51,9 @@ def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_ca
     train = tj.make_train_step(model, optimizer).trace(state, tj.Batch(*[ids] * 5))
 
     program, variables = Program((model,), tj.DecodingOptions(), 3), ({"params": params},)
-    sources = slot_steps.encode.eval_shape(program, variables, ids[0], ids[0], ids[0].size)
-    slots = slot_steps.empty_slots.eval_shape(program, slot_steps.Layout.of(sources, (0, 8)), (512, 64))
-    decode = slot_steps.decode.trace(program, variables, slots, np.zeros(37000, bool), np.ones(512, bool))
+    sources = steps.encode.eval_shape(program, variables, ids[0], ids[0], ids[0].size)
+    slots = steps.empty_slots.eval_shape(program, steps.Layout.of(sources, (0, 8)), (512, 64))
+    decode = steps.decode.trace(program, variables, slots, np.zeros(37000, bool), np.ones(512, bool))
     assert {leaf.dtype.name for leaf in jax.tree.leaves((slots.caches[0].past, slots.caches[0].memory))} == {"bfloat16"}
     for step in (train, decode):
         text = step.lower(lowering_platforms=(platform,)).as_text()
@@ -69,7 +69,7 @@ def test_float32_products_are_float32_in_training_and_decoding_unless_the_user_s
     program = Program((model,), tj.DecodingOptions(), 3)
     for step in (
         tj.make_train_step(model, optimizer).trace(state, batch),
-        slot_steps.encode.trace(program, (variables,), ids, ids, ids.size),
+        steps.encode.trace(program, (variables,), ids, ids, ids.size),
     ):
         assert {"[HIGHEST, HIGHEST]" in line for line in lowered_products(step)} == {True}
     with jax.default_matmul_precision("tensorfloat32"):

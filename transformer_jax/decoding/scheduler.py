@@ -15,12 +15,10 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from transformer_jax.decoding import slot_steps
+from transformer_jax.decoding import steps
 from transformer_jax.decoding.buckets import SHORTEST, Buckets, Shape
-from transformer_jax.decoding.program import Program
-from transformer_jax.decoding.request import Request, constraints_of
-from transformer_jax.decoding.slot_steps import Layout
-from transformer_jax.decoding.state import Hypotheses
+from transformer_jax.decoding.state import Hypotheses, Request, constraints_of
+from transformer_jax.decoding.steps import Layout, Program
 from transformer_jax.runtime.allocator import release_freed_memory
 
 Part = Literal["sources", "slots"]  # Each is compiled for shapes of its own.
@@ -137,7 +135,7 @@ class Scheduler:
 
     def _decode(self) -> None:
         held = np.array([job is not None for job in self.held])
-        self.slots = slot_steps.decode(self.program, self.variables, self.slots, self.banned, held)
+        self.slots = steps.decode(self.program, self.variables, self.slots, self.banned, held)
 
     def _refill(self) -> None:
         if self.sources is None:
@@ -162,7 +160,7 @@ class Scheduler:
         for row, (slot, job, start) in enumerate(new):
             self.held[slot], self.steps[slot], places[:, row] = job, 0, (slot, start, len(job.request.source))
         constraints = constraints_of([job.request for _, job, _ in new], size, length, self.terms_shape)
-        self.slots = slot_steps.admit(self.program, self.slots, self.sources, places, constraints)
+        self.slots = steps.admit(self.program, self.slots, self.sources, places, constraints)
 
     def _encode(self) -> None:
         """Packs the next sources into rows and encodes them. Shorter ones jump the queue to fill the gaps."""
@@ -182,7 +180,7 @@ class Scheduler:
 
     def _run_encoder(self, ids: np.ndarray, segments: np.ndarray) -> None:
         tokens = max(ids.size, self.buckets.source_tokens)
-        self.sources = slot_steps.encode(self.program, self.variables, ids, segments, tokens)
+        self.sources = steps.encode(self.program, self.variables, ids, segments, tokens)
 
     def _take_waiting(self, most_tokens: int) -> Job | None:
         for index, job in enumerate(itertools.islice(self.waiting, _LOOK_AHEAD)):
@@ -209,9 +207,9 @@ class Scheduler:
     def _resize(self, shape: Shape, kept: list[int], used: int = 1) -> None:
         layout, spare = Layout.of(self.sources, self.terms_shape), shape[0] - len(kept)
         used, rows = min(used, self.shape[1] if self.shape else 0), self._group(self.buckets.slots)
-        new = slot_steps.empty_slots(self.program, layout, shape, jax.tree.leaves(self.variables)[0])
+        new = steps.empty_slots(self.program, layout, shape, jax.tree.leaves(self.variables)[0])
         freed = sum(array.nbytes for array in jax.tree.leaves(self.slots))
-        self.slots = slot_steps.move(self.program, layout, self.slots, new, kept, used, rows)
+        self.slots = steps.move(self.program, layout, self.slots, new, kept, used, rows)
         if freed > _LARGE_CACHE and not self.buckets.steady and jax.default_backend() == "cpu":
             jax.block_until_ready(self.slots)
             release_freed_memory()

@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from transformer_jax.decoding.constraints import LogProbs, all_met, choose_by_bank, forced_tokens, restrict
 from transformer_jax.decoding.options import DecodingOptions
-from transformer_jax.decoding.restrictions import LogProbs, forced_tokens, restrict
-from transformer_jax.decoding.sampling import draw
+from transformer_jax.decoding.sampling import draw, top_k
 from transformer_jax.decoding.state import FREE, Constraints, Hypotheses, SearchState, take_beams, where_sentences
-from transformer_jax.decoding.terms import all_met, choose_by_bank
-from transformer_jax.decoding.top_k import top_k
 
 Scores = Float[Array, "batch beams"]
 Indices = Int[Array, "batch beams"]

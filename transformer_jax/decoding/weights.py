@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer_jax.decoding.compiled_shapes import CompiledShapes
+from transformer_jax.decoding.buckets import CompiledShapes
 from transformer_jax.decoding.options import DecodingOptions
-from transformer_jax.decoding.program import Program
+from transformer_jax.decoding.steps import Program
 from transformer_jax.errors import InputError
-from transformer_jax.ops.scanned_weights import unstack_layers
-from transformer_jax.ops.transposed_kernels import transpose_kernels
+from transformer_jax.ops.cpu_decoding import transpose_kernels
+from transformer_jax.ops.layer_stack import unstack_layers
 from transformer_jax.progress import log
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.precision import is_float16, rounded_weights, without_float16

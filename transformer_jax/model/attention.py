@@ -10,14 +10,12 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.model.cache import KeyValues
 from transformer_jax.model.config import TransformerConfig, check_heads
-from transformer_jax.model.variants.relative_bias import Bias, as_scores
-from transformer_jax.model.variants.rotary import rotate
+from transformer_jax.model.variants.positions import Bias, as_scores, rotate
 from transformer_jax.ops.activations import softmax
 from transformer_jax.ops.attention_kernels import Backend, Heads, fused_attention, prefers_plain
 from transformer_jax.ops.dropout import Dropout
-from transformer_jax.ops.linear import Linear
 from transformer_jax.ops.masks import Mask, structured
-from transformer_jax.ops.products import matmul
+from transformer_jax.ops.matmul import Linear, matmul
 from transformer_jax.registry import register
 
 Weights = Float[Array, "batch heads queries keys"]

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import Positions
-from transformer_jax.model.variants.fairseq_positions import fairseq_positions
+from transformer_jax.model.variants.positions import fairseq_positions
 from transformer_jax.ops.dropout import Dropout
-from transformer_jax.ops.lengths import check_length, first_rows
+from transformer_jax.ops.symbolic_shapes import check_length, first_rows
 
 
 class TokenEmbedding(nn.Module):

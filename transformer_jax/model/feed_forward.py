@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from transformer_jax.model.config import Activation, TransformerConfig
 from transformer_jax.ops.activations import ACTIVATIONS
-from transformer_jax.ops.linear import Linear
+from transformer_jax.ops.matmul import Linear
 from transformer_jax.registry import register
 
 

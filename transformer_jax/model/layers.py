@@ -11,13 +11,13 @@ from transformer_jax.model.blocks import call_attention, call_feed_forward, call
 from transformer_jax.model.cache import DecodingCache, KeyValues
 from transformer_jax.model.cached_inputs import as_entries, cached, rerun, what_is_kept
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.variants.relative_bias import Bias, relative_bias_of
+from transformer_jax.model.variants.positions import Bias, relative_bias_of
 from transformer_jax.ops.attention_kernels import Backend
 from transformer_jax.ops.dropout import Dropout
-from transformer_jax.ops.layer_loop import apply_layers, each_layer
+from transformer_jax.ops.layer_stack import apply_layers, each_layer
 from transformer_jax.ops.masks import Mask, with_causality
+from transformer_jax.ops.matmul import in_dtype
 from transformer_jax.ops.norm import NORMS
-from transformer_jax.ops.products import in_dtype
 from transformer_jax.registry import register
 
 Vectors = Float[Array, "batch length d_model"]

@@ -16,7 +16,7 @@ from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbeddin
 from transformer_jax.model.layers import Decoder, Encoder, Memory, Vectors, new_norm
 from transformer_jax.ops.attention_kernels import Backend
 from transformer_jax.ops.masks import Segments, StructuredMask, as_segments, segment_positions
-from transformer_jax.ops.products import project
+from transformer_jax.ops.matmul import project
 from transformer_jax.registry import register
 
 Ids = Int[Array, "batch length"]

@@ -1,13 +1,35 @@
-"""The softmax and the feed-forward activations, with derivatives that keep little."""
+"""The softmax and the activation functions, with derivatives that save few arrays for the backward pass."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from transformer_jax.ops.elementwise import in_float32
+
+def in_float32(function: Callable[..., Array], x: Array, *others: Any) -> Array:
+    """`function(x, *others)`, computed in float32 and returned in the dtype of `x`.
+
+    With a 16-bit `x`, only the arguments are kept for the backward pass, which computes the rest again.
+    """
+    return function(x, *others) if x.dtype.itemsize >= 4 else _recomputed(function, x, *others)
+
+
+def _widened(function: Callable[..., Array], x: Array, *others: Any) -> Array:
+    return function(x.astype(jnp.float32), *others).astype(x.dtype)
+
+
+def _recomputing_backward(function: Callable[..., Array], arguments: tuple, cotangent: Array) -> tuple:
+    # Without the barrier, XLA would see the same work twice, and keep the forward pass's arrays after all.
+    arguments, cotangent = jax.lax.optimization_barrier((arguments, cotangent))
+    return jax.vjp(functools.partial(_widened, function), *arguments)[1](cotangent)
+
+
+# `jax.checkpoint` would do the same, but the policy of a checkpoint around it would overrule it.
+_recomputed = jax.custom_vjp(_widened, nondiff_argnums=(0,))
+_recomputed.defvjp(lambda function, *arguments: (_widened(function, *arguments), arguments), _recomputing_backward)
 
 
 def softmax(scores: Float[Array, "*batch keys"], mask: Bool[Array, "*#batch #keys"] | None) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
-from transformer_jax.ops.elementwise import in_float32
+from transformer_jax.ops.activations import in_float32
 
 
 class Dropout(nn.Module):

@@ -17,7 +17,7 @@ from transformer_jax.model.layers import Decoder, Vectors, new_norm
 from transformer_jax.model.transformer import Ids, IsReal, OutputLayer, embed
 from transformer_jax.ops.attention_kernels import Backend
 from transformer_jax.ops.masks import Segments, StructuredMask, as_segments
-from transformer_jax.ops.products import project
+from transformer_jax.ops.matmul import project
 from transformer_jax.registry import register
 
 

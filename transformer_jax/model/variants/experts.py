@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.feed_forward import FeedForward, position_wise
-from transformer_jax.ops.linear import Linear
+from transformer_jax.ops.matmul import Linear
 from transformer_jax.registry import register
 
 

@@ -1,7 +1,9 @@
-"""T5's positions, which act inside attention and depend only on the distance from query to key.
+"""Position schemes from later papers: fairseq's sinusoids, T5's relative bias and rotary embeddings.
 
-Packed rows need no care here: a distance within a sentence is the same wherever the sentence starts.
+The last two depend only on the distance from query to key, so packed rows need no special treatment.
 """
+
+import functools
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -10,6 +12,19 @@ from jaxtyping import Array, Float, Int
 
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.ops.block_attention import DistanceBias
+from transformer_jax.ops.symbolic_shapes import numpy_for
+
+_FIRST_POSITION = 2  # It counts on from the id for padding.
+
+
+@functools.lru_cache(maxsize=8)
+def fairseq_positions(length: int, d_model: int) -> Float[np.ndarray, "length d_model"]:
+    """Sines, then cosines. Unlike the paper's, the lowest frequency is exactly 1 / 10000."""
+    angles = np.outer(_FIRST_POSITION + np.arange(length), np.geomspace(1, 1e-4, d_model // 2))
+    table = np.hstack([np.sin(angles), np.cos(angles), np.zeros((length, d_model % 2))]).astype(np.float32)
+    table.flags.writeable = False  # Every caller gets this same array.
+    return table
+
 
 Bias = Float[Array, "#batch #heads queries keys"]
 
@@ -56,3 +71,17 @@ def relative_bias_of(config: TransformerConfig, bidirectional: bool) -> Relative
     if config.positions != "relative":
         return None
     return RelativeBias(config.num_heads, config.relative_buckets, config.relative_max_distance, bidirectional)
+
+
+def rotate(
+    heads: Float[Array, "batch heads length d_head"], base: float, at: Int[Array, "batch"] | None = None
+) -> Float[Array, "batch heads length d_head"]:
+    """Turns columns `i` and `i + d/2` by `position / base^(2i/d)`. Positions count from 0, or are all `at`."""
+    length, half = heads.shape[2], heads.shape[3] // 2
+    speeds = base ** (-np.arange(half) / half)
+    speeds = np.concatenate([-speeds, speeds]).astype(np.float32)
+    # Known positions go through NumPy, or XLA would take the sines anew for every row and head.
+    xp = numpy_for(length) if at is None else jnp
+    positions = xp.arange(length, dtype=np.float32)[:, None] if at is None else at[:, None, None, None]
+    turned = heads * xp.cos(positions * speeds) + jnp.roll(heads, half, axis=-1) * xp.sin(positions * speeds)
+    return turned.astype(heads.dtype)

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from tests.models import random_vectors
-from transformer_jax.ops.linear import Linear
-from transformer_jax.ops.transposed_kernels import as_usual, transpose_kernels
+from transformer_jax.ops.cpu_decoding import as_usual, transpose_kernels
+from transformer_jax.ops.matmul import Linear
 
 
 @pytest.mark.parametrize("rows", [1, 20, 40])

@@ -1,0 +1,151 @@
+"""Cross-entropy with label smoothing (section 5.4 of the paper), alone and fused with the output layer."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from transformer_jax.errors import InputError
+from transformer_jax.ops.matmul import project
+from transformer_jax.ops.mesh_axes import TENSOR_AXIS, axes_that_split, axes_that_split_rows, device_count
+
+# On each device. Products of this size run at full speed, and take half a gigabyte in bfloat16.
+_LOGITS_IN_A_CHUNK = 2**28
+# A chunk's gradients are taken before the loss scale is known. This weight on each token keeps them in float16's range.
+_FLOAT16_TOKEN_WEIGHT = 2.0**8
+
+
+def token_losses(
+    logits: Float[Array, "*batch vocab"], labels: Int[Array, "*batch"], label_smoothing: float = 0.0
+) -> Float[Array, "*batch"]:
+    """Each token's cross-entropy with a target that spreads `label_smoothing` evenly over the vocabulary."""
+    logits = logits.astype(jnp.float32)
+    # The log-softmax is `logits - logsumexp`. Picking the label's logit by index would make the gradient
+    # a scatter into zeros as large as the logits; this sum fuses with the others.
+    return jax.nn.logsumexp(logits, axis=-1) - (_target(labels, logits.shape[-1], label_smoothing) * logits).sum(-1)
+
+
+def cross_entropy(
+    logits: Float[Array, "*batch vocab"],
+    labels: Int[Array, "*batch"],
+    mask: Shaped[Array, "*batch"] | None = None,
+    *,
+    label_smoothing: float = 0.0,
+) -> Float[Array, ""]:
+    """The mean loss of the tokens where `mask` is true or non-zero, in float32; 0 if there are none.
+
+    A negative label, such as -100, is left out. One past the vocabulary gives NaN.
+    """
+    labels = _for_each_token("labels", labels, logits)
+    is_real = counted(labels, _for_each_token("mask", True if mask is None else mask, logits))
+    losses = jnp.where(is_real, token_losses(logits, labels, label_smoothing), 0)
+    return losses.sum() / jnp.maximum(is_real.sum(), 1) + _nan_if_past(logits.shape[-1], labels, is_real)
+
+
+def counted(labels: Array, mask: Array) -> Bool[Array, "*batch"]:
+    return jnp.asarray(mask, bool) & (labels >= 0)
+
+
+def output_cross_entropy(
+    x: Float[Array, "batch length d_model"],
+    kernel: Float[Array, "d_model vocab"],
+    bias: Float[Array, "vocab"] | None,
+    labels: Int[Array, "batch length"],
+    mask: Shaped[Array, "batch length"],
+    label_smoothing: float,
+    dtype: DTypeLike,
+) -> Float[Array, ""]:
+    """`cross_entropy(x @ kernel + bias, ...)`, whose logits exist only a chunk at a time, in the dtype of `x`."""
+    parts = device_count(axes_that_split_rows(len(x)))
+    tokens, columns = (
+        labels.size // parts,
+        kernel.shape[1] / device_count(axes_that_split((TENSOR_AXIS,), kernel.shape[1])),
+    )
+    count = math.ceil(tokens * columns / _LOGITS_IN_A_CHUNK)
+
+    def in_chunks(array: Array) -> Array:
+        """Each device has a part of every chunk. XLA would copy the logits to make their rows a multiple of 8."""
+        own = array.reshape(parts, tokens, *array.shape[2:])
+        padded = jnp.pad(own, [(0, 0), (0, -tokens % (8 * count))] + [(0, 0)] * (array.ndim - 2))
+        return padded.reshape(parts, count, -1, *array.shape[2:]).swapaxes(0, 1).reshape(count, -1, *array.shape[2:])
+
+    is_real = counted(labels, mask)
+    total = jnp.maximum(is_real.sum(), 1)
+    scale = total * _FLOAT16_TOKEN_WEIGHT if x.dtype == jnp.float16 else 1
+    weights = (is_real * scale / total).astype(jnp.float32)
+    loss = _chunked(label_smoothing, dtype, in_chunks(x), kernel, bias, in_chunks(labels), in_chunks(weights))
+    return loss / scale + _nan_if_past(kernel.shape[1], labels, is_real)
+
+
+def _for_each_token(name: str, values: ArrayLike, logits: Array) -> Array:
+    try:
+        return jnp.broadcast_to(jnp.asarray(values), logits.shape[:-1])
+    except ValueError:
+        shapes = f"{list(logits.shape[:-1])}, one for each row of logits, not {list(jnp.shape(values))}"
+        raise InputError(f"{name} must have shape {shapes}") from None
+
+
+def _nan_if_past(vocab_size: int, labels: Array, is_real: Array) -> Array:
+    """No error can be raised under `jit`. On a mesh, a count joins the other sums in one collective."""
+    return jnp.where((is_real & (labels.astype(jnp.int32) >= vocab_size)).sum() > 0, jnp.nan, 0)
+
+
+def _target(labels: Array, vocab_size: int, label_smoothing: float) -> Array:
+    is_label = jnp.arange(vocab_size) == labels[..., None]
+    return jnp.where(is_label, 1 - label_smoothing, 0) + label_smoothing / vocab_size
+
+
+def _row_sums(logits: Array, terms: Array) -> tuple[Array, Array]:
+    return jax.nn.logsumexp(logits, axis=-1), terms.sum(axis=-1)
+
+
+@jax.custom_jvp
+def _in_one_pass(logits: Array, terms: Array) -> tuple[Array, Array]:
+    """`_row_sums` with a running maximum (Milakov and Gimelshein, 2018), which reads the logits only once."""
+
+    def join(first: tuple, second: tuple) -> tuple:
+        top = jnp.maximum(first[0], second[0])
+        return top, first[1] * jnp.exp(first[0] - top) + second[1] * jnp.exp(second[0] - top), first[2] + second[2]
+
+    empty = (jnp.finfo(jnp.float32).min, jnp.float32(0), jnp.float32(0))
+    top, total, sums = jax.lax.reduce((logits, jnp.ones_like(logits), terms), empty, join, (logits.ndim - 1,))
+    return top + jnp.log(total), sums
+
+
+_in_one_pass.defjvp(functools.partial(jax.jvp, _row_sums))
+
+
+def _loss_and_gradients(
+    label_smoothing: float, dtype: DTypeLike, x: Array, kernel: Array, bias: Array | None, labels: Array, weights: Array
+) -> tuple[Array, tuple]:
+    """A chunk's gradients are taken while its logits are at hand, so those are neither kept nor computed twice."""
+
+    def add_chunk(totals: tuple, chunk: tuple) -> tuple[tuple, Array]:
+        x, labels, weights = chunk
+        rounded, pull_back = jax.vjp(functools.partial(project, dtype=dtype, result_dtype=x.dtype), x, kernel, bias)
+        logits = rounded.astype(jnp.float32)
+        target = _target(labels, kernel.shape[1], label_smoothing)
+        log_total, expected = jax.lax.platform_dependent(logits, target * logits, cuda=_in_one_pass, default=_row_sums)
+        loss = jnp.where(weights != 0, weights * (log_total - expected), 0).sum()
+        slope = weights[..., None] * (jnp.exp(logits - log_total[..., None]) - target)
+        x_gradient, *gradients = pull_back(slope.astype(x.dtype))
+        return jax.tree.map(jnp.add, totals, (loss, *gradients)), x_gradient
+
+    zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), kernel, bias))
+    (loss, *gradients), x_gradient = jax.lax.scan(add_chunk, zeros, (x, labels, weights))
+    return loss, (x_gradient, *gradients)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _chunked(label_smoothing: float, dtype: DTypeLike, *arrays: Array) -> Array:
+    return _loss_and_gradients(label_smoothing, dtype, *arrays)[0]
+
+
+def _backward(_: float, __: DTypeLike, gradients: tuple, cotangent: Array) -> tuple:
+    return *jax.tree.map(lambda gradient: (cotangent * gradient).astype(gradient.dtype), gradients), None, None
+
+
+_chunked.defvjp(_loss_and_gradients, _backward)

@@ -1,0 +1,158 @@
+"""Running a stack of layers: as a loop, with rematerialisation, or as a scan that compiles one layer for all.
+
+Unrolled, a stack's weights have the entries `layers_0`, `layers_1` and so on. Scanned, they have the one entry
+`scanned_layers`, whose arrays have a leading layer axis. Checkpoints always hold the unrolled form.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from transformer_jax.errors import InputError
+
+Tree = TypeVar("Tree")
+
+SCANNED = "scanned_layers"
+
+
+def layer_name(index: int) -> str:
+    return f"layers_{index}"
+
+
+def unstack_layers(tree: Tree) -> Tree:
+    """The unrolled form of any tree that holds weights, or copies of their tree as an optimiser's state does."""
+
+    def unstack(depth: int, stack: Mapping) -> dict:
+        leaves, structure = jax.tree.flatten(stack[SCANNED])
+        parts = [_unstack(leaf) for leaf in leaves]
+        layers = {layer_name(n): jax.tree.unflatten(structure, [own[n] for own in parts]) for n in range(depth)}
+        return {name: value for name, value in stack.items() if name != SCANNED} | layers
+
+    return _map_stacks(unstack, tree)
+
+
+def stack_layers_like(like: Any, tree: Tree) -> Tree:
+    """The inverse: `tree` is unrolled, and gets the form and the shardings of `like`."""
+
+    def stack(depth: int, scanned: Mapping, unrolled: Mapping) -> dict:
+        names = [layer_name(index) for index in range(depth)]
+        layers = jax.tree.map(_stack_like, scanned[SCANNED], *(unrolled[name] for name in names))
+        return {name: value for name, value in unrolled.items() if name not in names} | {SCANNED: layers}
+
+    return _map_stacks(stack, like, tree)
+
+
+def stack_layers(stack: Mapping, depth: int) -> Mapping:
+    """One stack's weights in the scanned form. They stay as they are unless all `depth` layers have the same."""
+    names = [layer_name(index) for index in range(depth)]
+    if any(name not in stack for name in names):
+        return stack
+    paths = {tuple(path for path, _ in jax.tree.leaves_with_path(stack[name])) for name in names}
+    if len(paths) > 1:
+        return stack
+    leaves = zip(*(jax.tree.leaves(stack[name]) for name in names), strict=True)
+    layers = jax.tree.unflatten(jax.tree.structure(stack[names[0]]), map(jnp.stack, leaves))
+    return {name: value for name, value in stack.items() if name not in names} | {SCANNED: layers}
+
+
+def _map_stacks(function: Callable, tree: Any, *others: Any) -> Any:
+    """Calls `function(depth, stack, ...)` at each scanned stack, and elsewhere keeps what the last tree has."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_scanned)
+    depths = {path[-1:]: _depth(node) for path, node in nodes if _is_scanned(node) and _depth(node)}
+
+    def visit(path: tuple, *nodes: Any) -> Any:
+        if not _is_scanned(nodes[0]):
+            return nodes[-1]
+        # An optimiser that takes none of a stack's weights has only empty entries for it.
+        depth = _depth(nodes[0]) if jax.tree.leaves(nodes[0][SCANNED]) else depths.get(path[-1:])
+        return function(depth, *nodes) if depth else nodes[-1]
+
+    return jax.tree.map_with_path(visit, tree, *others, is_leaf=_is_scanned)
+
+
+def _is_scanned(node: Any) -> bool:
+    return isinstance(node, Mapping) and SCANNED in node
+
+
+def _depth(stack: Mapping) -> int | None:
+    """None if the arrays have no first axis in common, as in some optimisers' states."""
+    sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(stack[SCANNED])}
+    return next(iter(sizes))[0] if len(sizes) == 1 and () not in sizes else None
+
+
+def _unstack(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return [array[index, ...] for index in range(len(array))]
+    if not isinstance(array, jax.ShapeDtypeStruct):
+        return jnp.unstack(array)
+    sharding = array.sharding
+    if isinstance(sharding, NamedSharding):
+        sharding = sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
+    return [jax.ShapeDtypeStruct(array.shape[1:], array.dtype, sharding=sharding)] * array.shape[0]
+
+
+def _stack_like(like: Any, *layers: Any) -> Any:
+    return np.stack(layers) if isinstance(like, np.ndarray) else jax.device_put(jnp.stack(layers), like.sharding)
+
+
+def apply_layers(stack: Any, call_layer: Callable[..., Array], x: Array, *inputs: Any, **options: Any) -> Array:
+    """`x = call_layer(layer, x, *inputs, **options)` for each layer.
+
+    `stack` is a bound module with `layers`, `remat` and `scan_layers`. Weights in the scanned form are scanned.
+    """
+    if stack.scan_layers or stack.has_variable("params", SCANNED):
+        return _scan(stack, call_layer, x, inputs, options)
+
+    def call(layer: nn.Module, x: Array) -> Array:
+        return call_layer(layer, x, *inputs, **options)
+
+    for layer in stack.layers:
+        x = (nn.remat(call) if stack.remat else call)(layer, x)
+    return x
+
+
+def each_layer(stack: Any) -> list[Any]:
+    """The layers one by one, whichever form the weights have."""
+    if not stack.has_variable("params", SCANNED):
+        return list(stack.layers)
+    weights = unstack_layers(stack.variables["params"])
+    return [_unbound(layer).bind({"params": weights[layer_name(index)]}) for index, layer in enumerate(stack.layers)]
+
+
+def _scan(stack: Any, call_layer: Callable[..., Array], x: Array, inputs: tuple, options: dict) -> Array:
+    """`nn.scan` would take only weights in the scanned form, and would return what layers sow in that form too."""
+    layer, depth = _unbound(stack.layers[0]), len(stack.layers)
+    if any(_unbound(other) != layer for other in stack.layers):
+        raise InputError(f"scan_layers needs equal layers, and those of {stack.name or 'the stack'} differ")
+    if stack.is_initializing() and not stack.has_variable("params", SCANNED):
+
+        def initialize(key: Array) -> dict:
+            return layer.init(key, x, *inputs, method=call_layer, **options | {"train": False})["params"]
+
+        stack.put_variable("params", SCANNED, jax.vmap(initialize)(jax.random.split(stack.make_rng("params"), depth)))
+    weights = stack_layers(stack.variables.get("params", {}), depth).get(SCANNED)
+    if weights is None or len(jax.tree.leaves(weights)[0]) != depth:
+        raise InputError(f"the weights of {stack.name or 'the stack'} are not those of {depth} equal layers")
+    keys = {name: jax.random.split(stack.make_rng(name), depth) for name in stack.scope.rngs}
+    mutable = False if stack.is_initializing() else stack.scope.mutable
+
+    def call(x: Array, own: tuple) -> tuple[Array, dict]:
+        bound = layer.bind({"params": own[0]}, rngs=own[1], mutable=mutable)
+        x = call_layer(bound, x, *inputs, **options)
+        return x, {name: v for name, v in bound.variables.items() if name != "params"}
+
+    x, collections = jax.lax.scan(jax.checkpoint(call, prevent_cse=False) if stack.remat else call, x, (weights, keys))
+    for collection, values in collections.items():
+        for name, own in unstack_layers({SCANNED: values}).items():
+            stack.put_variable(collection, name, own)
+    return x
+
+
+def _unbound(layer: nn.Module) -> Any:
+    return layer.clone(parent=None, name=None)
