@@ -8,8 +8,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import transformer_jax as tj
-from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
-from transformer_jax.data.tokenizers.piece_tables import MarianTokenizer
+from transformer_jax.data.tokenizers.pretrained import JsonVocabulary, MarianVocabulary
 
 SPECIAL = ["<pad>", "<unk>", "<s>", "</s>", "<mask>"]
 IDS = {"pad_id": 0, "start_id": 2, "eos_id": 3, "unused_ids": [], "forced_ids": []}
@@ -25,7 +24,7 @@ def learn(kind, texts, size=400):
         splitter = sentencepiece.SentencePieceProcessor(model_proto=model)
         vocabulary = {splitter.id_to_piece(token): token for token in range(splitter.vocab_size())}
         files = {"source.spm": model, "target.spm": model, "vocab.json": json.dumps(vocabulary).encode()}
-        return MarianTokenizer(files, IDS)
+        return tj.Tokenizer(MarianVocabulary(files, IDS))
     options = {"vocab_size": size, "special_tokens": SPECIAL, "show_progress": False}
     if kind == "wordpiece":
         made, trainer = tokenizers.Tokenizer(models.WordPiece(unk_token="<unk>")), trainers.WordPieceTrainer(**options)
@@ -45,11 +44,11 @@ def learn(kind, texts, size=400):
         made.pre_tokenizer, made.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     made.train_from_iterator(texts, trainer)
     made.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 3)])
-    return JsonTokenizer({"tokenizer.json": made.to_str().encode()}, IDS)
+    return tj.Tokenizer(JsonVocabulary({"tokenizer.json": made.to_str().encode()}, IDS))
 
 
 def sentencepiece_model(texts, size):
-    """With SentencePiece's own defaults: NFKC, and no byte pieces."""
+    """With SentencePiece's defaults: NFKC, and no byte pieces."""
     model, ids = io.BytesIO(), {"pad_id": 0, "unk_id": 1, "bos_id": 2, "eos_id": 3}
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(texts), model_writer=model, vocab_size=size, hard_vocab_limit=False,

@@ -3,7 +3,7 @@ from .checkpoints.store import restore_state as restore_state
 from .checkpoints.store import save_state as save_state
 from .data.batching.batches import Batch as Batch
 from .data.batching.in_memory import make_batches as make_batches
-from .data.tokenizers.learned import Tokenizer as Tokenizer
+from .data.tokenizers.tokenizer import Tokenizer as Tokenizer
 from .decoding.beam_search import beam_search as beam_search
 from .decoding.options import DecodingOptions as DecodingOptions
 from .errors import InputError as InputError

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import transformer_jax as tj
 from tests import tokenizer_kinds
 from transformer_jax.data.synthetic import synthetic_pairs
-from transformer_jax.data.tokenizers.extension import with_missing_pieces
+from transformer_jax.data.tokenizers.extension import with_missing_pieces, with_tokens
 
 OLD = [text for pair in synthetic_pairs(200) for text in pair]
 NEW = ["Der Hund sieht el niño.", "我们看见小猫。", "我们 sehen año"] * 30 + ["稀有"]
@@ -28,7 +28,7 @@ def test_new_text_is_spelt_in_common_pieces_and_rare_characters(kind):
     assert [new.decode(ids) for ids in rows] == NEW
     assert len(rows[1]) <= 3 and new.pieces(rows[-1][-2:]) == ["稀", "有"]
     assert new.pieces(range(old.vocab_size)) == old.pieces(range(old.vocab_size))
-    assert type(new).from_files(new.files(), new.settings()).encode_plain(NEW) == rows
+    assert tj.Tokenizer.from_description(new.description(), new.files().get).encode_plain(NEW) == rows
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -48,7 +48,7 @@ def test_a_byte_level_tokenizer_lacks_nothing_and_wordpiece_is_refused():
 @pytest.mark.parametrize("kind", [*KINDS, "bytes"])
 def test_a_reserved_token_is_one_piece(kind):
     old = old_and_new(kind)[0]
-    new = old.with_tokens(["[BR]"], ())
+    new = with_tokens(old, ["[BR]"])
     [ids] = new.encode_plain(["Der[BR]Hund"])
     assert ids.count(old.vocab_size) == 1 and new.decode(ids).replace(" ", "") == "Der[BR]Hund"
 

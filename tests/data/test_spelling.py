@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import transformer_jax as tj
 from tests.tokenizer_kinds import KINDS, WITH_UNKNOWNS, learn, sentencepiece_model
 from transformer_jax.data.tokenizers import spelling
-from transformer_jax.data.tokenizers.spelling import survey
+from transformer_jax.data.tokenizers.spelling import check_spelling
 
 KNOWN, UNKNOWN = "abfié2.", "ñŁ<{電\x01"
 TEXTS = [" ".join(first + second for second in KNOWN) for first in KNOWN]
@@ -19,40 +19,42 @@ learned = functools.cache(lambda kind: learn(kind, TEXTS, 300))
 @given(texts=st.lists(st.text(KNOWN + UNKNOWN + "  ", max_size=9), max_size=6), target=st.booleans())
 def test_the_texts_with_characters_that_training_never_had_are_found(kind, texts, target):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spelling, "_TEXTS_A_CHUNK", 2)
-        patch.setattr(spelling, "_MOST_WORDS_KEPT", 5)
-        found = survey(texts, learned(kind), target=target)
+        patch.setattr(spelling, "_TEXTS_PER_CHUNK", 2)
+        patch.setattr(spelling, "_MAX_CACHED_WORDS", 5)
+        found = check_spelling(texts, learned(kind), target=target)
     unknown = set(UNKNOWN if kind in WITH_UNKNOWNS else "")
-    assert found.lost.places == [place for place, text in enumerate(texts) if unknown & set(text)]
+    assert found.lost.indices == [place for place, text in enumerate(texts) if unknown & set(text)]
     assert set(found.lost.counts) == unknown & set("".join(texts))
     assert not found.controls and not found.absent
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe", "marian"])
 def test_another_form_of_the_same_letters_is_no_loss_but_a_flattened_power_is(kind):
-    found = survey(
+    found = check_spelling(
         [unicodedata.normalize("NFD", "bé"), "ﬁ…", "a\u00a0b\tａ", "2²", "a\u200bb"], learned(kind), target=False
     )
-    assert found.lost.places == [3, 4] and str(found.lost) == "'²', '\\u200b'"
+    assert found.lost.indices == [3, 4] and str(found.lost) == "'²', '\\u200b'"
 
 
 def test_a_word_too_long_for_wordpiece_is_lost():
-    assert survey(["ab" * 50, "ab" * 51], learned("wordpiece"), target=False).lost.places == [1]
+    assert check_spelling(["ab" * 50, "ab" * 51], learned("wordpiece"), target=False).lost.indices == [1]
 
 
 @pytest.mark.parametrize("kind", ["bytes", "unigram", "bpe", "wordpiece"])
 def test_control_tokens_are_found_and_other_special_tokens_are_kept_on_request(kind):
     tokenizer = learned(kind)
-    found = survey(["a <mask>", "a <s>2</s> b", "<unk>" * (tokenizer.unknown_id is not None)], tokenizer, target=False)
-    assert not found.lost and found.controls.places[0] == 1 and {"<s>", "</s>"} <= found.controls.counts.keys()
+    found = check_spelling(
+        ["a <mask>", "a <s>2</s> b", "<unk>" * (tokenizer.unknown_id is not None)], tokenizer, target=False
+    )
+    assert not found.lost and found.controls.indices[0] == 1 and {"<s>", "</s>"} <= found.controls.counts.keys()
     ids = [tokenizer.start_id, *tokenizer.encode("a <mask>"), tokenizer.pad_id]
     assert tokenizer.decode(ids).strip() == "a" and tokenizer.decode(ids, keep_special_tokens=True) == "a <mask>"
 
 
 def test_our_class_is_checked_only_with_a_model_from_elsewhere():
-    assert learned("ours").spells_everything
+    assert learned("ours").target.is_lossless
     foreign = tj.Tokenizer(sentencepiece_model(TEXTS, 300))
-    assert str(survey(["ab", "añ"], foreign, target=True).lost) == "'ñ'"
+    assert str(check_spelling(["ab", "añ"], foreign, target=True).lost) == "'ñ'"
 
 
 def test_a_source_prefix_is_checked():

@@ -3,7 +3,7 @@ import pytest
 from tests import damage
 from transformer_jax.data.batching.encoded import encode_cached
 from transformer_jax.data.readers.corpus import Corpus
-from transformer_jax.data.tokenizers.separate import SeparateTokenizers
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize("harm", damage.KINDS)
@@ -27,7 +27,7 @@ def test_a_cache_with_any_damaged_file_is_rebuilt_once(tmp_path, pairs, tokenize
 
 
 def test_a_source_vocabulary_that_is_far_larger_than_the_targets_keeps_its_ids(tmp_path, tokenizer):
-    source = tokenizer.with_pieces({f"{number}": -1.0 for number in range(70_000)} | {"龘": -1.0}, target=False)
-    both = SeparateTokenizers(source, tokenizer)
+    source = tokenizer.target.with_pieces({f"{number}": -1.0 for number in range(70_000)} | {"龘": -1.0})
+    both = Tokenizer(tokenizer.target, source_model=source)
     encoded = encode_cached(Corpus.of("pairs", lambda: [("龘", "Hund")]), both, tmp_path)
     assert encoded.source.ids.tolist() == both.encode("龘") and max(both.encode("龘")) > 2**16

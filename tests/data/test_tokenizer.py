@@ -4,7 +4,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.data.tokenizers.learned import _reservoir_sample, normalize
+from transformer_jax.data.tokenizers.extension import with_tokens
+from transformer_jax.data.tokenizers.sentencepiece_vocabulary import _reservoir_sample, normalize
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="▁")))
@@ -65,13 +66,16 @@ def test_bad_arguments_are_refused(tokenizer):
         (lambda: tokenizer.encode_batch("one string"), "one string"),
         (lambda: tj.Tokenizer.train(["a"], 100), "at least 264"),
         (lambda: tj.Tokenizer.train(["", " "]), "no text"),
+        (lambda: tj.Tokenizer.train(["a"], algorithm="word"), "must be bpe or unigram, not 'word'"),
+        (lambda: tj.Tokenizer.train(["a"], algorithm="char"), "must be bpe or unigram, not 'char'"),
+        (lambda: tj.Tokenizer(tokenizer.target, tokenizer.source).save("unused"), "not one SentencePiece model"),
     ]:
         with pytest.raises(tj.InputError, match=message):
             call()
 
 
 def test_a_piece_that_is_reserved_later_stands_alone_and_keeps_its_id(tokenizer):
-    reserved = tokenizer.with_tokens(["e"], [])
+    reserved = with_tokens(tokenizer, ["e"])
     assert reserved.vocab_size == tokenizer.vocab_size
     assert reserved.pieces(reserved.encode("The sees")).count("e") == 3
 

@@ -55,7 +55,7 @@ def search(model, text, tokenizer=None, stored=None, read=None, **arguments):
         takes_it = "no_repeats" in getattr(getattr(model, "__code__", None), "co_varnames", ())
         found = model(sentence, no_repeats=bool(self.options.no_repeat_ngram)) if takes_it else model(sentence)
         return [
-            tj.Translation(text, tokenizer.encode_phrase(text), 0.0, [], is_cut, None, ("length_cap",) * is_cut)
+            tj.Translation(text, tokenizer.encode_plain([text])[0], 0.0, [], is_cut, None, ("length_cap",) * is_cut)
             for text in ([found] if isinstance(found, str) else found)[: self.options.n_best]
             for is_cut in [text.endswith("…")]
         ]

@@ -7,7 +7,7 @@ import pytest
 import transformer_jax as tj
 from tests.models import SIZES, VARIANTS, random_model, random_variables
 from tests.own_blocks import BLOCKS
-from transformer_jax.data.tokenizers.base import pad
+from transformer_jax.data.tokenizers.tokenizer import pad
 
 PROMPTS = ["The dog sees a", "", "The"]
 

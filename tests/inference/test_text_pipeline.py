@@ -12,6 +12,7 @@ import transformer_jax as tj
 from tests.inference.mock_models import MODELS, backwards, search, through
 from tests.models import random_model
 from tests.tokenizer_kinds import WITH_UNKNOWNS, learn
+from transformer_jax.data.tokenizers.extension import with_tokens
 from transformer_jax.inference.text.checks import lost_numbers, repetitions
 from transformer_jax.inference.text.placeholders import PLACEHOLDER
 
@@ -218,7 +219,7 @@ def test_what_the_tokenizer_cannot_spell_comes_through(kind):
 
 @pytest.mark.parametrize(("kind", "token"), [("ours", "<formal>"), ("unigram", "<mask>")])
 def test_a_token_of_the_models_own_reaches_it(kind, token):
-    tokenizer, read = learn(kind, ["the dog sees X 12"] * 5, 40).with_tokens([token], []), []
+    tokenizer, read = with_tokens(learn(kind, ["the dog sees X 12"] * 5, 40), [token]), []
     through(str, f"{token} the dog sees <name>", tokenizer=tokenizer, read=read)
     assert read == [f"{token} the dog sees X12"]
 

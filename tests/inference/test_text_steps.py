@@ -13,8 +13,8 @@ from tests.tokenizer_kinds import learn
 from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.decoding.options import TEXT_STEPS
 from transformer_jax.inference.text.steps import steps_for_pairs, steps_of
-from transformer_jax.interop.conventions import with_their_prefixes
-from transformer_jax.tasks.languages import with_only_its_prefix
+from transformer_jax.interop.tokenizer_files import with_task_prefixes
+from transformer_jax.tasks.run_tokenizer import with_only_its_prefix
 
 NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 TASKS = {
@@ -27,7 +27,7 @@ TASKS = {
 @pytest.fixture(scope="module")
 def t5():
     texts = ["The dog runs. A cat sleeps in X 0123456789 translate English to German French: summarize"] * 5
-    return with_their_prefixes(learn("unigram", texts, 70), TASKS)
+    return with_task_prefixes(learn("unigram", texts, 70), TASKS)
 
 
 def in_words(number):
@@ -94,7 +94,7 @@ def test_a_model_that_stores_no_steps_gets_them_from_its_prefix_and_languages(t5
     assert steps_of(unset, t5.with_source_prefix("translate English to German:")) == TEXT_STEPS
     for tokenizer in (t5, *map(t5.with_source_prefix, ("summarize:", "translate English to SQL:"))):
         assert steps_of(unset, tokenizer) == ()
-    assert steps_of(unset, ours.speaking(Languages(sources=("en",), targets=("en",)))) == ()
+    assert steps_of(unset, ours.replace(languages=Languages(sources=("en",), targets=("en",)))) == ()
     assert (
         steps_of(tj.DecodingOptions(summarizes=True), ours) == steps_of(tj.DecodingOptions(min_length=56), ours) == ()
     )
@@ -142,7 +142,7 @@ def test_fine_tuning_keeps_only_the_direction_of_its_own_prefix(t5):
 
 def test_a_direction_that_was_never_learnt_is_refused_and_the_same_language_is_unchanged(t5):
     languages = Languages(sources=("en", "de"), targets=("de",), directions=(("en", "de"),))
-    ours = usual_tokenizer().speaking(dataclasses.replace(languages, sources=("en", "de", "fr")))
+    ours = usual_tokenizer().replace(languages=dataclasses.replace(languages, sources=("en", "de", "fr")))
     for tokenizer in (ours, t5):
         assert (
             through(str.upper, "Ein Hund", tokenizer=tokenizer, stored={}, source_lang="de", target_lang="de")
@@ -154,7 +154,7 @@ def test_a_direction_that_was_never_learnt_is_refused_and_the_same_language_is_u
         assert through(str.upper, "Un chien", tokenizer=ours, source_lang="fr", raw=True) == "UN CHIEN"
     with pytest.raises(tj.InputError, match="no stored target language"):
         through(str, "A dog", target_lang="fr")
-    rewriter = usual_tokenizer().speaking(Languages(sources=("en",), targets=("en",)))
+    rewriter = usual_tokenizer().replace(languages=Languages(sources=("en",), targets=("en",)))
     assert through(str.upper, "A dog", tokenizer=rewriter, source_lang="en", target_lang="en") == "A DOG"
 
 

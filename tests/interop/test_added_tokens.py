@@ -3,7 +3,7 @@ import json
 import pytest
 
 import transformer_jax as tj
-from transformer_jax.data.tokenizers.spelling import survey
+from transformer_jax.data.tokenizers.spelling import check_spelling
 
 pytestmark = pytest.mark.parity
 
@@ -43,7 +43,7 @@ def test_marians_added_tokens_are_those_of_transformers_after_saving_and_export_
     for ours in (tj.load(path)[2] for path in (folder, tmp_path / "saved")):
         assert ours.encode_all(TEXTS) == expected and ours.encode("[NAME]") == [400, ours.eos_id]
         assert [*map(ours.decode, expected)] == theirs.batch_decode(expected, skip_special_tokens=True)
-        assert not survey(TEXTS[:2], ours, target=False).lost
+        assert not check_spelling(TEXTS[:2], ours, target=False).lost
     assert transformers.MarianTokenizer.from_pretrained(tmp_path / "out")(TEXTS)["input_ids"] == expected
 
 

@@ -10,7 +10,7 @@ from tests.interop.multilingual_peers import CODES, FAMILIES, TAGS, Peer, save_p
 from transformer_jax.checkpoints.shapes import weight_shapes
 from transformer_jax.interop.families import FAMILIES as OURS
 from transformer_jax.interop.families.family import Saved
-from transformer_jax.interop.names import to_weights
+from transformer_jax.interop.weight_mapping import to_weights
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore:.*(length cap|sacremoses|unknown token)")]
 SOURCES, TARGETS = ["The dog sees a small cat.", "The man."], ["de", "fr"]
@@ -109,7 +109,7 @@ def test_a_new_language_gets_a_tag_in_the_familys_form(pairs, tiny_config, tmp_p
     assert tokenizer.encode_plain(["gsw Hund"]) == old.encode_plain(["gsw Hund"])
     assert tokenizer.with_languages("de", "gsw").forced_ids == (old.vocab_size,)
     before, table = (np.asarray(own["params"]["shared_embedding"]["embedding"]) for own in (old_weights, weights))
-    latin = before[[old.id_of(code) for code in old.target_languages if code.endswith("_Latn")]].mean(axis=0)
+    latin = before[[old.target.id_of(code) for code in old.target_languages if code.endswith("_Latn")]].mean(axis=0)
     assert np.linalg.norm(table[-1] - latin) < np.linalg.norm(before - latin, axis=1).min()
 
 

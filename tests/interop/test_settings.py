@@ -12,7 +12,8 @@ from tests.interop.conftest import PEERS
 from tests.models import random_model
 from transformer_jax.config.loading import settings_of, validated
 from transformer_jax.inference.loading import read_bundle
-from transformer_jax.interop import generation_export, generation_import
+from transformer_jax.inference.translator import _ids_fingerprint
+from transformer_jax.interop import generation_settings
 from transformer_jax.interop.huggingface_export import export_huggingface
 from transformer_jax.training.start import Given, find_start
 
@@ -174,7 +175,7 @@ def test_a_fine_tuned_model_keeps_the_spaces_of_its_targets(marian_folder, chang
     base, tuned = read_bundle(marian_folder).tokenizer, find_start(config, Given())[0].bundle.tokenizer
     ids = base.encode_target("Ein Hund .")
     assert (base.decode(ids), tuned.decode(ids)) == ("Ein Hund.", "Ein Hund .")
-    assert base.vocabulary_fingerprint == tuned.vocabulary_fingerprint, "they can form an ensemble"
+    assert _ids_fingerprint(base) == _ids_fingerprint(tuned), "they can form an ensemble"
 
 
 def test_settings_without_effect_are_not_named(marian_folder, change_json):
@@ -185,8 +186,8 @@ def test_settings_without_effect_are_not_named(marian_folder, change_json):
 
 def test_limits_that_would_count_a_prompt_are_named():
     ids, settings = {"eos_id": 1, "start_id": 0}, {"max_length": 30, "no_repeat_ngram_size": 2, "min_new_tokens": 3}
-    assert generation_import.not_followed(settings, ids, True).keys() == {"max_length", "no_repeat_ngram_size"}
-    assert not generation_import.not_followed(settings, ids, False)
+    assert generation_settings.not_followed(settings, ids, True).keys() == {"max_length", "no_repeat_ngram_size"}
+    assert not generation_settings.not_followed(settings, ids, False)
 
 
 @pytest.mark.parity
@@ -245,5 +246,5 @@ def test_every_decoding_default_comes_back_from_transformers_format_or_is_named(
 def test_ctranslate2s_user_is_given_the_arguments_and_told_what_has_none(tokenizer):
     options = tj.DecodingOptions(no_repeat_ngram=3, max_length=9, exact_stopping=True)
     with pytest.warns(UserWarning, match="defaults length_offset=5.0, exact_stopping=True, so"):
-        arguments = generation_export.for_ctranslate2(options, tokenizer)
+        arguments = generation_settings.for_ctranslate2(options, tokenizer)
     assert arguments == "beam_size=4, length_penalty=0.6, max_decoding_length=9, no_repeat_ngram_size=3"

@@ -1,38 +1,27 @@
 """A model's parts, and the JSON that describes all of them but the weights."""
 
 import dataclasses
-import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from transformer_jax import registry
 from transformer_jax.checkpoints.migrate import FORMAT_VERSION, check_version
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.byte_tokenizer import ByteTokenizer
-from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
-from transformer_jax.data.tokenizers.languages import Languages
-from transformer_jax.data.tokenizers.learned import Tokenizer
-from transformer_jax.data.tokenizers.piece_tables import MarianTokenizer, TableTokenizer
-from transformer_jax.data.tokenizers.separate import SeparateTokenizers
+from transformer_jax.data.tokenizers.tokenizer import TOKENIZER_FILES as TOKENIZER_FILES  # FORWARD
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.model.blocks import require_blocks
 from transformer_jax.model.config import TransformerConfig
 
-Model = Any  # A Flax module with a `config` field and an `example_inputs` method.
+Model = Any  # A user's model may be any Flax module with a `config` field and an `example_inputs` method.
 
-_TOKENIZERS = {
-    kind.kind: kind
-    for kind in (Tokenizer, JsonTokenizer, MarianTokenizer, TableTokenizer, ByteTokenizer, SeparateTokenizers)
-}
-TOKENIZER_FILES = frozenset(name for kind in _TOKENIZERS.values() for name in kind.possible_files())
 _NOT_SAVED = ("config", "dtype", "attention_backend", "remat", "activation_dtype", "scan_layers", "parent", "name")
 
 
 class Bundle(NamedTuple):
     model: Any
     variables: dict
-    tokenizer: BaseTokenizer | None
+    tokenizer: Tokenizer | None
     decoding: DecodingOptions = DecodingOptions()
 
     def with_source_prefix(self, prefix: str | None) -> "Bundle":
@@ -42,7 +31,7 @@ class Bundle(NamedTuple):
         return self._replace(tokenizer=self.tokenizer.with_source_prefix(prefix))
 
 
-def describe(model: Model, tokenizer: BaseTokenizer | None, decoding: DecodingOptions) -> dict:
+def describe(model: Model, tokenizer: Tokenizer | None, decoding: DecodingOptions) -> dict:
     family = registry.name_of("model", type(model))
     if family is None:
         raise InputError(
@@ -55,7 +44,7 @@ def describe(model: Model, tokenizer: BaseTokenizer | None, decoding: DecodingOp
         "format_version": FORMAT_VERSION,
         "family": family,
         "model": dataclasses.asdict(model.config),
-        "front_end": _own_fields(model),
+        "front_end": _saved_fields(model),
         "tokenizer": tokenizer.description() if tokenizer else None,
         "decoding": dataclasses.asdict(decoding),
     }
@@ -69,7 +58,7 @@ def rebuild(description: dict, read: Callable[[str], bytes], origin: str) -> Bun
         config = TransformerConfig(**description["model"])
         model = registry.look_up("model", description["family"])(config=config, **attributes)
         require_blocks(config)
-        tokenizer = description["tokenizer"] and _rebuild_tokenizer(description["tokenizer"], read)
+        tokenizer = description["tokenizer"] and Tokenizer.from_description(description["tokenizer"], read)
         check_tokenizer(model, tokenizer)
         return Bundle(model, {}, tokenizer, DecodingOptions(**description["decoding"]))
     except KeyError as error:
@@ -79,7 +68,7 @@ def rebuild(description: dict, read: Callable[[str], bytes], origin: str) -> Bun
 
 
 def check_model(model: Model) -> None:
-    """What training and saving ask of any module."""
+    """Checks what training and saving need from any module."""
     name = type(model).__name__
     if not isinstance(getattr(model, "config", None), TransformerConfig):
         raise InputError(f"{name} needs the field `config: tj.TransformerConfig`")
@@ -94,7 +83,7 @@ def check_model(model: Model) -> None:
             raise InputError(f"the field `{field.name}` of {name} must be hashable; make it a tuple") from None
 
 
-def check_tokenizer(model: Model, tokenizer: BaseTokenizer | None) -> None:
+def check_tokenizer(model: Model, tokenizer: Tokenizer | None) -> None:
     if tokenizer is None:
         return
     for side, rows in ((tokenizer.source_side, model.config.src_vocab_size), (tokenizer, model.config.tgt_vocab_size)):
@@ -102,7 +91,7 @@ def check_tokenizer(model: Model, tokenizer: BaseTokenizer | None) -> None:
             raise InputError(f"the tokenizer has {side.vocab_size} ids, but the model's vocabulary only {rows}")
 
 
-def _own_fields(model: Model) -> dict:
+def _saved_fields(model: Model) -> dict:
     """A field that JSON cannot hold needs no saving while it has its default."""
     name, saved = type(model).__name__, {}
     if type(model.config) is not TransformerConfig:
@@ -123,27 +112,9 @@ def _own_fields(model: Model) -> dict:
 
 
 def _fits_json(value: Any) -> bool:
-    """Whether it comes back as it is, which an enum or a named tuple would not."""
+    """Whether JSON gives the value back unchanged, which is not so for an enum or a named tuple."""
     return all(map(_fits_json, value)) if type(value) is tuple else type(value) in (int, float, str, bool, type(None))
 
 
 def _with_tuples(value: Any) -> Any:
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
-
-
-def _rebuild_tokenizer(description: dict, read: Callable[[str], bytes]) -> BaseTokenizer:
-    kind = _TOKENIZERS[description["kind"]]
-    # These names are read now, and written by every later save.
-    if unknown := sorted(description["sha256"].keys() - set(kind.possible_files())):
-        raise InputError(
-            f"tokenizer.sha256 lists {unknown[0]!r}, which is not a file of a {kind.kind} tokenizer; "
-            "get the model again from a source that you trust"
-        )
-    files = {name: read(name) for name in description["sha256"]}
-    for name, content in files.items():
-        if hashlib.sha256(content).hexdigest() != description["sha256"][name]:
-            raise InputError(f"{name} is not the tokenizer that the model was saved with")
-    tokenizer = kind.from_files(files, description)
-    tokenizer.source_prefix = description["source_prefix"].strip()  # Its spelling was checked when it was set.
-    languages = {name: _with_tuples(value) for name, value in description.get("languages", {}).items()}
-    return tokenizer.speaking(Languages(**languages))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.data.tokenizers.arguments import as_text
+from transformer_jax.data.arguments import as_text
 from transformer_jax.errors import InputError
 from transformer_jax.inference.directions import tokenizers_for
 from transformer_jax.inference.text_checks import check_input

@@ -5,10 +5,9 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from transformer_jax.data.tokenizers.arguments import each
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.language_codes import fitting
-from transformer_jax.data.tokenizers.languages import Languages
+from transformer_jax.data.arguments import as_iterable
+from transformer_jax.data.tokenizers.languages import Languages, matching_codes
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 
 Found = TypeVar("Found")
@@ -17,27 +16,27 @@ Language = str | Iterable[str | None] | None  # One for all sentences, or one fo
 
 def tokenizers_for(
     sentences: Sequence[str],
-    tokenizer: BaseTokenizer,
+    tokenizer: Tokenizer,
     source_lang: Language = None,
     target_lang: Language = None,
     first_line: int = 1,
-) -> list[BaseTokenizer]:
+) -> list[Tokenizer]:
     """For the bare model, which may be tried in a direction that it never learnt."""
     return _for_sentences(sentences, tokenizer, tokenizer.with_languages, source_lang, target_lang, first_line)
 
 
 def reliable_tokenizers_for(
     sentences: Sequence[str],
-    tokenizer: BaseTokenizer,
+    tokenizer: Tokenizer,
     source_lang: Language,
     target_lang: Language,
     first_line: int,
     translates: bool,
-) -> list[BaseTokenizer | None]:
+) -> list[Tokenizer | None]:
     """If the model `translates`, a sentence that is in its target language already gets None."""
     languages = tokenizer.languages
 
-    def choose(source: str | None, target: str | None) -> BaseTokenizer | None:
+    def choose(source: str | None, target: str | None) -> Tokenizer | None:
         codes = source or languages.default("source"), target or languages.default("target")
         if translates and (source or target) and codes[0] and codes[1] and _are_the_same(codes[0], codes[1], languages):
             return None
@@ -51,27 +50,27 @@ def reliable_tokenizers_for(
 
 def _are_the_same(source: str, target: str, languages: Languages) -> bool:
     """Not if they are two scripts or regions of a language, or the model has learnt to rewrite it."""
-    own = [fitting(code, languages.known(side)) for code, side in ((source, "source"), (target, "target"))]  # type: ignore[arg-type]
+    own = [matching_codes(code, languages.known(side)) for code, side in ((source, "source"), (target, "target"))]  # type: ignore[arg-type]
     if all(own):
         return own[0] == own[1] and (own[0][0], own[1][0]) not in languages.directions
-    return bool(fitting(source, [target]))
+    return bool(matching_codes(source, [target]))
 
 
 def _for_sentences(
     sentences: Sequence[str],
-    tokenizer: BaseTokenizer,
+    tokenizer: Tokenizer,
     choose: Callable[[str | None, str | None], Found],
     source_lang: Language,
     target_lang: Language,
     first_line: int,
-) -> list[Found | BaseTokenizer]:
-    choose, as_written = functools.cache(choose), tokenizer.speaking(Languages())
+) -> list[Found | Tokenizer]:
+    choose, as_written = functools.cache(choose), tokenizer.replace(languages=Languages())
     may_be_written = tokenizer.languages.target_tag == "text"
     needs_no_text = target_lang is not None or not may_be_written
     if needs_no_text and isinstance(source_lang, str | None) and isinstance(target_lang, str | None):
         choose(source_lang, target_lang)  # It is refused even if there is no sentence yet.
 
-    def for_one(sentence: str, source: str | None, target: str | None) -> Found | BaseTokenizer:
+    def for_one(sentence: str, source: str | None, target: str | None) -> Found | Tokenizer:
         tag = tokenizer.written_tag(sentence)
         if tag and target is not None:
             raise InputError(f"the source starts with {tag}, and target_lang would add a second tag; give only one")
@@ -88,7 +87,7 @@ def _for_sentences(
     return found
 
 
-def encode_each(texts: Sequence[str], tokenizers: Sequence[BaseTokenizer], *, target: bool = False) -> list[list[int]]:
+def encode_each(texts: Sequence[str], tokenizers: Sequence[Tokenizer], *, target: bool = False) -> list[list[int]]:
     places = collections.defaultdict(list)
     for place, tokenizer in enumerate(tokenizers):
         places[tokenizer].append(place)
@@ -101,7 +100,7 @@ def encode_each(texts: Sequence[str], tokenizers: Sequence[BaseTokenizer], *, ta
 def _for_each(language: Language, name: str, sentences: Sequence[str]) -> list[str | None]:
     if isinstance(language, str | None):
         return [language] * len(sentences)
-    codes = list(each(language, name))
+    codes = list(as_iterable(language, name))
     if len(codes) != len(sentences):
         raise InputError(f"there are {len(sentences)} sentences, but {name} has {len(codes)} codes")
     if wrong := [code for code in codes if not isinstance(code, str | None)]:

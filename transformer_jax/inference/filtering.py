@@ -24,7 +24,7 @@ def mean_scores(
     tokenizer = translator.tokenizer
     forced = max(len(tokenizer.forced_ids), tokenizer.languages.target_tag == "forced")  # These say nothing of a pair.
     limit = translator.options.source_limit(translator.max_len)
-    spare = _SPECIAL_TOKENS + 1 + len(tokenizer.source_side.encode_phrase(tokenizer.source_prefix))  # 1 is a tag.
+    spare = _SPECIAL_TOKENS + 1 + len(tokenizer.source_side.encode_plain([tokenizer.source_prefix])[0])  # 1 is a tag.
     for start in range(0, len(sources), _CHUNK_PAIRS):
         own, given = sources[start : start + _CHUNK_PAIRS], targets[start : start + _CHUNK_PAIRS]
         fits = [len(ids) + _SPECIAL_TOKENS <= translator.max_len for ids in tokenizer.encode_plain(given)]

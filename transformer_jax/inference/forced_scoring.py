@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer_jax.data.tokenizers.base import pad
+from transformer_jax.data.tokenizers.tokenizer import pad
 from transformer_jax.decoding.buckets import bucket
 from transformer_jax.decoding.program import Program, mean_probability
 from transformer_jax.decoding.weights import DecodingWeights

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer_jax.data.tokenizers.arguments import as_switch, as_texts, as_whole_number
-from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.arguments import as_bool, as_int, as_texts
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
@@ -37,7 +37,7 @@ _FOR_TRANSLATION = {
 def generate(
     model: LanguageModel,
     variables: dict,
-    tokenizer: BaseTokenizer,
+    tokenizer: Tokenizer,
     prompts: Iterable[str],
     *,
     max_length: int | None = None,
@@ -65,7 +65,7 @@ class Generator:
         self,
         model: LanguageModel,
         variables: dict,
-        tokenizer: BaseTokenizer,
+        tokenizer: Tokenizer,
         options: DecodingOptions,
         batch_size: int | None = None,
         keep_special_tokens: bool = False,
@@ -79,8 +79,8 @@ class Generator:
                 f"the tokenizer has {tokenizer.vocab_size} ids, but the model's vocabulary only {config.tgt_vocab_size}"
             )
         if batch_size is not None:
-            batch_size = as_whole_number(batch_size, "batch_size", least=1)
-        self._keep_special_tokens = as_switch(keep_special_tokens, "keep_special_tokens")
+            batch_size = as_int(batch_size, "batch_size", least=1)
+        self._keep_special_tokens = as_bool(keep_special_tokens, "keep_special_tokens")
         if self._keep_special_tokens:
             check_special_tokens_to_keep(tokenizer)
         if tokenizer.source_prefix and model.start_token:

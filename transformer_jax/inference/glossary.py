@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from transformer_jax.data.tokenizers.arguments import as_text, each
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.learned import normalize
-from transformer_jax.data.tokenizers.spelling import survey
+from transformer_jax.data.arguments import as_iterable, as_text
+from transformer_jax.data.tokenizers.sentencepiece_vocabulary import normalize
+from transformer_jax.data.tokenizers.spelling import check_spelling
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.inference.text.words import begins_a_word, without_case, words_of
@@ -45,7 +45,7 @@ class Glossary:
     """Finds source terms as whole words, in any letter case. The longest wins, and then the one with the same case."""
 
     def __init__(
-        self, entries: Any, tokenizer: BaseTokenizer, options: DecodingOptions, keep_special_tokens: bool = False
+        self, entries: Any, tokenizer: Tokenizer, options: DecodingOptions, keep_special_tokens: bool = False
     ) -> None:
         self._tokenizer, self._keep_special_tokens = tokenizer, keep_special_tokens
         self._targets: dict[Words, dict[Words, str]] = {}  # By the words without their case, and then with it.
@@ -63,7 +63,7 @@ class Glossary:
             _refuse_conflicts(options)
         # A large glossary may well have a few such terms, which no sentence needs.
         targets = [target for cases in self._targets.values() for target in cases.values()]
-        if reason := why_unspellable(found := survey(targets, tokenizer, target=True)):
+        if reason := why_unspellable(found := check_spelling(targets, tokenizer, target=True)):
             example = next(filter(None, found)).example
             message = f"{reason} in the glossary, as in {example!r}; a line that needs such a term is refused"
             warnings.warn(message, stacklevel=3)
@@ -99,7 +99,7 @@ class Glossary:
 
     def _term(self, target: str, line: int) -> Term:
         if target not in self._terms:
-            reason = why_unspellable(survey([target], self._tokenizer, target=True))
+            reason = why_unspellable(check_spelling([target], self._tokenizer, target=True))
             spaced = () if reason else self._pieces_after(" ", target)
             if not (text := self._text(spaced)):
                 raise InputError(
@@ -116,7 +116,7 @@ class Glossary:
             before, both = self._tokenizer.encode_plain([neighbour, neighbour + gap + target])
             if both[: len(before)] == before and both != before:
                 return tuple(both[len(before) :])
-        return tuple(self._tokenizer.encode_phrase(target))
+        return tuple(self._tokenizer.encode_plain([target])[0])
 
     def _pieces_in(self, draft: list[int], term: Term) -> Pieces:
         """The shortest run that has the term, with the piece for a space before it; none if the draft lacks it."""
@@ -137,7 +137,7 @@ def _pairs(entries: Any) -> Iterator[tuple[str, str]]:
         rows = entries.items() if hasattr(entries, "items") else entries
     if isinstance(rows, str):
         raise InputError("glossary takes a dict from source terms to target terms, not a string")
-    for index, row in enumerate(each(rows, "glossary")):
+    for index, row in enumerate(as_iterable(rows, "glossary")):
         if not isinstance(row, tuple | list) or len(row) != 2:
             raise InputError(f"glossary[{index}] must be a source term and a target term, not {row!r:.60}")
         source = as_text(row[0], f"the source term of the glossary's entry {index}")

@@ -31,9 +31,7 @@ def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -
         mesh: Splits the weights over these devices, as `shardings` says.
     """
     model, variables, tokenizer, decoding = load_bundle(path, step, mesh)
-    if tokenizer:
-        tokenizer.decoding = decoding
-    return model, variables, tokenizer
+    return model, variables, tokenizer and tokenizer.replace(decoding=decoding)
 
 
 def load_bundle(

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.spelling import name_lines
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.request import Request
 from transformer_jax.decoding.state import Sampling
@@ -31,7 +31,7 @@ class TooLong(InputError):
 
 def make_requests(
     sentences: list[str],
-    tokenizers: list[BaseTokenizer],
+    tokenizers: list[Tokenizer],
     options: DecodingOptions,
     max_len: int,
     prefixes: list[list[int]] | None,
@@ -47,7 +47,7 @@ def make_requests(
         if not (sentence.strip() and source):
             unused += [lines[index]] * bool(own)
             continue
-        source = tokenizer.cut(source, limit)
+        source = tokenizer.truncate(source, limit)
         digest = hashlib.sha256(repr((options.seed, lines[index], source)).encode()).digest()
         first, second = np.frombuffer(digest, "<u4")[:2]
         prefix, key = [*tokenizer.forced_ids, *own], (int(first), int(second))
@@ -75,7 +75,7 @@ def with_terms(
     return requests
 
 
-def banned_ids(tokenizer: BaseTokenizer, rows: int, allow_unknown: bool = True) -> np.ndarray:
+def banned_ids(tokenizer: Tokenizer, rows: int, allow_unknown: bool = True) -> np.ndarray:
     """True for each row of the output layer that a search must not choose. The unknown token decodes to nothing."""
     ids = np.arange(rows)
     banned = (ids >= tokenizer.vocab_size) | np.isin(ids, tokenizer.unused_ids)

@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.request import Request
@@ -22,7 +22,7 @@ from transformer_jax.inference.translation import Translation
 @dataclasses.dataclass(frozen=True)
 class SentenceSearch:
     engine_for: Callable[[DecodingOptions], Engine]
-    tokenizer: BaseTokenizer
+    tokenizer: Tokenizer
     options: DecodingOptions
     max_len: int
     glossary: Glossary
@@ -32,7 +32,7 @@ class SentenceSearch:
     def __call__(
         self,
         sentences: list[str],
-        tokenizers: list[BaseTokenizer],
+        tokenizers: list[Tokenizer],
         lines: Sequence[int],
         prefixes: list[list[int]] | None = None,
     ) -> list[list[Translation]]:
@@ -72,7 +72,7 @@ class SentenceSearch:
         return translations
 
 
-def one_line(tokenizer: BaseTokenizer, ids: list[int], keep_special_tokens: bool = False) -> str:
+def one_line(tokenizer: Tokenizer, ids: list[int], keep_special_tokens: bool = False) -> str:
     # A byte piece can spell a line break, which would shift every later line of an output file.
     return " ".join(tokenizer.decode(ids, keep_special_tokens=keep_special_tokens).splitlines())
 

@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Sequence
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.learned import normalize
-from transformer_jax.data.tokenizers.spelling import Survey, name_lines, survey
+from transformer_jax.data.tokenizers.sentencepiece_vocabulary import normalize
+from transformer_jax.data.tokenizers.spelling import SpellingReport, check_spelling, name_lines
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.inference.translation import Translation
 
@@ -17,9 +17,9 @@ _FLAGS = {
 }
 
 
-def check_input(texts: Sequence[str], tokenizer: BaseTokenizer, role: str, lines: Sequence[int] = (1,)) -> None:
+def check_input(texts: Sequence[str], tokenizer: Tokenizer, role: str, lines: Sequence[int] = (1,)) -> None:
     """`role` is "source", "target" or "prompt"."""
-    found = survey(texts, tokenizer, target=role != "source")
+    found = check_spelling(texts, tokenizer, target=role != "source")
     if found.absent:
         raise InputError(
             f"{found.absent.lines(lines)}: the {role} has {found.absent}, past the model's vocabulary of "
@@ -41,7 +41,7 @@ def check_input(texts: Sequence[str], tokenizer: BaseTokenizer, role: str, lines
         )
 
 
-def why_unspellable(found: Survey) -> str | None:
+def why_unspellable(found: SpellingReport) -> str | None:
     """Why an output could not have this text."""
     if found.lost:
         return f"the tokenizer cannot spell {found.lost}"
@@ -51,9 +51,9 @@ def why_unspellable(found: Survey) -> str | None:
 
 
 def encode_prefixes(
-    prefixes: Sequence[str], tokenizer: BaseTokenizer, lines: Sequence[int], keep_special_tokens: bool
+    prefixes: Sequence[str], tokenizer: Tokenizer, lines: Sequence[int], keep_special_tokens: bool
 ) -> list[list[int]]:
-    found = survey(prefixes, tokenizer, target=True)
+    found = check_spelling(prefixes, tokenizer, target=True)
     if reason := why_unspellable(found):
         named = next(filter(None, found)).lines(lines)
         raise InputError(f"{named}: {reason} in the prefix; write it another way, or use another model")
@@ -66,7 +66,7 @@ def encode_prefixes(
     return rows
 
 
-def check_output(rows: Sequence[Sequence[int]], tokenizer: BaseTokenizer, lines: Sequence[int]) -> None:
+def check_output(rows: Sequence[Sequence[int]], tokenizer: Tokenizer, lines: Sequence[int]) -> None:
     """The unknown token decodes to nothing, so a word would lose letters unnoticed."""
     if flawed := [line for line, ids in zip(lines, rows, strict=True) if tokenizer.unknown_id in ids]:
         warnings.warn(
@@ -84,7 +84,7 @@ def report_flags(results: Sequence[Sequence[Translation]], lines: Sequence[int])
             )
 
 
-def check_special_tokens_to_keep(tokenizer: BaseTokenizer) -> None:
-    writable = {*tokenizer.special_ids - tokenizer.control_tokens.keys(), tokenizer.unknown_id}
+def check_special_tokens_to_keep(tokenizer: Tokenizer) -> None:
+    writable = {*tokenizer.target.special_ids - tokenizer.control_tokens.keys(), tokenizer.unknown_id}
     if not any(token is not None and token < tokenizer.vocab_size for token in writable - {*tokenizer.unused_ids}):
         warnings.warn("keep_special_tokens has no effect: this model writes no special tokens", stacklevel=3)

@@ -13,9 +13,10 @@ from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.checksums import checksums
 from transformer_jax.checkpoints.description import check_tokenizer
-from transformer_jax.data.tokenizers.arguments import as_switch, as_texts, as_whole_number, each, texts_or_ids
-from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.arguments import as_bool, as_int, as_iterable, as_texts, texts_or_ids
+from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.data.tokenizers.spelling import name_lines
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.buckets import FULL_LENGTH, up_to
 from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.engine import Engine
@@ -70,7 +71,7 @@ class Translator:
         self,
         model: Transformer,
         variables: dict,
-        tokenizer: BaseTokenizer,
+        tokenizer: Tokenizer,
         options: DecodingOptions | None = None,
     ) -> None:
         if not isinstance(model, Transformer):
@@ -111,13 +112,13 @@ class Translator:
     @classmethod
     def ensemble(cls, members: Sequence["Translator"]) -> "Translator":
         """A translator that follows the members' mean probability, with the first one's defaults."""
-        members = list(each(members, "members"))
+        members = list(as_iterable(members, "members"))
         if not members or not all(isinstance(member, Translator) for member in members):
             raise InputError("an ensemble takes a list of one or more Translators")
         first = members[0]
         for number, member in enumerate(members[1:], start=2):
             sizes = {translator._models[0].config.tgt_vocab_size for translator in (first, member)}
-            if member.tokenizer.vocabulary_fingerprint != first.tokenizer.vocabulary_fingerprint or len(sizes) > 1:
+            if _ids_fingerprint(member.tokenizer) != _ids_fingerprint(first.tokenizer) or len(sizes) > 1:
                 raise InputError(
                     f"an ensemble needs one vocabulary, but the tokenizers of models 1 and {number} differ"
                 )
@@ -131,7 +132,7 @@ class Translator:
 
     def search(self, sentences: Iterable[str], **options: Any) -> list[Translation]:
         """The best translation of each sentence, with its ids and scores. Takes the arguments of `n_best`."""
-        if as_whole_number(1 if options.get("n_best") is None else options["n_best"], "n_best") > 1:
+        if as_int(1 if options.get("n_best") is None else options["n_best"], "n_best") > 1:
             raise InputError("search and translate give one output for each sentence; call n_best for more")
         return [translations[0] for translations in self.n_best(sentences, **{**options, "n_best": 1})]
 
@@ -179,8 +180,8 @@ class Translator:
             cancel: Once another thread sets it, the work is given up, and `concurrent.futures.CancelledError` raised.
             **options: Fields of `DecodingOptions`, such as `beam_size`.
         """
-        sentences, first_line = as_texts(sentences, "sentences"), as_whole_number(first_line, "first_line")
-        keep = as_switch(keep_special_tokens, "keep_special_tokens")
+        sentences, first_line = as_texts(sentences, "sentences"), as_int(first_line, "first_line")
+        keep = as_bool(keep_special_tokens, "keep_special_tokens")
         settings = chosen_options(self.options, {"n_best": n_best, **options})
         if (options.get("max_source_tokens") or 0) > self.max_len:
             warnings.warn(f"max_source_tokens has no effect above the model's max_len, {self.max_len}", stacklevel=2)
@@ -190,11 +191,11 @@ class Translator:
             raise InputError(f"cancel must be a threading.Event, not {cancel!r:.40}")
         if not isinstance(format, str) or format not in get_args(Format):
             raise InputError(f"format must be one of {', '.join(get_args(Format))}, not {format!r:.40}")
-        if (alignments := as_switch(alignments, "alignments")) and format != "text":
+        if (alignments := as_bool(alignments, "alignments")) and format != "text":
             raise InputError(f"alignments count the characters of plain text, so they cannot be combined with {format}")
         given = {"split_sentences": split_sentences, "protect": protect}
-        switches = {name: as_switch(value, name) for name, value in given.items() if value is not None}
-        raw, truncate = as_switch(raw, "raw") or prefixes is not None, as_switch(truncate, "truncate")
+        switches = {name: as_bool(value, name) for name, value in given.items() if value is not None}
+        raw, truncate = as_bool(raw, "raw") or prefixes is not None, as_bool(truncate, "truncate")
         if raw and (any(switches.values()) or format != "text" or options.get("text_steps")):
             name = "raw" if prefixes is None else "prefixes"
             raise InputError(f"{name} cannot be combined with split_sentences, protect, text_steps or a format")
@@ -241,15 +242,15 @@ class Translator:
         sources, given = as_texts(sources, "sources"), texts_or_ids(targets, "targets")
         if len(sources) != len(given):
             raise InputError(f"there are {len(sources)} sources but {len(given)} targets")
-        first_line = as_whole_number(first_line, "first_line")
+        first_line = as_int(first_line, "first_line")
         tokenizers = tokenizers_for(sources, self.tokenizer, source_lang, target_lang, first_line)
         lines = range(first_line, first_line + len(sources))
         check_input(sources, self.tokenizer, "source", lines)
         source_ids, limit = encode_each(sources, tokenizers), self.options.source_limit(self.max_len)
-        for line, ids in zip(lines, [] if as_switch(truncate, "truncate") else source_ids, strict=False):
+        for line, ids in zip(lines, [] if as_bool(truncate, "truncate") else source_ids, strict=False):
             if len(ids) > limit:
                 raise TooLong.of(line, len(ids), limit)
-        source_ids = [tokenizer.cut(ids, limit) for tokenizer, ids in zip(tokenizers, source_ids, strict=True)]
+        source_ids = [tokenizer.truncate(ids, limit) for tokenizer, ids in zip(tokenizers, source_ids, strict=True)]
         written = [target if isinstance(target, str) else "" for target in given]
         check_input(written, self.tokenizer, "target", lines)
         encoded = encode_each(written, tokenizers, target=True)
@@ -273,13 +274,13 @@ class Translator:
         """
         settings = chosen_options(self.options, options)
         aligner = self._aligner(settings)
-        self._compiles_in_background = as_switch(background, "background")
+        self._compiles_in_background = as_bool(background, "background")
         tokens = min(aligner.max_source_tokens, FULL_LENGTH) if background else aligner.max_source_tokens
         longest = Request(0, [0] * tokens, 0, 0, self.tokenizer.forced_ids)
         [largest] = with_terms(longest, [[]], settings, self.max_len, 1)
         self._is_warm = True
         self._engine(settings, batch_size).warm_up(largest)
-        if as_switch(alignments, "alignments"):
+        if as_bool(alignments, "alignments"):
             rows = [[0] * min(size, self.max_len) for size in up_to(max(len(largest.source), largest.max_length))]
             aligner.token_links(rows, [0] * len(rows), rows)
 
@@ -307,7 +308,7 @@ class Translator:
 
     def _engine(self, options: DecodingOptions, batch_size: int | None, allow_unknown: bool = False) -> Engine:
         if batch_size is not None:
-            batch_size = as_whole_number(batch_size, "batch_size", least=1)
+            batch_size = as_int(batch_size, "batch_size", least=1)
         eos_id, banned = self.tokenizer.eos_id, self._banned[allow_unknown]
         shapes = (self._steady, self._is_warm, self._compiles_in_background)
         return Engine(self._weights, options, eos_id, banned, batch_size, *shapes)
@@ -321,10 +322,17 @@ class Translator:
         return Aligner(self._weights, self.max_len, options.source_limit(self.max_len), cancel)
 
 
+def _ids_fingerprint(tokenizer: Tokenizer) -> str:
+    """Equal for tokenizers that differ only in their default languages, or in the clean-up of spaces."""
+    tag, source_tag, target_tag = tokenizer.languages.convention
+    languages = Languages(tag=tag, source_tag=source_tag, target_tag=target_tag)
+    return tokenizer.replace(languages=languages, clean_up_spaces=False).fingerprint
+
+
 def _search_raw(
     search: SentenceSearch,
     sentences: list[str],
-    tokenizers: list[BaseTokenizer],
+    tokenizers: list[Tokenizer],
     lines: range,
     prefixes: Sequence[str] | None,
 ) -> list[list[Translation]]:

@@ -5,14 +5,11 @@ from typing import Any
 import numpy as np
 
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, new_folder
-from transformer_jax.interop.expressible import faults_of, refuse
-from transformer_jax.interop.names import Tensors
-from transformer_jax.interop.plain_weights import by_path, with_every_head, with_own_tables
-from transformer_jax.interop.text_files import tokenizer_of
-from transformer_jax.interop.tokenizer_export import vocabulary
+from transformer_jax.interop.config_mapping import refuse_unsupported, unsupported_options
+from transformer_jax.interop.tokenizer_files import all_pieces, require_tokenizer
+from transformer_jax.interop.weight_mapping import Tensors, flat_weights, repeat_kv_heads, untie_embeddings
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import FIXED_POSITIONS
 from transformer_jax.model.transformer import Transformer
@@ -33,22 +30,24 @@ _CHOICES = {
 
 
 def export_ctranslate2(bundle: Bundle, path: AnyPath) -> None:
-    """The model takes plain pieces and adds the end token itself. The tokenizer's files lie beside it.
+    """The model takes plain pieces and adds the end token itself. The tokenizer's files are written too.
 
-    One that is told its source language takes all special tokens too, as from CTranslate2's own converter.
+    A model with source language tags takes all special tokens from the caller, as after CTranslate2's converter.
     """
     if type(bundle.model) is not Transformer:
         raise InputError(
-            f"the export to CTranslate2 takes only our own encoder-decoder, not a {type(bundle.model).__name__}; "
+            f"the export to CTranslate2 takes only our encoder-decoder, not a {type(bundle.model).__name__}; "
             "--format huggingface takes our other classes, and jax.export any"
         )
-    config, tokenizer = bundle.model.config, tokenizer_of(bundle)
+    config, tokenizer = bundle.model.config, require_tokenizer(bundle)
     # It can leave out the final norm of pre-norm layers, but not add one after post-norm layers.
-    refuse("CTranslate2", faults_of(config, (*_CARRIED, "final_norm") if config.pre_norm else _CARRIED, _CHOICES))
-    weights = with_own_tables(config, with_every_head(config, by_path(bundle.variables)))
-    # The format has no list of forbidden ids. Our own models learn to avoid theirs, and so can keep their scores.
-    ids, has_to = np.arange(config.tgt_vocab_size), bundle.decoding.renormalize or tokenizer.is_pretrained
-    if (forbidden := (ids >= tokenizer.vocab_size) | (np.isin(ids, tokenizer.unused_ids) & has_to)).any():
+    refuse_unsupported(
+        "CTranslate2", unsupported_options(config, (*_CARRIED, "final_norm") if config.pre_norm else _CARRIED, _CHOICES)
+    )
+    weights = untie_embeddings(config, repeat_kv_heads(config, flat_weights(bundle.variables)))
+    # The format has no list of forbidden ids. Models trained here learn to avoid them, so their scores can stay exact.
+    ids, must_suppress = np.arange(config.tgt_vocab_size), bundle.decoding.renormalize or tokenizer.is_pretrained
+    if (forbidden := (ids >= tokenizer.vocab_size) | (np.isin(ids, tokenizer.unused_ids) & must_suppress)).any():
         weights["output/bias"] = np.where(forbidden, _NEVER, weights.get("output/bias", 0)).astype(np.float32)
     spec = _empty_spec(config)
     _fill_stack(spec.encoder, spec.encoder.embeddings[0], "encoder", "src_embedding", config, weights)
@@ -57,9 +56,9 @@ def export_ctranslate2(bundle: Bundle, path: AnyPath) -> None:
     if config.scale_output:
         spec.decoder.scale_outputs = config.d_model**-0.5
 
-    spec.register_source_vocabulary(vocabulary(tokenizer.source_side, config.src_vocab_size))
-    spec.register_target_vocabulary(vocabulary(tokenizer, config.tgt_vocab_size))
-    *opening, _ = tokenizer.speaking(Languages()).with_source_prefix("").encode("")
+    spec.register_source_vocabulary(all_pieces(tokenizer.source_side, config.src_vocab_size))
+    spec.register_target_vocabulary(all_pieces(tokenizer, config.tgt_vocab_size))
+    *opening, _ = tokenizer.source.encode([""], add_special_tokens=True)[0]
     spec.config.decoder_start_token, spec.config.eos_token = tokenizer.pieces([tokenizer.start_id, tokenizer.eos_id])
     spec.config.bos_token = (tokenizer.source_side.pieces(opening) or tokenizer.pieces([tokenizer.start_id]))[0]
     spec.config.add_source_bos, spec.config.add_source_eos = bool(opening), True
@@ -100,11 +99,15 @@ def _empty_spec(config: TransformerConfig) -> Any:
     )
 
 
-def _fill_stack(spec: Any, table: Any, stack: str, embedding: str, config: TransformerConfig, weights: Tensors) -> None:
-    table.weight, spec.scale_embeddings = weights[f"{embedding}/tokens/embedding"], config.scale_embeddings
+def _fill_stack(
+    spec: Any, tokens: Any, stack: str, embedding: str, config: TransformerConfig, weights: Tensors
+) -> None:
+    tokens.weight, spec.scale_embeddings = weights[f"{embedding}/tokens/embedding"], config.scale_embeddings
     if hasattr(spec, "position_encodings"):
-        # CTranslate2's own sinusoids differ from the paper's, so it always gets a table.
-        spec.position_encodings.encodings = _position_table(config, weights.get(f"{embedding}/positions/embedding"))
+        # CTranslate2's sinusoids differ from the paper's, so the encodings are always stored.
+        spec.position_encodings.encodings = _position_embeddings(
+            config, weights.get(f"{embedding}/positions/embedding")
+        )
     if config.embedding_norm:
         _fill_norm(spec.layernorm_embedding, weights, f"{embedding}/norm")
     if config.has_final_norm:
@@ -124,10 +127,10 @@ def _fill_stack(spec: Any, table: Any, stack: str, embedding: str, config: Trans
         _fill_linear(layer.ffn.linear_1, weights, f"{path}/feed_forward/output")
 
 
-def _position_table(config: TransformerConfig, learned: np.ndarray | None) -> np.ndarray:
+def _position_embeddings(config: TransformerConfig, learned: np.ndarray | None) -> np.ndarray:
     shape = (config.max_len, config.d_model)
-    table = FIXED_POSITIONS[config.positions](*shape) if config.positions in FIXED_POSITIONS else learned
-    return np.zeros(shape, np.float32) if table is None else np.array(table, order="C")
+    encodings = FIXED_POSITIONS[config.positions](*shape) if config.positions in FIXED_POSITIONS else learned
+    return np.zeros(shape, np.float32) if encodings is None else np.array(encodings, order="C")
 
 
 def _fill_attention(

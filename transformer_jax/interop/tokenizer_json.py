@@ -1,4 +1,4 @@
-"""A tokenizer as the `tokenizer.json` of the tokenizers library, with chosen special tokens around a text."""
+"""Converting a SentencePiece model to the `tokenizer.json` of the tokenizers library."""
 
 import re
 import sys
@@ -7,26 +7,26 @@ from collections.abc import Iterable, Sequence
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from transformer_jax.data.tokenizers import sentencepiece_models
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.json_tokenizer import NAME
-from transformer_jax.data.tokenizers.learned import FILE_NAME
-from transformer_jax.data.tokenizers.sentencepiece_models import SPACE
+from transformer_jax.data.tokenizers.pretrained import TOKENIZER_JSON
+from transformer_jax.data.tokenizers.sentencepiece_vocabulary import FILE_NAME, bpe_merges, is_bpe, parse_model
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+from transformer_jax.data.tokenizers.vocabulary import SPACE
 from transformer_jax.errors import InputError
 
 # Spaces, a ligature, an accent that NFC joins, characters without a piece, and what looks like a special piece.
 _HARD_TEXTS = ("", " A  dog,\tand a cat. ", "\ufb01ne e\u0301\u00a0\U0001f9a9 \u732b\n1", "a<s>b </s> <0x41>")
 
 
-def as_json(tokenizer: BaseTokenizer, before: Sequence[int], after: Sequence[int]) -> bytes:
+def as_json(tokenizer: Tokenizer, before: Sequence[int], after: Sequence[int]) -> bytes:
+    """`before` and `after` are the special ids that the result puts around a text."""
     files = tokenizer.files()
-    if NAME in files:
-        result = tokenizers.Tokenizer.from_buffer(files[NAME])
+    if TOKENIZER_JSON in files:
+        result = tokenizers.Tokenizer.from_buffer(files[TOKENIZER_JSON])
     elif FILE_NAME in files:
         result = _from_sentencepiece(files[FILE_NAME])
         _check_same_ids(result, tokenizer)
     else:
-        raise InputError(f"a {tokenizer.kind} tokenizer cannot be written as {NAME}; train with another tokenizer")
+        raise InputError(f"this tokenizer cannot be written as {TOKENIZER_JSON}; train with another tokenizer")
     # The template calls the special tokens by number, because it would misread a piece that has a colon or a space.
     special = [
         {"id": f"#{token}", "ids": [token], "tokens": tokenizer.pieces([token])} for token in sorted({*before, *after})
@@ -41,10 +41,10 @@ def from_published(content: bytes, pieces: list[str], added: Iterable[dict], bef
 
     As in transformers, its byte pieces are not used.
     """
-    model = sentencepiece_models.parse(content)
+    model = parse_model(content)
     scores = {entry.piece: entry.score for entry in model.pieces}
     ids = {piece: token for token, piece in enumerate(pieces)}
-    if sentencepiece_models.is_bpe(model):
+    if is_bpe(model):
         merges = _merges({piece: score for piece, score in scores.items() if piece in ids})
         result = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token="<unk>", fuse_unk=True))
     else:
@@ -63,30 +63,30 @@ def from_published(content: bytes, pieces: list[str], added: Iterable[dict], bef
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
-    return sentencepiece_models.merges(sorted(scores, key=lambda piece: -scores[piece]), scores)
+    return bpe_merges(sorted(scores, key=lambda piece: -scores[piece]), scores)
 
 
 def _from_sentencepiece(content: bytes) -> tokenizers.Tokenizer:
-    model = sentencepiece_models.parse(content)
+    model = parse_model(content)
     kinds = model.SentencePiece
     special = [entry.piece for entry in model.pieces if entry.type in (kinds.CONTROL, kinds.UNKNOWN)]
-    whole = [entry.piece for entry in model.pieces if entry.type == kinds.USER_DEFINED]
+    reserved = [entry.piece for entry in model.pieces if entry.type == kinds.USER_DEFINED]
     unknown = next(token for token, entry in enumerate(model.pieces) if entry.type == kinds.UNKNOWN)
-    bytes_too = model.trainer_spec.byte_fallback
-    if sentencepiece_models.is_bpe(model):
+    byte_fallback = model.trainer_spec.byte_fallback
+    if is_bpe(model):
         ids = {entry.piece: token for token, entry in enumerate(model.pieces)}
         merges = _merges({entry.piece: entry.score for entry in model.pieces if entry.type == kinds.NORMAL})
-        options = {"unk_token": model.pieces[unknown].piece, "fuse_unk": True, "ignore_merges": bool(whole)}
-        result = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=bytes_too, **options))
+        options = {"unk_token": model.pieces[unknown].piece, "fuse_unk": True, "ignore_merges": bool(reserved)}
+        result = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=byte_fallback, **options))
     else:
         scores = [(entry.piece, entry.score) for entry in model.pieces]
-        result = tokenizers.Tokenizer(models.Unigram(scores, unknown, bytes_too))
+        result = tokenizers.Tokenizer(models.Unigram(scores, unknown, byte_fallback))
     result.normalizer = _normalizer()
     # SentencePiece never takes a special or a byte piece from text that spells it, so such text is cut in two.
     spelled = "|".join([*(re.escape(piece[:-1]) for piece in special), "<0x[0-9A-F][0-9A-F]"])
     cuts = [pre_tokenizers.Split(Regex(f"(?<={spelled})>"), "merged_with_next")]
-    if whole:
-        longest_first = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
+    if reserved:
+        longest_first = "|".join(map(re.escape, sorted(reserved, key=len, reverse=True)))
         cuts.insert(0, pre_tokenizers.Split(Regex(longest_first), "isolated"))
     result.pre_tokenizer = pre_tokenizers.Sequence(cuts)
     without_first_spaces = decoders.Replace(Regex(r"\A +"), "")
@@ -111,7 +111,7 @@ def _normalizer() -> normalizers.Normalizer:
     )
 
 
-def _check_same_ids(converted: tokenizers.Tokenizer, tokenizer: BaseTokenizer) -> None:
+def _check_same_ids(converted: tokenizers.Tokenizer, tokenizer: Tokenizer) -> None:
     """A SentencePiece model that was trained elsewhere may have rules that the conversion lacks."""
     texts = [*_HARD_TEXTS, *(piece.replace(SPACE, " ") for piece in tokenizer.pieces(range(tokenizer.vocab_size)))]
     converted.encode_special_tokens = True
@@ -119,6 +119,6 @@ def _check_same_ids(converted: tokenizers.Tokenizer, tokenizer: BaseTokenizer) -
         # Equal scores may put the same pieces in another order.
         if sorted(converted.encode(text).ids) != sorted(ids):
             raise InputError(
-                f"as {NAME}, this SentencePiece model would split {text!r} differently; "
+                f"as {TOKENIZER_JSON}, this SentencePiece model would split {text!r} differently; "
                 "train with a tokenizer from Tokenizer.train, or with a pretrained model's"
             )

@@ -8,7 +8,7 @@ from flax.traverse_util import unflatten_dict
 
 from transformer_jax.checkpoints.mapped_arrays import load_all
 from transformer_jax.checkpoints.shapes import weight_shapes
-from transformer_jax.interop.names import Names, to_weights, under
+from transformer_jax.interop.weight_mapping import Names, nested, to_weights
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
 
@@ -31,9 +31,9 @@ _LAYER = {
     "feed_forward/output": "linear2",
 }
 _NAMES = {
-    **under("encoder/layers_*", "encoder.layers.*", _LAYER | {"feed_forward_norm": "norm2"}),
+    **nested("encoder/layers_*", "encoder.layers.*", _LAYER | {"feed_forward_norm": "norm2"}),
     "encoder/final_norm": "encoder.norm",
-    **under("decoder/layers_*", "decoder.layers.*", _LAYER | {"feed_forward_norm": "norm3"}),
+    **nested("decoder/layers_*", "decoder.layers.*", _LAYER | {"feed_forward_norm": "norm3"}),
     "decoder/final_norm": "decoder.norm",
 }
 

@@ -12,7 +12,7 @@ from transformer_jax.checkpoints.mapped_arrays import map_file
 from transformer_jax.checkpoints.tensor_files import read_json, read_tensors
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, local_file
-from transformer_jax.interop.names import Tensors
+from transformer_jax.interop.weight_mapping import Tensors
 
 ADAPTER = "adapter_config.json"
 _SAFE, _PICKLED, _INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.program import Program
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.inference.forced_scoring import forced_batches
@@ -31,7 +31,7 @@ _WEIGHT_OF_ORDER = 1e-3
 class Pair(NamedTuple):
     """A source and the model's output for it, with the words of each."""
 
-    tokenizer: BaseTokenizer
+    tokenizer: Tokenizer
     source: str
     source_words: Sequence[Span]
     target: str
@@ -48,7 +48,9 @@ class Aligner:
 
     def __call__(self, pairs: Sequence[Pair]) -> list[Float[np.ndarray, "target_words source_words"]]:
         """Each row sums to 1."""
-        sources = [pair.tokenizer.cut(pair.tokenizer.encode(pair.source), self.max_source_tokens) for pair in pairs]
+        sources = [
+            pair.tokenizer.truncate(pair.tokenizer.encode(pair.source), self.max_source_tokens) for pair in pairs
+        ]
         links = self.token_links(
             sources, [pair.tokenizer.start_id for pair in pairs], [own.target_ids for own in pairs]
         )
@@ -57,7 +59,7 @@ class Aligner:
         return list(map(_word_links, pairs, sources, links))
 
     def aligned(
-        self, texts: list[str], tokenizers: list[BaseTokenizer], results: list[list[Translation]]
+        self, texts: list[str], tokenizers: list[Tokenizer], results: list[list[Translation]]
     ) -> list[list[Translation]]:
         """The bare model's translations, each with its `alignment`."""
         pairs = [
@@ -125,7 +127,7 @@ def _balanced(links: np.ndarray) -> np.ndarray:
     return links / links.sum(axis=1, keepdims=True)
 
 
-def _token_spans(tokenizer: BaseTokenizer, ids: list[int], text: str) -> np.ndarray:
+def _token_spans(tokenizer: Tokenizer, ids: list[int], text: str) -> np.ndarray:
     """Where in `text` each token lies. What the ids decode to may have a prefix, and other forms of characters."""
     decoded = tokenizer.decode(ids)
     sizes = [len(tokenizer.decode(ids[:count]).rstrip("\ufffd")) for count in range(len(ids) + 1)]

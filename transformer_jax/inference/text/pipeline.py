@@ -8,8 +8,8 @@ from typing import Any
 
 import regex
 
-from transformer_jax.data.tokenizers import language_codes
-from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.languages import shortest_code
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.inference.requests import TooLong
@@ -53,7 +53,7 @@ class Pipeline:
     _segments: dict[Block, list[Segment]] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
 
     def __call__(
-        self, texts: list[str], tokenizers: Sequence[BaseTokenizer | None], lines: Sequence[int]
+        self, texts: list[str], tokenizers: Sequence[Tokenizer | None], lines: Sequence[int]
     ) -> list[list[Translation]]:
         """Each text's `n_best`. One that has no tokenizer is already in the target language."""
         documents = list(map(self._read, texts, tokenizers, lines))
@@ -68,7 +68,7 @@ class Pipeline:
             results.append([writer.translation(parts, flags) for writer in writers])
         return results
 
-    def _read(self, text: str, tokenizer: BaseTokenizer | None, line: int) -> tuple[Parts, set[str], list[Segment]]:
+    def _read(self, text: str, tokenizer: Tokenizer | None, line: int) -> tuple[Parts, set[str], list[Segment]]:
         if tokenizer is None:
             return [text], set(), []
         start = 0
@@ -255,9 +255,9 @@ def bans_unknown(options: DecodingOptions) -> bool:
     return options.samples or options.width >= _BEAM_AROUND_UNKNOWN
 
 
-def _target_language(tokenizer: BaseTokenizer, steps: frozenset[str]) -> str | None:
+def _target_language(tokenizer: Tokenizer, steps: frozenset[str]) -> str | None:
     """As HTML writes it, where an empty one is unknown. None if the text may stay in its language."""
     targets = [tokenizer.languages.default("target"), *(target for _, target in tokenizer.prefixed_directions)]
     if target := next(filter(None, targets), None) if "split_sentences" in steps else None:
-        return language_codes.shortest(target, tokenizer.languages.targets or [target]).replace("_", "-")
+        return shortest_code(target, tokenizer.languages.targets or [target]).replace("_", "-")
     return "" if "check_language" in steps else None

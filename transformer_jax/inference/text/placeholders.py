@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import regex
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.spelling import survey
+from transformer_jax.data.tokenizers.spelling import check_spelling
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.inference.text.blocks import OBJECT, Kept
 from transformer_jax.inference.text.words import LETTER, UNSPACED_OR_ITS_PUNCTUATION
 
@@ -102,8 +102,8 @@ class Spelling:
     With `strict`, also those that it can only spell in bytes: the model has not met their characters in training.
     """
 
-    def __init__(self, tokenizer: BaseTokenizer, strict: bool) -> None:
-        self._tokenizer, self._in_bytes = tokenizer.source_side, strict and tokenizer.source_side.spells_everything
+    def __init__(self, tokenizer: Tokenizer, strict: bool) -> None:
+        self._tokenizer, self._in_bytes = tokenizer.source_side, strict and tokenizer.source.is_lossless
         self._is_unknown = functools.lru_cache(100_000)(self._look_up)
         self._known = {" "}
         # Typographic quotes and dashes are read as plain ones, if only those are known.
@@ -113,7 +113,7 @@ class Spelling:
 
     def is_reserved(self, text: str) -> bool:
         """A token such as `<mask>`, which is meant for the model."""
-        token = self._tokenizer.id_of(text) if text[0] in "<[{%" and len(text) > 2 else None
+        token = self._tokenizer.source.id_of(text) if text[0] in "<[{%" and len(text) > 2 else None
         return token is not None and token < self._tokenizer.vocab_size and token not in self._tokenizer.control_tokens
 
     def __call__(self, text: str, start: int, end: int) -> Iterator[Kept]:
@@ -125,10 +125,10 @@ class Spelling:
                 yield from self._in(word[0], word.start())
 
     def _in(self, word: str, at: int) -> Iterator[Kept]:
-        found = survey([word], self._tokenizer, target=False)
+        found = check_spelling([word], self._tokenizer, target=False)
         for token in (*found.controls.counts, *found.absent.counts):
             yield from (Kept(at + own.start(), at + own.end()) for own in regex.finditer(regex.escape(token), word))
-        if self._in_bytes and "<0x" not in "".join(self._tokenizer.pieces(self._tokenizer.encode_phrase(word))):
+        if self._in_bytes and "<0x" not in "".join(self._tokenizer.pieces(self._tokenizer.encode_plain([word])[0])):
             return  # Its characters are in longer pieces, such as a reserved token.
         for unit in _UNIT.finditer(word):
             characters = unicodedata.normalize("NFC", unit[0])
@@ -148,5 +148,5 @@ class Spelling:
         if _IGNORABLE.match(character):
             return False
         if self._in_bytes or _is_a_sign(character):
-            return self._tokenizer.lacks(character)
-        return bool(survey([character], self._tokenizer, target=False).lost)
+            return self._tokenizer.source.lacks(character)
+        return bool(check_spelling([character], self._tokenizer, target=False).lost)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import regex
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.inference.text.blocks import Block, Kept, within
 from transformer_jax.inference.text.words import WORD
 
@@ -31,7 +31,7 @@ _LETTER, _LETTER_OR_DIGIT, _CLAUSE_END = map(regex.compile, (r"\p{L}", r"[\p{L}\
 class Context:
     """What all segments of a text share. `flags` are those of its parts that were left untranslated."""
 
-    tokenizer: BaseTokenizer
+    tokenizer: Tokenizer
     line: int
     steps: frozenset[str]
     flags: set[str] = dataclasses.field(default_factory=set)

@@ -5,8 +5,8 @@ from statistics import correlation, fmean, pstdev
 
 import regex
 
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.language_codes import is_same_language
+from transformer_jax.data.tokenizers.languages import is_same_language
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import SHORTEST_SUMMARY, TEXT_STEPS, DecodingOptions
 from transformer_jax.inference.text import checks
 from transformer_jax.inference.text.placeholders import PLACEHOLDER
@@ -20,7 +20,7 @@ _LAST_MARK = regex.compile(r"[\p{Sentence_Terminal}\p{Line_Break=Complex_Context
 _INSTRUCTION = regex.compile(r"[\w \-]{1,40}:|[<\[>_]")
 
 
-def steps_of(options: DecodingOptions, tokenizer: BaseTokenizer) -> tuple[str, ...]:
+def steps_of(options: DecodingOptions, tokenizer: Tokenizer) -> tuple[str, ...]:
     """The stored steps; for a model that stores none, those that its prefix and its languages suggest."""
     if options.text_steps is not None:
         return options.text_steps
@@ -31,7 +31,7 @@ def steps_of(options: DecodingOptions, tokenizer: BaseTokenizer) -> tuple[str, .
     return () if tokenizer.is_pretrained and not tokenizer.languages.targets else ("split_sentences", "protect")
 
 
-def has_one_language(tokenizer: BaseTokenizer) -> bool:
+def has_one_language(tokenizer: Tokenizer) -> bool:
     source, target = tokenizer.languages.default("source"), tokenizer.languages.default("target")
     return bool(source and target and is_same_language(source, target))
 

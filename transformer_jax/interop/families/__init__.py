@@ -1,15 +1,15 @@
-"""The families of transformers' models, by `model_type`. A new one is a file here and an entry in this table."""
+"""The families of transformers' models, by `model_type`. A new family is a file here and an entry below."""
 
-from transformer_jax.interop.families import bart, bert, gpt2, llama, m2m_100, marian, mbart, mt5, pegasus, t5, vit
+from transformer_jax.interop.families import bart, bert, gpt2, llama, m2m_100, marian, mbart, t5, vit
 
-# A model is exported as the first that can express it.
+# A model is exported as the first family that can express it.
 FAMILIES = {
     "t5": t5.FAMILY,
-    "mt5": mt5.FAMILY,
+    "mt5": t5.MT5,
     "bart": bart.FAMILY,
     "mbart": mbart.FAMILY,
     "marian": marian.FAMILY,
-    "pegasus": pegasus.FAMILY,
+    "pegasus": marian.PEGASUS,
     "m2m_100": m2m_100.FAMILY,
     "bert": bert.FAMILY,
     "gpt2": gpt2.FAMILY,

@@ -1,16 +1,22 @@
-"""BART, and what it shares with the families that differ from it only in positions and in where the norms stand."""
+"""BART, and what it shares with the families that differ from it only in positions and in the placement of norms."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from transformer_jax.interop import text_files
-from transformer_jax.interop.conventions import MARIAN_TAGS
+from transformer_jax.interop.config_mapping import Settings, to_config
 from transformer_jax.interop.families.family import TIED_COPIES, Family, Saved
-from transformer_jax.interop.names import Tensors, to_tensors, under
-from transformer_jax.interop.plain_weights import SHARED_TABLE, SOURCE_TABLE, TARGET_TABLE, with_own_tables
-from transformer_jax.interop.settings import Settings, to_config
+from transformer_jax.interop.tokenizer_files import MARIAN_TAGS
+from transformer_jax.interop.weight_mapping import (
+    SHARED_EMBEDDING,
+    SOURCE_EMBEDDING,
+    TARGET_EMBEDDING,
+    Tensors,
+    nested,
+    to_tensors,
+    untie_embeddings,
+)
 from transformer_jax.model.transformer import Transformer
 
 _POSITION_OFFSET = 2
@@ -39,9 +45,9 @@ _OBSOLETE = (
 _EMBEDDING = {"tokens": "embed_tokens", "positions": "embed_positions", "norm": "layernorm_embedding"}
 _ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
 _LAYER = {
-    **under("self_attention", "self_attn", _ATTENTION),
+    **nested("self_attention", "self_attn", _ATTENTION),
     "self_attention_norm": "self_attn_layer_norm",
-    **under("cross_attention", "encoder_attn", _ATTENTION),
+    **nested("cross_attention", "encoder_attn", _ATTENTION),
     "cross_attention_norm": "encoder_attn_layer_norm",
     "feed_forward/hidden": "fc1",
     "feed_forward/output": "fc2",
@@ -49,11 +55,11 @@ _LAYER = {
 }
 NAMES = {
     "shared_embedding": "model.shared",
-    **under("src_embedding", "model.encoder", _EMBEDDING),
-    **under("encoder/layers_*", "model.encoder.layers.*", _LAYER),
+    **nested("src_embedding", "model.encoder", _EMBEDDING),
+    **nested("encoder/layers_*", "model.encoder.layers.*", _LAYER),
     "encoder/final_norm": "model.encoder.layer_norm",
-    **under("tgt_embedding", "model.decoder", _EMBEDDING),
-    **under("decoder/layers_*", "model.decoder.layers.*", _LAYER),
+    **nested("tgt_embedding", "model.decoder", _EMBEDDING),
+    **nested("decoder/layers_*", "model.decoder.layers.*", _LAYER),
     "decoder/final_norm": "model.decoder.layer_norm",
     "output": "lm_head",
     "output/bias": "final_logits_bias",
@@ -61,25 +67,25 @@ NAMES = {
 
 
 def read_with(saved: Saved, settings_map: Settings = SETTINGS, **blocks: Any) -> tuple[Transformer, Tensors]:
-    saved, settings = saved.with_shared_table(), saved.settings
-    one_table = settings.get("share_encoder_decoder_embeddings", True) and all(
+    saved, settings = saved.with_shared_embedding(), saved.settings
+    is_shared = settings.get("share_encoder_decoder_embeddings", True) and all(
         saved.is_copy(f"{stack}.embed_tokens.weight", "shared.weight") for stack in ("encoder", "decoder")
     )
-    target_table = "shared.weight" if one_table else "decoder.embed_tokens.weight"
-    tied = settings.get("tie_word_embeddings", True) and saved.is_copy("lm_head.weight", target_table)
+    target_embedding = "shared.weight" if is_shared else "decoder.embed_tokens.weight"
+    tied = settings.get("tie_word_embeddings", True) and saved.is_copy("lm_head.weight", target_embedding)
     bias = {name: tensor.ravel() for name, tensor in saved.tensors.items() if name == "final_logits_bias"}
     config = to_config(
-        settings, settings_map, **blocks, share_embeddings=one_table, tie_output=tied, output_bias=bool(bias)
+        settings, settings_map, **blocks, share_embeddings=is_shared, tie_output=tied, output_bias=bool(bias)
     )
     return Transformer(config), saved.tensors | bias
 
 
 def write_as(architecture: str, model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
-    config, weights = model.config, with_own_tables(model.config, weights)
+    config, weights = model.config, untie_embeddings(model.config, weights)
     weights["output/bias"] = weights.get("output/bias", np.zeros(config.tgt_vocab_size))[None]
-    weights[SHARED_TABLE] = weights[SOURCE_TABLE]
+    weights[SHARED_EMBEDDING] = weights[SOURCE_EMBEDDING]
     if tied := config.share_embeddings and config.tie_output:
-        del weights[SOURCE_TABLE], weights[TARGET_TABLE], weights["output/kernel"]
+        del weights[SOURCE_EMBEDDING], weights[TARGET_EMBEDDING], weights["output/kernel"]
     settings = {"tie_word_embeddings": tied, "share_encoder_decoder_embeddings": tied, "forced_eos_token_id": None}
     return {"architectures": [architecture], **settings}, to_tensors(weights, NAMES)
 
@@ -90,8 +96,8 @@ def read_learned(saved: Saved, **blocks: Any) -> tuple[Transformer, Tensors]:
 
 
 def write_learned(architecture: str, model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
-    tables = {path: np.pad(w, [(_POSITION_OFFSET, 0), (0, 0)]) for path, w in weights.items() if "/positions/" in path}
-    return write_as(architecture, model, weights | tables)
+    padded = {path: np.pad(w, [(_POSITION_OFFSET, 0), (0, 0)]) for path, w in weights.items() if "/positions/" in path}
+    return write_as(architecture, model, weights | padded)
 
 
 FAMILY = Family(
@@ -109,5 +115,4 @@ FAMILY = Family(
     blocks=BLOCKS,
     carried=("share_embeddings", "tie_output", "output_bias", "padding_idx"),
     write=functools.partial(write_learned, "BartForConditionalGeneration"),
-    text_files=text_files.of_encoder_decoder,
 )

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from transformer_jax.interop import text_files
+from transformer_jax.interop.config_mapping import Settings, to_config
 from transformer_jax.interop.families.family import UNREAD_BY_ENCODERS, Family, Saved
-from transformer_jax.interop.names import Tensors, to_tensors, under
-from transformer_jax.interop.settings import Settings, to_config
+from transformer_jax.interop.weight_mapping import Tensors, nested, to_tensors
 from transformer_jax.model.variants.front_ends import Bert
 
 BLOCKS: dict[str, Any] = {"positions": "learned"}
@@ -26,7 +25,7 @@ SETTINGS: Settings = {
     "hidden_dropout_prob": ("dropout", 0.1),
     "attention_probs_dropout_prob": ("attention_dropout", 0.1),
 }
-# Left by Google's own checkpoints; transformers reads none of them.
+# Left by Google's original checkpoints; transformers reads none of them.
 _OBSOLETE = (
     "directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers", "pooler_size_per_head",
     "pooler_type",
@@ -46,7 +45,7 @@ NAMES = {
     "token_types": "embeddings.token_type_embeddings",
     "positions": "embeddings.position_embeddings",
     "embedding_norm": "embeddings.LayerNorm",
-    **under("encoder/layers_*", "encoder.layer.*", _LAYER),
+    **nested("encoder/layers_*", "encoder.layer.*", _LAYER),
     "pooler": "pooler.dense",
 }
 
@@ -77,5 +76,4 @@ FAMILY = Family(
     blocks=BLOCKS,
     carried=UNREAD_BY_ENCODERS,
     write=_write,
-    text_files=text_files.of_encoder,
 )

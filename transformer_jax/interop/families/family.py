@@ -1,17 +1,15 @@
-"""What a family states about itself."""
+"""The description that each pretrained family fills in."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from transformer_jax.checkpoints.description import Bundle, Model
 from transformer_jax.checkpoints.mapped_arrays import are_equal
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.interop.conventions import Convention
-from transformer_jax.interop.names import Names, Tensors
-from transformer_jax.interop.settings import Settings
-from transformer_jax.interop.tokenizer_export import Files
-from transformer_jax.interop.tokenizer_import import TokenizerFolder, usual_tokenizer
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+from transformer_jax.interop.config_mapping import Settings
+from transformer_jax.interop.tokenizer_files import Convention, TokenizerFolder, read_tokenizer
+from transformer_jax.interop.weight_mapping import Names, Tensors
+from transformer_jax.model.base import Model
 
 TIED_COPIES = (r"(en|de)coder\.embed_tokens\.weight", r"lm_head\.weight", r"shared\.weight")
 # One config serves every model, so each kind of model leaves some options unread.
@@ -27,45 +25,46 @@ class Saved(NamedTuple):
 
     settings: dict
     tensors: Tensors
-    tokenizer: BaseTokenizer | None
+    tokenizer: Tokenizer | None
 
     def is_copy(self, name: str, original: str) -> bool:
         tensors = self.tensors
         return name not in tensors or original not in tensors or are_equal(tensors[name], tensors[original])
 
-    def with_shared_table(self) -> "Saved":
-        """Of a tied table's names, a file may keep any one."""
+    def with_shared_embedding(self) -> "Saved":
+        """A file may store a tied embedding matrix under any one of its names."""
         copies = [tensor for name, tensor in self.tensors.items() if name.endswith("embed_tokens.weight")]
         return self._replace(tensors={"shared.weight": copies[0]} | self.tensors) if copies else self
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """
+    """How to import and export one of transformers' architectures.
+
     Attributes:
         title: Its name in messages.
-        settings, names: Its maps of settings and of weights, for both directions.
-        read: Gives our module, and the tensors in the form that `names` expects. Unset, there is no import.
-        read_tokenizer: Gives its tokenizer, if the folder has one.
-        conventions: The ways in which its models may be told their languages.
-        prefix: What a tensor's name has before it in a model with a head, and lacks in a bare one.
-        skipped: Patterns for the only tensors that may go unused: copies of tied tables, buffers, pre-training heads.
-        only: Their settings that we support only at this value.
-        known: Their other settings that are read, or that change nothing in the model. Any more get a warning.
-        unlike_in_training: Of their settings, those that our training does not follow, each with how it differs.
-        models: The classes that can be exported as it. A subclass may compute anything, so it does not count.
-        blocks: Our options that must have this value, or one of a tuple of them.
+        settings, names: The settings map (see `config_mapping`) and the name map (see `weight_mapping`).
+        read: Returns our module, and the tensors in the form that `names` expects. If unset, there is no import.
+        read_tokenizer: Returns the folder's tokenizer, if it has one.
+        conventions: The ways in which the family's models may mark languages.
+        prefix: What tensor names start with in a model that has a head, and lack in a base model.
+        skipped: Patterns for the only tensors that may go unused: copies of tied weights, buffers, pre-training heads.
+        only: The keys of `config.json` that we support at just one value.
+        known: Other keys that `read` uses, or that change nothing in the model. Any further key gets a warning.
+        unlike_in_training: Returns the keys that our training does not follow, each with how it differs.
+        models: The classes that can be exported as this family. A subclass may compute anything, so it does not count.
+        blocks: Our options that must have this value, or one of the values in a tuple.
         carried: Our options, beside those in `settings`, that `write` expresses or that the model does not read.
-            Any other must be at its default.
-        write: From our module and its weights, the settings that the map does not give, and the tensors.
-        text_files: Gives the tokenizer's files and the generation settings.
+            Every other option must have its default.
+        write: Given our module and its weights, returns the settings that the map does not cover, and the tensors.
+        check_export: Refuses a tokenizer that the family cannot work with.
     """
 
     title: str
     settings: Settings
     names: Names
     read: Callable[[Saved], tuple[Model, Tensors]] | None = None
-    read_tokenizer: Callable[[TokenizerFolder], BaseTokenizer | None] = usual_tokenizer
+    read_tokenizer: Callable[[TokenizerFolder], Tokenizer | None] = read_tokenizer
     conventions: tuple[Convention, ...] = ()
     prefix: str = ""
     skipped: tuple[str, ...] = ()
@@ -75,5 +74,5 @@ class Family:
     models: tuple[type, ...]
     blocks: dict[str, Any]
     carried: tuple[str, ...]
-    write: Callable[[Model, Tensors], tuple[dict, Tensors]]
-    text_files: Callable[[Bundle], Files] = lambda bundle: {}
+    write: Callable[[Any, Tensors], tuple[dict, Tensors]]  # It takes an instance of one of `models`.
+    check_export: Callable[[Tokenizer], None] = lambda tokenizer: None

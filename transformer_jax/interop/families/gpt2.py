@@ -3,12 +3,11 @@
 import re
 from typing import Any
 
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
-from transformer_jax.interop import text_files
+from transformer_jax.interop.config_mapping import Settings, to_config
 from transformer_jax.interop.families.family import UNREAD_BY_DECODERS, Family, Saved
-from transformer_jax.interop.names import Tensors, to_tensors, under
-from transformer_jax.interop.plain_weights import without_scales
-from transformer_jax.interop.settings import Settings, to_config
+from transformer_jax.interop.weight_mapping import Tensors, fold_scales, nested, to_tensors
 from transformer_jax.model.variants.decoder_only import Gpt2, LanguageModel
 
 BLOCKS: dict[str, Any] = {"positions": "learned", "pre_norm": True}
@@ -41,12 +40,12 @@ _LAYER = {
 NAMES = {
     "embedding/tokens": "transformer.wte",
     "embedding/positions": "transformer.wpe",
-    **under("decoder/layers_*", "transformer.h.*", _LAYER),
+    **nested("decoder/layers_*", "transformer.h.*", _LAYER),
     "decoder/final_norm": "transformer.ln_f",
 }
 
 
-def _turned(tensors: Tensors) -> Tensors:
+def _transposed(tensors: Tensors) -> Tensors:
     """GPT-2 stores its kernels as `[in, out]`, unlike the rest of PyTorch."""
     return {name: tensor.T if re.search(r"\.c_\w+\.weight$", name) else tensor for name, tensor in tensors.items()}
 
@@ -55,8 +54,12 @@ def _read(saved: Saved) -> tuple[Gpt2, Tensors]:
     if not saved.is_copy("lm_head.weight", "wte.weight"):
         raise InputError("a GPT-2 whose lm_head is not tied to its embeddings is not supported")
     settings = saved.settings | {"n_inner": saved.settings.get("n_inner") or 4 * saved.settings["n_embd"]}
-    start_token = saved.tokenizer is not None and text_files.adds_start_token(saved.tokenizer)
-    return Gpt2(to_config(settings, SETTINGS, **BLOCKS), start_token=start_token), _turned(saved.tensors)
+    start_token = saved.tokenizer is not None and _adds_start_token(saved.tokenizer)
+    return Gpt2(to_config(settings, SETTINGS, **BLOCKS), start_token=start_token), _transposed(saved.tensors)
+
+
+def _adds_start_token(tokenizer: Tokenizer) -> bool:
+    return tokenizer.encode("a") == [tokenizer.start_id, *tokenizer.encode_plain(["a"])[0]]
 
 
 def _unlike_in_training(settings: dict) -> dict[str, str]:
@@ -66,7 +69,7 @@ def _unlike_in_training(settings: dict) -> dict[str, str]:
 
 def _write(model: LanguageModel, weights: Tensors) -> tuple[dict, Tensors]:
     settings = {"architectures": ["GPT2LMHeadModel"], "embd_pdrop": model.config.dropout}
-    return settings, _turned(to_tensors(without_scales(model.architecture, weights, tied=True), NAMES))
+    return settings, _transposed(to_tensors(fold_scales(model.architecture, weights, tied=True), NAMES))
 
 
 FAMILY = Family(
@@ -83,5 +86,4 @@ FAMILY = Family(
     blocks=BLOCKS | {"tie_output": True, "output_bias": False},
     carried=("scale_embeddings", "scale_output", "padding_idx", *UNREAD_BY_DECODERS),
     write=_write,
-    text_files=text_files.of_language_model,
 )

@@ -1,11 +1,8 @@
 """Llama, for export only: it expresses the language model that training makes by default."""
 
-from transformer_jax.interop import text_files
-from transformer_jax.interop.expressible import refuse
+from transformer_jax.interop.config_mapping import Settings, refuse_unsupported
 from transformer_jax.interop.families.family import UNREAD_BY_DECODERS, Family
-from transformer_jax.interop.names import Tensors, to_tensors, under
-from transformer_jax.interop.plain_weights import without_scales
-from transformer_jax.interop.settings import Settings
+from transformer_jax.interop.weight_mapping import Tensors, fold_scales, nested, to_tensors
 from transformer_jax.model.variants.decoder_only import Gpt2, LanguageModel
 
 # Its rotary positions pair column `i` with `i + d/2`, as ours do, so no head is reordered.
@@ -28,13 +25,15 @@ SETTINGS: Settings = {
 }
 _LAYER = {
     "self_attention_norm": "input_layernorm",
-    **under("self_attention", "self_attn", {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}),
+    **nested(
+        "self_attention", "self_attn", {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
+    ),
     "feed_forward_norm": "post_attention_layernorm",
-    **under("feed_forward", "mlp", {"gate": "gate_proj", "hidden": "up_proj", "output": "down_proj"}),
+    **nested("feed_forward", "mlp", {"gate": "gate_proj", "hidden": "up_proj", "output": "down_proj"}),
 }
 NAMES = {
     "embedding/tokens": "model.embed_tokens",
-    **under("decoder/layers_*", "model.layers.*", _LAYER),
+    **nested("decoder/layers_*", "model.layers.*", _LAYER),
     "decoder/final_norm": "model.norm",
     "output": "lm_head",
 }
@@ -43,9 +42,11 @@ NAMES = {
 def _write(model: LanguageModel, weights: Tensors) -> tuple[dict, Tensors]:
     config = model.architecture
     if config.d_model % config.num_heads:
-        refuse("transformers' Llama", {"num_heads": f"model.num_heads={config.num_heads} (it must divide d_model)"})
+        refuse_unsupported(
+            "transformers' Llama", {"num_heads": f"model.num_heads={config.num_heads} (it must divide d_model)"}
+        )
     settings = {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": False}
-    return settings, to_tensors(without_scales(config, weights, tied=False), NAMES)
+    return settings, to_tensors(fold_scales(config, weights, tied=False), NAMES)
 
 
 FAMILY = Family(
@@ -56,5 +57,4 @@ FAMILY = Family(
     blocks=BLOCKS,
     carried=("scale_embeddings", "scale_output", "tie_output", "padding_idx", *UNREAD_BY_DECODERS),
     write=_write,
-    text_files=text_files.of_language_model,
 )

@@ -5,19 +5,14 @@ import functools
 import json
 from typing import Any
 
-from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.data.tokenizers.languages import Languages
-from transformer_jax.data.tokenizers.piece_tables import TABLE, TableTokenizer
-from transformer_jax.data.tokenizers.pretrained import added_token
+from transformer_jax.data.tokenizers.pretrained import VOCAB_JSON, MappedVocabulary, added_token
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
-from transformer_jax.interop import text_files
-from transformer_jax.interop.conventions import Convention
+from transformer_jax.interop.config_mapping import Settings
 from transformer_jax.interop.families import bart
-from transformer_jax.interop.names import Tensors
-from transformer_jax.interop.settings import Settings
-from transformer_jax.interop.tokenizer_export import Files
-from transformer_jax.interop.tokenizer_import import TokenizerFolder, usual_tokenizer
+from transformer_jax.interop.tokenizer_files import Convention, TokenizerFolder, read_tokenizer
+from transformer_jax.interop.weight_mapping import Tensors
 from transformer_jax.model.transformer import Transformer
 
 BLOCKS: dict[str, Any] = {"positions": "fairseq", "pre_norm": True}
@@ -26,7 +21,7 @@ SETTINGS: Settings = bart.SETTINGS | {
     "activation_function": ("activation", "relu"),
     "scale_embedding": ("scale_embeddings", True),
 }
-_PAD_ID = 1  # Their positions count on from it.
+_PAD_ID = 1  # In transformers, position ids start after it.
 _NLLB_CODE = "[a-z]{2,}_[A-Z][a-z]{3}"
 # No file has the ids of M2M100's languages: they follow those of `vocab.json`, in this order.
 _CODES = {
@@ -39,13 +34,13 @@ _CODES = {
 }
 
 
-def _tokenizer(folder: TokenizerFolder) -> BaseTokenizer | None:
-    if not all(map(folder.has, TableTokenizer.file_names)):
-        return usual_tokenizer(folder)
-    files, codes = folder.read(TableTokenizer.file_names), _CODES[folder.settings.get("language_codes", "m2m100")]
-    numbered = enumerate(codes.split(), start=len(json.loads(files[TABLE])))
+def _tokenizer(folder: TokenizerFolder) -> Tokenizer | None:
+    if not all(map(folder.has, MappedVocabulary.required_files)):
+        return read_tokenizer(folder)
+    files, codes = folder.read(MappedVocabulary.required_files), _CODES[folder.settings.get("language_codes", "m2m100")]
+    numbered = enumerate(codes.split(), start=len(json.loads(files[VOCAB_JSON])))
     tags = {str(token): added_token(f"__{code}__") for token, code in numbered}
-    return folder.tokenizer(TableTokenizer, files, folder.added_tokens() | tags)
+    return folder.tokenizer(MappedVocabulary, files, folder.added_tokens() | tags)
 
 
 def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
@@ -54,13 +49,12 @@ def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
     return settings | {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0}, tensors
 
 
-def _text_files(bundle: Bundle) -> Files:
-    if (pad_id := text_files.tokenizer_of(bundle).pad_id) != _PAD_ID:
+def _check_export(tokenizer: Tokenizer) -> None:
+    if (pad_id := tokenizer.pad_id) != _PAD_ID:
         raise InputError(
             f"transformers' M2M100 counts positions from a padding id of {_PAD_ID}, and this tokenizer's is {pad_id}; "
             "train with model.positions=sinusoidal, or export to ctranslate2"
         )
-    return text_files.of_encoder_decoder(bundle)
 
 
 FAMILY = dataclasses.replace(
@@ -83,5 +77,5 @@ FAMILY = dataclasses.replace(
     only={"pad_token_id": _PAD_ID},
     blocks=BLOCKS | {"output_bias": False},
     write=_write,
-    text_files=_text_files,
+    check_export=_check_export,
 )

@@ -1,26 +1,34 @@
-"""Marian (OPUS-MT): BART with sinusoids, and with no norm on the embeddings."""
+"""Marian (OPUS-MT) is BART with sinusoids and no embedding norm. Pegasus, for export only, is Marian with pre-norm."""
 
 import dataclasses
 
 from transformer_jax.interop.families import bart
 from transformer_jax.interop.families.family import Saved
-from transformer_jax.interop.names import Tensors
-from transformer_jax.interop.plain_weights import with_sines_first
+from transformer_jax.interop.weight_mapping import Tensors, reorder_sinusoids
+from transformer_jax.model.embeddings import FIXED_POSITIONS
 from transformer_jax.model.transformer import Transformer
 
 
 def _read(saved: Saved) -> tuple[Transformer, Tensors]:
     settings = saved.settings
-    own_size = None if settings.get("share_encoder_decoder_embeddings", True) else settings.get("decoder_vocab_size")
-    return bart.read_with(saved, positions="sines_then_cosines", tgt_vocab_size=own_size or settings["vocab_size"])
+    target_size = None if settings.get("share_encoder_decoder_embeddings", True) else settings.get("decoder_vocab_size")
+    return bart.read_with(saved, positions="sines_then_cosines", tgt_vocab_size=target_size or settings["vocab_size"])
 
 
 def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
-    settings, tensors = bart.write_as("MarianMTModel", model, with_sines_first(model.config, weights))
+    settings, tensors = bart.write_as("MarianMTModel", model, reorder_sinusoids(model.config, weights))
     if not settings["share_encoder_decoder_embeddings"]:
         del tensors["model.shared.weight"]
     sizes = {"vocab_size": model.config.src_vocab_size, "decoder_vocab_size": model.config.tgt_vocab_size}
     return settings | sizes, tensors
+
+
+def _write_pegasus(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
+    """Pegasus stores its sinusoids."""
+    config = model.config
+    sinusoids = FIXED_POSITIONS["sines_then_cosines"](config.max_len, config.d_model)
+    positions = {f"{side}_embedding/positions/embedding": sinusoids for side in ("src", "tgt")}
+    return bart.write_as("PegasusForConditionalGeneration", model, reorder_sinusoids(config, weights) | positions)
 
 
 FAMILY = dataclasses.replace(
@@ -31,4 +39,12 @@ FAMILY = dataclasses.replace(
     blocks={"positions": ("sinusoidal", "sines_then_cosines")},
     carried=(*bart.FAMILY.carried, "src_vocab_size"),
     write=_write,
+)
+PEGASUS = dataclasses.replace(
+    FAMILY,
+    title="Pegasus",
+    read=None,
+    blocks=FAMILY.blocks | {"pre_norm": True},
+    carried=bart.FAMILY.carried,
+    write=_write_pegasus,
 )

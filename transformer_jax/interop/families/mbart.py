@@ -4,15 +4,13 @@ import dataclasses
 import functools
 from typing import Any
 
-from transformer_jax.data.tokenizers import sentencepiece_models
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
 from transformer_jax.data.tokenizers.languages import Languages
-from transformer_jax.data.tokenizers.pretrained import added_token
+from transformer_jax.data.tokenizers.pretrained import FAIRSEQ_MODEL, TOKENIZER_JSON, JsonVocabulary, added_token
+from transformer_jax.data.tokenizers.sentencepiece_vocabulary import parse_model
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.interop import tokenizer_json
-from transformer_jax.interop.conventions import MARIAN_TAGS, Convention
 from transformer_jax.interop.families import bart
-from transformer_jax.interop.tokenizer_import import FAIRSEQ_MODEL, TokenizerFolder, usual_tokenizer
+from transformer_jax.interop.tokenizer_files import MARIAN_TAGS, Convention, TokenizerFolder, read_tokenizer
 
 BLOCKS: dict[str, Any] = bart.BLOCKS | {"pre_norm": True}
 _CODE = "[a-z]{2,}_[A-Z]{2}"
@@ -32,16 +30,16 @@ _CODES = {
 }
 
 
-def _tokenizer(folder: TokenizerFolder) -> BaseTokenizer | None:
+def _tokenizer(folder: TokenizerFolder) -> Tokenizer | None:
     codes = _CODES.get(folder.settings["tokenizer_class"])
-    if folder.has(tokenizer_json.NAME) or not (codes and folder.has(FAIRSEQ_MODEL)):
-        return usual_tokenizer(folder)
+    if folder.has(TOKENIZER_JSON) or not (codes and folder.has(FAIRSEQ_MODEL)):
+        return read_tokenizer(folder)
     [model] = folder.read([FAIRSEQ_MODEL]).values()
     # fairseq has four special ids where SentencePiece has three.
     first, last = ["<s>", "<pad>", "</s>", "<unk>"], [*codes.split(), "<mask>"]
-    pieces = [*first, *(entry.piece for entry in sentencepiece_models.parse(model).pieces[3:]), *last]
+    pieces = [*first, *(entry.piece for entry in parse_model(model).pieces[3:]), *last]
     converted = tokenizer_json.from_published(model, pieces, map(added_token, last))
-    return folder.tokenizer(JsonTokenizer, {tokenizer_json.NAME: converted}, folder.added_tokens())
+    return folder.tokenizer(JsonVocabulary, {TOKENIZER_JSON: converted}, folder.added_tokens())
 
 
 FAMILY = dataclasses.replace(

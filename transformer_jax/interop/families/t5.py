@@ -1,24 +1,41 @@
-"""T5, and those that differ from it only in settings and tokenizer: Flan-T5, MADLAD-400 and ByT5."""
+"""T5, and the models that differ from it only in settings and tokenizer: mT5, Flan-T5, MADLAD-400 and ByT5."""
 
+import dataclasses
 from typing import Any
 
-from transformer_jax.data.tokenizers import sentencepiece_models
-from transformer_jax.data.tokenizers.base import BaseTokenizer
-from transformer_jax.data.tokenizers.byte_tokenizer import FIRST_ADDED, ByteTokenizer
-from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
 from transformer_jax.data.tokenizers.languages import Languages
-from transformer_jax.data.tokenizers.pretrained import SPIECE, added_token
-from transformer_jax.interop import text_files, tokenizer_json
-from transformer_jax.interop.conventions import MARIAN_TAGS, Convention
-from transformer_jax.interop.expressible import refuse
+from transformer_jax.data.tokenizers.pretrained import (
+    T5_MODEL,
+    TOKENIZER_JSON,
+    ByteVocabulary,
+    JsonVocabulary,
+    added_token,
+)
+from transformer_jax.data.tokenizers.sentencepiece_vocabulary import parse_model
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+from transformer_jax.interop import tokenizer_json
+from transformer_jax.interop.config_mapping import (
+    Settings,
+    our_activation,
+    refuse_unsupported,
+    their_activation,
+    to_config,
+)
 from transformer_jax.interop.families.family import TIED_COPIES, Family, Saved
-from transformer_jax.interop.names import Names, Tensors, to_tensors, under
-from transformer_jax.interop.plain_weights import SHARED_TABLE, SOURCE_TABLE, TARGET_TABLE, with_own_tables
-from transformer_jax.interop.settings import Settings, our_activation, their_activation, to_config
-from transformer_jax.interop.tokenizer_import import TokenizerFolder, usual_tokenizer
+from transformer_jax.interop.tokenizer_files import MARIAN_TAGS, Convention, TokenizerFolder, read_tokenizer
+from transformer_jax.interop.weight_mapping import (
+    SHARED_EMBEDDING,
+    SOURCE_EMBEDDING,
+    TARGET_EMBEDDING,
+    Names,
+    Tensors,
+    nested,
+    to_tensors,
+    untie_embeddings,
+)
 from transformer_jax.model.transformer import Transformer
 
-_MAX_LEN = 5000  # Relative positions have no limit of their own.
+_MAX_LEN = 5000  # Relative positions set no limit.
 _INNER_DROPOUT = (
     "there is none inside feed-forward blocks or after final norms, "
     "and none on attention weights unless you set model.attention_dropout"
@@ -44,8 +61,8 @@ _ATTENTION = {"query": "q", "key": "k", "value": "v", "output": "o"}
 _FEED_FORWARD = {"gate": "wi_0", "hidden": "wi", "output": "wo"}
 
 
-def _block(path: str, place: str, name: str, parts: Names) -> Names:
-    return {f"{path}_norm": f"{place}.layer_norm", **under(path, f"{place}.{name}", parts)}
+def _block(path: str, module: str, name: str, parts: Names) -> Names:
+    return {f"{path}_norm": f"{module}.layer_norm", **nested(path, f"{module}.{name}", parts)}
 
 
 NAMES = {
@@ -63,23 +80,23 @@ NAMES = {
 }
 
 
-def _tokenizer(folder: TokenizerFolder) -> BaseTokenizer | None:
-    def sentinels(usual: int) -> list[str]:
-        return [f"<extra_id_{number}>" for number in range(folder.settings.get("extra_ids", usual))]
+def _tokenizer(folder: TokenizerFolder) -> Tokenizer | None:
+    def sentinels(default: int) -> list[str]:
+        return [f"<extra_id_{number}>" for number in range(folder.settings.get("extra_ids", default))]
 
     if folder.settings["tokenizer_class"] == "ByT5Tokenizer":
-        added = {str(token): added_token(text) for token, text in enumerate(sentinels(125), FIRST_ADDED)}
-        return folder.tokenizer(ByteTokenizer, {}, added | folder.added_tokens())
-    if folder.has(tokenizer_json.NAME) or not folder.has(SPIECE):
-        return usual_tokenizer(folder)
-    files, last = folder.read([SPIECE]), sentinels(100)[::-1]
-    pieces = [entry.piece for entry in sentencepiece_models.parse(files[SPIECE]).pieces]
-    files[tokenizer_json.NAME] = tokenizer_json.from_published(files[SPIECE], pieces + last, map(added_token, last))
-    return folder.tokenizer(JsonTokenizer, files, folder.added_tokens())
+        added = {str(token): added_token(text) for token, text in enumerate(sentinels(125), ByteVocabulary.FIRST_ADDED)}
+        return folder.tokenizer(ByteVocabulary, {}, added | folder.added_tokens())
+    if folder.has(TOKENIZER_JSON) or not folder.has(T5_MODEL):
+        return read_tokenizer(folder)
+    files, last = folder.read([T5_MODEL]), sentinels(100)[::-1]
+    pieces = [entry.piece for entry in parse_model(files[T5_MODEL]).pieces]
+    files[TOKENIZER_JSON] = tokenizer_json.from_published(files[T5_MODEL], pieces + last, map(added_token, last))
+    return folder.tokenizer(JsonVocabulary, files, folder.added_tokens())
 
 
-def read(saved: Saved) -> tuple[Transformer, Tensors]:
-    saved, settings = saved.with_shared_table(), saved.settings
+def _read(saved: Saved) -> tuple[Transformer, Tensors]:
+    saved, settings = saved.with_shared_embedding(), saved.settings
     projection = settings.get("feed_forward_proj", "relu")
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
     # transformers 5 writes tie_word_embeddings=true whatever the model is, so the tensors decide.
@@ -97,13 +114,21 @@ def read(saved: Saved) -> tuple[Transformer, Tensors]:
     return Transformer(config), {name.replace(".wi_1.", ".wi."): tensor for name, tensor in saved.tensors.items()}
 
 
+def _read_mt5(saved: Saved) -> tuple[Transformer, Tensors]:
+    """mT5 has the blocks of T5 1.1, whatever its settings leave out."""
+    settings = {"feed_forward_proj": "gated-gelu"} | saved.settings | {"scale_decoder_outputs": False}
+    return _read(saved._replace(settings=settings))
+
+
 def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
-    config, weights = model.config, with_own_tables(model.config, weights)
-    if config.gated and config.activation == "gelu":  # Their "gated-gelu" means the tanh form.
-        refuse("transformers' gated T5", {"activation": "model.activation=gelu (it needs relu or gelu_tanh or silu)"})
-    weights[SHARED_TABLE] = weights.pop(SOURCE_TABLE)
-    del weights[TARGET_TABLE]
-    # T5 has one switch for tying and scaling, so any other pairing gets an output layer of its own.
+    config, weights = model.config, untie_embeddings(model.config, weights)
+    if config.gated and config.activation == "gelu":  # In transformers, "gated-gelu" means the tanh form.
+        refuse_unsupported(
+            "transformers' gated T5", {"activation": "model.activation=gelu (it needs relu or gelu_tanh or silu)"}
+        )
+    weights[SHARED_EMBEDDING] = weights.pop(SOURCE_EMBEDDING)
+    del weights[TARGET_EMBEDDING]
+    # T5 has one switch for tying and scaling, so any other pairing gets an untied output layer.
     tied, output = config.tie_output and config.scale_output, weights.pop("output/kernel")
     if not tied:
         weights["output/kernel"] = output * (config.d_model**-0.5 if config.scale_output else 1)
@@ -119,7 +144,7 @@ FAMILY = Family(
     title="T5",
     settings=SETTINGS,
     names=NAMES,
-    read=read,
+    read=_read,
     read_tokenizer=_tokenizer,
     conventions=(Convention(Languages(tag="<2{}>", target_tag="text"), r"[a-z]{2,3}([_-]\w+)*"), MARIAN_TAGS),
     skipped=(*TIED_COPIES, r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"),
@@ -132,5 +157,6 @@ FAMILY = Family(
     blocks=BLOCKS,
     carried=("max_len", "activation", "gated", "tie_output", "scale_output", "padding_idx"),
     write=_write,
-    text_files=text_files.of_encoder_decoder,
 )
+# It is exported as T5, which computes the same.
+MT5 = dataclasses.replace(FAMILY, title="mT5", read=_read_mt5, models=())

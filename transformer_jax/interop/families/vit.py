@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from transformer_jax.errors import InputError
+from transformer_jax.interop.config_mapping import to_config
 from transformer_jax.interop.families import bert
 from transformer_jax.interop.families.family import UNREAD_BY_ENCODERS, Family, Saved
-from transformer_jax.interop.names import Tensors, to_tensors, under
-from transformer_jax.interop.settings import to_config
+from transformer_jax.interop.weight_mapping import Tensors, nested, to_tensors
 from transformer_jax.model.variants.front_ends import Vit
 
 BLOCKS: dict[str, Any] = {"positions": "learned", "pre_norm": True}
@@ -27,7 +27,7 @@ NAMES = {
     "patches": "vit.embeddings.patch_embeddings.projection",
     "class_token": "vit.embeddings.cls_token",
     "positions/embedding": "vit.embeddings.position_embeddings",
-    **under("encoder/layers_*", "vit.encoder.layer.*", _LAYER),
+    **nested("encoder/layers_*", "vit.encoder.layer.*", _LAYER),
     "encoder/final_norm": "vit.layernorm",
     "classifier": "classifier",
 }

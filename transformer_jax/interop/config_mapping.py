@@ -1,8 +1,9 @@
-"""Between a `config.json` of transformers and our config, by one map of settings.
+"""Converting between transformers' `config.json` and our config, and finding the options that a format cannot express.
 
-A map takes each of their keys to our field, or to our field and the value that a missing key has.
+A settings map takes each key of `config.json` to our field, or to our field and the default for a missing key.
 """
 
+import dataclasses
 from collections.abc import Collection
 from typing import Any
 
@@ -15,7 +16,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_fast": "gelu_tanh", "silu": "silu", "swish": "silu",
 }  # fmt: skip
-# Any family's: records of its origin, matters of speed and of what is returned, and settings of heads and pipelines.
+# In any family, these only describe the model's origin, or concern speed, return values, other heads and pipelines.
 _HARMLESS = (
     "model_type", "architectures", "torch_dtype", "dtype", "name_or_path", "finetuning_task", "tokenizer_class",
     "is_encoder_decoder", "initializer_range", "gradient_checkpointing", "chunk_size_feed_forward", "torchscript",
@@ -26,13 +27,13 @@ _HARMLESS_WHEN_OFF = ("pruned_heads", "tie_encoder_decoder", "add_cross_attentio
 
 
 def unknown_settings(saved: dict, known: Collection[str]) -> dict[str, str]:
-    """The settings that are neither `known` nor harmless in every family, each with what becomes of it."""
+    """The settings that are neither `known` nor harmless in every family, each with how it is treated."""
     unknown = {
         key: "ignored"
         for key, value in saved.items()
         if not (key in known or key in _HARMLESS or key.startswith("_") or (key in _HARMLESS_WHEN_OFF and not value))
     }
-    # Their pipelines put it before each text. An encoder-decoder has already taken it as its source prefix.
+    # The pipelines of transformers put it before each text. An encoder-decoder has taken it as its source prefix.
     if unknown.pop("prefix", None) and str(saved["prefix"]).strip():
         unknown["prefix"] = "it is added only if you start the text with it"
     return unknown
@@ -71,3 +72,47 @@ def our_activation(name: str) -> Activation:
 
 def their_activation(config: TransformerConfig) -> str:
     return next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
+
+
+def unsupported_options(config: TransformerConfig, carried: Collection[str], needed: dict[str, Any]) -> dict[str, str]:
+    """A message for each option that the format cannot express. An option not named below must have its default.
+
+    Args:
+        carried: The options that may have any value.
+        needed: The options that must have this value, or one of the values in a tuple.
+    """
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    # Unless it says otherwise, a format has one size of vocabulary.
+    defaults["src_vocab_size"] = config.tgt_vocab_size
+    free, unsupported = {*carried, *_ignored_options(config)} - needed.keys(), {}
+    for option, values in (defaults | needed).items():
+        allowed, value = values if isinstance(values, tuple) else (values,), getattr(config, option)
+        if option not in free and value not in allowed:
+            wanted = " or ".join("it unset" if choice is None else str(choice) for choice in allowed)
+            unsupported[option] = f"model.{option}={value} (it needs {wanted})"
+    if "positions" in unsupported:  # One message covers the settings of these positions too.
+        unsupported = {
+            option: fault for option, fault in unsupported.items() if not option.startswith(("rotary_", "relative_"))
+        }
+    return unsupported
+
+
+def refuse_unsupported(target: str, unsupported: dict[str, str]) -> None:
+    if unsupported:
+        raise InputError(
+            f"{target} cannot express {', '.join(unsupported.values())}; "
+            "train with those values, or try the other format for an encoder-decoder"
+        )
+
+
+def _ignored_options(config: TransformerConfig) -> list[str]:
+    """The options that do not change what this model computes once it is trained."""
+    is_ignored = {
+        "final_norm": config.has_final_norm == config.pre_norm,
+        "d_head": config.head_width * config.num_heads == config.d_model,
+        "relative_buckets": config.positions != "relative",
+        "relative_max_distance": config.positions != "relative",
+        "rotary_base": config.positions != "rotary",
+        "experts_per_token": config.num_experts == 1,
+    }
+    return ["dropout", "attention_dropout", "token_dropout", *(option for option in is_ignored if is_ignored[option])]
