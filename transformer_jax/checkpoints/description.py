@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from transformer_jax import registry
-from transformer_jax.checkpoints.migrate import FORMAT_VERSION, check_version
+from transformer_jax.checkpoints.migrate import FORMAT_VERSION, check_version, upgrade_description
 from transformer_jax.data.tokenizers.tokenizer import TOKENIZER_FILES as TOKENIZER_FILES  # FORWARD
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
@@ -54,6 +54,7 @@ def rebuild(description: dict, read: Callable[[str], bytes], origin: str) -> Bun
     """The described model, still without variables. `read` gives a tokenizer file by name."""
     check_version(description, origin)
     try:
+        description = upgrade_description(description)
         attributes = {name: _with_tuples(value) for name, value in description["front_end"].items()}
         config = TransformerConfig(**description["model"])
         model = registry.look_up("model", description["family"])(config=config, **attributes)

@@ -32,7 +32,7 @@ class Repository:
             )
 
     def fetch(self, patterns: list[str]) -> Path:
-        """The folder with the files that match. If the Hub fails, it is the cached one, which may lack some."""
+        """The folder with the matching files. If the Hub fails, it is the cached folder, which may lack some files."""
         with self._hub() as hub:
             options = {"revision": self._revision, "allow_patterns": patterns, "ignore_patterns": ["*/*"]}
             return Path(hub.snapshot_download(self._id, **options))
@@ -48,7 +48,7 @@ class Repository:
 
         try:
             yield huggingface_hub
-        except Exception as error:  # Each version raises those of another HTTP library.
+        except Exception as error:  # Each version of huggingface_hub raises another HTTP library's errors.
             raise InputError(f"{self._name} is not a folder here, and {self._cause(error)}") from error
 
     def _cause(self, error: BaseException) -> str:

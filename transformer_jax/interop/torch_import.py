@@ -41,7 +41,7 @@ _NAMES = {
 def from_torch(state_dict: Mapping[str, Any], config: TransformerConfig) -> dict:
     """`{"encoder": ..., "decoder": ...}`: the params of each stack, which are also part of a `Transformer`'s.
 
-    A state dict does not say how many heads there are, where the norms stand or what the activation is,
+    A state dict does not say how many heads there are, where the norms are or what the activation is,
     so `config` must. PyTorch's stacks end in a norm, which takes `final_norm=True`.
     """
     tensors = {

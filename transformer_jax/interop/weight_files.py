@@ -1,4 +1,4 @@
-"""The files in which transformers keeps weights: safetensors or PyTorch's own, whole or in shards."""
+"""The files in which transformers keeps weights: safetensors or PyTorch's pickles, in one file or in shards."""
 
 import re
 import zipfile
@@ -83,7 +83,8 @@ def _is_plain_zip(path: Path) -> bool:
         return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
 
 
-def _in_the_file(tensor: Any, content: Any) -> np.ndarray:
+def _view_in_file(tensor: Any, content: Any) -> np.ndarray:
+    """With `torch.load(mmap=True)`, the pages that were read would stay in memory, which doubles the peak."""
     dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
     start = tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * dtype.itemsize
     return np.ndarray(tuple(tensor.shape), dtype, content, start, [step * dtype.itemsize for step in tensor.stride()])
@@ -96,8 +97,8 @@ def _read_pickled(path: AnyPath, name: str) -> Tensors:
             if _is_plain_zip(file):
                 state, content = torch.load(file, map_location="meta", weights_only=True), map_file(file)
                 if all(getattr(tensor.untyped_storage(), "_checkpoint_offset", None) for tensor in state.values()):
-                    return {key: _in_the_file(tensor, content) for key, tensor in state.items()}
-            # An old file, or an old PyTorch, does not tell where the tensors lie.
+                    return {key: _view_in_file(tensor, content) for key, tensor in state.items()}
+            # An old file, or an old PyTorch, does not give the tensors' offsets.
             state = torch.load(file, map_location="cpu", weights_only=True)
         return {key: tensor.detach().float().numpy() for key, tensor in state.items()}
     except Exception as error:  # Unpickling can raise anything, and PyTorch's message advises the unsafe way.
