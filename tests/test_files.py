@@ -11,7 +11,7 @@ import transformer_jax as tj
 from tests.buckets import in_memory_s3
 from tests.models import random_model
 from transformer_jax.cli.lines import line_writer
-from transformer_jax.files import as_path, is_remote, new_folder, staged, write_whole
+from transformer_jax.files import as_path, is_remote, new_folder, staged, write_atomically
 
 KILLED = """
 import os, pathlib, signal, sys
@@ -26,7 +26,7 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
-def test_two_writers_of_one_file_each_leave_it_whole(tmp_path):
+def test_two_writers_of_one_file_do_not_mix_their_lines(tmp_path):
     path = tmp_path / "out.txt"
     with line_writer(path) as slow:
         slow(["slow 1"])
@@ -50,7 +50,7 @@ def test_a_replaced_file_keeps_its_mode_and_a_new_one_gets_the_usual(tmp_path, k
     (tmp_path / "usual").mkdir()
     (tmp_path / "usual/file").touch()
     tj.save(tmp_path / "model", *random_model())
-    write_whole(tmp_path / "out", b"old")
+    write_atomically(tmp_path / "out", b"old")
     paths = [tmp_path / "out", tmp_path / "model/model.safetensors"]
     assert {mode(path) for path in paths} == {mode(tmp_path / "usual/file")}
     assert mode(tmp_path / "model") == mode(tmp_path / "usual")
@@ -66,7 +66,7 @@ def test_a_replaced_file_keeps_its_mode_and_a_new_one_gets_the_usual(tmp_path, k
 def test_a_link_that_the_user_gave_stays_a_link_and_the_longest_name_works(tmp_path):
     target = tmp_path / ("n" * os.pathconf(tmp_path, "PC_NAME_MAX"))
     (tmp_path / "link").symlink_to(target)
-    write_whole(tmp_path / "link", b"new", follow_link=True)
+    write_atomically(tmp_path / "link", b"new", follow_link=True)
     assert (tmp_path / "link").is_symlink() and target.read_bytes() == b"new"
 
 

@@ -42,8 +42,8 @@ def model():
 def test_a_model_is_saved_loaded_and_replaced(bucket, model, tokenizer, kind):
     bucket.pipe({"b/m/notes": b"mine"})
     tj.save(kind("s3://b/m"), *model, tokenizer)
-    loaded, variables, its_tokenizer = tj.load(kind("s3://b/m"))
-    assert loaded == model[0] and its_tokenizer.fingerprint == tokenizer.fingerprint
+    loaded, variables, loaded_tokenizer = tj.load(kind("s3://b/m"))
+    assert loaded == model[0] and loaded_tokenizer.fingerprint == tokenizer.fingerprint
     assert_trees_equal(variables, model[1])
     tj.save(kind("s3://b/m"), *model)
     assert bucket.find("b") == ["b/m/config.json", "b/m/model.safetensors", "b/m/notes"]
@@ -81,12 +81,12 @@ def test_an_interrupted_save_gives_the_old_model_the_new_one_or_a_refusal(bucket
 
     def outcome():
         try:
-            found = read_bundle("s3://b/m")
+            loaded = read_bundle("s3://b/m")
         except tj.InputError:
             return "refused"
-        expected = {2: old, 3: new}[found.decoding.beam_size]
-        assert found.tokenizer.vocab_size == 400
-        assert_trees_equal(*(one.variables["params"]["output"]["bias"] for one in (found, expected)))
+        expected = {2: old, 3: new}[loaded.decoding.beam_size]
+        assert loaded.tokenizer.vocab_size == 400
+        assert_trees_equal(*(bundle.variables["params"]["output"]["bias"] for bundle in (loaded, expected)))
         return "new" if expected is new else "old"
 
     class Recorded(dict):

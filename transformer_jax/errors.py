@@ -1,5 +1,5 @@
-"""The one error that is the caller's to mend."""
+"""The error for mistakes that the caller can fix."""
 
 
 class InputError(ValueError):
-    """A file, setting or argument that cannot be used. The message names it and says what to do."""
+    """A file, setting or argument that cannot be used. The message names the cause and the fix."""

@@ -1,4 +1,4 @@
-"""Local and remote files. A crash or a full disk while writing leaves each one either old or new, never a part."""
+"""Local and remote paths, and atomic writes: after a crash or a full disk, a file is either all old or all new."""
 
 import contextlib
 import errno
@@ -26,12 +26,12 @@ _FSSPEC_PACKAGES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs", "hf": "huggingfa
 
 
 def is_remote(path: PathLike) -> bool:
-    """Whether it starts with a URL scheme, supported or not."""
+    """Whether `path` starts with a URL scheme, supported or not."""
     return _URL.match(os.fspath(path)) is not None
 
 
 def as_path(path: PathLike) -> epath.Path:
-    """A local path with `~` expanded, or a remote one whose file system is installed. Contacts nothing."""
+    """Expands `~` in a local path, and checks that a remote path's file system is installed. Makes no request."""
     name = os.fspath(path)
     url = _URL.match(name)
     if url and url[1] in _FSSPEC_PACKAGES:
@@ -53,13 +53,13 @@ def as_path(path: PathLike) -> epath.Path:
 
 
 def local_or_remote(path: PathLike) -> AnyPath:
-    """As `as_path`, but a local path is pathlib's, which knows about links, pipes and permissions."""
+    """Like `as_path`, but returns a local path as a `pathlib.Path`, which knows about links, pipes and permissions."""
     checked = as_path(path)
     return checked if is_remote(checked) else Path(checked)
 
 
-def forget_listings(path: AnyPath) -> None:
-    """fsspec caches a bucket's listings for ever, so it would miss what other processes have written since."""
+def clear_listing_cache(path: AnyPath) -> None:
+    """fsspec caches a bucket's listings forever, so it would miss what other processes have written since."""
     if is_remote(path):
         from etils.epath.backend import fsspec_backend
 
@@ -73,7 +73,7 @@ def require_local(path: PathLike, name: str) -> None:
 
 
 def is_stream(path: AnyPath) -> bool:
-    """A pipe or a terminal, which can be read only once."""
+    """Whether `path` is a pipe or a terminal, which can be read only once."""
     return isinstance(path, Path) and (path.is_fifo() or path.is_char_device())
 
 
@@ -89,7 +89,7 @@ def read_bytes(path: AnyPath, limit: int | None = None) -> bytes:
 
 
 def reason_of(error: Exception) -> str:
-    """fsspec's error for a missing file holds only the file's name."""
+    """The cause of a failed read or write, in words. fsspec's error for a missing file holds only the file's name."""
     if isinstance(error, FileNotFoundError):
         return os.strerror(errno.ENOENT)
     return getattr(error, "strerror", None) or str(error)
@@ -97,7 +97,7 @@ def reason_of(error: Exception) -> str:
 
 @contextlib.contextmanager
 def local_file(path: AnyPath) -> Iterator[Path]:
-    """`path` itself, or a temporary download of it. A memory map of the download outlives the context."""
+    """Yields a local `path` itself, or a temporary download of a remote one. A memory map of it stays valid later."""
     if isinstance(path, Path):
         yield path
         return
@@ -107,14 +107,14 @@ def local_file(path: AnyPath) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def staged(path: AnyPath, *, follow_link: bool = False, last: str | None = None) -> Iterator[Path]:
-    """Yields a local path to build a file or folder at, and moves it into place once it is whole.
+    """Yields a temporary local path at which to build a file or folder, and moves the result to `path` on success.
 
-    A folder's files replace those of the same names in an existing folder, one by one, and it keeps its others. A
-    file that is replaced passes its permissions on. Of several local writers at once, the last to finish wins.
+    If `path` is an existing folder, its files are replaced one by one, and files with other names stay. A replaced file
+    keeps its permissions. If several local processes write at once, the last to finish wins.
 
     Args:
-        follow_link: For a path that the user gave. Otherwise a link is replaced, since it may point at any file.
-        last: The file without which the folder does not load. It is moved after the others.
+        follow_link: Set this for a path that the user gave. Otherwise a link is replaced, as it could point anywhere.
+        last: The name of a file to move after all others, so that an incomplete folder does not load.
     """
     path = local_or_remote(path)
     if not isinstance(path, Path):
@@ -123,34 +123,34 @@ def staged(path: AnyPath, *, follow_link: bool = False, last: str | None = None)
         return
     path = path.resolve() if follow_link else path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
-    # An existing folder may be a mount point, into which nothing can be moved from beside it.
+    # An existing folder may be a mount point, and a rename cannot cross file systems.
     with _scratch_folder(path if path.is_dir() and not path.is_symlink() else path.parent) as scratch:
         draft = scratch / "draft"
         yield draft
         if draft.is_dir() and path.is_symlink():
             path.unlink()
         moves = _moves(draft, path, last)
-        for part, place in moves.items():
-            with part.open("rb+") as file:
+        for source, destination in moves.items():
+            with source.open("rb+") as file:
                 os.fsync(file.fileno())
-            _copy_permissions(place, part)
-        for part, place in (moves if path.exists() else {draft: path}).items():
-            part.replace(place)
+            _copy_permissions(destination, source)
+        for source, destination in (moves if path.exists() else {draft: path}).items():
+            source.replace(destination)
 
 
-def write_whole(path: AnyPath, content: bytes, *, follow_link: bool = False) -> None:
+def write_atomically(path: AnyPath, content: bytes, *, follow_link: bool = False) -> None:
     with staged(path, follow_link=follow_link) as draft:
         draft.write_bytes(content)
 
 
 @contextlib.contextmanager
 def new_folder(path: AnyPath, last: str | None = None) -> Iterator[Path]:
-    """As `staged`, for a folder that the user gave and that must replace nothing."""
+    """Like `staged`, for a folder that the user named and that must be new or empty."""
     require_free(path)
     with staged(path, follow_link=True, last=last) as draft:
         draft.mkdir()
         yield draft
-        require_free(path)  # Another writer may have been quicker.
+        require_free(path)  # Another writer may have finished first.
 
 
 def require_free(folder: AnyPath) -> None:
@@ -164,12 +164,15 @@ def require_free(folder: AnyPath) -> None:
 def _moves(draft: Path, path: AnyPath, last: str | None) -> dict[Path, AnyPath]:
     if not draft.is_dir():
         return {draft: path}
-    return {part: path / part.name for part in sorted(draft.iterdir(), key=lambda part: (part.name == last, part))}
+    return {
+        source: path / source.name
+        for source in sorted(draft.iterdir(), key=lambda source: (source.name == last, source))
+    }
 
 
 @contextlib.contextmanager
 def _staged_upload(path: epath.Path, last: str | None) -> Iterator[Path]:
-    """fsspec commits an interrupted upload as far as it got, so files get their names only once all are uploaded."""
+    """fsspec commits an interrupted upload as far as it got, so files are renamed only once all are uploaded."""
     if re.search(r"[*?\[]", str(path)):
         raise InputError(f"cannot write {path}: fsspec reads *, ? and [ as wildcards; choose a name without them")
     with tempfile.TemporaryDirectory() as scratch:
@@ -177,9 +180,9 @@ def _staged_upload(path: epath.Path, last: str | None) -> Iterator[Path]:
         yield draft
         uploads = {}
         try:
-            for part, place in _moves(draft, path, last).items():
-                uploads[place] = place.parent / f"{_PARTIAL}-{uuid.uuid4().hex}"
-                as_path(part).copy(uploads[place])
+            for source, destination in _moves(draft, path, last).items():
+                uploads[destination] = destination.parent / f"{_PARTIAL}-{uuid.uuid4().hex}"
+                as_path(source).copy(uploads[destination])
         except BaseException:
             for upload in uploads.values():
                 with contextlib.suppress(OSError):
@@ -187,18 +190,21 @@ def _staged_upload(path: epath.Path, last: str | None) -> Iterator[Path]:
             raise
         if last and (path / last).exists():  # Renames are slow here, and a mix of two models must not load.
             (path / last).unlink()
-        for place, upload in list(uploads.items()):
+        for destination, upload in list(uploads.items()):
             try:
-                upload.replace(place)
-            except Exception as error:  # The old files are no longer whole, so the uploads stay.
+                upload.replace(destination)
+            except Exception as error:  # The old model is already incomplete, so keep the uploads.
                 renames = ", ".join(f"{source} to {target.name}" for target, source in uploads.items())
-                raise OSError(f"cannot write {place}: {error}; save again, or rename {renames}") from error
-            del uploads[place]
+                raise OSError(f"cannot write {destination}: {error}; save again, or rename {renames}") from error
+            del uploads[destination]
 
 
 @contextlib.contextmanager
 def _scratch_folder(parent: Path) -> Iterator[Path]:
-    """One writer's own. It is locked while in use, so the next writer can tell what a killed one left, and clear it."""
+    """A private folder that is locked while in use, so that the next writer can clear what a killed writer left.
+
+    The lock file gets its name only once it is locked. With `filelock`, another writer could see it unlocked first.
+    """
     for lock in list(parent.glob(f"{_PARTIAL}-*/{_LOCK}")):
         with contextlib.suppress(OSError), lock.open("rb+") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -217,9 +223,13 @@ def _scratch_folder(parent: Path) -> Iterator[Path]:
 def _copy_permissions(old: Path, new: Path) -> None:
     if old.is_file() and not old.is_symlink():
         status = old.stat()
-        # Only root may give a file away, and some file systems have no owners or modes.
+        # Only root may change a file's owner, and some file systems have no owners or modes.
         for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
             with contextlib.suppress(OSError):
                 os.chown(new, owner, group)
         with contextlib.suppress(OSError):
             shutil.copymode(old, new)
+
+
+write_whole = write_atomically  # FORWARD
+forget_listings = clear_listing_cache  # FORWARD

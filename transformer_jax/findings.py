@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Finding(NamedTuple):
-    """`problem`, if there is one, says what is wrong and what would mend it."""
+    """`problem`, if there is one, says what is wrong and how to fix it."""
 
     topic: str
     text: str

@@ -13,7 +13,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int | None, done: int = 0, *, shown: bool = True) -> Iterator[Callable[..., None]]:
-    """Yields `update(done, note="")`. The bar is drawn only on a terminal, and only if messages are on."""
+    """Yields `update(done, note="")`. The bar is drawn only on a terminal, and only if INFO messages are enabled."""
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

@@ -46,14 +46,14 @@ def test_a_checksum_is_that_of_the_formula_in_any_memory_order(array):
 
 
 @given(DTYPES, st.integers(1, 3), st.integers(1, 5), st.permutations(["x", "y", None]))
-def test_no_split_over_devices_changes_it(dtype, rows, columns, axes):
+def test_sharding_does_not_change_a_checksum(dtype, rows, columns, axes):
     array = (random_vectors(4, 4 * rows, 4 * columns) * 50).astype(int).astype(dtype)
     mesh = Mesh(np.reshape(jax.devices(), (2, 4)), ("x", "y"))
     assert checksums([jax.device_put(array, NamedSharding(mesh, PartitionSpec(*axes)))]) == {"0": by_definition(array)}
 
 
 @given(st.integers(0, 6 * 7 * 32 - 1), st.lists(st.integers(0, 41), min_size=2, max_size=2, unique=True))
-def test_a_flipped_bit_and_two_swapped_values_change_it(bit, places):
+def test_a_flipped_bit_and_two_swapped_values_change_the_checksum(bit, places):
     array = random_vectors(6, 7)
     flipped, swapped = array.copy(), array.copy()
     flipped.view(np.uint8).flat[bit // 8] ^= 1 << bit % 8
@@ -74,8 +74,8 @@ def test_saved_checksums_depend_on_neither_the_mesh_nor_scanning(tmp_path, use_d
 def test_replicas_that_differ_are_not_taken_for_damage(tmp_path):
     devices = jax.devices()[:2]
     copies = [jax.device_put(np.full((4, 4), number, np.float32), device) for number, device in enumerate(devices)]
-    whole = NamedSharding(Mesh(devices, "x"), PartitionSpec())
-    tree = [jax.make_array_from_single_device_arrays((4, 4), whole, copies) for _ in range(2)]
+    replicated = NamedSharding(Mesh(devices, "x"), PartitionSpec())
+    tree = [jax.make_array_from_single_device_arrays((4, 4), replicated, copies) for _ in range(2)]
     tj.save_state(tmp_path, 0, tree)
     with store.CheckpointWriter(tmp_path, keep=2) as writer:
         writer.save(1, {"state": {"tree": tree}})
@@ -97,14 +97,14 @@ def test_values_are_compared_before_they_take_the_dtypes_of_like(tmp_path):
         tj.restore_state(tmp_path, like)
 
 
-@pytest.mark.parametrize("harm", damage.KINDS)
+@pytest.mark.parametrize("corrupt", damage.KINDS)
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-def test_harm_to_any_file_is_refused_or_changes_nothing(tmp_path, harm):
+def test_damage_to_any_file_is_refused_or_changes_nothing(tmp_path, corrupt):
     tree, refused = {"kernel": jnp.asarray(random_vectors(64, 64)), "count": 3, "name": "a run of mine"}, 0
-    tj.save_state(tmp_path / "sound", 1, tree)
-    for number, name in enumerate(damage.contents(tmp_path / "sound")):
-        folder = shutil.copytree(tmp_path / "sound", tmp_path / str(number))
-        harm(folder / name)
+    tj.save_state(tmp_path / "intact", 1, tree)
+    for number, name in enumerate(damage.contents(tmp_path / "intact")):
+        folder = shutil.copytree(tmp_path / "intact", tmp_path / str(number))
+        corrupt(folder / name)
         try:
             assert_trees_equal(tj.restore_state(folder, tree), tree)
         except store.DamagedCheckpoint as error:

@@ -26,10 +26,10 @@ def edit(folder, section, **values):
     (folder / "config.json").write_text(json.dumps(description, indent=4, sort_keys=True))
 
 
-@pytest.mark.parametrize("harm", [damage.zero, damage.change_bytes])
-def test_changed_weights_are_refused_by_every_way_of_loading(folder, tmp_path, command, tiny_config, harm):
+@pytest.mark.parametrize("corrupt", [damage.zero, damage.change_bytes])
+def test_changed_weights_are_refused_by_every_way_of_loading(folder, tmp_path, command, tiny_config, corrupt):
     for place in (folder, shutil.copytree(RELEASED / "model", tmp_path / "released")):
-        harm(place / "model.safetensors")
+        corrupt(place / "model.safetensors")
         with pytest.raises(tj.InputError, match=r"model\.safetensors is damaged"):
             tj.load(place)
         for arguments in (
@@ -43,9 +43,9 @@ def test_changed_weights_are_refused_by_every_way_of_loading(folder, tmp_path, c
 
 
 def test_a_changed_header_is_refused_or_changes_nothing(folder):
-    sound, expected = (folder / "model.safetensors").read_bytes(), tj.load(folder)
-    for place in range(0, int.from_bytes(sound[:8], "little"), 151):
-        (folder / "model.safetensors").write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
+    intact, expected = (folder / "model.safetensors").read_bytes(), tj.load(folder)
+    for place in range(0, int.from_bytes(intact[:8], "little"), 151):
+        (folder / "model.safetensors").write_bytes(intact[:place] + bytes([intact[place] ^ 1]) + intact[place + 1 :])
         try:
             model, variables, _ = tj.load(folder)
         except tj.InputError as error:
@@ -71,7 +71,7 @@ def test_a_save_that_was_killed_between_its_files_is_refused(folder, tmp_path):
     assert tj.load(folder)[0] == model
 
 
-def test_what_changes_no_weights_meaning_may_be_edited_by_hand(folder):
+def test_entries_that_do_not_affect_the_weights_may_be_edited_by_hand(folder):
     edit(folder, "decoding", beam_size=7)
     edit(folder, "model", max_len=99, dropout=0.3)
     edit(folder, "tokenizer", source_prefix="say:")
@@ -84,10 +84,10 @@ def test_weights_that_another_tool_wrote_load_and_are_said_to_lack_a_checksum(fo
     assert "no checksum is stored" in command("check", folder).ok().out
 
 
-@pytest.mark.parametrize("harm", [damage.remove, damage.cut])
-def test_a_folder_without_its_config_is_refused_and_can_be_saved_to_again(folder, command, harm):
+@pytest.mark.parametrize("corrupt", [damage.remove, damage.cut])
+def test_a_folder_without_its_config_is_refused_and_can_be_saved_to_again(folder, command, corrupt):
     saved = tj.load(folder)
-    harm(folder / "config.json")
+    corrupt(folder / "config.json")
     command("translate", folder).refused("config.json")
     tj.save(folder, *saved)
     assert_trees_equal(tj.load(folder)[1], saved[1])

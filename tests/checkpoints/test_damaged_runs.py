@@ -10,8 +10,7 @@ import transformer_jax as tj
 from tests import damage
 from tests.commands import assert_trees_equal, finish, losses, records, saved_state, start
 from transformer_jax.checkpoints import model_folder
-from transformer_jax.checkpoints.steps import saved_steps
-from transformer_jax.training.callbacks import RecordFiles
+from transformer_jax.checkpoints.store import saved_steps
 
 RELEASED = Path(__file__).parents[1] / "released/format-1"
 OFTEN = "checkpoint.every_steps=2"
@@ -36,10 +35,13 @@ def test_a_run_sets_damaged_steps_aside_and_ends_as_if_nothing_had_happened(run,
     damage.change_bytes(damage.largest_file(steps / "6/params"))
     damage.cut(damage.largest_file(steps / "4/opt_state"))
     damaged = [damage.contents(steps / name) for name in "46"]
-    said = command("train", tiny_config, OFTEN).ok().err
-    assert "Resuming from step 2" in said and "already finished" not in said
+    messages = command("train", tiny_config, OFTEN).ok().err
+    assert "Resuming from step 2" in messages and "already finished" not in messages
     for name in "46":
-        assert f"warning: the checkpoint {steps / name} is damaged" in said and f"as {steps}/damaged-{name}\n" in said
+        assert (
+            f"warning: the checkpoint {steps / name} is damaged" in messages
+            and f"as {steps}/damaged-{name}\n" in messages
+        )
     assert_trees_equal((saved_state(run), losses(run)), expected)
 
     strings = steps / "6/run/_strings.json"
@@ -49,9 +51,9 @@ def test_a_run_sets_damaged_steps_aside_and_ends_as_if_nothing_had_happened(run,
     assert [damage.contents(steps / f"damaged-{name}") for name in "46"] == damaged
 
 
-@pytest.mark.parametrize("harm", [damage.cut, lambda path: path.write_text(path.read_text().replace("item_", "x"))])
-def test_damage_to_an_older_step_blocks_nothing(run, tiny_config, command, harm):
-    harm(run / "checkpoints/4/_CHECKPOINT_METADATA")
+@pytest.mark.parametrize("corrupt", [damage.cut, lambda path: path.write_text(path.read_text().replace("item_", "x"))])
+def test_damage_to_an_older_step_blocks_nothing(run, tiny_config, command, corrupt):
+    corrupt(run / "checkpoints/4/_CHECKPOINT_METADATA")
     assert "Resuming from step 6" in command("train", tiny_config, OFTEN, "training.max_steps=8").ok().err
     assert saved_steps(run / "checkpoints") == [2, 6, 8] and (run / "checkpoints/damaged-4").exists()
 
@@ -75,7 +77,7 @@ def test_a_missing_part_is_damage_and_not_a_run_without_it(tmp_path):
         tj.load(run, step=403)
 
 
-def test_with_no_sound_step_nothing_is_moved_or_trained_over(copy, command):
+def test_with_no_intact_step_nothing_is_moved_or_trained_over(copy, command):
     for step in saved_steps(copy / "checkpoints"):
         damage.empty(copy / f"checkpoints/{step}/_CHECKPOINT_METADATA")
     before = damage.contents(copy)
@@ -96,11 +98,11 @@ def test_what_can_be_rebuilt_blocks_neither_resuming_nor_saving(run, tiny_config
     assert_trees_equal(tj.load(run / "model")[1], tj.load(run, step=8)[1])
     assert (run / "tokenizer.model").read_bytes() == tokenizer and b"\0" not in (run / "config.yaml").read_bytes()
 
-    def spoil_the_model(record):
+    def damage_the_model(record):
         for name in ("config.json", "model.safetensors") if record["step"] == 9 else ():
             damage.empty(run / "model" / name)
 
-    tj.train(run, overrides={"training.max_steps": 10}, callbacks=[spoil_the_model])
+    tj.train(run, overrides={"training.max_steps": 10}, callbacks=[damage_the_model])
     assert_trees_equal(tj.load(run / "model")[1], tj.load(run, step=10)[1])
     assert (run / "damaged-model/config.json").exists()
 
@@ -129,17 +131,9 @@ def test_a_model_that_cannot_be_written_loses_no_step(run, tiny_config, command,
     assert_trees_equal(tj.load(run / "model")[1], tj.load(run, step=7)[1])
 
 
-def test_a_damaged_marker_of_checkpoints_that_lie_elsewhere_is_named(tmp_path, command):
+def test_a_damaged_marker_of_checkpoints_stored_elsewhere_is_named(tmp_path, command):
     (tmp_path / "run.json").write_bytes(bytes(40))
     command("translate", tmp_path).refused("run.json is damaged", "checkpoint.dir")
-
-
-def test_records_survive_the_damage_around_them(tmp_path, monkeypatch):
-    lines = [json.dumps({"step": step, "loss": 1.0}).encode() + b"\n" for step in range(1, 6)]
-    pieces = [lines[0], lines[1][:9], bytes(99), lines[2], b"\xff}\n[]\n{}\n", lines[3], lines[4], b'{"step": 2']
-    (tmp_path / "metrics.jsonl").write_bytes(b"".join(pieces))
-    RecordFiles(tmp_path, step=4)
-    assert (tmp_path / "metrics.jsonl").read_bytes() == lines[0] + lines[2] + lines[3]
 
 
 @pytest.mark.slow
@@ -154,12 +148,14 @@ def test_a_released_run_whose_first_new_step_is_damaged_goes_back_to_its_old_one
 
 @pytest.mark.slow
 def test_two_processes_agree_on_the_step_when_only_one_meets_the_damage(tiny_config, tmp_path):
-    def train(*own_settings):
+    def train(*settings_per_process):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", 2, "--process-id"]
         settings = [OFTEN, "mesh.fsdp=2", "model.d_model=64", "model.d_ff=128"]
-        started = [start("train", tiny_config, *settings, *own, *cluster, n) for n, own in enumerate(own_settings)]
+        started = [
+            start("train", tiny_config, *settings, *extra, *cluster, n) for n, extra in enumerate(settings_per_process)
+        ]
         try:
             return [finish(process) for process in started]
         finally:

@@ -93,7 +93,7 @@ def test_another_tokenizer_of_the_same_size_is_refused(folder, pairs):
         tj.load(folder)
 
 
-def test_saving_refuses_the_wrong_variables_and_a_strangers_files(tmp_path):
+def test_saving_refuses_the_wrong_variables_and_foreign_files(tmp_path):
     model, variables = random_model()
     with pytest.raises(tj.InputError, match="has shape"):
         tj.save(tmp_path, model, random_model(d_ff=8)[1])

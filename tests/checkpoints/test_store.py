@@ -56,7 +56,7 @@ def test_a_tree_moves_to_another_mesh(tmp_path, use_devices):
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: a.sharding == b.sharding, restored, placed[1])))
 
 
-def test_a_step_is_overwritten_only_by_a_whole_one(tmp_path):
+def test_a_step_is_overwritten_only_by_a_complete_one(tmp_path):
     tj.save_state(tmp_path, 1, {"w": jnp.ones(2)})
     with pytest.raises(Exception):  # noqa: B017  Orbax refuses it half way.
         tj.save_state(tmp_path, 1, {"w": object()}, overwrite=True)

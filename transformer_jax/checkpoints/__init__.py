@@ -1,1 +1,1 @@
-"""Saving and restoring: any tree through Orbax, a run's checkpoints, and the self-contained model folder."""
+"""Saving and restoring: Orbax checkpoints (`store`), run folders, and self-contained model folders."""

@@ -6,18 +6,20 @@ import hashlib
 import json
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from transformer_jax.checkpoints.description import TOKENIZER_FILES, Bundle, Model, describe, rebuild
-from transformer_jax.checkpoints.mapped_arrays import Place, load_all, on_the_host
+from transformer_jax.checkpoints import migrate
+from transformer_jax.checkpoints.description import TOKENIZER_FILES, Bundle, describe, rebuild
 from transformer_jax.checkpoints.run_layout import MODEL, is_run, require_outside_runs
 from transformer_jax.checkpoints.shapes import check_depth, check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.tensor_files import (
     CHECKSUMS,
-    MEND,
+    HOW_TO_REPAIR,
+    PlaceWeight,
+    copy_to_host,
+    load_all,
     read_json,
     read_metadata,
     read_tensors_and_metadata,
@@ -28,13 +30,13 @@ from transformer_jax.data.tokenizers.base import BaseTokenizer
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, PathLike, local_or_remote, read_bytes, staged
+from transformer_jax.model.base import Model
 from transformer_jax.ops.scanned_weights import unstack_layers
-from transformer_jax.runtime import sharding
+from transformer_jax.runtime import hosts, sharding
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-# In the weights' header: the config that they were saved with; and, in some folders of release 1, their one checksum.
-_DESCRIPTION, _SHA256 = "transformer_jax.description", "sha256"
-# These change nothing that the weights compute, so a user may edit them.
+_DESCRIPTION = "transformer_jax.description"  # A key in the weights' header: the config that they were saved with.
+# These entries do not change what the weights compute, so a user may edit them in config.json.
 _EDITABLE = (
     "decoding.",
     "tokenizer.source_prefix",
@@ -52,10 +54,10 @@ def save(
     tokenizer: BaseTokenizer | None = None,
     decoding: DecodingOptions | None = None,
 ) -> None:
-    """Writes a model folder, or replaces the model in one. With several hosts, all must call it.
+    """Writes a model folder, or replaces the model in an existing one. With several hosts, all must call this.
 
-    `decoding` holds the defaults that `Translator.load` and the commands will use. Unset, they are those
-    that the tokenizer was loaded with.
+    `decoding` sets the defaults that `Translator.load` and the command line will use. If it is None, the defaults that
+    were loaded together with the tokenizer are kept.
     """
     folder = local_or_remote(path)
     description = describe(model, tokenizer, decoding or defaults_of(tokenizer))
@@ -63,17 +65,17 @@ def save(
         raise InputError('variables must be what model.init returns: {"params": ...}')
     params = unstack_layers(variables["params"])
     check_tensors(shapes_by_path(params), shapes_by_path(weight_shapes(model)), "variables")
-    for path, weight in flatten_dict(params, sep="/").items():
+    for name, weight in flatten_dict(params, sep="/").items():
         if not jnp.issubdtype(weight.dtype, jnp.floating):
-            raise InputError(f"a model folder holds float32 weights, and {path} is {weight.dtype}")
+            raise InputError(f"a model folder holds float32 weights, and {name} is {weight.dtype}")
     files = tokenizer.files() if tokenizer else {}
-    # A run from someone else may have a link to any folder as its `model`.
+    # In a run that someone else made, `model` could be a link to any folder.
     replaces_a_link = (
         isinstance(folder, Path) and folder.name == MODEL and folder.is_symlink() and is_run(folder.parent)
     )
     old_files = set() if replaces_a_link else _require_replaceable(folder, files)
     weights = sharding.to_host(params)
-    if jax.process_index() == 0:
+    if hosts.is_leader():
         with staged(folder, follow_link=not replaces_a_link, last=CONFIG) as draft:
             draft.mkdir()
             write_tensors(draft / WEIGHTS, flatten_dict(weights, sep="/"), {_DESCRIPTION: json.dumps(description)})
@@ -86,12 +88,12 @@ def save(
 
 
 def _require_replaceable(folder: AnyPath, files: dict[str, bytes]) -> set[tuple[str, str]]:
-    """Returns the name and SHA-256 of each tokenizer file of the model that is there."""
+    """Refuses to overwrite the user's files. Returns the name and SHA-256 of the existing model's tokenizer files."""
     require_outside_runs(folder)
     if not is_replaceable(folder):
         raise InputError(f"{folder} holds files that are not a transformer-jax model; choose another folder")
     old_files = set()
-    # Either description may be lost or damaged.
+    # The description is stored twice, and either copy may be missing or damaged.
     for read in (lambda: read_json(folder / CONFIG), lambda: json.loads(read_metadata(folder / WEIGHTS)[_DESCRIPTION])):
         with contextlib.suppress(InputError, AttributeError, KeyError, TypeError, ValueError):
             old_files |= {entry for entry in read()["tokenizer"]["sha256"].items() if entry[0] in TOKENIZER_FILES}
@@ -112,7 +114,7 @@ def is_model_folder(folder: AnyPath) -> bool:
 
 
 def is_replaceable(folder: AnyPath) -> bool:
-    """Whether saving there would replace nothing but a model of ours, or what is left of one."""
+    """Whether saving to `folder` would replace nothing but one of our models, or the remains of one."""
     with contextlib.suppress(InputError):
         if is_model_folder(folder):
             return True
@@ -122,46 +124,41 @@ def is_replaceable(folder: AnyPath) -> bool:
 
 
 def has_checksums(folder: AnyPath) -> bool:
-    return bool({CHECKSUMS, _SHA256} & read_metadata(folder / WEIGHTS).keys())
+    return bool({CHECKSUMS, migrate.WEIGHTS_SHA256} & read_metadata(folder / WEIGHTS).keys())
 
 
-def read_model_folder(folder: AnyPath, place: Place = on_the_host) -> Bundle:
+def read_model_folder(folder: AnyPath, place: PlaceWeight = copy_to_host) -> Bundle:
     description = read_json(folder / CONFIG)
     bundle = rebuild(description, lambda name: read_bytes(folder / name), str(folder / CONFIG))
     tensors, metadata = read_tensors_and_metadata(folder / WEIGHTS)
     _check_weights(bundle, tensors, str(folder / WEIGHTS))
-    if _SHA256 in metadata and metadata[_SHA256] != _sha256(tensors):
-        raise InputError(f"{folder / WEIGHTS} is damaged: its values differ from those that were saved; {MEND}")
+    if migrate.fails_old_checksum(tensors, metadata):
+        raise InputError(
+            f"{folder / WEIGHTS} is damaged: its values differ from those that were saved; {HOW_TO_REPAIR}"
+        )
     if _DESCRIPTION in metadata:
-        # With the defaults of the fields that the file leaves out.
+        # The rebuilt config includes the defaults of any fields that config.json omits.
         _require_unchanged(description | {"model": dataclasses.asdict(bundle.model.config)}, metadata, folder)
     return bundle._replace(variables={"params": unflatten_dict(load_all(tensors, place), sep="/")})
 
 
-def _sha256(tensors: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        digest.update(np.ascontiguousarray(tensors[name], "<f4").data)
-    return digest.hexdigest()
-
-
 def _require_unchanged(description: dict, metadata: dict[str, str], folder: AnyPath) -> None:
-    """Shapes do not tell the number of heads, say, nor that the files are of two saves."""
+    """Catches what the shapes cannot: an edited number of heads, say, or files from two different saves."""
     try:
-        saved = flatten_dict(json.loads(metadata[_DESCRIPTION]), sep=".")
-    except (ValueError, AssertionError) as error:
-        raise InputError(f"{folder / WEIGHTS} is damaged: its header cannot be read; {MEND}") from error
-    found = flatten_dict(json.loads(json.dumps(description)), sep=".")
+        saved = flatten_dict(migrate.upgrade_description(json.loads(metadata[_DESCRIPTION])), sep=".")
+    except (ValueError, AttributeError, KeyError, TypeError) as error:
+        raise InputError(f"{folder / WEIGHTS} is damaged: its header cannot be read; {HOW_TO_REPAIR}") from error
+    current = flatten_dict(json.loads(json.dumps(migrate.upgrade_description(description))), sep=".")
     for key, value in saved.items():
-        if found.get(key) != value and not key.startswith(_EDITABLE):
+        if current.get(key) != value and not key.startswith(_EDITABLE):
             raise InputError(
-                f"{folder / CONFIG} has {key} {json.dumps(found.get(key))}, but {WEIGHTS} was saved with "
+                f"{folder / CONFIG} has {key} {json.dumps(current.get(key))}, but {WEIGHTS} was saved with "
                 f"{json.dumps(value)}; undo that. To change it on purpose, save the weights with the changed model"
             )
 
 
 def with_weights(bundle: Bundle, tensors: dict[str, np.ndarray], origin: str) -> Bundle:
-    """Adds `tensors`, named by their paths, if they are exactly the model's."""
+    """Adds `tensors`, which are keyed by path, after checking that they are exactly the model's weights."""
     _check_weights(bundle, tensors, origin)
     weights = {name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()}
     return bundle._replace(variables={"params": unflatten_dict(weights, sep="/")})

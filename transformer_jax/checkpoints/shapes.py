@@ -1,4 +1,4 @@
-"""Which weights a model has, and whether given tensors are those."""
+"""The names and shapes of a model's weights, and checking loaded tensors against them."""
 
 import dataclasses
 import functools
@@ -8,34 +8,38 @@ import jax
 from flax import errors
 
 from transformer_jax import registry
-from transformer_jax.checkpoints.description import Model, check_model
+from transformer_jax.checkpoints.checksums import path_name
+from transformer_jax.checkpoints.description import check_model
 from transformer_jax.errors import InputError
+from transformer_jax.model.base import Model
 from transformer_jax.ops.scanned_weights import unstack_layers
 
-_QUICK_DEPTH = 32  # So many layers are traced in a few seconds.
+_QUICK_DEPTH = 32  # Tracing this many layers takes a few seconds.
 
 
 def weight_shapes(model: Model) -> dict:
-    """As they are saved: with an entry for each layer."""
+    """The shapes as they are saved, with scanned layers unstacked."""
     return unstack_layers(initial_shapes(model))
 
 
 def initial_shapes(model: Model) -> dict:
-    """As `model.init` makes them."""
+    """The shapes of the `params` that `model.init` returns."""
     check_model(model)
-    if hasattr(model, "attention_backend"):  # A kernel adds no weight, and may need a device that is not here.
+    if hasattr(model, "attention_backend"):  # A fused kernel adds no weights, and may need an absent device.
         model = model.clone(attention_backend="plain")
     return _traced_shapes(model, registry.replacements())
 
 
 @functools.lru_cache(maxsize=4)
 def _traced_shapes(model: Model, _replacements: int) -> dict:
+    """`_replacements` invalidates the cache when a registered name is given to another class."""
+
     def initialize() -> dict:
         inputs = model.example_inputs()
         if not isinstance(inputs, tuple | list):
             raise InputError(f"{type(model).__name__}.example_inputs must return a tuple of the inputs of `__call__`")
         variables = model.init(jax.random.key(0), *inputs)
-        if variables.keys() - {"params"}:  # What was only sown is not missed here.
+        if variables.keys() - {"params"}:  # Fails if the model needs another collection; sown values pass.
             model.apply({"params": variables.get("params", {})}, *inputs)
         return variables.get("params", {})
 
@@ -44,7 +48,7 @@ def _traced_shapes(model: Model, _replacements: int) -> dict:
     except (errors.ScopeCollectionNotFound, errors.ScopeVariableNotFoundError) as error:
         raise InputError(
             f'only "params" are trained and saved, and {type(model).__name__} needs another collection too. Keep '
-            f"constants in the code, and take LayerNorm or GroupNorm in place of BatchNorm. Flax says: {error}"
+            f"constants in the code, and use LayerNorm or GroupNorm in place of BatchNorm. Flax says: {error}"
         ) from error
 
 
@@ -52,27 +56,26 @@ def count_weights(model: Model) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(model)))
 
 
-def check_depth(model: Model, tensors: int, origin: str) -> None:
-    """Refuses soon what `check_tensors` would refuse only after tracing every layer that a config claims."""
+def check_depth(model: Model, num_tensors: int, origin: str) -> None:
+    """Quickly rejects a config with far too many layers, which `check_tensors` would first have to trace."""
     depths = {name: getattr(model.config, name) for name in ("num_encoder_layers", "num_decoder_layers")}
     if deep := {name: depth for name, depth in depths.items() if depth > _QUICK_DEPTH}:
-        shallow = model.clone(config=dataclasses.replace(model.config, **dict.fromkeys(deep, _QUICK_DEPTH)))
-        if len(jax.tree.leaves(weight_shapes(shallow))) > tensors:
-            raise InputError(f"{origin} has {tensors} tensors, too few for the config's {sum(deep.values())} layers")
+        limits: dict[str, Any] = dict.fromkeys(deep, _QUICK_DEPTH)
+        shallow = model.clone(config=dataclasses.replace(model.config, **limits))
+        if len(jax.tree.leaves(weight_shapes(shallow))) > num_tensors:
+            layers = sum(deep.values())
+            raise InputError(f"{origin} has {num_tensors} tensors, too few for the config's {layers} layers")
 
 
 def shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): tuple(getattr(leaf, "shape", ()))
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    return {path_name(path): tuple(getattr(leaf, "shape", ())) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def check_tensors(found: dict[str, tuple[int, ...]], expected: dict[str, tuple[int, ...]], origin: str) -> None:
+def check_tensors(actual: dict[str, tuple[int, ...]], expected: dict[str, tuple[int, ...]], origin: str) -> None:
     for name, shape in expected.items():
-        if name not in found:
+        if name not in actual:
             raise InputError(f"{origin}: tensor {name} is missing")
-        if found[name] != shape:
-            raise InputError(f"{origin}: tensor {name} has shape {list(found[name])}, but {list(shape)} is expected")
-    if extra := sorted(found.keys() - expected.keys()):
+        if actual[name] != shape:
+            raise InputError(f"{origin}: tensor {name} has shape {list(actual[name])}, but {list(shape)} is expected")
+    if extra := sorted(actual.keys() - expected.keys()):
         raise InputError(f"{origin}: tensor {extra[0]} is not expected")

@@ -5,8 +5,6 @@ import errno
 import itertools
 import os
 import shutil
-import struct
-import types
 from pathlib import Path
 
 import jax
@@ -14,15 +12,13 @@ import pytest
 from etils import epath
 from orbax.checkpoint._src.path import atomicity, atomicity_defaults
 from orbax.checkpoint._src.serialization import replica_slices
-from tensorboardX.proto.event_pb2 import Event
 
 import transformer_jax as tj
 from tests import damage
 from tests.buckets import in_memory_s3
-from tests.commands import VALID, assert_trees_equal, records
-from transformer_jax.checkpoints import ownership, run_folder, steps, store
-from transformer_jax.checkpoints.migrate import upgrade_run_record
-from transformer_jax.training import callbacks, save_schedule, validation
+from tests.commands import assert_trees_equal
+from transformer_jax.checkpoints import run_folder, store
+from transformer_jax.checkpoints.run_layout import ORBAX_METADATA
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -31,8 +27,8 @@ def storage(request, monkeypatch):
     if request.param == "bucket":
         for name in ("get_default_temporary_path_class", "get_item_default_temporary_path_class"):
             monkeypatch.setattr(atomicity_defaults, name, lambda *_, **__: atomicity.CommitFileTemporaryPath)
-        monkeypatch.setattr(steps, "is_remote", lambda _: True)
-        monkeypatch.setattr(steps, "require_supported", lambda _: None)
+        monkeypatch.setattr(store, "is_remote", lambda _: True)
+        monkeypatch.setattr(store, "require_orbax_support", lambda _: None)
     return request.param
 
 
@@ -65,23 +61,23 @@ def test_a_run_removes_only_its_own_old_and_unfinished_steps(storage, tiny_confi
 def test_save_state_writes_neither_among_a_runs_checkpoints_nor_over_a_users_folder(storage, trained_run, tmp_path):
     root = shutil.copytree(trained_run / "checkpoints", tmp_path / "store")
     write(tmp_path / "young/run.json", (trained_run / "run.json").read_text())
-    write(tmp_path / "own/7/a.txt")
+    write(tmp_path / "loop/7/a.txt")
     before = damage.contents(tmp_path)
     for folder, step in ((root, 80), (root, 999), (tmp_path / "young/checkpoints", 1)):
         with pytest.raises(tj.InputError, match="checkpoints of a training run"):
             tj.save_state(folder, step, [2], overwrite=True)
     with pytest.raises(tj.InputError, match="7 is not a checkpoint"):
-        tj.save_state(tmp_path / "own", 7, [2], overwrite=True)
+        tj.save_state(tmp_path / "loop", 7, [2], overwrite=True)
     assert damage.contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("step", [1, 999])
 def test_a_step_of_save_state_among_a_runs_must_be_moved_away(step, trained_run, tmp_path, command):
     root = shutil.copytree(trained_run / "checkpoints", tmp_path / "store")
-    tj.save_state(tmp_path / "own", step, [1])
+    tj.save_state(tmp_path / "loop", step, [1])
     with pytest.raises(tj.InputError, match=r"checkpoint\.dir of its own"):
-        run_folder.set_aside_steps(str(tmp_path / "own"), {})
-    (tmp_path / f"own/{step}").rename(root / str(step))
+        run_folder.set_aside_steps(str(tmp_path / "loop"), {})
+    (tmp_path / f"loop/{step}").rename(root / str(step))
     before = damage.contents(root)
     with pytest.raises(tj.InputError, match=f"{step} is not a training run's checkpoint; move that step"):
         run_folder.set_aside_steps(str(root), {})
@@ -102,7 +98,7 @@ def test_a_kill_at_any_moment_of_an_overwrite_leaves_the_new_step(storage, tmp_p
     for count in itertools.count():
         root, left = shutil.copytree(tmp_path / "before", tmp_path / str(count)), iter(range(count))
 
-        def mortal(method, left=left):
+        def killable(method, left=left):
             def call(*arguments, **options):
                 if next(left, None) is None:
                     raise Killed
@@ -112,14 +108,14 @@ def test_a_kill_at_any_moment_of_an_overwrite_leaves_the_new_step(storage, tmp_p
 
         with monkeypatch.context() as patch:
             for name in ("unlink", "rename", "rmtree", "copy"):
-                patch.setattr(type(epath.Path()), name, mortal(getattr(type(epath.Path()), name)))
+                patch.setattr(type(epath.Path()), name, killable(getattr(type(epath.Path()), name)))
             try:
-                steps.recover(epath.Path(root), 2, ["state"])
+                store.recover_step(epath.Path(root), 2, ["state"])
                 break
             except Killed:
                 pass
         assert tj.restore_state(root, [0]) == [21]
-        steps.recover_all(epath.Path(root), ["state"])
+        store.recover_steps(epath.Path(root), ["state"])
         assert names(root) == ["1", "2"] and tj.restore_state(root, [0]) == [21]
     assert count >= 4
 
@@ -130,7 +126,7 @@ def test_a_kill_between_the_two_renames_of_an_earlier_release_leaves_the_new_ste
         (tmp_path / str(step)).rename(tmp_path / name)
     assert tj.restore_state(tmp_path, [0]) == [3]
     tj.save_state(tmp_path, 4, [4])
-    assert names(tmp_path) == ["1", "2", "4"] and tj.restore_state(tmp_path, [0], step=2) == [3]
+    assert names(tmp_path) == ["1", "2", "4", "replaced-2"] and tj.restore_state(tmp_path, [0], step=2) == [3]
 
 
 def wrapped_twice(cause):
@@ -184,17 +180,17 @@ def test_a_listing_that_fails_neither_hides_nor_removes_a_step(tmp_path, monkeyp
         tj.save_state(tmp_path, step, [step])
     before, real = damage.contents(tmp_path), {"listdir": os.listdir, "stat": os.stat}
     for name, count in itertools.product(real, range(8)):
-        looks = itertools.count()
+        listings = itertools.count()
 
-        def flaky(path, *arguments, name=name, count=count, looks=looks, **options):
-            if str(path) == str(tmp_path / "2") and next(looks) == count:
+        def flaky(path, *arguments, name=name, count=count, listings=listings, **options):
+            if str(path) == str(tmp_path / "2") and next(listings) == count:
                 raise OSError(errno.EIO, "Input/output error")
             return real[name](path, *arguments, **options)
 
         with monkeypatch.context() as patch, contextlib.suppress(OSError):
             patch.setattr(os, name, flaky)
-            steps.recover_all(epath.Path(tmp_path), ["state"])
-            assert steps.saved_steps(tmp_path) == [1, 2]
+            store.recover_steps(epath.Path(tmp_path), ["state"])
+            assert store.saved_steps(tmp_path) == [1, 2]
         assert damage.contents(tmp_path) == before
 
 
@@ -202,13 +198,13 @@ def test_an_overwrite_is_finished_in_an_object_store(monkeypatch):
     monkeypatch.setattr(
         atomicity_defaults, "get_default_temporary_path_class", lambda *_, **__: atomicity.CommitFileTemporaryPath
     )
-    step = ("commit_success.txt", steps.METADATA, "state/d/values")
+    step = ("commit_success.txt", ORBAX_METADATA, "state/d/values")
     with in_memory_s3() as bucket:
         bucket.pipe({f"b/run/{folder}/{name}": folder.encode() for folder in ("5", "replacing-5") for name in step})
         bucket.pipe({"b/run/6/state/d/half": b"", "b/run/7/mine.txt": b"mine", "b/run/8": b"mine"})
-        steps.recover_all(steps.absolute("s3://b/run"), ["state"])
-        assert steps.saved_steps("s3://b/run") == [5]
-        assert steps.foreign_numbers(steps.absolute("s3://b/run"), ["state"]) == [7, 8]
+        store.recover_steps(store.absolute_path("s3://b/run"), ["state"])
+        assert store.saved_steps("s3://b/run") == [5]
+        assert store.blocked_steps(store.absolute_path("s3://b/run"), ["state"]) == [7, 8]
         kept = {f"b/run/5/{name}": b"replacing-5" for name in step} | {"b/run/7/mine.txt": b"mine", "b/run/8": b"mine"}
         assert {name: bucket.cat(name) for name in bucket.find("b")} == kept
 
@@ -271,24 +267,24 @@ def test_checkpoints_belong_to_one_run_which_may_move(tiny_config, tmp_path, com
     (tmp_path / "moved").rename(tmp_path / "unseen")
     settings = ["training.max_steps=8", "checkpoint.every_steps=1", "checkpoint.keep=1"]
     assert "Resuming from step 6" in command("train", tmp_path / "copy", *settings).ok().err
-    assert steps.saved_steps(root) == [6, 8]
+    assert store.saved_steps(root) == [6, 8]
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_the_owner_file_follows_each_claim(is_remote, tmp_path, monkeypatch):
-    root, found = "s3://b/store" if is_remote else str(tmp_path / "store"), [3, 6]
-    monkeypatch.setattr(steps, "saved_steps", lambda _: found)
+    root, existing = "s3://b/store" if is_remote else str(tmp_path / "store"), [3, 6]
+    monkeypatch.setattr(store, "saved_steps", lambda _: existing)
     gone, moved, new = (tmp_path / name for name in ("gone", "moved", "new"))
     for folder in (moved, new):
         run_folder.write_setup(folder, {"checkpoint": {"dir": root}}, {})
     with in_memory_s3():
-        assert ownership.claim(moved, root, str(gone)) == [3, 6]
-        found = [3, 6, 9]
-        assert ownership.claim(moved, root, str(moved)) == [3, 6]
+        assert run_folder.claim_checkpoints(moved, root, str(gone)) == [3, 6]
+        existing = [3, 6, 9]
+        assert run_folder.claim_checkpoints(moved, root, str(moved)) == [3, 6]
         with pytest.raises(tj.InputError, match="moved; resume that run"):
-            ownership.refuse_another_runs_checkpoints(new, root, str(gone))
-        assert ownership.claim(new, root, None) == [], "the user has deleted every step"
-        ownership.refuse_another_runs_checkpoints(new, root, str(new))
+            run_folder.refuse_another_runs_checkpoints(new, root, str(gone))
+        assert run_folder.claim_checkpoints(new, root, None) == [], "the user has deleted every step"
+        run_folder.refuse_another_runs_checkpoints(new, root, str(new))
 
 
 def test_a_users_files_are_not_replaced_by_the_held_out_pairs(tiny_config, tmp_path, command):
@@ -307,48 +303,20 @@ def test_checkpoints_in_a_bucket_that_orbax_cannot_write_are_refused(tiny_config
     assert names(tmp_path) == before
 
 
-def test_starting_looks_at_each_checkpoint_a_fixed_number_of_times(trained_run, tmp_path, monkeypatch):
-    looks, listed = [], steps._names
-    monkeypatch.setattr(steps, "_names", lambda folder: looks.append(folder) or listed(folder))
+def test_starting_lists_each_checkpoint_a_fixed_number_of_times(trained_run, tmp_path, monkeypatch):
+    listings, listed = [], store._list_folder
+    monkeypatch.setattr(store, "_list_folder", lambda folder: listings.append(folder) or listed(folder))
 
-    def looks_at(count):
+    def count_listings(count):
         root = tmp_path / str(count)
         for step in range(1, count + 1):
-            write(root / str(step) / steps.METADATA, (trained_run / "checkpoints/80" / steps.METADATA).read_text())
-        looks.clear()
+            write(root / str(step) / ORBAX_METADATA, (trained_run / "checkpoints/80" / ORBAX_METADATA).read_text())
+        listings.clear()
         run_folder.set_aside_steps(str(root), {})
         with store.CheckpointWriter(root, keep=count):
-            return len(looks)
+            return len(listings)
 
-    assert looks_at(60) <= 3 * looks_at(20)
-
-
-@pytest.mark.slow
-def test_the_best_checkpoints_are_kept_beside_the_latest(tiny_config, tmp_path, command, monkeypatch):
-    losses = iter([5.0, 2.0, 4.0, 6.0, 3.0, 7.0, 8.0])
-    monkeypatch.setattr(
-        validation.Validator, "__call__", lambda *_, slow: validation.Report({"valid_loss": next(losses)})
-    )
-    settings = [*VALID, "validation.metric=loss", "validation.every_steps=1", "checkpoint={keep: 1, keep_best: 2}"]
-    command("train", tiny_config, *settings, "training.max_steps=4").ok()
-    assert names(tmp_path / "run/checkpoints") == ["2", "3", "4"]
-    losses = iter([3.0, 7.0, 2.0])
-    command("train", tiny_config, *settings).ok()
-    assert names(tmp_path / "run/checkpoints") == ["2", "5", "6"]
-    assert_trees_equal(tj.load(tmp_path / "run")[1], tj.load(tmp_path / "run", step=2)[1])
-
-
-@pytest.mark.parametrize(("is_delayed", "expected"), [(False, ["3", "6", "9"]), (True, ["4", "8", "9"])])
-def test_a_run_saves_by_the_clock(is_delayed, expected, tiny_config, tmp_path, monkeypatch):
-    clock, given = [], [0]
-    monkeypatch.setattr(save_schedule, "time", types.SimpleNamespace(monotonic=lambda: 240 * len(clock)))
-    is_due = save_schedule.SaveSchedule.is_due
-    monkeypatch.setattr(save_schedule.SaveSchedule, "is_due", lambda *both: clock.append(0) or is_due(*both))
-    if is_delayed:  # As among several hosts.
-        delayed = types.SimpleNamespace(delayed_maximum=lambda _: lambda number: given.append(number) or given[-2])
-        monkeypatch.setattr(save_schedule, "hosts", delayed)
-    tj.train(tiny_config, overrides={"checkpoint.every_minutes": 10, "training.max_steps": 9})
-    assert names(tmp_path / "run/checkpoints") == expected
+    assert count_listings(60) <= 3 * count_listings(20)
 
 
 def test_orbax_writes_the_host_copy_that_the_checksums_have_read(tmp_path, monkeypatch):
@@ -362,52 +330,3 @@ def test_orbax_writes_the_host_copy_that_the_checksums_have_read(tmp_path, monke
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # There, Orbax's default is a second, pinned copy.
     tj.save_state(tmp_path, 1, [array])
     assert seen == [False]
-
-
-def test_records_wait_while_the_disk_is_full(tmp_path, monkeypatch):
-    files, open_file = callbacks.RecordFiles(tmp_path, 0), Path.open
-
-    def write_half(path, mode):
-        with open_file(path, mode) as file:
-            file.write(b"half a rec")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    for step in range(1, 41):
-        with monkeypatch.context() as patch:
-            if 2 < step < 30:
-                patch.setattr(Path, "open", write_half)
-            files({"step": step, "time": 0, "loss": step / 2})
-    assert [record["step"] for record in records(tmp_path)] == list(range(1, 41))
-    content, events = next((tmp_path / "tensorboard").iterdir()).read_bytes(), []
-    while content:
-        (size,) = struct.unpack_from("<Q", content)
-        events.append(Event.FromString(content[12 : 12 + size]))
-        content = content[16 + size :]
-    assert [(event.step, event.summary.value[0].simple_value) for event in events[2:]] == [
-        (step, step / 2) for step in range(1, 41)
-    ]
-
-
-@pytest.mark.parametrize("saves", [False, True])
-def test_lost_metrics_are_named_and_never_hide_a_lost_checkpoint(saves, tmp_path, monkeypatch):
-    def no_room(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    words = r"is saved, but .* cannot write .*metrics\.jsonl: No space" if saves else "cannot save step 7 to .*No space"
-    with (
-        pytest.raises(OSError, match=words),
-        callbacks.RecordFiles(tmp_path, 0),
-        store.CheckpointWriter(tmp_path / "checkpoints", 1) as writer,
-    ):
-        if not saves:
-            monkeypatch.setattr(store, "_start_saving", lambda *_: types.SimpleNamespace(result=no_room))
-        writer.save(7, {"run": {"name": "last"}})
-        opened = Path.open
-        monkeypatch.setattr(Path, "open", lambda p, *a, **k: no_room() if p.suffix == ".jsonl" else opened(p, *a, **k))
-
-
-@pytest.mark.parametrize(("metric", "mode"), [("bleu", "max"), ("accuracy", "max"), ("wer", "min"), ("loss", "min")])
-def test_a_stored_run_keeps_the_mode_that_its_release_took_from_the_name(metric, mode):
-    old = {"config": {"output_dir": "run", "model": {}, "training": {}, "validation": {"metric": metric}}}
-    record = upgrade_run_record(old | {"corpora": {"train": None}})
-    assert record["config"]["validation"] == {"metric": metric, "mode": mode} and upgrade_run_record(record) == record

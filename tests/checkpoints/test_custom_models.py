@@ -89,20 +89,20 @@ def test_float_frames_are_masked_packed_searched_and_checked(tmp_path, command, 
         step = functools.partial(apply, method="decode_step")
         return tj.beam_search(step, cache, jnp.array([2]), eos_id=3, max_length=4, min_length=4)
 
-    found = search(frames[:, 3:], src_segments[:, 3:])
-    tokens = np.asarray(found.tokens[0, 0])
+    output = search(frames[:, 3:], src_segments[:, 3:])
+    tokens = np.asarray(output.tokens[0, 0])
     log_probs = jax.nn.log_softmax(jax.jit(apply)(frames[:, 3:7], np.array([[2, *tokens[:-1]]])))
-    assert_allclose(found.token_scores[0, 0], log_probs[0, np.arange(4), tokens], atol=5e-5)
+    assert_allclose(output.token_scores[0, 0], log_probs[0, np.arange(4), tokens], atol=5e-5)
     assert "Cache: decoding step by step changes" in command("check", tmp_path).ok().out
     with pytest.raises(tj.InputError, match="not text; decode it with beam_search"):
         tj.Translator(model, variables, tokenizer)
 
 
 @pytest.mark.parametrize("model", [tj.Bert(CONFIG), tj.Vit(CONFIG, image_size=8, patch_size=4)], ids=["bert", "vit"])
-def test_the_encoders_take_the_tuned_path(model):
+def test_the_encoders_accept_all_execution_settings(model):
     tuned = model.clone(attention_backend="xla", remat=True, activation_dtype=jnp.bfloat16, scan_layers=True)
     variables, inputs = weights(tuned), model.example_inputs()[0] + 1
     assert "scanned_layers" in variables["params"]["encoder"]
-    found = jax.jit(tuned.apply)(variables, inputs)
-    assert found.dtype == jnp.bfloat16
-    assert_allclose(np.float32(found), jax.jit(model.apply)(unstack_layers(variables), inputs), atol=0.1)
+    output = jax.jit(tuned.apply)(variables, inputs)
+    assert output.dtype == jnp.bfloat16
+    assert_allclose(np.float32(output), jax.jit(model.apply)(unstack_layers(variables), inputs), atol=0.1)

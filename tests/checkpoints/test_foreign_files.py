@@ -14,11 +14,11 @@ from tests.commands import assert_trees_equal
 from tests.models import random_model
 from transformer_jax.checkpoints import run_folder
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.checkpoints.run_checkpoints import bundle_of, new_record
+from transformer_jax.checkpoints.run_folder import bundle_of, new_record
 from transformer_jax.cli.journal import journal_of
 from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
 from transformer_jax.data.tokenizers.separate import SeparateTokenizers
-from transformer_jax.files import write_whole
+from transformer_jax.files import write_atomically
 from transformer_jax.interop.huggingface_export import export_huggingface
 
 RUN = Path(__file__).parents[1] / "released/format-1/run"
@@ -107,7 +107,7 @@ def test_a_link_to_a_file_is_replaced(run, model, tokenizer, secret):
     for link in links:
         link.unlink(missing_ok=True)
         link.symlink_to(secret)
-    write_whole(run / "config.yaml", b"new")
+    write_atomically(run / "config.yaml", b"new")
     tj.save(run / "model", *model, tokenizer)
     with journal_of(run / "out", None) as journal:
         journal.lines(1, [], list)
