@@ -16,8 +16,8 @@ resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (120,) * 2)
 from transformer_jax.cli.app import run
 for arguments in json.load(sys.stdin):
-    with contextlib.redirect_stderr(io.StringIO()) as said:
-        print(json.dumps([run(arguments), "", said.getvalue()]))
+    with contextlib.redirect_stderr(io.StringIO()) as messages:
+        print(json.dumps([run(arguments), "", messages.getvalue()]))
 """
 LAUGHS = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12))
 CONFIGS = {
@@ -54,7 +54,7 @@ def test_input_past_each_limit_is_refused(trained_run, tmp_path):
     with (tmp_path / "endless/config.json").open("wb") as file:
         file.truncate(4 * 10**9)
     cases["larger than 16,000,000 bytes"] = ["translate", "endless"]
-    for count, words in ((20, "line 1: longer than 1,000,000 bytes"), (400, "inflates to over 256,000,000 bytes")):
+    for count, words in ((20, "line 1: longer than 1,000,000 bytes"), (400, "decompresses to over 256,000,000 bytes")):
         (tmp_path / f"{count}.tsv.gz").write_bytes(gzip.compress(b"a" * 10**7) * count)
         cases[words] = ["train", f"data.train={count}.tsv.gz"]
 

@@ -67,7 +67,7 @@ def test_a_cut_off_file_is_refused_by_name(folder, name, command):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format_version 2.*upgrade"),
+        ({"format_version": 99}, "format_version 99.*upgrade"),
         ({"model": {"d_modle": 3}}, "d_modle"),
         ({"family": "x"}, "'x'"),
     ],

@@ -61,7 +61,7 @@ def test_quotes_that_are_text_stay_and_a_quoted_line_break_is_a_space():
         ("terms", "dog,Hund\ncat,Katze\n", "one column.*a tab between"),
         ("terms", "dog\tHund\tnoun\ncat\tKatze\tnoun\n", "3 columns.*name those two source and target"),
         ("terms", 'dog\tHund\n"cat\tKatze\ncow\n', "line 2"),
-        ("terms.jsonl", '{"en": "dog", "de": "Hund"}\n', "unclear which two columns"),
+        ("terms.jsonl", '{"en": "dog", "de": "Hund"}\n', "unclear which two of the fields"),
         ("terms.csv", "dog,Hund\ncat,\n", "'cat' has no counterpart"),
         ("terms", "dog\tHund\ndog\tKöter\n", "'dog' has two target terms"),
     ],
@@ -69,7 +69,7 @@ def test_quotes_that_are_text_stay_and_a_quoted_line_break_is_a_space():
 def test_a_refusal_names_no_config_key(name, text, words):
     with pytest.raises(tj.InputError, match=words) as caught:
         read(name, text)
-    assert not any(key in str(caught.value) for key in ("\0", ".columns", ".header", ".quoted", ".separator"))
+    assert not any(key in str(caught.value) for key in (".columns", ".header", ".quoted", ".separator"))
 
 
 def test_an_empty_file_is_named_and_a_likely_header_is_refused():

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_jax.data.diagnosis import Alignment, count_overlap, piece_fit
-from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.diagnosis import Alignment, count_overlap, tokenizer_fit
 
 
 def corpus(sources, targets):
@@ -20,19 +20,19 @@ def natural_sides(seed, count=1500):
 @given(st.integers(0, 999), st.booleans())
 def test_aligned_pairs_show_no_shift_in_any_order(seed, by_length):
     pairs = list(zip(*natural_sides(seed), strict=True))
-    found = Alignment.of(corpus(*zip(*(sorted(pairs) if by_length else pairs), strict=True)))
+    result = Alignment.of(corpus(*zip(*(sorted(pairs) if by_length else pairs), strict=True)))
     expected = np.corrcoef(np.log([[len(text) + 5 for text in pair] for pair in pairs]).T)[0, 1]
-    assert (found.shift, len(found.uneven), found.copies) == (None, 0, 0) and found.correlation == pytest.approx(
+    assert (result.shift, len(result.uneven), result.copies) == (None, 0, 0) and result.correlation == pytest.approx(
         expected
     )
 
 
 @given(st.integers(0, 999), st.integers(10, 1350), st.integers(1, 5), st.booleans())
-def test_lost_lines_are_found_near_their_place(seed, place, count, in_source):
+def test_lost_lines_are_found_near_their_place(seed, index, count, in_source):
     sources, targets = natural_sides(seed)
-    del (sources if in_source else targets)[place : place + count]
-    found, shift = Alignment.of(corpus(sources, targets)).shift
-    assert shift == (count if in_source else -count) and abs(found - place) <= 12
+    del (sources if in_source else targets)[index : index + count]
+    result, shift = Alignment.of(corpus(sources, targets)).shift
+    assert shift == (count if in_source else -count) and abs(result - index) <= 12
 
 
 def test_overlap_ignores_case_and_spacing_and_counts_every_pair():
@@ -40,6 +40,6 @@ def test_overlap_ignores_case_and_spacing_and_counts_every_pair():
     assert count_overlap(valid, [corpus(["A man.", ""], "ab"), corpus(["A DOG."], "c")]) == 2
 
 
-def test_piece_fit_counts_tokens_a_word_and_bytes(tokenizer):
+def test_tokenizer_fit_counts_tokens_per_word_and_byte_fallbacks(tokenizer):
     tokens = len(tokenizer.encode("The dog 狗")) - 1
-    assert piece_fit(["The dog 狗"], tokenizer, target=False) == (tokens / 3, 3 / tokens)
+    assert tokenizer_fit(["The dog 狗"], tokenizer, target=False) == (tokens / 3, 3 / tokens)

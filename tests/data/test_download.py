@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import sacrebleu
 
-from transformer_jax.data.readers import download
+from transformer_jax.data import download
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.data.readers import json_files
+from transformer_jax.data.readers import records
 from transformer_jax.data.readers.tables import Table
 
 PAIRS = [("A dog.", "Ein Hund."), ('"No", [he] said {}.', "„Nein“ 🐈"), ("null", "NaN")]
@@ -22,8 +22,8 @@ def read(folder, name, text, **options):
     return list(Table(folder / name, **options))
 
 
-def read_parquet(folder, columns_of_file, **options):
-    pq.write_table(pa.table(columns_of_file), folder / "a.parquet", row_group_size=2)
+def read_parquet(folder, data, **options):
+    pq.write_table(pa.table(data), folder / "a.parquet", row_group_size=2)
     return list(Table(folder / "a.parquet", **options))
 
 
@@ -31,11 +31,11 @@ texts = st.text('ab é🐈,:[]{}"\\', max_size=8).map(str.strip)
 
 
 @given(st.lists(st.tuples(texts, texts), max_size=30), st.sampled_from([None, 0, 2]), st.booleans(), st.booleans())
-def test_an_array_that_json_wrote_comes_back_through_a_small_window(tmp_path_factory, pairs, indent, escapes, lists):
-    records = pairs if lists else [{"id": 1, "target": target, "source": source} for source, target in pairs]
+def test_an_array_that_json_wrote_comes_back_through_a_small_buffer(tmp_path_factory, pairs, indent, escapes, lists):
+    items = pairs if lists else [{"id": 1, "target": target, "source": source} for source, target in pairs]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "MAX_LINE_BYTES", 300)
-        text = "\ufeff" + json.dumps(records, indent=indent, ensure_ascii=escapes).replace("\n", "\r\n")
+        patch.setattr(records, "MAX_LINE_BYTES", 300)
+        text = "\ufeff" + json.dumps(items, indent=indent, ensure_ascii=escapes).replace("\n", "\r\n")
         assert read(tmp_path_factory.mktemp("json"), "a.json", text) == pairs
 
 
@@ -64,7 +64,7 @@ def test_nan_is_an_empty_side_and_other_values_stay_as_written(tmp_path, name, f
         pytest.param("[" * 100_000, "record 1", id="deep"),
     ],
 )
-def test_a_faulty_array_is_refused_with_its_record(tmp_path, text, message):
+def test_an_invalid_array_is_refused_with_its_record(tmp_path, text, message):
     with pytest.raises(tj.InputError, match=message):
         read(tmp_path, "a.json", text)
 
@@ -74,14 +74,14 @@ def test_parquet_columns_go_by_name_path_or_number(tmp_path):
     assert read_parquet(tmp_path, {"Target": targets, "id": [1, 2, 3], "Source": sources}) == PAIRS
     encoded = {"de": pa.array(targets).dictionary_encode(), "en": [source.encode() for source in sources]}
     assert read_parquet(tmp_path, encoded, columns=(2, 1)) == PAIRS
-    records = [{"de-DE": target, "en": source} for source, target in PAIRS]
+    rows = [{"de-DE": target, "en": source} for source, target in PAIRS]
     for kind in (None, pa.map_(pa.string(), pa.string())):
-        assert read_parquet(tmp_path, {"translation": pa.array(records, kind)}, columns=("en", "de")) == PAIRS
+        assert read_parquet(tmp_path, {"translation": pa.array(rows, kind)}, columns=("en", "de")) == PAIRS
     assert read_parquet(tmp_path, {"src": ["A.", None], "tgt": [math.nan, 2.5]}) == [("A.", ""), ("", "2.5")]
 
 
-def test_parquet_that_cannot_be_read_is_refused_with_the_mend(tmp_path, monkeypatch):
-    with pytest.raises(tj.InputError, match=r"\['de', 'en'\] with data\.train\.columns"):
+def test_parquet_that_cannot_be_read_is_refused_with_the_fix(tmp_path, monkeypatch):
+    with pytest.raises(tj.InputError, match=r"\['de', 'en'\] are the pair; choose them with data\.train\.columns"):
         read_parquet(tmp_path, {"de": ["B."], "en": ["A."]})
     with pytest.raises(tj.InputError, match=r"data\.train\.header has no effect on a \.parquet"):
         read_parquet(tmp_path, {"src": ["A."], "tgt": ["B."]}, header=True)

@@ -105,23 +105,23 @@ def test_an_ambiguous_file_names_the_key_that_settles_it(tmp_path, name, text, s
         ("a.tsv", 'source\ttarget\tnote\nA.\t"B\nC."\tok\n', None, r"line 2.*data\.train\.quoted"),
         ("a.csv", "source,target\nA.,B.\ntarget,source\nD.,C.\n", None, "line 3: the header again"),
         ("a.csv", "source,target,src,tgt\nweb,de,A.,B.\n", None, r"data\.train\.columns"),
-        ("a.csv", "en-US,en-GB,de\nA.,B.,C.\n", ("en", "de"), r"'en', not one but 2.*'en-US', 'en-GB'"),
-        ("a.csv", "en_notes,de\nA.,B.\n", ("en", "de"), "'en', not one of"),
+        ("a.csv", "en-US,en-GB,de\nA.,B.,C.\n", ("en", "de"), r"'en', which matches 2.*'en-US', 'en-GB'"),
+        ("a.csv", "en_notes,de\nA.,B.\n", ("en", "de"), "'en', which is not one of"),
         ("a.csv", "en,de\nA.,B.\n", ("en", 1), "'en' twice"),
         ("a.jsonl", '{"meta": {"source": "web"}, "text": "A.", "target": "B."}', None, r"data\.train\.columns"),
         ("a.tsv", "A.\tB.\nC.\tD.\nE.\n", None, "line 3: 1 cell"),
         ("a.csv", 'A.,B.\n"C.,D.\nE.,F.\n', None, "line 2: unexpected end"),
         ("a.tsv", "A.\tB.\tC.\n", None, r"3 columns.*data\.train\.columns"),
         ("a.tsv", "A.\tB.\n", (1, 3), "columns has 3"),
-        ("a.csv", "en,de\nA.,B.\n", ("en", "fr"), r"'fr', not one of the \['en', 'de'\]"),
-        ("a.csv", "en,de,DE\nA.,B.,C.\n", ("en", "de"), "'de', not one"),
+        ("a.csv", "en,de\nA.,B.\n", ("en", "fr"), r"'fr', which is not one of the \['en', 'de'\]"),
+        ("a.csv", "en,de,DE\nA.,B.,C.\n", ("en", "de"), "'de', which matches 2"),
         ("a.jsonl", '{"en": "A.", "de": "B."}', None, r"line 1.*data\.train\.columns"),
         ("a.jsonl", '{"en": "A.", "de": "B."}\n{"en": "C."}', ("en", "de"), "line 2.*'de'"),
         ("a.jsonl", '{"en": "\\ud800", "de": "B."}', ("en", "de"), "line 1: a text is not valid Unicode"),
         pytest.param("a.jsonl", "[" * 100_000, (1, 2), "line 1: not one whole JSON", id="deep"),
     ],
 )
-def test_a_faulty_file_is_refused_with_its_line(tmp_path, name, text, columns, message):
+def test_an_invalid_file_is_refused_with_its_line(tmp_path, name, text, columns, message):
     with pytest.raises(tj.InputError, match=message):
         read(tmp_path, name, text, columns=columns)
 
@@ -168,7 +168,7 @@ def test_a_first_row_with_the_end_of_a_sentence_is_a_pair(tmp_path, pair):
 def test_any_other_first_row_is_refused_until_header_says_what_it_is(tmp_path, row):
     with pytest.raises(tj.InputError, match=r"line 1: .* may be a header or a pair; set data\.train\.header"):
         read(tmp_path, "a.csv", f"{row}\nA.,B.\n")
-    assert [len(read(tmp_path, "a.csv", f"{row}\nA.,B.\n", header=own)) for own in (True, False)] == [1, 2]
+    assert [len(read(tmp_path, "a.csv", f"{row}\nA.,B.\n", header=header)) for header in (True, False)] == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -185,22 +185,24 @@ def test_spare_separators_and_byte_order_marks_change_nothing(tmp_path, text):
     assert read(tmp_path, "a.csv", text) == [("A.", "B."), ("C.", "D.")]
 
 
+def test_short_rows_are_read_with_one_warning_if_columns_is_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "warning", lambda _, message: warnings.append(str(message)))
+    (tmp_path / "a.csv").write_text("source,target,note\nA.,B.\nC.,D.,ok\n")
+    table, warnings = Table(tmp_path / "a.csv", columns=(1, 2)), []
+    assert list(table) == list(table) == [("A.", "B."), ("C.", "D.")]
+    assert len(warnings) == 1 and "line 2: this row" in warnings[0]
+
+
 @pytest.mark.parametrize(
-    ("name", "text", "options", "words"),
+    ("name", "text", "options", "message"),
     [
-        ("a.csv", "source,target,note\nA.,B.\nC.,D.,ok\n", {"columns": (1, 2)}, "line 2: this row"),
-        ("a.csv", "en,de\nA.,B.\nC.,D.\n", {"columns": ("en", "de"), "header": False}, "header=false has no effect"),
-        ("a.jsonl", '["A.", "B."]\n["C.", "D."]', {"separator": ","}, "separator has no effect"),
+        ("a.csv", "en,de\nA.,B.\n", {"columns": ("en", "de"), "header": False}, r"remove data\.train\.header=false"),
+        ("a.jsonl", '["A.", "B."]', {"separator": ","}, r"data\.train\.separator has no effect on a \.jsonl"),
     ],
 )
-def test_what_a_key_settles_or_cannot_change_is_read_with_one_warning(
-    tmp_path, name, text, options, words, monkeypatch
-):
-    monkeypatch.setattr(log, "warning", lambda _, message: warnings.append(str(message)))
-    (tmp_path / name).write_text(text)
-    table, warnings = Table(tmp_path / name, **options), []
-    assert list(table) == list(table) == [("A.", "B."), ("C.", "D.")]
-    assert len(warnings) == 1 and words in warnings[0]
+def test_a_setting_that_cannot_apply_is_refused(tmp_path, name, text, options, message):
+    with pytest.raises(tj.InputError, match=message):
+        read(tmp_path, name, text, **options)
 
 
 sentences = st.text('ab é,;|"\t', min_size=1).map(lambda text: f"x{text}.")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.readers.text import decode_lines, encode_lines, read_lines
 
 
@@ -61,6 +61,6 @@ def test_a_compressed_file_is_read_and_a_cut_off_one_is_refused(tmp_path, suffix
         pytest.param(b"a\nb\n", b"a\n" + b"b\r" * 600_000, r"a\.de, line 2: longer than 1,000,000", id="long"),
     ],
 )
-def test_a_faulty_corpus_is_refused_by_name(tmp_path, source, target, message):
+def test_an_invalid_corpus_is_refused_by_name(tmp_path, source, target, message):
     with pytest.raises(tj.InputError, match=message):
         corpus(tmp_path, source, target)

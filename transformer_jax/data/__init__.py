@@ -1,1 +1,1 @@
-"""From text files to packed batches, in NumPy."""
+"""From text files to batches, in NumPy and without JAX."""

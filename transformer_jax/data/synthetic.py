@@ -27,7 +27,7 @@ _FORMS = {
 
 
 def synthetic_pairs(count: int, seed: int = 0) -> list[tuple[str, str]]:
-    """`count` different pairs, so that any split of them has no sentence on both sides."""
+    """Returns `count` distinct pairs, so that no sentence can end up in both a training and a validation split."""
     generator = random.Random(seed)
     pairs: dict[tuple[str, str], None] = {}
     while len(pairs) < count:

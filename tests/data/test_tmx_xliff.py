@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer_jax as tj
-from transformer_jax.data.readers import xml_units
+from transformer_jax.data.readers import tmx_xliff
 from transformer_jax.data.readers.tables import Table
 from transformer_jax.progress import log
 
@@ -30,7 +30,7 @@ XLIFF_2 = """<x:xliff version="2.0" srcLang="en-US" trgLang="de" xmlns:x="urn:oa
 def tmx(*units, source="en", prolog=""):
     """Each unit maps languages to the markup of their segments."""
     variants = ("".join(f'<tuv xml:lang="{a}"><seg>{b}</seg></tuv>' for a, b in unit.items()) for unit in units)
-    body = "".join(f"<tu><note>A note.</note>{own}</tu>\n" for own in variants)
+    body = "".join(f"<tu><note>A note.</note>{markup}</tu>\n" for markup in variants)
     return f'{prolog}<tmx version="1.4"><header srclang="{source}"/><body>\n{body}</body></tmx>'
 
 
@@ -53,7 +53,7 @@ def test_a_tmx_that_elementtree_wrote_comes_back_in_small_chunks(tmp_path_factor
             ElementTree.SubElement(ElementTree.SubElement(unit, "tuv", lang=language), "seg").text = text
     ElementTree.ElementTree(root).write(path, encoding)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(xml_units, "_CHUNK_BYTES", 7)
+        patch.setattr(tmx_xliff, "_CHUNK_BYTES", 7)
         assert list(Table(path)) == pairs
 
 
@@ -98,12 +98,12 @@ def test_an_xliff_with_two_target_languages_needs_columns(tmp_path):
 
 PAIR = {"en": "A.", "de": "B."}
 LAUGHS = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(9))
-FAULTS = {
+BAD_FILES = {
     r"\['en', 'de', 'fr'\].*columns": (tmx(PAIR | {"fr": "C."}), None),
     r"\['en', 'de'\].*columns": (tmx(PAIR, source="*all*"), None),
     "line 152: 'fr' is a third language": (tmx(*[PAIR] * 150, {"en": "A.", "fr": "C."}), None),
     r"no unit has 'fr'.*\['en', 'de'\]": (tmx(PAIR), ("en", "fr")),
-    "line 2.*'en', not one but 2": (tmx({"en-US": "A.", "en-GB": "A.", "de": "B."}), ("en", "de")),
+    "line 2.*'en', which matches 2": (tmx({"en-US": "A.", "en-GB": "A.", "de": "B."}), ("en", "de")),
     "no order": (tmx(PAIR), (1, 2)),
     "line 3: not well-formed": (tmx(PAIR, {"en": "A & B."}), None),
     "line 3: not well-formed XML .no element found": (tmx(PAIR).removesuffix("</tmx>"), None),
@@ -117,9 +117,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("message", FAULTS)
-def test_an_unclear_or_faulty_tmx_is_refused(tmp_path, message):
-    text, columns = FAULTS[message]
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_an_unclear_or_invalid_tmx_is_refused(tmp_path, message):
+    text, columns = BAD_FILES[message]
     with pytest.raises(tj.InputError, match=message):
         read(tmp_path, "a.tmx", text, columns=columns)
 

@@ -3,8 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_jax.data.readers.corpus import Corpus
-from transformer_jax.data.selection import split_by_source, without_duplicates
+from transformer_jax.data.corpus import Corpus, split_by_source, without_duplicates
 
 pairs = st.lists(st.tuples(st.text("aAbc", min_size=1, max_size=3), st.text("xy", max_size=2)), min_size=1, max_size=40)
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import transformer_jax as tj
-from transformer_jax.data.readers import archives
+from transformer_jax.data.readers import compression
 from transformer_jax.data.readers.tables import Table
 from transformer_jax.data.readers.text import read_lines
 
@@ -52,13 +52,13 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("ending", FILES)
-def test_every_format_may_be_compressed_or_alone_in_a_zip(tmp_path, ending):
-    as_macos_zips = {"my/": b"", f"my/b.{ending.upper()}": FILES[ending], f"__MACOSX/my/._b.{ending}": b"\0"}
+@pytest.mark.parametrize("extension", FILES)
+def test_every_format_may_be_compressed_or_alone_in_a_zip(tmp_path, extension):
+    as_macos_zips = {"my/": b"", f"my/b.{extension.upper()}": FILES[extension], f"__MACOSX/my/._b.{extension}": b"\0"}
     assert read(tmp_path, "a.ZIP", zipped(as_macos_zips)) == [("A.", "B.")]
-    assert read(tmp_path, f"a.{ending}.gz", gzip.compress(FILES[ending])) == [("A.", "B.")]
-    with pytest.raises(tj.InputError, match=rf"cannot read .*missing\.{ending}: No such file"):
-        list(Table(tmp_path / f"missing.{ending}"))
+    assert read(tmp_path, f"a.{extension}.gz", gzip.compress(FILES[extension])) == [("A.", "B.")]
+    with pytest.raises(tj.InputError, match=rf"cannot read .*missing\.{extension}: No such file"):
+        list(Table(tmp_path / f"missing.{extension}"))
 
 
 def test_lines_may_be_in_a_zip(tmp_path):
@@ -100,14 +100,14 @@ BOMBS = {
 
 
 @pytest.mark.parametrize("name", BOMBS)
-def test_a_file_that_inflates_past_the_limit_is_refused_before_its_first_pair(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(archives, "MAX_INFLATED_BYTES", 100_000)
+def test_a_file_that_decompresses_past_the_limit_is_refused_before_its_first_pair(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(compression, "MAX_DECOMPRESSED_BYTES", 100_000)
     (tmp_path / name).write_bytes(BOMBS[name](b"A.\tB.\n" + b"\n" * 1_500_000))
-    with pytest.raises(tj.InputError, match=rf"{name} inflates to over 100,000 bytes and 100 times"):
+    with pytest.raises(tj.InputError, match=rf"{name} decompresses to over 100,000 bytes and 100 times"):
         next(iter(Table(tmp_path / name)))
 
 
 def test_a_file_past_only_one_of_the_two_limits_is_read(tmp_path, pairs, monkeypatch):
     assert len(read(tmp_path, "a.tsv.gz", gzip.compress(b"A.\tB.\n" * 5000))) == 5000
-    monkeypatch.setattr(archives, "MAX_INFLATED_BYTES", 100)
+    monkeypatch.setattr(compression, "MAX_DECOMPRESSED_BYTES", 100)
     assert read(tmp_path, "b.tsv.gz", gzip.compress("".join(f"{a}\t{b}\n" for a, b in pairs).encode())) == list(pairs)
