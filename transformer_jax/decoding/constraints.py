@@ -11,9 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.sampling import top_k
-from transformer_jax.decoding.state import FREE, Constraints, SearchState, take_beams
-
-LogProbs = Float[Array, "batch beams vocab"]
+from transformer_jax.decoding.state import FREE, Constraints, LogProbs, SearchState, take_beams
 
 
 def restrict(

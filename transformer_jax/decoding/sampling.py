@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from transformer_jax.decoding.constraints import LogProbs
-from transformer_jax.decoding.state import Sampling
+from transformer_jax.decoding.state import LogProbs, Sampling
 
 _BLOCK = 64
 _WIDTHS = range(_BLOCK // 2, 2 * _BLOCK + 1)

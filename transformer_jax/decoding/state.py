@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from transformer_jax.decoding.options import DecodingOptions
 
-FREE = -1
+FREE = -1  # In a prefix or a term, a place where no token is required.
+LogProbs = Float[Array, "batch beams vocab"]
 
 
 class Sampling(NamedTuple):
