@@ -9,7 +9,7 @@ from .decoding.options import DecodingOptions as DecodingOptions
 from .errors import InputError as InputError
 from .inference.generation import generate as generate
 from .inference.loading import load as load
-from .inference.translation import Translation as Translation
+from .inference.sentence_search import Translation as Translation
 from .inference.translator import Translator as Translator
 from .interop.torch_import import from_torch as from_torch
 from .model.attention import MultiHeadAttention as MultiHeadAttention

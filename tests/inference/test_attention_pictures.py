@@ -7,8 +7,7 @@ import pytest
 
 import transformer_jax as tj
 from tests import formulas
-from transformer_jax.inference.attention_maps import AttentionMap, attention_maps
-from transformer_jax.inference.attention_pictures import render
+from transformer_jax.inference.attention_maps import AttentionMap, attention_maps, render
 from transformer_jax.inference.loading import load_bundle
 
 TOKENS = ["</script><script>document.title='run'</script>", "$x$", "狗", "<b>&amp;", "$\\frac$"]
@@ -34,7 +33,7 @@ def test_tokens_are_text_in_an_svg():
 def test_a_picture_that_would_lack_tokens_or_glyphs_is_refused(trained_run, monkeypatch):
     with pytest.raises(tj.InputError, match=r"no installed font has .*SVG or HTML"):
         render([MAPS[0]._replace(keys=["\U000e0fff"] * 5)], "png")
-    monkeypatch.setattr("transformer_jax.inference.attention_maps.MOST_TOKENS", 6)
+    monkeypatch.setattr("transformer_jax.inference.attention_maps._MAX_TOKENS", 6)
     bundle = load_bundle(trained_run)._replace(decoding=tj.DecodingOptions(beam_size=1, min_length=8))
     with pytest.raises(tj.InputError, match=r"at most 6 tokens a side, and the translation has"):
         attention_maps(bundle, "A dog.")

@@ -4,13 +4,13 @@ import sys
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
-from transformer_jax.inference.rouge import NAMES, Rouge
+from transformer_jax.inference.evaluation import ROUGE_NAMES, Rouge
 
 
 def test_english_gets_the_scores_of_the_library_with_stemming():
     output, reference = "The U.S. cats_were running, 3.5 miles - didn't they?", "A cat runs 3.5 miles in the US."
-    theirs = RougeScorer(list(NAMES), use_stemmer=True).score(reference, output)
-    assert Rouge()([output], [reference]) == pytest.approx({name: 100 * theirs[name].fmeasure for name in NAMES})
+    theirs = RougeScorer(list(ROUGE_NAMES), use_stemmer=True).score(reference, output)
+    assert Rouge()([output], [reference]) == pytest.approx({name: 100 * theirs[name].fmeasure for name in ROUGE_NAMES})
 
 
 def test_other_scripts_count_and_the_best_reference_wins():

@@ -10,8 +10,8 @@ from transformer_jax.data.tokenizers.languages import Languages, matching_codes
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 
-Found = TypeVar("Found")
-Language = str | Iterable[str | None] | None  # One for all sentences, or one for each.
+Choice = TypeVar("Choice")
+Language = str | Iterable[str | None] | None  # One code for all sentences, or a code for each.
 
 
 def tokenizers_for(
@@ -21,7 +21,7 @@ def tokenizers_for(
     target_lang: Language = None,
     first_line: int = 1,
 ) -> list[Tokenizer]:
-    """For the bare model, which may be tried in a direction that it never learnt."""
+    """For raw decoding, which may try a direction that the model was not trained on."""
     return _for_sentences(sentences, tokenizer, tokenizer.with_languages, source_lang, target_lang, first_line)
 
 
@@ -33,15 +33,14 @@ def reliable_tokenizers_for(
     first_line: int,
     translates: bool,
 ) -> list[Tokenizer | None]:
-    """If the model `translates`, a sentence that is in its target language already gets None."""
+    """Refuses untrained directions. If the model `translates`, a sentence already in the target language gets None."""
     languages = tokenizer.languages
 
     def choose(source: str | None, target: str | None) -> Tokenizer | None:
         codes = source or languages.default("source"), target or languages.default("target")
         if translates and (source or target) and codes[0] and codes[1] and _are_the_same(codes[0], codes[1], languages):
             return None
-        is_prefixed = languages.prefixes and not languages.targets
-        if not is_prefixed and (reason := languages.chosen(source, target).why_unreliable(target)):
+        if not languages.uses_prefixes and (reason := languages.chosen(source, target).why_unreliable(target)):
             raise InputError(f"{reason} (raw=True, or --raw, asks the model anyway)")
         return tokenizer.with_languages(source, target)
 
@@ -49,52 +48,52 @@ def reliable_tokenizers_for(
 
 
 def _are_the_same(source: str, target: str, languages: Languages) -> bool:
-    """Not if they are two scripts or regions of a language, or the model has learnt to rewrite it."""
-    own = [matching_codes(code, languages.known(side)) for code, side in ((source, "source"), (target, "target"))]  # type: ignore[arg-type]
-    if all(own):
-        return own[0] == own[1] and (own[0][0], own[1][0]) not in languages.directions
+    """False for two scripts or regions of one language, and for a language that the model was trained to rewrite."""
+    sources, targets = matching_codes(source, languages.sources), matching_codes(target, languages.targets)
+    if sources and targets:
+        return sources == targets and (sources[0], targets[0]) not in languages.directions
     return bool(matching_codes(source, [target]))
 
 
 def _for_sentences(
     sentences: Sequence[str],
     tokenizer: Tokenizer,
-    choose: Callable[[str | None, str | None], Found],
+    choose: Callable[[str | None, str | None], Choice],
     source_lang: Language,
     target_lang: Language,
     first_line: int,
-) -> list[Found | Tokenizer]:
+) -> list[Choice | Tokenizer]:
     choose, as_written = functools.cache(choose), tokenizer.replace(languages=Languages())
     may_be_written = tokenizer.languages.target_tag == "text"
     needs_no_text = target_lang is not None or not may_be_written
     if needs_no_text and isinstance(source_lang, str | None) and isinstance(target_lang, str | None):
-        choose(source_lang, target_lang)  # It is refused even if there is no sentence yet.
+        choose(source_lang, target_lang)  # A wrong code is refused even if there is no sentence yet.
 
-    def for_one(sentence: str, source: str | None, target: str | None) -> Found | Tokenizer:
+    def for_one(sentence: str, source: str | None, target: str | None) -> Choice | Tokenizer:
         tag = tokenizer.written_tag(sentence)
         if tag and target is not None:
             raise InputError(f"the source starts with {tag}, and target_lang would add a second tag; give only one")
         is_blank = may_be_written and target is None and not sentence.strip()
         return as_written if tag or is_blank else choose(source, target)
 
-    found = []
+    choices = []
     codes = (_for_each(source_lang, "source_lang", sentences), _for_each(target_lang, "target_lang", sentences))
     for line, arguments in enumerate(zip(sentences, *codes, strict=True), first_line):
         try:
-            found.append(for_one(*arguments))
+            choices.append(for_one(*arguments))
         except InputError as error:
             raise InputError(f"line {line}: {error}") from None
-    return found
+    return choices
 
 
 def encode_each(texts: Sequence[str], tokenizers: Sequence[Tokenizer], *, target: bool = False) -> list[list[int]]:
-    places = collections.defaultdict(list)
-    for place, tokenizer in enumerate(tokenizers):
-        places[tokenizer].append(place)
+    groups = collections.defaultdict(list)
+    for index, tokenizer in enumerate(tokenizers):
+        groups[tokenizer].append(index)
     rows: dict[int, list[int]] = {}
-    for tokenizer, own in places.items():
-        rows.update(zip(own, tokenizer.encode_all([texts[place] for place in own], target=target), strict=True))
-    return [rows[place] for place in range(len(texts))]
+    for tokenizer, indices in groups.items():
+        rows.update(zip(indices, tokenizer.encode_all([texts[index] for index in indices], target=target), strict=True))
+    return [rows[index] for index in range(len(texts))]
 
 
 def _for_each(language: Language, name: str, sentences: Sequence[str]) -> list[str | None]:

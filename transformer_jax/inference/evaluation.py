@@ -1,6 +1,7 @@
-"""BLEU and chrF, from sacreBLEU. References are scored as they are."""
+"""BLEU and chrF from sacreBLEU, and ROUGE from Google's `rouge-score`. References are scored as they are."""
 
 import re
+import statistics
 import warnings
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -11,10 +12,12 @@ from sacrebleu.significance import PairedTest
 
 from transformer_jax.config.schema import BleuTokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.inference.text.words import words_of
 
 _NEED_SPACES = ("13a", "intl", "none")
 _EXTRAS = {"ja-mecab": "ja", "ko-mecab": "ko"}
 _RESAMPLES = 1000
+ROUGE_NAMES = ("rouge1", "rouge2", "rougeL")
 _HAN = re.compile("[\u3400-\u9fff]")
 # Thai, Lao, Tibetan, Myanmar, Khmer and kana have no spaces between words, and Hangul has none before particles.
 _OTHER_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uac00-\ud7a3]")
@@ -33,7 +36,7 @@ def choose_bleu_tokenizer(references: Sequence[str], asked: str | None = None) -
 
 
 def _suitable_tokenizer(references: Sequence[str]) -> str:
-    """Never one that needs an extra or a download, so that the same text gets the same score on every machine."""
+    """Never needs an extra or a download, so that the same text gets the same score on every machine."""
     text, words = "".join(references), sum(len(reference.split()) for reference in references)
     han, others = len(_HAN.findall(text)), len(_OTHER_UNSPACED.findall(text))
     if han + others > words:
@@ -79,7 +82,7 @@ def paired_p_values(
 
 
 def mean_chrf_against_all(texts: Sequence[str]) -> list[float]:
-    """Each text's mean chrF with every one of them as the reference: its expected gain in MBR selection."""
+    """Each text's mean chrF against all the texts as references: its expected utility in MBR decoding."""
     against = {reference: CHRF(references=[[reference]]) for reference in texts}
     scores = {
         (text, other): metric.corpus_score([text], None).score for text in against for other, metric in against.items()
@@ -88,7 +91,7 @@ def mean_chrf_against_all(texts: Sequence[str]) -> list[float]:
 
 
 def _require_tokenizer(name: str) -> None:
-    """Before the translating, which is slow."""
+    """Fails early, before the slow translation."""
     if name not in get_args(BleuTokenizer):
         raise InputError(f"the BLEU tokenizer must be one of {', '.join(get_args(BleuTokenizer))}, not {name!r}")
     try:
@@ -107,3 +110,23 @@ def _metrics(references: Sequence[Sequence[str]], tokenize: str | None, lowercas
         "bleu": BLEU(lowercase=lowercase, tokenize=tokenize, force=True, references=references),
         "chrf": CHRF(lowercase=lowercase, references=references),
     }
+
+
+class Rouge:
+    def __init__(self) -> None:
+        try:
+            from rouge_score import rouge_scorer, tokenizers
+        except ImportError as error:
+            raise InputError('ROUGE needs rouge-score: pip install "transformer-jax[rouge]"') from error
+        self._english = tokenizers.DefaultTokenizer(use_stemmer=True)
+        self._scorer = rouge_scorer.RougeScorer(list(ROUGE_NAMES), tokenizer=self)
+
+    def __call__(self, outputs: Sequence[str], *references: Sequence[str]) -> dict[str, float]:
+        """Mean F1 in percent, each output against the reference that suits it best."""
+        scores = [self._scorer.score_multi(texts, output) for output, *texts in zip(outputs, *references, strict=True)]
+        return {name: 100 * statistics.mean(score[name].fmeasure for score in scores) for name in ROUGE_NAMES}
+
+    def tokenize(self, text: str) -> list[str]:
+        """The library's tokenizer would drop every letter outside ASCII."""
+        words = (word for word in words_of(text.lower()) if any(map(str.isalnum, word)))
+        return [token for word in words for token in (self._english.tokenize(word) if word.isascii() else [word])]

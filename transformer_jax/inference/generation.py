@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -13,19 +13,19 @@ from transformer_jax.data.arguments import as_bool, as_int, as_texts
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.engine import Engine
-from transformer_jax.decoding.options import DecodingOptions, defaults_of
+from transformer_jax.decoding.options import DecodingOptions, SearchOverrides, defaults_of
 from transformer_jax.decoding.request import Request
 from transformer_jax.decoding.state import Sampling
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.inference.probes import require_cached_decoding
-from transformer_jax.inference.requests import banned_ids
-from transformer_jax.inference.text_checks import check_input, check_special_tokens_to_keep
+from transformer_jax.inference.sentence_search import banned_ids
+from transformer_jax.inference.tokenizer_checks import check_input, check_special_tokens_to_keep
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.runtime.axis_types import no_context_mesh, on_auto_mesh
 
-MAX_LENGTH = 50
+_DEFAULT_MAX_LENGTH = 50
 _BATCH_SIZE = 32
 _FOR_TRANSLATION = {
     "max_source_tokens": "a prompt is never cut",
@@ -43,14 +43,15 @@ def generate(
     max_length: int | None = None,
     batch_size: int | None = None,
     keep_special_tokens: bool = False,
-    **options: Any,
+    **options: Unpack[SearchOverrides],
 ) -> list[str]:
     """What a language model writes after each prompt: at most `max_length` new tokens, with their leading space.
 
-    `options` are fields of `DecodingOptions`, and default to the model's own, as `max_length` does (or to 50).
+    `options` are fields of `DecodingOptions`, and default to the model's stored options. So does `max_length`, which is
+    50 if the model stores none.
     Repetition controls see the new tokens only.
-    A sample depends on `seed` and on its prompt's place in the list, and not on `batch_size` (32).
-    `keep_special_tokens` leaves those other than the start, end and padding tokens in the text.
+    A sample depends on `seed` and on its prompt's index in the list, and not on `batch_size` (32).
+    `keep_special_tokens` keeps special tokens in the text, except the start, end and padding tokens.
     """
     settings = chosen_options(defaults_of(tokenizer), {**options, "max_length": max_length}, _FOR_TRANSLATION)
     if (options.get("n_best") or 1) > 1:
@@ -90,7 +91,7 @@ class Generator:
         variables = on_auto_mesh(variables)
         require_cached_decoding(model, variables)
         self._model, banned = model, banned_ids(tokenizer, config.tgt_vocab_size, self._keep_special_tokens)
-        self._tokenizer, self._options, self._max_length = tokenizer, options, options.max_length or MAX_LENGTH
+        self._tokenizer, self._options, self._max_length = tokenizer, options, options.max_length or _DEFAULT_MAX_LENGTH
         weights = DecodingWeights(model, variables)
         self._engine = Engine(weights, options, tokenizer.eos_id, banned, batch_size or _BATCH_SIZE)
 
@@ -103,14 +104,14 @@ class Generator:
             if size > room:
                 raise InputError(
                     f"line {line}: a prompt of {size} tokens and max_length ({self._max_length}) "
-                    f"pass max_len ({max_len}); shorten one of them"
+                    f"exceed max_len ({max_len}); shorten one of them"
                 )
         new: list[list[int]] = [[] for _ in rows]
         with contextlib.closing(self._engine.run(self._requests(rows, first_line))) as results:
-            for request, found in results:
-                if not np.isfinite(found.scores[0]):
+            for request, hypotheses in results:
+                if not np.isfinite(hypotheses.scores[0]):
                     raise InputError(f"line {first_line + request.index} has no continuation: the model gives NaN")
-                new[request.index] = found.tokens[0, : found.lengths[0]].tolist()
+                new[request.index] = hypotheses.tokens[0, : hypotheses.lengths[0]].tolist()
         return list(map(self._text, prompts, rows, new))
 
     def _requests(self, rows: list[list[int]], first_line: int) -> list[Request]:
@@ -119,8 +120,8 @@ class Generator:
         same: dict[str, Any] = {"candidates": options.candidates, "sampling": Sampling.of(options)}
         keys = (tuple(_key_for_line(key, first_line + index).tolist()) for index in range(len(rows)))
         return [
-            Request(index, ids[:-1], ids[-1], self._max_length, key=own, **same)
-            for index, (ids, own) in enumerate(zip(rows, keys, strict=True))
+            Request(index, ids[:-1], ids[-1], self._max_length, key=line_key, **same)
+            for index, (ids, line_key) in enumerate(zip(rows, keys, strict=True))
         ]
 
     def _encode(self, prompts: list[str]) -> list[list[int]]:
@@ -131,8 +132,8 @@ class Generator:
         # A pretrained tokenizer knows what goes before a text. No end token may come after it.
         end = [tokenizer.eos_id]
         rows = [
-            ids[:-1] if ids[-1:] == end != own[-1:] else ids
-            for ids, own in zip(tokenizer.encode_all(prompts), plain, strict=True)
+            ids[:-1] if ids[-1:] == end != plain_ids[-1:] else ids
+            for ids, plain_ids in zip(tokenizer.encode_all(prompts), plain, strict=True)
         ]
         return [ids or [tokenizer.start_id] for ids in rows]
 
@@ -145,7 +146,7 @@ class Generator:
         return text.removeprefix(" ") if lost_its_space else text
 
 
-def check_language_model(model: Any) -> None:
+def check_language_model(model: object) -> None:
     if not isinstance(model, LanguageModel):
         hint = "; use `translate` or Translator" if isinstance(model, Transformer) else ""
         raise InputError(f"generate takes a language model such as GPT-2, not a {type(model).__name__}{hint}")

@@ -1,7 +1,6 @@
 """Which terms a source asks for, whether an output has them, and the pieces that would put them there.
 
-A sentence is first translated without its terms. Only if that draft lacks one is it translated again, with the terms
-as constraints. A term's pieces depend on whether a space comes before it, so both ways are searched.
+A term's pieces depend on whether a space comes before it, so both encodings are searched.
 """
 
 import dataclasses
@@ -18,12 +17,12 @@ from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
 from transformer_jax.inference.text.words import begins_a_word, without_case, words_of
-from transformer_jax.inference.text_checks import why_unspellable
+from transformer_jax.inference.tokenizer_checks import why_unspellable
 
 Words = tuple[str, ...]
 Pieces = tuple[int, ...]
 
-_NEIGHBOURS = ("(", "1", "a")  # A term is encoded after the first of these that keeps its own pieces.
+_NEIGHBOURS = ("(", "1", "a")  # A term is encoded after the first of these that does not merge with it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,20 +34,20 @@ class Term:
     unspaced: Pieces
 
     def is_in(self, output: str) -> bool:
-        """A term in small letters takes a capital at the start of the output."""
+        """A lower-case term may be capitalised at the start of the output."""
         output = normalize(output)
         capitalised = self.text[0].title() + self.text[1:]
         return begins_a_word(self.text, output) or (self.text.islower() and output.startswith(capitalised))
 
 
 class Glossary:
-    """Finds source terms as whole words, in any letter case. The longest wins, and then the one with the same case."""
+    """Finds source terms as whole words, in any letter case. The longest match wins, then the exact case."""
 
     def __init__(
         self, entries: Any, tokenizer: Tokenizer, options: DecodingOptions, keep_special_tokens: bool = False
     ) -> None:
         self._tokenizer, self._keep_special_tokens = tokenizer, keep_special_tokens
-        self._targets: dict[Words, dict[Words, str]] = {}  # By the words without their case, and then with it.
+        self._targets: dict[Words, dict[Words, str]] = {}  # By case-folded words, and then by exact words.
         self._terms: dict[str, Term] = {}
         for source, target in _pairs(entries):
             words = words_of(source)
@@ -63,8 +62,8 @@ class Glossary:
             _refuse_conflicts(options)
         # A large glossary may well have a few such terms, which no sentence needs.
         targets = [target for cases in self._targets.values() for target in cases.values()]
-        if reason := why_unspellable(found := check_spelling(targets, tokenizer, target=True)):
-            example = next(filter(None, found)).example
+        if reason := why_unspellable(report := check_spelling(targets, tokenizer, target=True)):
+            example = next(filter(None, report)).example
             message = f"{reason} in the glossary, as in {example!r}; a line that needs such a term is refused"
             warnings.warn(message, stacklevel=3)
 
@@ -72,18 +71,18 @@ class Glossary:
         return [self._term(target, line) for target in dict.fromkeys(target for _, target in self._matches(sentence))]
 
     def source_words_in(self, text: str) -> set[str]:
-        """The words of the terms that it has, without their case."""
+        """The case-folded words of the source terms that occur in `text`."""
         return {word for words, _ in self._matches(text) for word in words}
 
     def constraints(self, terms: Sequence[Term], draft: list[int]) -> list[list[Pieces]]:
-        """Ways to spell all the terms. In some, those that the draft has keep the pieces that they have there."""
+        """Encodings of all the terms. In some of them, a term that the draft has keeps its pieces from the draft."""
         kept = [self._pieces_in(draft, term) for term in terms]
-        ways = [
+        encodings = [
             [term.spaced for term in terms],
-            [own or term.spaced for term, own in zip(terms, kept, strict=True)],
-            [own or term.unspaced for term, own in zip(terms, kept, strict=True)],
+            [pieces or term.spaced for term, pieces in zip(terms, kept, strict=True)],
+            [pieces or term.unspaced for term, pieces in zip(terms, kept, strict=True)],
         ]
-        return [way for number, way in enumerate(ways) if way not in ways[:number]]
+        return [encoding for number, encoding in enumerate(encodings) if encoding not in encodings[:number]]
 
     def _matches(self, sentence: str) -> Iterator[tuple[Words, str]]:
         words, start = words_of(sentence) if self._targets else (), 0
@@ -119,7 +118,7 @@ class Glossary:
         return tuple(self._tokenizer.encode_plain([target])[0])
 
     def _pieces_in(self, draft: list[int], term: Term) -> Pieces:
-        """The shortest run that has the term, with the piece for a space before it; none if the draft lacks it."""
+        """The shortest run of ids that has the term, with any space piece before it; empty if there is no such run."""
         end = next((end for end in range(1, len(draft) + 1) if term.is_in(self._text(draft[:end]))), 0)
         start = next((start for start in reversed(range(end)) if term.is_in(self._text(draft[start:end]))), 0)
         follows_a_space = start and self._tokenizer.pieces(draft[start - 1 : start])[0] in ("▁", "Ġ")

@@ -6,29 +6,32 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from transformer_jax.checkpoints.checksums import path_name
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.mapped_arrays import Place, on_the_host
 from transformer_jax.checkpoints.model_folder import CONFIG, is_model_folder, read_model_folder
 from transformer_jax.checkpoints.run_layout import MODEL, has_trained_weights
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, PathLike, forget_listings, local_or_remote
 from transformer_jax.interop.huggingface_import import import_model
 from transformer_jax.interop.weight_files import refuse_adapter, weight_files
+from transformer_jax.model.base import Model
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.precision import Precision, dtype_in_use, with_precision
 
 
-def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -> tuple[Any, dict, Any]:
+def load(path: PathLike, *, step: int | None = None, mesh: Mesh | None = None) -> tuple[Model, dict, Tokenizer | None]:
     """The module, its variables and its tokenizer (None if it has none).
 
     Args:
         path: A run, a run's checkpoints, a model folder, or a Hugging Face folder, `NAME` or `NAME@REVISION`.
         step: A run's checkpoint to take, in place of its best model.
-        mesh: Splits the weights over these devices, as `shardings` says.
+        mesh: Shards the weights over these devices, as `shardings` describes.
     """
     model, variables, tokenizer, decoding = load_bundle(path, step, mesh)
     return model, variables, tokenizer and tokenizer.replace(decoding=decoding)
@@ -49,7 +52,7 @@ def load_bundle(
     if precision is not None:
         model = with_precision(model, precision, jax.local_devices()[0])
     weights, tree = jax.tree.flatten_with_path(bundle.variables["params"])
-    # Only the list holds the weights now, so each one read from a checkpoint is freed once it is on its devices.
+    # Only the list holds the weights now, so a weight read from a checkpoint is freed once it is on its devices.
     bundle = bundle._replace(model=model, variables={}).with_source_prefix(source_prefix)
     placed = []
     while weights:
@@ -60,8 +63,8 @@ def load_bundle(
     return bundle._replace(variables={"params": jax.tree.unflatten(tree, placed)})
 
 
-def _to_devices(path: str, weight: np.ndarray, dtype: Any, mesh: Mesh | None) -> jax.Array:
-    """A host reads only its own devices' shards, and each of those once."""
+def _to_devices(path: str, weight: np.ndarray, dtype: DTypeLike, mesh: Mesh | None) -> jax.Array:
+    """A host reads only its local devices' shards, and each shard only once."""
     if mesh is None:
         return jax.device_put(on_the_host(path, weight, dtype))
     shards: dict[str, np.ndarray] = {}
@@ -79,7 +82,7 @@ def read_bundle(
 ) -> Bundle:
     """As `load`, with the decoding defaults, and with the weights left on the host unless they have a `place`.
 
-    `inference_only` spares the warning of imported settings that act only in training.
+    `inference_only` skips the warning about imported settings that matter only in training.
     """
     name, folder = os.fspath(path), local_or_remote(path)
     forget_listings(folder)

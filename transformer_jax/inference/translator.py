@@ -1,12 +1,11 @@
 """From texts to their translations."""
 
 import copy
-import dataclasses
 import itertools
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Unpack, get_args
 
 import numpy as np
 from jax.sharding import Mesh
@@ -20,45 +19,76 @@ from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.buckets import FULL_LENGTH, up_to
 from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.engine import Engine
-from transformer_jax.decoding.options import DecodingOptions, defaults_of
+from transformer_jax.decoding.options import DecodingOptions, DecodingOverrides, defaults_of
 from transformer_jax.decoding.request import Request
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.inference.directions import Language, encode_each, reliable_tokenizers_for, tokenizers_for
-from transformer_jax.inference.forced_scoring import token_scores
 from transformer_jax.inference.glossary import Glossary
 from transformer_jax.inference.loading import load_bundle
 from transformer_jax.inference.probes import require_cached_decoding, takes_ids
-from transformer_jax.inference.requests import TooLong, banned_ids, with_terms
-from transformer_jax.inference.sentence_search import SentenceSearch, one_line
+from transformer_jax.inference.scoring import token_scores
+from transformer_jax.inference.sentence_search import (
+    SentenceSearch,
+    TooLong,
+    Translation,
+    banned_ids,
+    one_line,
+    output_limit,
+)
 from transformer_jax.inference.text.alignment import Aligner
 from transformer_jax.inference.text.formats import Format
 from transformer_jax.inference.text.pipeline import Pipeline, bans_unknown
-from transformer_jax.inference.text.placeholders import Spelling
+from transformer_jax.inference.text.placeholders import UnknownTextFinder
 from transformer_jax.inference.text.steps import has_one_language, steps_of
-from transformer_jax.inference.text_checks import (
+from transformer_jax.inference.tokenizer_checks import (
     check_input,
     check_output,
     check_special_tokens_to_keep,
     encode_prefixes,
-    report_flags,
 )
-from transformer_jax.inference.translation import Translation
+from transformer_jax.model.base import Model
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.runtime.axis_types import no_context_mesh, on_auto_mesh
 from transformer_jax.runtime.precision import Precision
 
+_FLAGS = {
+    "length_cap": "hit the length cap",
+    "repetition": "repeat a phrase",
+    "numbers": "lack a number of their source",
+    "untranslated": "have text that the model could not translate, which stays as it was",
+}
+
+
+class TranslateArguments(DecodingOverrides, total=False):
+    """The keyword arguments of `Translator.n_best`, for type checkers."""
+
+    source_lang: Language
+    target_lang: Language
+    prefixes: Sequence[str] | None
+    glossary: Mapping[str, str] | None
+    batch_size: int | None
+    first_line: int
+    keep_special_tokens: bool
+    raw: bool
+    truncate: bool
+    split_sentences: bool | None
+    protect: bool | None
+    format: Format
+    alignments: bool
+    cancel: threading.Event | None
+
 
 class Translator:
     """Translates with one model or an ensemble, in the model's dtypes.
 
-    It uses every local device that the input has work for. Variables that were placed on a device or a mesh stay there.
-    Several threads may call it at once. Calls with the same options then share the model's steps.
+    It uses as many local devices as the input can fill. Variables that were placed on a device or a mesh stay there.
+    Several threads may call it at once. Calls with the same options then share decoding steps.
 
     Attributes:
-        tokenizer: The model's.
+        tokenizer: The model's tokenizer.
         options: The defaults that each call's keyword arguments change.
     """
 
@@ -69,9 +99,9 @@ class Translator:
     @no_context_mesh()
     def __init__(
         self,
-        model: Transformer,
+        model: Model,
         variables: dict,
-        tokenizer: Tokenizer,
+        tokenizer: Tokenizer | None,
         options: DecodingOptions | None = None,
     ) -> None:
         if not isinstance(model, Transformer):
@@ -87,7 +117,7 @@ class Translator:
         require_cached_decoding(model, variables)
         self._weights = DecodingWeights(model, variables)
         self._banned = {allow: banned_ids(tokenizer, model.config.tgt_vocab_size, allow) for allow in (False, True)}
-        self._spellings: dict[bool, Spelling] = {}
+        self._finders: dict[bool, UnknownTextFinder] = {}
 
     @classmethod
     @no_context_mesh()
@@ -105,13 +135,12 @@ class Translator:
         `precision` is the dtype of matmuls, activations and the cache: "float32", "bfloat16" or "float16". "auto" is
         bfloat16 on an accelerator that has it, and float16 on a T4 or V100. If float16 overflows, float32 takes over.
         """
-
-        bundles = (load_bundle(own, step, mesh, source_prefix, precision=precision) for own in (path, *more))
+        bundles = (load_bundle(member, step, mesh, source_prefix, precision=precision) for member in (path, *more))
         return cls.ensemble(list(itertools.starmap(cls, bundles)))
 
     @classmethod
     def ensemble(cls, members: Sequence["Translator"]) -> "Translator":
-        """A translator that follows the members' mean probability, with the first one's defaults."""
+        """A translator that follows the members' mean probability, with the first member's defaults."""
         members = list(as_iterable(members, "members"))
         if not members or not all(isinstance(member, Translator) for member in members):
             raise InputError("an ensemble takes a list of one or more Translators")
@@ -126,15 +155,16 @@ class Translator:
         joined._weights = DecodingWeights.joined([member._weights for member in members])
         return joined
 
-    def translate(self, sentences: Iterable[str], **options: Any) -> list[str]:
+    def translate(self, sentences: Iterable[str], **options: Unpack[TranslateArguments]) -> list[str]:
         """The best translation of each sentence, in order. Takes the arguments of `search`."""
         return [translation.text for translation in self.search(sentences, **options)]
 
-    def search(self, sentences: Iterable[str], **options: Any) -> list[Translation]:
+    def search(self, sentences: Iterable[str], **options: Unpack[TranslateArguments]) -> list[Translation]:
         """The best translation of each sentence, with its ids and scores. Takes the arguments of `n_best`."""
-        if as_int(1 if options.get("n_best") is None else options["n_best"], "n_best") > 1:
+        if (n_best := options.get("n_best")) is not None and as_int(n_best, "n_best") > 1:
             raise InputError("search and translate give one output for each sentence; call n_best for more")
-        return [translations[0] for translations in self.n_best(sentences, **{**options, "n_best": 1})]
+        options["n_best"] = 1
+        return [translations[0] for translations in self.n_best(sentences, **options)]
 
     @no_context_mesh()
     def n_best(
@@ -167,11 +197,11 @@ class Translator:
                 default, needs none.
             prefixes: For each sentence, the text that its translation must start with. It implies `raw`.
             glossary: Where a source has a key, as whole words in any letter case, the output has its value.
-                Of keys that differ only in case, the one that is written as in the source counts.
+                Of keys that differ only in case, the key that matches the source exactly counts.
             batch_size: The most sentences in progress at once on each device. Unset, it follows the free memory.
             first_line: The number that warnings give the first sentence.
             keep_special_tokens: Leave tokens such as `<extra_id_0>` and `<unk>` in the text.
-            raw: Hand each text to the model as it is, and return what the model writes. What is too long is cut.
+            raw: Hand each text to the model as it is, and return what the model writes. A long text is truncated.
             truncate: Let a model that takes whole texts cut one that is too long. Otherwise that is refused.
             split_sentences: Translate sentence by sentence, and keep the spacing. Unset, as `text_steps` says.
             protect: Bring placeholders, addresses and markup through as they are. Unset, as `text_steps` says.
@@ -218,10 +248,10 @@ class Translator:
             chosen = reliable_tokenizers_for(
                 sentences, self.tokenizer, source_lang, target_lang, first_line, translates
             )
-            has_own_cap = options.get("max_length") is not None
-            pipeline = Pipeline(search, aligner, self._spelling, switches, format, truncate, alignments, has_own_cap)
+            has_max_length = options.get("max_length") is not None
+            pipeline = Pipeline(search, aligner, self._finder, switches, format, truncate, alignments, has_max_length)
             results = pipeline(sentences, chosen, lines)
-        report_flags(results, lines)
+        _warn_about_flags(results, lines)
         return results
 
     @no_context_mesh()
@@ -258,26 +288,32 @@ class Translator:
         texts = [one_line(self.tokenizer, ids) for ids in target_ids]
         starts = [tokenizer.start_id for tokenizer in tokenizers]
         scores = token_scores(self._weights, self.max_len, source_ids, starts, target_ids)
-        return [Translation(text, ids, sum(own), own) for text, ids, own in zip(texts, target_ids, scores, strict=True)]
+        return [Translation(text, ids, sum(row), row) for text, ids, row in zip(texts, target_ids, scores, strict=True)]
 
     @no_context_mesh()
     def warm_up(
-        self, *, batch_size: int | None = None, alignments: bool = False, background: bool = False, **options: Any
+        self,
+        *,
+        batch_size: int | None = None,
+        alignments: bool = False,
+        background: bool = False,
+        **options: Unpack[DecodingOverrides],
     ) -> None:
         """Compiles all that calls with these options need. A glossary, or a second search for a loop, still compiles.
 
-        A lower `max_source_tokens` or `max_length` leaves less to compile. `alignments` adds what those need, and with
-        them `protect` and `format="html"`. Sampling settings may differ later, and so may `n_best` within a beam.
+        A lower `max_source_tokens` or `max_length` leaves less to compile. `alignments` also compiles the pass for
+        word alignments, `protect` and `format="html"`. Later calls may have other sampling settings, and
+        another `n_best` within the beam size.
 
         With `background`, as in a server, only one shape is compiled now, for sources of up to 128 tokens. A background
-        thread compiles faster shapes as calls ask for them, and a longer source delays no call but its own.
+        thread compiles faster shapes as calls ask for them, and a longer source delays only its call.
         """
         settings = chosen_options(self.options, options)
         aligner = self._aligner(settings)
         self._compiles_in_background = as_bool(background, "background")
         tokens = min(aligner.max_source_tokens, FULL_LENGTH) if background else aligner.max_source_tokens
-        longest = Request(0, [0] * tokens, 0, 0, self.tokenizer.forced_ids)
-        [largest] = with_terms(longest, [[]], settings, self.max_len, 1)
+        forced = self.tokenizer.forced_ids
+        largest = Request(0, [0] * tokens, 0, output_limit(tokens, len(forced), settings, self.max_len), forced)
         self._is_warm = True
         self._engine(settings, batch_size).warm_up(largest)
         if as_bool(alignments, "alignments"):
@@ -286,11 +322,11 @@ class Translator:
 
     @property
     def text_steps(self) -> tuple[str, ...]:
-        """The steps of the text pipeline that it takes by default."""
+        """The steps of the text pipeline that apply by default."""
         return steps_of(self.options, self.tokenizer)
 
     def identity(self) -> tuple:
-        # All that decides the translations, beside a call's arguments.
+        # Everything that determines the translations, apart from a call's arguments.
         models = [(type(model).__name__, model.config, np.dtype(model.dtype).name) for model in self._models]
         return models, checksums(self._weights.variables()), self.tokenizer.fingerprint, self.options
 
@@ -313,10 +349,10 @@ class Translator:
         shapes = (self._steady, self._is_warm, self._compiles_in_background)
         return Engine(self._weights, options, eos_id, banned, batch_size, *shapes)
 
-    def _spelling(self, strict: bool) -> Spelling:
-        if strict not in self._spellings:
-            self._spellings[strict] = Spelling(self.tokenizer, strict)
-        return self._spellings[strict]
+    def _finder(self, strict: bool) -> UnknownTextFinder:
+        if strict not in self._finders:
+            self._finders[strict] = UnknownTextFinder(self.tokenizer, strict)
+        return self._finders[strict]
 
     def _aligner(self, options: DecodingOptions, cancel: threading.Event | None = None) -> Aligner:
         return Aligner(self._weights, self.max_len, options.source_limit(self.max_len), cancel)
@@ -336,7 +372,7 @@ def _search_raw(
     lines: range,
     prefixes: Sequence[str] | None,
 ) -> list[list[Translation]]:
-    """Warnings name what the bare model loses."""
+    """Warns about any text that the model does not see or cannot write."""
     starts, limit = None, search.options.source_limit(search.max_len)
     if prefixes is not None:
         prefixes = as_texts(prefixes, "prefixes")
@@ -344,16 +380,24 @@ def _search_raw(
             raise InputError(f"there are {len(sentences)} sentences but {len(prefixes)} prefixes")
         starts = encode_prefixes(prefixes, search.tokenizer, lines, search.keep_special_tokens)
     check_input(sentences, search.tokenizer, "source", lines)
-    is_cut = [len(ids) > limit for ids in encode_each(sentences, tokenizers)]
-    if any(is_cut):
-        named = name_lines(list(itertools.compress(lines, is_cut)))
-        warnings.warn(f"{named}: the source is cut to {limit} tokens", stacklevel=3)
     results = search(sentences, tokenizers, lines, starts)
+    if truncated := _flagged_lines("truncated", results, lines):
+        warnings.warn(f"{name_lines(truncated)}: the source is cut to {limit} tokens", stacklevel=3)
     if not search.keep_special_tokens:
-        check_output([found[0].ids for found in results], search.tokenizer, lines)
-    for index in itertools.compress(range(len(results)), is_cut):
-        results[index] = [dataclasses.replace(own, flags=(*own.flags, "truncated")) for own in results[index]]
+        check_output([outputs[0].ids for outputs in results], search.tokenizer, lines)
     return results
+
+
+def _warn_about_flags(results: list[list[Translation]], lines: range) -> None:
+    for flag, problem in _FLAGS.items():
+        if flagged := _flagged_lines(flag, results, lines):
+            warnings.warn(
+                f"{len(flagged)} of {len(results)} translations {problem} ({name_lines(flagged)})", stacklevel=3
+            )
+
+
+def _flagged_lines(flag: str, results: list[list[Translation]], lines: range) -> list[int]:
+    return [line for line, outputs in zip(lines, results, strict=True) if flag in outputs[0].flags]
 
 
 class SteadyTranslator(Translator):

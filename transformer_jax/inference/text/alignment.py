@@ -1,4 +1,4 @@
-"""Which words of a source each word of its translation stands for, read from the cross-attention."""
+"""Word alignments between a source and its translation, read from the cross-attention."""
 
 import concurrent.futures
 import dataclasses
@@ -17,9 +17,9 @@ from jaxtyping import Array, Float
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.program import Program
 from transformer_jax.decoding.weights import DecodingWeights
-from transformer_jax.inference.forced_scoring import forced_batches
-from transformer_jax.inference.text.words import word_spans
-from transformer_jax.inference.translation import Span, Translation
+from transformer_jax.inference.scoring import forced_batches
+from transformer_jax.inference.sentence_search import Translation
+from transformer_jax.inference.text.words import Span, word_spans
 from transformer_jax.runtime import sharding
 
 _BATCH_TOKENS = {"cpu": 128}
@@ -47,12 +47,12 @@ class Aligner:
     cancel: threading.Event | None = None
 
     def __call__(self, pairs: Sequence[Pair]) -> list[Float[np.ndarray, "target_words source_words"]]:
-        """Each row sums to 1."""
+        """For each pair, how strongly each target word is linked to each source word. Each row sums to 1."""
         sources = [
             pair.tokenizer.truncate(pair.tokenizer.encode(pair.source), self.max_source_tokens) for pair in pairs
         ]
         links = self.token_links(
-            sources, [pair.tokenizer.start_id for pair in pairs], [own.target_ids for own in pairs]
+            sources, [pair.tokenizer.start_id for pair in pairs], [pair.target_ids for pair in pairs]
         )
         if not all(map(len, links)):
             warnings.warn("the model's cross-attention shows no weights, so words are aligned by order", stacklevel=2)
@@ -61,39 +61,39 @@ class Aligner:
     def aligned(
         self, texts: list[str], tokenizers: list[Tokenizer], results: list[list[Translation]]
     ) -> list[list[Translation]]:
-        """The bare model's translations, each with its `alignment`."""
+        """Fills in the `alignment` of raw translations."""
         pairs = [
-            Pair(tokenizer, text, word_spans(text), own.text, word_spans(own.text), own.ids)
-            for text, tokenizer, found in zip(texts, tokenizers, results, strict=True)
-            for own in found
+            Pair(tokenizer, text, word_spans(text), output.text, word_spans(output.text), output.ids)
+            for text, tokenizer, outputs in zip(texts, tokenizers, results, strict=True)
+            for output in outputs
         ]
         alignments = (
             [(pair.source_words[row.argmax()], word) for word, row in zip(pair.target_words, links, strict=True)]
             for pair, links in zip(pairs, self(pairs), strict=True)
         )
-        return [[dataclasses.replace(own, alignment=next(alignments)) for own in found] for found in results]
+        return [[dataclasses.replace(output, alignment=next(alignments)) for output in outputs] for outputs in results]
 
     def token_links(self, sources: list[list[int]], starts: list[int], targets: list[list[int]]) -> list[np.ndarray]:
-        found, tokens = {}, _BATCH_TOKENS.get(jax.default_backend(), _ACCELERATOR_BATCH_TOKENS)
+        by_index, tokens = {}, _BATCH_TOKENS.get(jax.default_backend(), _ACCELERATOR_BATCH_TOKENS)
         for indices, (src, src_mask, tgt, _) in forced_batches(sources, starts, targets, self.max_len, tokens):
             if self.cancel and self.cancel.is_set():
                 raise concurrent.futures.CancelledError
             weights = self.weights.full_pass(_attention, src, src_mask, tgt)
-            for index, own in zip(indices, weights, strict=False):
-                found[index] = own[..., : len(targets[index]), : len(sources[index])]
-        return [found[index] for index in range(len(sources))]
+            for index, heads in zip(indices, weights, strict=False):
+                by_index[index] = heads[..., : len(targets[index]), : len(sources[index])]
+        return [by_index[index] for index in range(len(sources))]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _attention(
     program: Program, variables: tuple, src: Array, src_mask: Array, tgt: Array
 ) -> Float[Array, "batch heads target source"]:
-    """Of all layers. A user's attention that shows no weights has no head here."""
+    """The cross-attention weights of all layers' heads. A custom attention that sows no weights adds no head."""
     variables = sharding.gathered(variables, program.mesh)
     sown = program.apply(variables, lambda model: model(src, tgt, src_mask), mutable="attention")
     heads = [jnp.zeros((len(src), 0, tgt.shape[1], src.shape[1]))] + [
         weights
-        for path, weights in jax.tree.leaves_with_path([own for _, own in sown])
+        for path, weights in jax.tree.leaves_with_path([collections for _, collections in sown])
         if "cross_attention" in jax.tree_util.keystr(path)
     ]
     return sharding.replicate(jnp.concatenate(heads, axis=1), program.mesh)
@@ -105,14 +105,14 @@ def _word_links(pair: Pair, source_ids: list[int], heads: np.ndarray) -> np.ndar
     of_source = _overlaps(pair.source_words, _token_spans(pair.tokenizer.source_side, source_ids, pair.source))
     of_target = _overlaps(pair.target_words, _token_spans(pair.tokenizer, pair.target_ids, pair.target))
     of_target /= np.maximum(of_target.sum(axis=1, keepdims=True), 1)
-    # A head looks at a word's source either as the model writes the word, or a step later, as it reads it.
+    # A head attends to a word's source either when the model predicts the word, or a step later, when it is input.
     later = np.concatenate([heads[:, 1:], 0 * heads[:, :1]], axis=1)
     views = of_target.astype(np.float32) @ np.stack([heads, later]) @ of_source.T.astype(np.float32)
     # Without any attention, words keep their order.
-    places = [(np.arange(count) + 0.5) / count for count in views.shape[2:]]
+    positions = [(np.arange(count) + 0.5) / count for count in views.shape[2:]]
     is_read = [end > start for start, end in pair.source_words]
-    in_order = _WEIGHT_OF_ORDER * np.exp(-8 * abs(places[0][:, None] - places[1])) * is_read + 1e-12
-    # A head counts by how well it agrees with the mean of all, so those that align nothing drop out.
+    in_order = _WEIGHT_OF_ORDER * np.exp(-8 * abs(positions[0][:, None] - positions[1])) * is_read + 1e-12
+    # Each head is weighted by its agreement with the mean of all heads, so heads that align nothing drop out.
     mean = _balanced(views[0].sum(axis=0) + in_order) * is_read
     agreement = (views * (mean - mean.mean(axis=0))).sum(axis=(2, 3))
     weights = np.maximum(agreement.max(axis=0), 0) ** 2
@@ -128,17 +128,17 @@ def _balanced(links: np.ndarray) -> np.ndarray:
 
 
 def _token_spans(tokenizer: Tokenizer, ids: list[int], text: str) -> np.ndarray:
-    """Where in `text` each token lies. What the ids decode to may have a prefix, and other forms of characters."""
+    """Each token's span in `text`. The decoded ids may have a prefix, and other forms of some characters."""
     decoded = tokenizer.decode(ids)
     sizes = [len(tokenizer.decode(ids[:count]).rstrip("\ufffd")) for count in range(len(ids) + 1)]
     ends = np.minimum(np.maximum.accumulate(sizes), len(decoded))
     if decoded.endswith(text):
-        places = ends - (len(decoded) - len(text))
+        positions = ends - (len(decoded) - len(text))
     else:  # From the end, so that a prefix is not taken for the text.
         blocks = difflib.SequenceMatcher(None, decoded[::-1], text[::-1], autojunk=False).get_matching_blocks()
         corners = [(0, 0), *((a + step, b + step) for a, b, size in blocks for step in (0, size))]
-        places = len(text) - np.interp(len(decoded) - ends, *np.transpose(corners))
-    return np.stack([places[:-1], places[1:]], axis=-1)
+        positions = len(text) - np.interp(len(decoded) - ends, *np.transpose(corners))
+    return np.stack([positions[:-1], positions[1:]], axis=-1)
 
 
 def _overlaps(words: Sequence[Span], tokens: np.ndarray) -> Float[np.ndarray, "words tokens"]:

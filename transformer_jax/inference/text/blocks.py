@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import regex
 
-from transformer_jax.inference.translation import Span
+from transformer_jax.inference.text.words import Span
 
 OBJECT = "\ufffc"  # Unicode's character for an object within text.
-DEEPEST = 64  # An inline element inside so many others stays where it is.
+DEEPEST = 64  # An inline element that is nested this deeply stays where it is.
 
 # Format arguments without a name or a number, whose order is their meaning. In a URL, %2F is an escape.
 POSITIONAL = regex.compile(
@@ -21,17 +21,17 @@ POSITIONAL = regex.compile(
 Parts = list["str | Block"]
 
 
-class Kept(NamedTuple):
+class Protected(NamedTuple):
     """A span of a block's text that is copied to the output.
 
     Attributes:
-        is_spoken: It has a part in the sentence, as a name has and an image or an emoji has not.
+        is_word: Whether it counts as a word of the sentence, as a name does and an image or an emoji does not.
         stand_in: What the model should preferably read in its place.
     """
 
     start: int
     end: int
-    is_spoken: bool = True
+    is_word: bool = True
     stand_in: str = ""
 
 
@@ -57,7 +57,7 @@ class Block:
 
     def __init__(self, escape: Callable[[str], str] = str) -> None:
         self.escape, self.size = escape, 0
-        self.kept: list[Kept] = []
+        self.protected: list[Protected] = []
         self.markup: dict[int, Parts] = {}
         self.ordered: set[int] = set()
         self.elements: list[Element] = []
@@ -83,15 +83,15 @@ class Block:
             self._last_visible = self._last_visible if text.isspace() else self.size
             self.size += len(text)
 
-    def add_markup(self, parts: Parts, is_spoken: bool, origin: Span = (0, 0), character: str = OBJECT) -> None:
+    def add_markup(self, parts: Parts, is_word: bool, origin: Span = (0, 0), character: str = OBJECT) -> None:
         if _has_an_argument(parts):
             self.ordered.add(self.size)
-        self.kept.append(Kept(self.size, self.size + 1, is_spoken or self.size in self.ordered))
+        self.protected.append(Protected(self.size, self.size + 1, is_word or self.size in self.ordered))
         self.markup[self.size] = parts
         self.add_text(character, origin)
 
     def add_line_break(self, written: str, origin: Span = (0, 0)) -> None:
-        """A sentence may run over it. It is `written` with the next line's indent or markers."""
+        """A line break that a sentence may run over. `written` includes the next line's indent or markers."""
         self.markup[self.size] = [written]
         self.add_text("\n", origin)
 
@@ -99,7 +99,7 @@ class Block:
         """Tags with a positional argument are not free to move, so the model reads a stand-in for each."""
         if _has_an_argument([*opening, closing]):
             self.ordered.add(self.size)
-            self.add_markup(opening, is_spoken=True)
+            self.add_markup(opening, is_word=True)
             self._open.append(Element([], -1, closing))
         else:
             self._open.append(Element(opening, self.size, closing))
@@ -109,18 +109,18 @@ class Block:
         element.end = self.size
         if not element.opening:
             self.ordered.add(self.size)
-            self.add_markup([element.closing], is_spoken=True)
+            self.add_markup([element.closing], is_word=True)
         elif self._last_visible < element.start:
-            self.add_markup([*element.opening, element.closing], is_spoken=False)
+            self.add_markup([*element.opening, element.closing], is_word=False)
         else:
-            next((own.children for own in reversed(self._open) if own.opening), self.elements).append(element)
+            next((outer.children for outer in reversed(self._open) if outer.opening), self.elements).append(element)
 
     @functools.cached_property
     def all_elements(self) -> list[Element]:
-        found = list(self.elements)
-        for element in found:
-            found += element.children
-        return found
+        elements = list(self.elements)
+        for element in elements:
+            elements += element.children
+        return elements
 
     @functools.cached_property
     def tag_positions(self) -> list[int]:
@@ -131,7 +131,9 @@ class Block:
         return positions[bisect.bisect_right(positions, start) : bisect.bisect_left(positions, end)]
 
     def in_the_document(self, start: int, end: int) -> Span:
-        first, last = (bisect.bisect_right(self._origins, at, key=lambda own: own[0]) - 1 for at in (start, end - 1))
+        first, last = (
+            bisect.bisect_right(self._origins, at, key=lambda origin: origin[0]) - 1 for at in (start, end - 1)
+        )
         (position, origin, _), (last_position, last_origin, last_end) = self._origins[first], self._origins[last]
         return origin + start - position, last_end if end - 1 in self.markup else last_origin + end - last_position
 
@@ -141,7 +143,7 @@ def _has_an_argument(parts: Parts) -> bool:
 
 
 def blocks_in(parts: Parts) -> Iterator[Block]:
-    """Those inside their markup too."""
+    """All the blocks, including those inside markup, such as an `alt` text."""
     for part in parts:
         if isinstance(part, Block):
             yield part
@@ -150,6 +152,6 @@ def blocks_in(parts: Parts) -> Iterator[Block]:
                     yield from blocks_in(inner)
 
 
-def within(kept: list[Kept], start: int, end: int) -> list[Kept]:
-    """Those of the sorted spans that start in a range."""
-    return kept[bisect.bisect_left(kept, (start,)) : bisect.bisect_left(kept, (end,))]
+def within(spans: list[Protected], start: int, end: int) -> list[Protected]:
+    """The spans that start in a range. `spans` must be sorted."""
+    return spans[bisect.bisect_left(spans, (start,)) : bisect.bisect_left(spans, (end,))]

@@ -1,4 +1,4 @@
-"""Faults of an output that can be seen without knowing its language: changed numbers, loops and copies."""
+"""Errors in an output that can be detected without knowing its language: changed numbers, loops and copies."""
 
 import itertools
 import unicodedata
@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import regex
 
-from transformer_jax.inference.translation import Span
+from transformer_jax.inference.text.words import Span
 
 # A time of day may change its digits, as 5.30 pm does to 17:30.
 _NUMBER = regex.compile(
@@ -41,7 +41,7 @@ def lost_numbers(source: str, output: str) -> list[Span]:
 
 
 def with_their_groups(text: str, numbers: list[Span]) -> list[Span]:
-    """Each with the digits that are chained to it, as in a date or a telephone number."""
+    """Widens each number to the digit groups that are joined to it, as in a date or a telephone number."""
     chains = (match.span() for match in _CHAIN.finditer(text))
     return [(start, end) for start, end in chains if any(start < last and first < end for first, last in numbers)]
 
@@ -52,7 +52,7 @@ def is_a_copy(source: str, output: str) -> bool:
 
 
 def is_a_loop(output: Sequence[Hashable], source: Callable[[], Sequence[Hashable]]) -> bool:
-    """Whether the output's tokens repeat a phrase more often than the source's do. Those are seldom needed."""
+    """Whether the output repeats a phrase more often than the source, whose tokens are computed only if needed."""
     count = repetitions(output)
     return count > 0 and count > 1 + repetitions(source())
 

@@ -12,7 +12,7 @@ from transformer_jax.inference.text.blocks import Parts
 from transformer_jax.inference.text.html import read_html
 from transformer_jax.inference.text.inline import with_blocks
 from transformer_jax.inference.text.placeholders import ADDRESS, ICU_MESSAGE
-from transformer_jax.inference.translation import Span
+from transformer_jax.inference.text.words import Span
 
 Format = Literal["text", "html", "markdown", "subtitles"]
 
@@ -39,14 +39,14 @@ _MOST_CUES = 3  # In one sentence. Captions without punctuation would otherwise 
 
 
 def read(source: str, format: Format, protect: bool, language: str | None) -> Parts:
-    """`language` is that of the translation, for a format that names it."""
+    """`language` is the target language, for a format that declares its language."""
     if format == "html":
         return read_html(source, language)
     if format == "markdown":
         return _read_markdown(source)
     if format == "subtitles":
         return with_blocks(source, _cues(source), has_markup=True)
-    text = source  # With no lines where there is code, and one line for each message.
+    text = source  # A copy in which fenced code is blank, and each ICU message is on one line.
     if protect and ("```" in source or "{" in source):
         text = _FENCED_CODE.sub(lambda code: "\n" * len(code[0]), text)
         text = ICU_MESSAGE.sub(lambda message: regex.sub(r"\s", " ", message[0]), text)
@@ -54,7 +54,7 @@ def read(source: str, format: Format, protect: bool, language: str | None) -> Pa
 
 
 def _plain_paragraphs(source: str) -> Iterator[list[Span]]:
-    """Each line is one, unless a sentence runs over it."""
+    """Each line is a paragraph, unless a sentence runs over the line break."""
     lines, indent, is_item = list[Span](), "", False
     for line in _LINE.finditer(source):
         markers, cells = _cells(source, *line.span(1))
@@ -106,27 +106,34 @@ def _read_markdown(source: str) -> Parts:
         0,
         [line.span(1) for line in _MARKDOWN_LINE.finditer(source, front_matter.end() if front_matter else 0)],
     )
-    parser, found = MarkdownIt("commonmark", {"maxNesting": 100}).enable("table").disable("inline"), dict[str, dict]()
-    tokens, parts = parser.parse(source[lines[0][0] :].removeprefix("\ufeff"), found), Parts()
+    parser, environment = (
+        MarkdownIt("commonmark", {"maxNesting": 100}).enable("table").disable("inline"),
+        dict[str, dict](),
+    )
+    tokens, parts = parser.parse(source[lines[0][0] :].removeprefix("\ufeff"), environment), Parts()
     for token, following in itertools.pairwise([*tokens, None]):
         if not token or token.type not in ("paragraph_open", "heading_open", "tr_open", "html_block"):
             continue
         numbers = following.map if following and token.type == "heading_open" else token.map  # Not its underline.
-        own = lines[slice(*numbers or ())]
-        start, end = own[0][0], own[-1][1]
+        block_lines = lines[slice(*numbers or ())]
+        start, end = block_lines[0][0], block_lines[-1][1]
         parts.append(source[done:start])
-        if token.type == "html_block" and ">" not in _cells(source, *own[0])[0][0]:  # It would escape a quote's marks.
+        if (
+            token.type == "html_block" and ">" not in _cells(source, *block_lines[0])[0][0]
+        ):  # It would escape a quote's marks.
             parts += read_html(source[start:end])
         else:
             text = source[start:end]
-            paragraphs = _markdown_paragraphs(text, [(a - start, b - start) for a, b in own], token.type == "tr_open")
-            parts += with_blocks(text, paragraphs, True, found.get("references", ()))
+            paragraphs = _markdown_paragraphs(
+                text, [(a - start, b - start) for a, b in block_lines], token.type == "tr_open"
+            )
+            parts += with_blocks(text, paragraphs, True, environment.get("references", ()))
         done = end
     return [*parts, source[done:]]
 
 
 def _markdown_paragraphs(source: str, lines: list[Span], is_row: bool) -> Iterator[list[Span]]:
-    """A line break is a space, unless it is marked as one to show."""
+    """A line break is a space, unless it is a hard break."""
     held: list[Span] = []
     for start, end in lines:
         is_hard = source.endswith(("  ", "\\"), start, end)
@@ -147,15 +154,15 @@ def _cues(source: str) -> list[list[Span]]:
     """SRT and WebVTT. Numbers, times, settings, styles and notes are not parsed, so all of them stay as they are."""
     lines = [line.span(1) for line in _MARKDOWN_LINE.finditer(source)]
     times = [_CUE_TIMES.match(source, *line) for line in lines]
-    is_timed, last_end = [bool(own) for own in times], 0.0
+    is_timed, last_end = [bool(match) for match in times], 0.0
     if source.strip() and not any(is_timed) and not source.lstrip("\ufeff").startswith("WEBVTT"):
         raise InputError("the text has no cue times, as in 00:00:01,000 --> 00:00:03,500, so it is not SRT or WebVTT")
     paragraphs, cues, position = list[list[Span]](), 0, None  # `position` counts the lines of a cue's text.
     for index, (line, precedes_times) in enumerate(itertools.zip_longest(lines, is_timed[1:])):
         text = source[line[0] : line[1]].strip()
-        if own := times[index]:
-            cues = cues if _seconds(own[1], own[2]) - last_end <= _LONGEST_PAUSE else _MOST_CUES
-            position, last_end = 0, _seconds(own[3], own[4])
+        if match := times[index]:
+            cues = cues if _seconds(match[1], match[2]) - last_end <= _LONGEST_PAUSE else _MOST_CUES
+            position, last_end = 0, _seconds(match[3], match[4])
         elif not text and (position or source.lstrip("\ufeff").startswith("WEBVTT", 0, 7)) and line[0] == line[1]:
             position = None
         elif text and position is not None and not (precedes_times and text.isdigit()):

@@ -1,4 +1,4 @@
-"""Reading HTML as blocks. The markup between them stays as it was written, but for its visible attributes."""
+"""ModelInput HTML as blocks. The markup between them stays as it was written, but for its visible attributes."""
 
 import bisect
 import functools
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import regex
 
-from transformer_jax.inference.text.blocks import DEEPEST, OBJECT, Block, Kept, Parts
+from transformer_jax.inference.text.blocks import DEEPEST, OBJECT, Block, Parts, Protected
 from transformer_jax.inference.text.placeholders import ADDRESS
 from transformer_jax.inference.text.words import WORD, word_spans
 
@@ -19,7 +19,7 @@ def _tags(names: str) -> frozenset[str]:
 
 
 CODE = _tags("code kbd samp tt var math")
-UNSPOKEN = _tags("img input wbr svg sub sup")
+NOT_WORDS = _tags("img input wbr svg sub sup")
 INLINE = _tags(
     "a abbr b bdi bdo big cite data del dfn em font i ins mark nobr q s small span strike strong sub sup time u"
 )
@@ -96,12 +96,12 @@ def with_formulas(parts: Parts) -> Parts:
     for block in (part for part in parts if isinstance(part, Block) and (part.markup or part.elements)):
         text = block.text
         inside = [at for at in block.tag_positions if len(pair := text[at - 1 : at + 1]) == 2 and pair.isdigit()]
-        inside += [own.start for own in block.all_elements if own.closing.lower() in ("</sub>", "</sup>")]
+        inside += [element.start for element in block.all_elements if element.closing.lower() in ("</sub>", "</sup>")]
         inside.sort()
         words = (word.span() for word in WORD.finditer(text)) if inside else ()
-        found = [span for span in words if bisect.bisect(inside, span[0]) < bisect.bisect_left(inside, span[1])]
-        found += [match.span() for match in _FORMULA.finditer(text)]
-        block.kept = sorted([*block.kept, *itertools.starmap(Kept, found)])
+        spans = [span for span in words if bisect.bisect(inside, span[0]) < bisect.bisect_left(inside, span[1])]
+        spans += [match.span() for match in _FORMULA.finditer(text)]
+        block.protected = sorted([*block.protected, *itertools.starmap(Protected, spans)])
     return parts
 
 
@@ -155,7 +155,7 @@ class _Page:
         if token.kind == "text":
             self._add_text(block, token.text)
         elif index in self._closed and index not in self._whole:
-            block.add_text(" " * self._parts_two_words(index))
+            block.add_text(" " * self._separates_words(index))
             block.open(self._markup(index), self._tokens[self._last[index]].text)
             for child in self._children(index):
                 self._add(block, child)
@@ -166,7 +166,7 @@ class _Page:
             )
         else:
             block.add_markup(
-                self._markup(index), is_spoken=token.kind in ("start", "template") and token.tag not in UNSPOKEN
+                self._markup(index), is_word=token.kind in ("start", "template") and token.tag not in NOT_WORDS
             )
 
     def _add_text(self, block: Block, text: str) -> None:
@@ -174,7 +174,7 @@ class _Page:
             if number % 2:
                 block.add_line_break(part)
             elif "&" in part and not block.size and not any(map(str.isalpha, _unescaped(part))):
-                block.add_markup([part], is_spoken=False)  # With no words, its entities stay as they are written.
+                block.add_markup([part], is_word=False)  # With no words, its entities stay as they are written.
             else:
                 block.add_text(_unescaped(part))
 
@@ -196,7 +196,7 @@ class _Page:
             parts += token.text[done : match.start(2)] + quote, value, quote
             done = match.end()
         rest = self._tokens[index + 1 : self._last.get(index, index) + 1] if index in self._whole else []
-        return [*parts, token.text[done:] + "".join(own.text for own in rest)]
+        return [*parts, token.text[done:] + "".join(inner.text for inner in rest)]
 
     def _pair_tags(self) -> None:
         tokens, opened = self._tokens, list[int]()
@@ -226,7 +226,7 @@ class _Page:
             return False
         is_short = token.tag in ("sub", "sup", "a") and self._last[index] - index < 12
         inner = self._tokens[index + 1 : self._last[index]] if is_short else [_Token("text", "several words")]
-        text = _unescaped("".join(own.text for own in inner if own.kind == "text"))
+        text = _unescaped("".join(child.text for child in inner if child.kind == "text"))
         is_a_mark = token.tag in ("sub", "sup") and not any(map(str.isalpha, text))
         is_an_address = token.tag == "a" and bool(ADDRESS.fullmatch(text))
         return token.tag in _UNTRANSLATED or is_a_mark or is_an_address or token.is_marked()
@@ -238,7 +238,7 @@ class _Page:
             child = self._last.get(child, child) + 1
 
     def _inline_tokens(self) -> set[int]:
-        """Those that can be a part of a sentence. They are found from the end, so children come before parents."""
+        """The tokens that can be part of a sentence. Going backwards visits children before their parents."""
         depths: dict[int, int] = {}
         for index, (kind, _, tag) in reversed(list(enumerate(self._tokens))):
             is_one_word = kind == "empty" or (index in self._closed and index in self._whole)
@@ -246,7 +246,7 @@ class _Page:
             if (
                 kind in ("text", "comment", "template")
                 or is_unknown
-                or (is_one_word and tag in INLINE | CODE | UNSPOKEN)
+                or (is_one_word and tag in INLINE | CODE | NOT_WORDS)
             ):
                 depths[index] = 0
             elif index in self._closed and tag in INLINE:
@@ -255,13 +255,13 @@ class _Page:
                     depths[index] = deepest + 1
         return set(depths)
 
-    def _parts_two_words(self, index: int) -> bool:
-        """At a start tag right after an end tag, as in a menu. An editor may also split one word into two spans."""
+    def _separates_words(self, index: int) -> bool:
+        """Whether this start tag, right after an end tag, begins a new word, as in a menu, or continues a word."""
         tokens = self._tokens
         if index < 2 or tokens[index - 1].kind != "end":
             return False
-        before = next((tokens[own] for own in range(index - 2, -1, -1) if tokens[own].kind != "end"), tokens[0])
-        after = next(tokens[own] for own in itertools.count(index) if tokens[own].kind != "start")
+        before = next((tokens[at] for at in range(index - 2, -1, -1) if tokens[at].kind != "end"), tokens[0])
+        after = next(tokens[at] for at in itertools.count(index) if tokens[at].kind != "start")
         left, right = (_unescaped(token.text) if token.kind == "text" else "" for token in (before, after))
         stands_alone = any(token.tag in ("a", "del", "ins") for token in tokens[index - 1 : index + 1])
         starts_anew = left[-2:].islower() and right[:1].isupper()

@@ -9,7 +9,7 @@ import regex
 from transformer_jax.inference.text import html
 from transformer_jax.inference.text.blocks import DEEPEST, OBJECT, Block, Parts
 from transformer_jax.inference.text.placeholders import ADDRESS
-from transformer_jax.inference.translation import Span
+from transformer_jax.inference.text.words import Span
 
 _TARGET = r"(?:\((?:[^()]|\([^()]*+\))*+\)|\[[^\[\]]++\])"
 _VALUE = r"""=(?:"[^"<]*+"|'[^'<]*+'|[^\s<>]++)"""
@@ -19,13 +19,13 @@ _MARKUP = regex.compile(
     "|".join(
         (
             r"(?P<escape>\\.)",
-            r"(?P<spoken>(?<!`)(?P<ticks>`++)(?:[^`]++|(?!(?P=ticks)(?!`))`++){1,20}+(?P=ticks)"
+            r"(?P<word>(?<!`)(?P<ticks>`++)(?:[^`]++|(?!(?P=ticks)(?!`))`++){1,20}+(?P=ticks)"
             r"|(?<![\w/.])__[^\W_]++__(?!\.?\w)"
             rf"|<(?P<code>{_UNTRANSLATED}|\w++(?=[^<>]*translate=.?no\b))\b[^<>]*+>[^<]*+</(?P=code)>"
             rf"|<(?:{ADDRESS.pattern})>|\[(?=(?:https?://|www\.)[^\s\[\]]++\])[^\[\]]++\]{_TARGET})",
             r"(?P<mark><(?P<script>su[bp])>(?P<digits>[^<\p{L}]++)</(?P=script)>)",
             # A comment, a footnote's mark, and a subtitle's position, time or speaker.
-            r"(?P<unspoken><!--[^<>]*+>|\[\^[^\s\[\]]++\]|(?<=[^\s\]])\[\d{1,3}\](?![(\[])|\{\\[^{}]*+\}|<\d\d:[\d:.]++>"
+            r"(?P<not_a_word><!--[^<>]*+>|\[\^[^\s\[\]]++\]|(?<=[^\s\]])\[\d{1,3}\](?![(\[])|\{\\[^{}]*+\}|<\d\d:[\d:.]++>"
             r"|<(?:v|lang)[ .][^<>]*+>|</(?:v|lang)>)",
             rf"(?P<image>!\[(?P<alt>[^\[\]]*+)\]{_TARGET})",
             r"(?P<label>\[(?P<name>[^\[\]]++)\](?:\[\])?(?![(\[]))",
@@ -83,7 +83,7 @@ def _paragraph(source: str, lines: Sequence[Span], has_markup: bool, labels: Col
     for match in matches:
         tag, kind, span = (match["tag"] or "").lower(), match.lastgroup, (origin + match.start(), origin + match.end())
         if not (match.start() in closers or match.start() in closing):
-            is_a_name = tag and tag not in html.BLOCK | html.UNSPOKEN | html.INLINE and " " not in match[0]
+            is_a_name = tag and tag not in html.BLOCK | html.NOT_WORDS | html.INLINE and " " not in match[0]
             if kind in ("escape", "link", "emphasis") or is_a_name:  # <name> is a placeholder, or the model's token.
                 continue
         add_text(span[0])
@@ -99,7 +99,7 @@ def _paragraph(source: str, lines: Sequence[Span], has_markup: bool, labels: Col
             block.add_markup(["![", alt, source[origin + match.end("alt") : done]], False, span)
         else:
             character = html.mark_character(match["script"], match["digits"]) if match["mark"] else OBJECT
-            block.add_markup([written(match)], kind in ("spoken", "label"), span, character)
+            block.add_markup([written(match)], kind in ("word", "label"), span, character)
     add_text(lines[-1][1])
     return parts
 
@@ -114,7 +114,7 @@ def _marks(text: str, labels: Collection) -> Iterable[regex.Match]:
 
 
 def _pairs(matches: list[regex.Match]) -> dict[int, regex.Match]:
-    """The mark that closes each element, by the position of the one that opens it."""
+    """The closing mark of each element, by the position of its opening mark."""
     closers, stack = dict[int, regex.Match](), list[tuple[str, int]]()
     for match in matches:
         key, opens, closes = (match["tag"] or "").lower(), not match["end"], bool(match["end"])
@@ -125,7 +125,7 @@ def _pairs(matches: list[regex.Match]) -> dict[int, regex.Match]:
             key, opens, closes = "[", bool(match["link"]), bool(match["target"])
         elif key := match["emphasis"] or key:
             before, after = match.string[match.start() - 1 : match.start()], match.string[match.end() : match.end() + 1]
-            may_touch = key in ("**", "***", "~~")  # A lone one inside a word is a product or part of a name.
+            may_touch = key in ("**", "***", "~~")  # A single * or _ inside a word is no emphasis.
             if match["emphasis"]:
                 opens = bool(after.strip()) and (may_touch or not before.isalnum())
                 closes = bool(before.strip()) and (may_touch or not after.isalnum())

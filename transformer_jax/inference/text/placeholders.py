@@ -8,7 +8,7 @@ import regex
 
 from transformer_jax.data.tokenizers.spelling import check_spelling
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
-from transformer_jax.inference.text.blocks import OBJECT, Kept
+from transformer_jax.inference.text.blocks import OBJECT, Protected
 from transformer_jax.inference.text.words import LETTER, UNSPACED_OR_ITS_PUNCTUATION
 
 
@@ -30,7 +30,7 @@ _ARGUMENTS = (
     r"(?:hh?|ll?|z)?(?:[sdiuxXfeEgGcr@%]|[SoFaACp](?![A-Za-z]))",
 )
 ADDRESS = regex.compile(
-    # A URL has its own brackets and placeholders, but not the sentence's punctuation.
+    # A URL may contain brackets and placeholders, but does not take the sentence's punctuation.
     r"(?<![A-Za-z0-9])(?i:[a-z][a-z0-9+]{1,15}://|www\.|mailto:)"
     rf"(?>(?:{_IN_AN_ADDRESS}|\({_IN_AN_ADDRESS}*+\)|\{{\w*+\}}|(?<=[/=])(?={UNSPACED_OR_ITS_PUNCTUATION})\w++)+"
     r"(?<![.,;:!?'\]\u0964\u2019]))"
@@ -55,7 +55,9 @@ PLACEHOLDER = regex.compile("|".join([ADDRESS.pattern, *_ARGUMENTS, *_CODE]), re
 # The other kinds can be running text: German writes 1.250.000.000, and Turkish %50.
 ARGUMENT = regex.compile("|".join(_ARGUMENTS), regex.V1)
 
-_MAY_HAVE_ONE = regex.compile(r"[{%@#&<\\`_$/]|[.:\-][\w\-]|\d[A-Za-z]|[A-Za-z]\d")  # Spares most sentences the rest.
+_MAY_HAVE_ONE = regex.compile(
+    r"[{%@#&<\\`_$/]|[.:\-][\w\-]|\d[A-Za-z]|[A-Za-z]\d"
+)  # A quick test that most texts fail.
 _EMOJI = regex.compile(
     r"(?:\p{Emoji_Presentation}|.\ufe0f)(?:[\p{M}\U000e0020-\U000e007f]|\u200d.)*+"
     r"|(?<!\S)(?:[:;]-?[()DP]|<3|:[a-z][a-z_]{1,30}:)(?![^\s.,!?])"
@@ -75,16 +77,16 @@ _UNIT = regex.compile(
 )
 
 
-def placeholders(text: str, start: int, end: int) -> list[Kept]:
-    found = []
+def placeholders(text: str, start: int, end: int) -> list[Protected]:
+    spans = []
     if _MAY_HAVE_ONE.search(text, start, end):
-        found += [Kept(*match.span()) for match in PLACEHOLDER.finditer(text, start, end)]
+        spans += [Protected(*match.span()) for match in PLACEHOLDER.finditer(text, start, end)]
     if _MAY_HAVE_EMOJI.search(text, start, end):
-        found += [Kept(match.start(), match.end(), is_spoken=False) for match in _EMOJI.finditer(text, start, end)]
-    return found
+        spans += [Protected(match.start(), match.end(), is_word=False) for match in _EMOJI.finditer(text, start, end)]
+    return spans
 
 
-def icu_branches(text: str, message: Kept) -> Iterator[tuple[str, int, int]]:
+def icu_branches(text: str, message: Protected) -> Iterator[tuple[str, int, int]]:
     """The selector and the span of each branch, if this is a message such as `{n, plural, one {A dog} other {...}}`."""
     if text[message.start] == "{" and (head := regex.match(_ICU_HEAD, text, pos=message.start)):
         for branch in _BRANCH.finditer(text, head.end(), message.end - 1):
@@ -96,19 +98,21 @@ def _is_a_sign(character: str) -> bool:
     return unicodedata.category(character) == "So" and unicodedata.normalize("NFKC", character) != character
 
 
-class Spelling:
+class UnknownTextFinder:
     """Finds the words that a tokenizer would change or drop, or read as a control token.
 
-    With `strict`, also those that it can only spell in bytes: the model has not met their characters in training.
+    With `strict`, it also finds words that are spelled in bytes, whose characters the model never saw in training.
     """
 
     def __init__(self, tokenizer: Tokenizer, strict: bool) -> None:
         self._tokenizer, self._in_bytes = tokenizer.source_side, strict and tokenizer.source.is_lossless
         self._is_unknown = functools.lru_cache(100_000)(self._look_up)
         self._known = {" "}
-        # Typographic quotes and dashes are read as plain ones, if only those are known.
+        # Typographic quotes and dashes become plain ones if the tokenizer has only the plain forms.
         self.plain_punctuation = {
-            ord(own): plain for own, plain in _PLAIN_PUNCTUATION.items() if self._look_up(own) > self._look_up(plain)
+            ord(fancy): plain
+            for fancy, plain in _PLAIN_PUNCTUATION.items()
+            if self._look_up(fancy) > self._look_up(plain)
         }
 
     def is_reserved(self, text: str) -> bool:
@@ -116,30 +120,33 @@ class Spelling:
         token = self._tokenizer.source.id_of(text) if text[0] in "<[{%" and len(text) > 2 else None
         return token is not None and token < self._tokenizer.vocab_size and token not in self._tokenizer.control_tokens
 
-    def __call__(self, text: str, start: int, end: int) -> Iterator[Kept]:
+    def __call__(self, text: str, start: int, end: int) -> Iterator[Protected]:
         new = set(text[start:end]) - self._known
         suspects = {character for character in new if character in "<[_" or self._is_flaw(character)}
         self._known |= new - suspects
         for word in regex.finditer(r"[^ \n]++", text, pos=start, endpos=end) if suspects else ():
             if not suspects.isdisjoint(word[0]):
-                yield from self._in(word[0], word.start())
+                yield from self._in_word(word[0], word.start())
 
-    def _in(self, word: str, at: int) -> Iterator[Kept]:
-        found = check_spelling([word], self._tokenizer, target=False)
-        for token in (*found.controls.counts, *found.absent.counts):
-            yield from (Kept(at + own.start(), at + own.end()) for own in regex.finditer(regex.escape(token), word))
+    def _in_word(self, word: str, at: int) -> Iterator[Protected]:
+        report = check_spelling([word], self._tokenizer, target=False)
+        for token in (*report.controls.counts, *report.absent.counts):
+            yield from (
+                Protected(at + match.start(), at + match.end()) for match in regex.finditer(regex.escape(token), word)
+            )
         if self._in_bytes and "<0x" not in "".join(self._tokenizer.pieces(self._tokenizer.encode_plain([word])[0])):
             return  # Its characters are in longer pieces, such as a reserved token.
         for unit in _UNIT.finditer(word):
             characters = unicodedata.normalize("NFC", unit[0])
             if any(
-                self._is_flaw(own) and (self._in_bytes or own in found.lost.counts or _is_a_sign(own))
-                for own in characters
+                self._is_flaw(character)
+                and (self._in_bytes or character in report.lost.counts or _is_a_sign(character))
+                for character in characters
             ):
                 # A quoted Chinese phrase keeps its wide punctuation, which this tokenizer would make narrow.
                 wide = None if self._in_bytes else _WIDE_FORMS.match(word, unit.end())
-                end, is_spoken = wide.end() if wide else unit.end(), not _PUNCTUATION_OR_EMOJI.match(characters)
-                yield Kept(at + unit.start(), at + end, is_spoken)
+                end, is_word = wide.end() if wide else unit.end(), not _PUNCTUATION_OR_EMOJI.match(characters)
+                yield Protected(at + unit.start(), at + end, is_word)
 
     def _is_flaw(self, character: str) -> bool:
         return self._is_unknown(character) and ord(character) not in self.plain_punctuation

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import regex
 
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
-from transformer_jax.inference.text.blocks import Block, Kept, within
+from transformer_jax.inference.text.blocks import Block, Protected, within
 from transformer_jax.inference.text.words import WORD
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _LETTER, _LETTER_OR_DIGIT, _CLAUSE_END = map(regex.compile, (r"\p{L}", r"[\p{L}\
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What all segments of a text share. `flags` are those of its parts that were left untranslated."""
+    """What all segments of a text share. `flags` collects the problems that belong to no single output."""
 
     tokenizer: Tokenizer
     line: int
@@ -47,10 +47,10 @@ class Segment:
     """A span of a block, usually a sentence, on its way through the pipeline.
 
     Attributes:
-        kept: The spans in it that are copied, in order.
+        protected: The spans in it that are copied, in order.
         stand_in_kind: Which kind of stand-in its next search takes.
-        forbids_repeats: Whether that search keeps phrases from occurring twice.
-        needs_a_beam: Whether that search must be wide enough to find a way around the unknown token.
+        forbids_repeats: Whether its next search keeps phrases from occurring twice.
+        needs_a_beam: Whether its next search must be wide enough to find a way around the unknown token.
         cuts: How often it has been cut because its output hit the length cap.
         drafts: The best outputs so far, best first. With none, the source is copied.
     """
@@ -58,7 +58,7 @@ class Segment:
     block: Block
     start: int
     end: int
-    kept: list[Kept]
+    protected: list[Protected]
     context: Context
     stand_in_kind: int = 0
     forbids_repeats: bool = False
@@ -67,31 +67,31 @@ class Segment:
     drafts: list["Draft"] = dataclasses.field(default_factory=list)
 
     def masked(self) -> str:
-        """Its text with a made-up word for each kept span that is spoken, and spaces for the others."""
-        return self._filled(lambda span: ("Q" * (span.end - span.start)).capitalize() if span.is_spoken else "")
+        """Its text with a made-up word for each protected span that counts as a word, and spaces for the others."""
+        return self._filled(lambda span: ("Q" * (span.end - span.start)).capitalize() if span.is_word else "")
 
-    def free_text(self) -> str:
-        """Its text with spaces for the kept spans."""
+    def unprotected_text(self) -> str:
+        """Its text with spaces for the protected spans."""
         return self._filled(lambda _: "")
 
-    def _filled(self, filling: Callable[[Kept], str]) -> str:
-        if not self.kept:
+    def _filled(self, filling: Callable[[Protected], str]) -> str:
+        if not self.protected:
             return self.block.text[self.start : self.end]
         text, parts, done = self.block.text, list[str](), self.start
-        for span in self.kept:
+        for span in self.protected:
             parts += text[done : span.start], filling(span).ljust(span.end - span.start)
             done = span.end
         return "".join([*parts, text[done : self.end]])
 
     def part(self, start: int, end: int) -> list["Segment"]:
-        """A span of it without the white space and the unspoken things at its ends; none if it needs no translating."""
-        part = Segment(self.block, start, end, within(self.kept, start, end), self.context, cuts=self.cuts)
+        """A part of it, stripped of white space and emoji or markup at the ends. Empty if nothing needs translating."""
+        part = Segment(self.block, start, end, within(self.protected, start, end), self.context, cuts=self.cuts)
         wanted = _LETTER if "protect" in self.context.steps else _LETTER_OR_DIGIT
-        if self.context.keeps_everything and not wanted.search(part.free_text()):
+        if self.context.keeps_everything and not wanted.search(part.unprotected_text()):
             return []
         masked = part.masked()
         part.start, part.end = end - len(masked.lstrip()), start + len(masked.rstrip())
-        part.kept = within(part.kept, part.start, part.end)
+        part.protected = within(part.protected, part.start, part.end)
         return [part] if part.start < part.end else []
 
     def sentences(self) -> list["Segment"]:
@@ -101,47 +101,51 @@ class Segment:
         ends = sentence_ends(self.masked(), language)
         if not text.isascii():
             ends = sorted({*ends, *(match.start() for match in _AFTER_EMOJI.finditer(text))})
-        cuts = [self.start, *(self.start + end for end in ends[:-1] if not self._is_kept(self.start + end)), self.end]
+        cuts = [
+            self.start,
+            *(self.start + end for end in ends[:-1] if not self._is_protected(self.start + end)),
+            self.end,
+        ]
         return [part for span in itertools.pairwise(cuts) for part in self.part(*span)]
 
     def is_long(self) -> bool:
         if self.end - self.start <= MOST_WORDS:
             return False
-        return len(self.kept) > MOST_WORDS or any(itertools.islice(WORD.finditer(self.masked()), MOST_WORDS, None))
+        return len(self.protected) > MOST_WORDS or any(itertools.islice(WORD.finditer(self.masked()), MOST_WORDS, None))
 
     def cut(self, low: int, high: int) -> list["Segment"] | None:
-        """Its two parts, cut near the middle of this range, after a clause if one ends there. None if it cannot be."""
+        """Cuts it in two near the middle of this range, preferably after a clause. None if no cut is possible."""
         text, middle = self.block.text, (low + high) // 2
         reach = min(_NEAR, (high - low) // 4)
-        places = [*self._word_starts(middle - reach, middle + reach)] or [*self._word_starts(low, high)]
-        if not places:
+        positions = [*self._word_starts(middle - reach, middle + reach)] or [*self._word_starts(low, high)]
+        if not positions:
             return None
 
-        def merit(place: int) -> tuple:
-            before = text[max(0, place - 2) : place]
+        def preference(position: int) -> tuple:
+            before = text[max(0, position - 2) : position]
             is_spaced = before[-1].isspace()
             ends_a_clause = _CLAUSE_END.match(before.rstrip()[-1:]) and (is_spaced or not before.isascii())
-            return bool(ends_a_clause), is_spaced, -abs(place - middle)
+            return bool(ends_a_clause), is_spaced, -abs(position - middle)
 
-        place = max(places, key=merit)
-        return self.part(self.start, place) + self.part(place, self.end)
+        position = max(positions, key=preference)
+        return self.part(self.start, position) + self.part(position, self.end)
 
     def _word_starts(self, low: int, high: int) -> Iterator[int]:
         words = WORD.finditer(self.block.text, max(self.start, low - 1), min(self.end, high + 1))
         return (
             word.start()
             for word in words
-            if max(self.start, low - 1) < word.start() and not self._is_kept(word.start())
+            if max(self.start, low - 1) < word.start() and not self._is_protected(word.start())
         )
 
-    def _is_kept(self, position: int) -> bool:
-        """Whether a cut here would fall inside a kept span."""
-        index = bisect.bisect_left(self.kept, (position,))
-        return index > 0 and position < self.kept[index - 1].end
+    def _is_protected(self, position: int) -> bool:
+        """Whether a cut here would fall inside a protected span."""
+        index = bisect.bisect_left(self.protected, (position,))
+        return index > 0 and position < self.protected[index - 1].end
 
 
 def sentence_ends(text: str, language: str | None) -> list[int]:
-    """The last is the text's end."""
+    """Where each sentence ends. The last position is the end of the text."""
     import sentencex
 
     plain, code = _ENCLOSING.sub(" ", text), (language or "en").replace("_", "-").partition("-")[0].lower()
@@ -149,10 +153,10 @@ def sentence_ends(text: str, language: str | None) -> list[int]:
     while done < len(text):
         start, sentences = done, sentencex.segment(code, plain[done : done + _WINDOW])
         for sentence in sentences[:-1]:
-            done = plain.index(own := sentence.strip(), done) + len(own)
+            done = plain.index(stripped := sentence.strip(), done) + len(stripped)
             closing = _CLOSING.match(text, done)
             end = closing.end() if closing else done
-            if own and not _GOES_ON.match(text, end):
+            if stripped and not _GOES_ON.match(text, end):
                 ends.append(end)
         if start + _WINDOW >= len(text):
             break
@@ -160,12 +164,12 @@ def sentence_ends(text: str, language: str | None) -> list[int]:
     return [*ends, len(text)]
 
 
-def merged(spans: list[Kept], text: str | None = None) -> list[Kept]:
-    """In order, with those that overlap as one. Given their `text`, also those with only white space between them."""
-    found: list[Kept] = []
+def merged(spans: list[Protected], text: str | None = None) -> list[Protected]:
+    """Sorts the spans and merges overlapping ones. Given `text`, also merges spans separated only by white space."""
+    result: list[Protected] = []
     for span in sorted(spans):
-        if found and (span.start < found[-1].end or (text and not text[found[-1].end : span.start].strip())):
-            last = found.pop()
-            span = Kept(last.start, max(last.end, span.end), last.is_spoken or span.is_spoken)
-        found.append(span)
-    return found
+        if result and (span.start < result[-1].end or (text and not text[result[-1].end : span.start].strip())):
+            last = result.pop()
+            span = Protected(last.start, max(last.end, span.end), last.is_word or span.is_word)
+        result.append(span)
+    return result

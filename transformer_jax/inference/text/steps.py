@@ -21,7 +21,7 @@ _INSTRUCTION = regex.compile(r"[\w \-]{1,40}:|[<\[>_]")
 
 
 def steps_of(options: DecodingOptions, tokenizer: Tokenizer) -> tuple[str, ...]:
-    """The stored steps; for a model that stores none, those that its prefix and its languages suggest."""
+    """The stored steps; for a model that stores none, the steps that its prefix and its languages suggest."""
     if options.text_steps is not None:
         return options.text_steps
     if options.summarizes or options.min_length >= SHORTEST_SUMMARY or has_one_language(tokenizer):
@@ -55,8 +55,9 @@ def steps_for_pairs(pairs: Sequence[tuple[str, str]], language: str | None = Non
         "split_sentences": not has_instructions
         and fmean(len(sentence_ends(source, language)) == 1 for source in sources) >= 0.75,
         "protect": keeps_digits
-        and _agreement(own in target for source, target in pairs for own in PLACEHOLDER.findall(source)) >= 0.5,
-        # A model that rewrites its own language, as in grammar correction, must see the capitals.
+        and _agreement(placeholder in target for source, target in pairs for placeholder in PLACEHOLDER.findall(source))
+        >= 0.5,
+        # A model that rewrites text in one language, as in grammar correction, must see the capitals.
         "recase": changes_language
         and _agreement(target.isupper() for source, target in pairs if checks.is_all_capitals(source)) >= 0.5,
         "check_numbers": keeps_digits and keeps_numbers,
@@ -68,7 +69,7 @@ def steps_for_pairs(pairs: Sequence[tuple[str, str]], language: str | None = Non
 
 
 def _follow_their_sources(sources: list[str], targets: list[str]) -> bool:
-    """As a translation does in its length and its last mark, and a summary, an answer or a query does not."""
+    """Whether the targets follow the sources in length and final punctuation, unlike summaries or answers."""
     sizes = [[len(text.encode()) for text in side] for side in (sources, targets)]
     varies = all(pstdev(side) > 0.2 * fmean(side) for side in sizes)
     closed = (
@@ -105,5 +106,5 @@ def _has_a_digit(text: str) -> bool:
 
 
 def _agreement(cases: Iterable[bool]) -> float:
-    """For cases that may be rare. It starts from a few that agree, so that one odd pair turns no step off."""
+    """The smoothed fraction of true cases. Cases may be rare, and one odd pair should not turn a step off."""
     return fmean([*[True] * _PRIOR_CASES, *cases])

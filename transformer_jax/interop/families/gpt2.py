@@ -55,7 +55,8 @@ def _read(saved: Saved) -> tuple[Gpt2, Tensors]:
         raise InputError("a GPT-2 whose lm_head is not tied to its embeddings is not supported")
     settings = saved.settings | {"n_inner": saved.settings.get("n_inner") or 4 * saved.settings["n_embd"]}
     start_token = saved.tokenizer is not None and _adds_start_token(saved.tokenizer)
-    return Gpt2(to_config(settings, SETTINGS, **BLOCKS), start_token=start_token), _transposed(saved.tensors)
+    config = to_config(settings, SETTINGS, **BLOCKS, scale_embeddings=False, tie_output=True, output_bias=False)
+    return Gpt2(config, start_token=start_token), _transposed(saved.tensors)
 
 
 def _adds_start_token(tokenizer: Tokenizer) -> bool:
