@@ -15,7 +15,7 @@ from tests.models import random_model
 from transformer_jax.checkpoints import run_folder
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.run_folder import bundle_of, new_record
-from transformer_jax.cli.journal import journal_of
+from transformer_jax.cli.lines import journal_of
 from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
 from transformer_jax.data.tokenizers.separate import SeparateTokenizers
 from transformer_jax.files import write_atomically

@@ -20,7 +20,7 @@ from transformer_jax.runtime import compiling
 
 
 @pytest.mark.slow
-def test_a_sound_config_gets_a_whole_report_and_nothing_is_written(tiny_config, tmp_path, command):
+def test_a_good_config_gets_a_full_report_and_nothing_is_written(tiny_config, tmp_path, command):
     before = set(tmp_path.rglob("*"))
     report = command("check", tiny_config, *VALID).ok().out
     assert set(tmp_path.rglob("*")) == before and report.endswith("No problem found\n")
@@ -79,7 +79,7 @@ def test_each_fault_in_the_settings_gives_its_warning(tiny_config, command, monk
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.slow
-def test_a_sound_model_passes(variant, tmp_path, command):
+def test_a_good_model_passes(variant, tmp_path, command):
     tj.save(tmp_path / "a=b", *random_model(**VARIANTS[variant]))
     report = command("check", tmp_path / "a=b").ok().out
     assert all(word in report for word in ("checksum compared", "Padding", "Causality", "Cache", "No problem"))

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-from transformer_jax.cli import compile_cache, process
+from transformer_jax.cli import process
 
 # In a process of its own, because JAX opens its cache only once.
 COMPILE_THRICE = """
@@ -26,15 +26,16 @@ def test_a_cut_entry_is_replaced_without_a_warning(tmp_path):
 
 
 def test_our_cache_is_trimmed_to_its_limit_and_a_users_is_left_alone(tmp_path, monkeypatch):
+    (cache := tmp_path / "compiled").mkdir()
     for name, written, read in (("old", 1, 1), ("old but used", 1, 4), ("older", 0, 0), ("new", 3, 0)):
-        with (tmp_path / f"{name}-cache").open("wb") as file:
-            file.truncate(compile_cache.MAX_BYTES // 2)  # It takes no room.
+        with (cache / f"{name}-cache").open("wb") as file:
+            file.truncate(process.MAX_CACHE_BYTES // 2)  # A sparse file.
         os.utime(file.name, (read, written))
-    monkeypatch.setattr(compile_cache, "own_folder", lambda: tmp_path)
+    monkeypatch.setattr(process.platformdirs, "user_cache_path", lambda _: tmp_path)
     monkeypatch.setattr(process, "keep_freed_memory", lambda: None)
-    monkeypatch.setattr(os, "environ", {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)})
+    monkeypatch.setattr(os, "environ", {"JAX_COMPILATION_CACHE_DIR": str(cache)})
     process.tune_process()
-    assert len(list(tmp_path.iterdir())) == 4
+    assert len(list(cache.iterdir())) == 4
     os.environ.clear()
     process.tune_process()
-    assert {path.name for path in tmp_path.iterdir()} == {"old but used-cache", "new-cache"}
+    assert {path.name for path in cache.iterdir()} == {"old but used-cache", "new-cache"}

@@ -1,4 +1,4 @@
-"""Going on after a stop, and filtering a corpus."""
+"""Resuming an interrupted translation, and filtering a corpus."""
 
 import json
 
@@ -33,14 +33,14 @@ def translate(trained_run, pairs, tmp_path, command, monkeypatch):
     return run
 
 
-def test_a_stopped_translate_goes_on_and_gives_the_same_file(translate, tmp_path):
+def test_an_interrupted_translate_resumes_and_gives_the_same_file(translate, tmp_path):
     translate()[0].ok()
     expected, journal = (tmp_path / "out.de").read_bytes(), tmp_path / ".out.de.journal"
     (tmp_path / "out.de").write_text("old")
     assert translate(fails_at=13)[0].status == 1 and (tmp_path / "out.de").read_text() == "old"
     journal.write_bytes(journal.read_bytes()[:-5])  # The kill tore the third chunk.
     result, firsts = translate()
-    assert firsts == [9, 13] and "Going on from line 9" in result.ok().err
+    assert firsts == [9, 13] and "Resuming from line 9" in result.ok().err
     assert (tmp_path / "out.de").read_bytes() == expected and not journal.exists()
 
 
@@ -48,7 +48,7 @@ def test_a_stopped_translate_goes_on_and_gives_the_same_file(translate, tmp_path
     ("change", "redone"),
     [("options", [1, 5, 9, 13]), ("model", [1, 5, 9, 13]), ("input", [5, 9, 13]), ("damage", [5, 9, 13])],
 )
-def test_only_work_that_still_holds_is_kept(translate, tmp_path, pairs, change, redone):
+def test_only_chunks_whose_input_and_settings_are_unchanged_are_reused(translate, tmp_path, pairs, change, redone):
     translate(fails_at=13)
     journal = tmp_path / ".out.de.journal"
     if change == "input":
@@ -61,8 +61,8 @@ def test_only_work_that_still_holds_is_kept(translate, tmp_path, pairs, change, 
 
 def test_score_finds_seeded_misaligned_pairs(trained_run, pairs, tmp_path, command):
     noisy, wrong = list(pairs[:200]), np.random.RandomState(0).choice(np.arange(2, 200), 20, replace=False)
-    for place, other in zip(wrong, np.roll(wrong, 1), strict=True):
-        noisy[place] = (pairs[place][0], pairs[other][1])
+    for index, other in zip(wrong, np.roll(wrong, 1), strict=True):
+        noisy[index] = (pairs[index][0], pairs[other][1])
     noisy[:2] = [(pairs[0][0], ""), (pairs[1][0], "Hund " * 200)]
     source, target = write_pairs(tmp_path / "noisy", noisy)
     score = ["score", trained_run, "--source", source, "--target", target]
@@ -72,4 +72,4 @@ def test_score_finds_seeded_misaligned_pairs(trained_run, pairs, tmp_path, comma
     assert len(dropped) == 22 and {0, 1} < dropped and len(dropped & set(wrong)) >= 17
     least = sorted(pair["mean_score"] for pair in kept)[-50]
     assert len(command(*score, f"--min-score={least}").ok().out.splitlines()) == 50
-    command(*score, "--keep", 90).refused("--keep", "share")
+    command(*score, "--keep", 90).refused("--keep", "fraction")

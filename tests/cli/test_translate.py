@@ -7,7 +7,6 @@ import pytest
 
 from tests.commands import finish, records, start, write_pairs
 from transformer_jax.cli import lines as cli_lines
-from transformer_jax.inference.stream import chunks_as_they_come
 
 DOG, MAN = "The dog sees a cat.", "A man has heard the goat."
 
@@ -29,8 +28,8 @@ def test_gzipped_files_and_n_best_as_json_lines(trained_run, translator, tmp_pat
         "translate", trained_run, "--input", tmp_path / "in.gz", "--output", tmp_path / "out.gz", "--n-best", 4
     ).ok()
     record = json.loads(gzip.decompress((tmp_path / "out.gz").read_bytes()))
-    assert record["line"] == 1 and [one["text"] for one in record["hypotheses"]] == [
-        one.text for one in translator.n_best([DOG], 4)[0]
+    assert record["line"] == 1 and [hypothesis["text"] for hypothesis in record["hypotheses"]] == [
+        hypothesis.text for hypothesis in translator.n_best([DOG], 4)[0]
     ]
     assert {*record["hypotheses"][0]} == {"text", "ids", "score", "token_scores", "log_probability", "hit_cap", "flags"}
 
@@ -68,6 +67,7 @@ def test_a_failed_run_leaves_the_output_as_it_was(trained_run, tmp_path, command
         (["--input", "absent.en"], ["absent.en"]),
         (["--output", "."], ["cannot write"]),
         (["--mesh", "wide"], ["--mesh"]),
+        (["--mesh", "wide=1"], ["--mesh"]),
         (["--mesh", "tensor=3"], ["number of devices"]),
     ],
 )
@@ -85,7 +85,7 @@ def test_a_slow_pipe_gets_each_answer_before_it_sends_the_next_line(trained_run,
 
 def test_an_endless_stream_is_read_only_a_little_ahead():
     read = []
-    chunks = chunks_as_they_come((read.append(number) or number for number in range(10**9)), 10, patience=None)
+    chunks = cli_lines.chunked((read.append(number) or number for number in range(10**9)), 10, is_interactive=False)
     assert [next(chunks), next(chunks)] == [list(range(10)), list(range(10, 20))] and len(read) <= 31
 
 

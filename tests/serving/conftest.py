@@ -3,9 +3,8 @@ import contextlib
 import httpx
 import pytest
 
-from transformer_jax.serving.app import Settings, make_app
-from transformer_jax.serving.models import ServedModel
-from transformer_jax.serving.routing import Router
+from transformer_jax.serving.api import Settings, make_app
+from transformer_jax.serving.router import Router, ServedModel
 from transformer_jax.serving.server import listening
 
 

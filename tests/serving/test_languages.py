@@ -6,9 +6,8 @@ import pytest
 
 import transformer_jax as tj
 from transformer_jax.data.tokenizers.languages import Languages
-from transformer_jax.serving.models import ServedModel, check_labels
 from transformer_jax.serving.protocol import TranslateRequest
-from transformer_jax.serving.routing import Router
+from transformer_jax.serving.router import Router, ServedModel, check_labels
 
 ENGLISH, GERMAN = "The dog sees a cat.", "Die Kinder spielen heute draußen im Garten."
 FRENCH = "Les enfants jouent dans le jardin aujourd'hui."
@@ -26,8 +25,8 @@ def model(name, labels=(None, None), steps=("split_sentences",), prefixed=(), **
 
 
 def answers(router, q, target=None, source="auto"):
-    found, _ = router.translate(TranslateRequest(q=q, source=source, target=target), None)
-    return [texts[0] for texts in found]
+    results, _ = router.translate(TranslateRequest(q=q, source=source, target=target), None)
+    return [texts[0] for texts in results]
 
 
 def test_a_language_that_is_not_served_is_refused(serve):
@@ -49,7 +48,7 @@ def test_each_text_is_detected_and_one_in_the_target_language_is_unchanged(serve
     client = serve()
     answer = client.post("/translate", json={"q": [GERMAN, ENGLISH], "source": "auto", "target": "de"}).json()
     assert answer["translatedText"] == [GERMAN, *translator.translate([ENGLISH])]
-    assert [one["language"] for one in answer["detectedLanguage"]] == ["de", "en"]
+    assert [entry["language"] for entry in answer["detectedLanguage"]] == ["de", "en"]
     detected = client.post("/detect", data={"q": GERMAN}).json()
     assert detected == answer["detectedLanguage"][:1] and 50 < detected[0]["confidence"] <= 100
     assert client.post("/translate", data={"q": GERMAN, "target": "de"}).json()["detectedLanguage"] == detected[0]
@@ -97,7 +96,7 @@ def test_each_direction_finds_its_model_by_any_of_its_codes():
         ("Barna leker ute i hagen, og de vil ikke gå inn.", "auto", "en", "many nob_Latn eng_Latn"),
     ]:
         assert answers(router, q, target, source) == [expected]
-    assert {one.code: one.targets for one in router.languages}["en"] == [
+    assert {entry.code: entry.targets for entry in router.languages}["en"] == [
         "de",
         "fr",
         "nb",
@@ -113,9 +112,9 @@ def test_each_direction_finds_its_model_by_any_of_its_codes():
 
 
 def test_a_whole_text_model_needs_no_languages_but_never_passes_for_a_translator():
-    router = Router([model("summariser", steps=())])
+    router = Router([model("summarizer", steps=())])
     for target, source in [(None, "auto"), ("en", "auto"), ("en", "en")]:
-        assert answers(router, ENGLISH, target, source) == ["summariser None None"]
+        assert answers(router, ENGLISH, target, source) == ["summarizer None None"]
     for source in ("en", "auto"):
         with pytest.raises(tj.InputError, match="leave target out"):
             answers(router, "The children are playing outside in the garden with their friends.", "de", source)
@@ -126,7 +125,7 @@ def test_models_and_flags_that_could_get_no_request_are_refused():
     german = model("german", sources=("en",), targets=("de",))
     for models, words in [
         ([german, model("second", ("en", "de"))], "second would get no request"),
-        ([german, model("summariser", steps=())], "summariser stores no languages"),
+        ([german, model("summarizer", steps=())], "summarizer stores no languages"),
         ([model("marian", targets=("de", "nl"))], "give --source-lang$"),
     ]:
         with pytest.raises(tj.InputError, match=words):

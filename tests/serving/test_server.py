@@ -17,17 +17,17 @@ from prometheus_client.parser import text_string_to_metric_families
 import transformer_jax as tj
 from tests.commands import finish, start
 from transformer_jax.decoding import scheduler
-from transformer_jax.serving import connections
+from transformer_jax.serving import server
 from transformer_jax.serving.workers import warnings_to_clients
 
 TEXT = "The dog sees a cat."
-ASKED = {"q": TEXT, "source": "en", "target": "de"}
+QUERY = {"q": TEXT, "source": "en", "target": "de"}
 LANGUAGES = ("--source-lang", "en", "--target-lang", "de")
 
 
 def samples(client):
     families = text_string_to_metric_families(client.get("/metrics").text)
-    return {(own.name, *own.labels.values()): own.value for family in families for own in family.samples}
+    return {(item.name, *item.labels.values()): item.value for family in families for item in family.samples}
 
 
 def wait_for(condition):
@@ -54,11 +54,11 @@ def test_json_and_both_kinds_of_form_give_what_the_translator_does(serve, transl
     client, texts = serve(), [f"{TEXT}  A man calls {{name}}.\n", "", "<b>The dog</b> sees a cat."]
     expected = translator.translate(texts, format="html")
     fields = {"q": texts, "source": "en", "target": "de", "format": "html"}
-    multipart = [(name, (None, own)) for name, value in fields.items() for own in (texts if name == "q" else [value])]
+    multipart = [(name, (None, item)) for name, value in fields.items() for item in (texts if name == "q" else [value])]
     for body in ({"json": fields}, {"data": fields}, {"files": multipart}):
         assert client.post("/translate", **body).json() == {"translatedText": expected}
-    best, *others = (own.text for own in translator.n_best([TEXT], 3)[0])
-    answer = client.post("/translate", json=ASKED | {"alternatives": 2}).json()
+    best, *others = (item.text for item in translator.n_best([TEXT], 3)[0])
+    answer = client.post("/translate", json=QUERY | {"alternatives": 2}).json()
     assert answer == {"translatedText": best, "alternatives": others}
     assert samples(client)["translate_requests_total", "200"] == 4 and client.get("/health").json() == {"status": "ok"}
     described = client.get("/openapi.json").json()["paths"]["/translate"]["post"]
@@ -68,7 +68,7 @@ def test_json_and_both_kinds_of_form_give_what_the_translator_does(serve, transl
 def test_the_key_counts_in_a_header_of_any_case_and_guards_detection(serve):
     client = serve(api_key="sécret")
     for header, status in [("bearer sécret", 200), ("BEARER  sécret", 200), ("Basic sécret", 403), ("Bearer s", 403)]:
-        assert client.post("/detect", json=ASKED, headers={"authorization": header.encode()}).status_code == status
+        assert client.post("/detect", json=QUERY, headers={"authorization": header.encode()}).status_code == status
     assert client.post("/detect", data={"q": "hello", "api_key": "no"}).json() == {"error": "Invalid API key"}
 
 
@@ -114,14 +114,14 @@ def test_warnings_go_to_their_client_and_are_bounded(serve):
     client = serve()
     with warnings_to_clients():
         for _ in range(2):
-            first, second = client.post("/translate", json=ASKED | {"alternatives": 9, "colour": 1}).json()["warnings"]
+            first, second = client.post("/translate", json=QUERY | {"alternatives": 9, "colour": 1}).json()["warnings"]
             assert "only 3 alternatives" in first and "'colour' has no effect" in second
-        answer = client.post("/translate", json=ASKED | {f"f{number}": 1 for number in range(5000)})
+        answer = client.post("/translate", json=QUERY | {f"f{number}": 1 for number in range(5000)})
         assert len(answer.content) < 1000 and answer.json()["warnings"][-1] == "and 4,990 more"
-        assert "warnings" not in client.post("/translate", json=ASKED).json()
+        assert "warnings" not in client.post("/translate", json=QUERY).json()
 
 
-def test_fields_in_the_address_count(serve):
+def test_fields_in_the_url_count(serve):
     answer = serve().post("/translate?source=en&alternatives=2", data={"q": TEXT, "target": "de-AT"}).json()
     assert len(answer["alternatives"]) == 2
 
@@ -136,13 +136,13 @@ def test_a_bad_request_is_told_the_cause(serve):
         ({"content": cut_off + "--b\r\n", "headers": as_parts}, 400, "closing boundary"),
         ({"content": '{"q": "a", "q": "b", "target": "de"}', "headers": as_json}, 400, "'q' is given twice"),
         ({"content": "q=a&target=fr&target=de"}, 400, "'target' is given twice"),
-        ({"json": ASKED, "params": {"q": "a"}}, 400, "'q' is given twice"),
+        ({"json": QUERY, "params": {"q": "a"}}, 400, "'q' is given twice"),
         ({"json": {"q": TEXT}}, 400, "target: Field required"),
         ({"json": {"target": "de"}}, 400, "q: Field required"),
-        ({"json": ASKED | {"q": [1]}}, 400, "a list of texts"),
-        ({"json": ASKED | {"format": "pdf"}}, 400, "format"),
-        ({"json": ASKED | {"alternatives": -1}}, 400, "alternatives"),
-        ({"json": ASKED | {"target": "d" * 41}}, 400, "target: String should have at most 40"),
+        ({"json": QUERY | {"q": [1]}}, 400, "a list of texts"),
+        ({"json": QUERY | {"format": "pdf"}}, 400, "format"),
+        ({"json": QUERY | {"alternatives": -1}}, 400, "alternatives"),
+        ({"json": QUERY | {"target": "d" * 41}}, 400, "target: String should have at most 40"),
         ({"json": [TEXT]}, 400, "JSON object"),
         ({"content": "{", "headers": as_json}, 400, "not valid"),
         ({"content": "[" * 50_000, "headers": as_json}, 400, "not valid"),
@@ -150,17 +150,17 @@ def test_a_bad_request_is_told_the_cause(serve):
         ({"content": b"q=%E4&target=de"}, 400, "UTF-8"),
         ({"content": TEXT, "headers": {"content-type": "text/plain"}}, 400, "content type"),
         ({"content": "x", "headers": {"content-type": "multipart/form-data"}}, 400, "boundary"),
-        ({"json": ASKED | {"q": "a" * 2001}}, 413, "2,001 characters"),
-        ({"json": ASKED | {"q": [""] * 1001}}, 413, "1,001 texts"),
-        ({"json": ASKED | {"q": "dog " * 200, "split_sentences": False}}, 413, "the limit is 120"),
+        ({"json": QUERY | {"q": "a" * 2001}}, 413, "2,001 characters"),
+        ({"json": QUERY | {"q": [""] * 1001}}, 413, "1,001 texts"),
+        ({"json": QUERY | {"q": "dog " * 200, "split_sentences": False}}, 413, "the limit is 120"),
         ({"content": iter([b"q=" + b"a" * 100_000])}, 413, "bytes"),
     ]:
         answer = client.post("/translate", **body)
         assert answer.status_code == status and words in answer.json()["error"], (body, answer.text)
     assert client.post(
-        "/translate", json=ASKED | {"q": "dog " * 200, "split_sentences": False, "truncate": True}
+        "/translate", json=QUERY | {"q": "dog " * 200, "split_sentences": False, "truncate": True}
     ).is_success
-    assert client.post("/translate", json=ASKED).status_code == 200
+    assert client.post("/translate", json=QUERY).status_code == 200
 
 
 def test_a_full_queue_refuses_and_a_client_that_hangs_up_frees_its_place(serve, translator, monkeypatch):
@@ -168,13 +168,13 @@ def test_a_full_queue_refuses_and_a_client_that_hangs_up_frees_its_place(serve, 
     monkeypatch.setattr(scheduler.Scheduler, "advance", lambda self: go.wait(60) and advance(self))
     client = serve(max_requests=2)
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        patient = threads.submit(client.post, "/translate", json=ASKED)
+        patient = threads.submit(client.post, "/translate", json=QUERY)
         with socket.create_connection(("127.0.0.1", client.base_url.port)) as impatient:
             impatient.sendall(
                 b"POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 15\r\n\r\nq=dog&target=de"
             )
             wait_for(lambda: samples(client)["translate_requests_in_progress",] == 2)
-            refused = client.post("/translate", json=ASKED)
+            refused = client.post("/translate", json=QUERY)
             assert refused.status_code == 429 and refused.headers["retry-after"]
         wait_for(lambda: samples(client).get(("translate_requests_total", "499")) == 1)
         assert samples(client)["translate_requests_in_progress",] == 1
@@ -192,11 +192,11 @@ def test_a_short_request_is_answered_beside_a_full_queue_of_long_ones(serve, mon
         return n_best(self, [TEXT], *arguments, **options)
 
     monkeypatch.setattr(tj.Translator, "n_best", held)
-    client, long = serve(max_characters=5000, max_requests=6), ASKED | {"q": "犬" * 5000}
+    client, long = serve(max_characters=5000, max_requests=6), QUERY | {"q": "犬" * 5000}
     with concurrent.futures.ThreadPoolExecutor(6) as threads:
         waiting = [threads.submit(client.post, "/translate", json=long) for _ in range(6)]
         wait_for(lambda: samples(client)["translate_requests_in_progress",] == 6)
-        statuses = [client.post("/translate", json=asked).status_code for asked in (long, ASKED)]
+        statuses = [client.post("/translate", json=query).status_code for query in (long, QUERY)]
         running = len(started)
         go.set()
         assert statuses == [429, 200] and running == 2
@@ -218,7 +218,7 @@ def is_dropped(connection):
 
 
 def test_a_client_that_stalls_is_dropped_and_one_that_waits_for_its_answer_is_not(serve, monkeypatch):
-    monkeypatch.setattr(connections, "CLIENT_SECONDS", 1)
+    monkeypatch.setattr(server, "CLIENT_SECONDS", 1)
     go, n_best = threading.Event(), tj.Translator.n_best
     monkeypatch.setattr(tj.Translator, "n_best", lambda *given, **named: go.wait(60) and n_best(*given, **named))
     client, head = serve(), b"POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 15\r\n\r\n"
@@ -229,8 +229,8 @@ def test_a_client_that_stalls_is_dropped_and_one_that_waits_for_its_answer_is_no
 
 
 def test_idle_connections_make_way_for_new_ones(serve, monkeypatch):
-    monkeypatch.setattr(connections, "MOST_CONNECTIONS", 5)
-    monkeypatch.setattr(connections, "CLIENT_SECONDS", 600)
+    monkeypatch.setattr(server, "MAX_CONNECTIONS", 5)
+    monkeypatch.setattr(server, "CLIENT_SECONDS", 600)
     client = serve()
     idle = [connect(client) for _ in range(20)]
     assert client.get("/health").status_code == 200 and all(map(is_dropped, idle[:15]))
@@ -239,10 +239,10 @@ def test_idle_connections_make_way_for_new_ones(serve, monkeypatch):
 
 
 def test_a_client_that_never_reads_does_not_keep_the_server_from_stopping(serve, monkeypatch):
-    monkeypatch.setattr(connections, "SHUTDOWN_SECONDS", 0.1)
-    monkeypatch.setattr(connections, "CLIENT_SECONDS", 600)
-    is_blocked, pause = threading.Event(), connections.Connection.pause_writing
-    monkeypatch.setattr(connections.Connection, "pause_writing", lambda self: (pause(self), is_blocked.set()))
+    monkeypatch.setattr(server, "SHUTDOWN_SECONDS", 0.1)
+    monkeypatch.setattr(server, "CLIENT_SECONDS", 600)
+    is_blocked, pause = threading.Event(), server.Connection.pause_writing
+    monkeypatch.setattr(server.Connection, "pause_writing", lambda self: (pause(self), is_blocked.set()))
     client = serve()
     with connect(client, b"GET /openapi.json HTTP/1.1\r\nHost: localhost\r\n\r\n" * 2000):
         assert is_blocked.wait(60)
@@ -266,9 +266,9 @@ def test_until_the_models_are_ready_every_route_answers_503(trained_run, command
 
 def test_a_failure_is_logged_without_the_text(serve, monkeypatch):
     logged = []
-    monkeypatch.setattr("transformer_jax.serving.app.log.error", lambda *parts: logged.append(parts))
+    monkeypatch.setattr("transformer_jax.serving.api.log.error", lambda *parts: logged.append(parts))
     monkeypatch.setattr(tj.Translator, "n_best", lambda self, texts, *_, **__: {}[texts[0]])
-    assert serve().post("/translate", json=ASKED).status_code == 500
+    assert serve().post("/translate", json=QUERY).status_code == 500
     assert "KeyError" in str(logged) and "dog" not in str(logged)
 
 
@@ -292,7 +292,7 @@ def test_the_command_serves_on_four_devices_logs_no_text_and_finishes_on_sigterm
         assert url.startswith("http://127.0.0.1:")
         with httpx.Client(base_url=url, timeout=120) as client, concurrent.futures.ThreadPoolExecutor() as threads:
             assert client.post("/translate?q=dog&target=de&alternatives=9").json()["warnings"]
-            answer = threads.submit(client.post, "/translate", json=ASKED | {"q": texts})
+            answer = threads.submit(client.post, "/translate", json=QUERY | {"q": texts})
             wait_for(lambda: samples(client)["translate_requests_in_progress",] or answer.done())
             process.send_signal(signal.SIGTERM)
             assert answer.result().json()["translatedText"] == translator.translate(texts, beam_size=1)
@@ -321,4 +321,4 @@ def test_the_page_translates_and_shows_markup_as_text(serve, translator):
         page.get_by_label("API key").fill("key")
         page.get_by_role("button").click()
         expect(page.locator("#translation")).to_have_text(expected, timeout=120_000)
-        assert page.title() == "transformer-jax" and not errors and all(own.startswith(url) for own in requests)
+        assert page.title() == "transformer-jax" and not errors and all(item.startswith(url) for item in requests)

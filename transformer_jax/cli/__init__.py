@@ -1,1 +1,1 @@
-"""The `transformer-jax` command: it parses and prints. JAX is imported inside each command, so `--help` is quick."""
+"""The `transformer-jax` command line. Each command imports JAX only when it runs, so that `--help` is quick."""

@@ -11,21 +11,20 @@ from typing import Annotated
 import typer
 
 import transformer_jax
-from transformer_jax.cli import check, compile_cache, convert, download, generate, score, serve, train, translate
-from transformer_jax.cli.plugins import with_plugins
-from transformer_jax.cli.repeats import WarnsOfRepeats
+from transformer_jax.cli import check, convert, download, generate, process, serve, train, translate
+from transformer_jax.cli.options import with_plugins
 from transformer_jax.errors import InputError
 from transformer_jax.progress import console, log
 
-_WARNINGS_KEPT = 1000
+_MAX_REMEMBERED_WARNINGS = 1000
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    *(train.train, check.check, translate.translate, translate.evaluate, score.score, translate.attention),
+    *(train.train, check.check, translate.translate, translate.evaluate, translate.score, translate.attention),
     *(generate.generate, serve.serve),
     *(convert.average, convert.import_, convert.export, download.download),
 ):
-    app.command(command.__name__.rstrip("_"), cls=WarnsOfRepeats)(with_plugins(command))
+    app.command(command.__name__.rstrip("_"))(with_plugins(command))
 
 
 @app.callback(invoke_without_command=True)
@@ -40,25 +39,25 @@ def _start(
         print(context.get_help())
 
 
-class _Messages(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
         console.print(level + " ".join(record.getMessage().splitlines()))
 
 
 def _warn(text: str) -> None:
-    if not compile_cache.drop_unreadable(text):
+    if not process.drop_unreadable_cache_entry(text):
         log.warning("%s", text)
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Runs one command and returns its exit status: 2 for the user's mistake, 1 for the system's failure."""
-    log.handlers, log.propagate = [_Messages()], False
+    """Runs one command and returns its exit status: 2 for bad input, and 1 for a failure of the system."""
+    log.handlers, log.propagate = [_ConsoleHandler()], False
     log.setLevel(logging.INFO)
     # Orbax's threads log a traceback for each failure that they also raise.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
-    # A long input goes in chunks, and each would repeat what is said of the options.
-    warn_once = functools.lru_cache(_WARNINGS_KEPT)(_warn)
+    # A long input is translated in chunks, and each chunk would repeat the warnings about the options.
+    warn_once = functools.lru_cache(_MAX_REMEMBERED_WARNINGS)(_warn)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: warn_once(str(message))
         try:
@@ -75,9 +74,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    from transformer_jax.cli.process import tune_process
-
-    tune_process()
+    process.tune_process()
     status = run(sys.argv[1:] if arguments is None else arguments)
     if status in (1, 2):
         # An orderly exit would wait for a thread that reads a pipe, or for processes that wait for this one.

@@ -15,11 +15,11 @@ Out = Annotated[Path, Argument(help="The folder to write; it must be new or empt
 def average(
     run: Annotated[str, Argument(help="A run, or its checkpoints.")],
     out: Out,
-    last: Annotated[int | None, Option(help="How many of the latest checkpoints. Unset, all that were kept.")] = None,
+    last: Annotated[int | None, Option(help="Average only this many of the latest checkpoints.")] = None,
 ) -> None:
-    """Make a model from the mean of a run's checkpoints."""
+    """Make a model by averaging a run's checkpoints."""
     from transformer_jax.checkpoints.model_folder import save
-    from transformer_jax.checkpoints.run_checkpoints import average_checkpoints
+    from transformer_jax.checkpoints.run_folder import average_checkpoints
 
     folder = _destination(out)
     bundle, steps = average_checkpoints(run, last)
@@ -67,7 +67,7 @@ def export(
 
 
 def _destination(out: Path) -> AnyPath:
-    """Refuses before any slow work."""
+    """Checks the output folder before any slow work starts."""
     from transformer_jax.checkpoints.run_layout import require_outside_runs
 
     folder = local_or_remote(out)

@@ -1,4 +1,4 @@
-"""`download`."""
+"""The `download` command."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,11 +10,11 @@ from transformer_jax.files import require_local
 
 def download(
     corpus: Annotated[Literal["multi30k", "wmt14"], Argument(help="`multi30k` or `wmt14`; both are English-German.")],
-    folder: Annotated[Path | None, Argument(help="Unset, data/CORPUS.")] = None,
-    mirror: Annotated[str | None, Option(help="A URL to fetch the same paths from.")] = None,
+    folder: Annotated[Path | None, Argument(help="Where to put the files. Default: data/CORPUS.")] = None,
+    mirror: Annotated[str | None, Option(help="The URL of a mirror that has the same paths.")] = None,
 ) -> None:
-    """Fetch a public corpus."""
-    from transformer_jax.data.readers.download import download_multi30k, download_wmt14
+    """Download a public corpus."""
+    from transformer_jax.data.download import download_multi30k, download_wmt14
 
     folder = folder or Path("data", corpus)
     require_local(folder, "the folder")

@@ -1,4 +1,4 @@
-"""`generate`."""
+"""The `generate` command, for language models."""
 
 import dataclasses
 import sys
@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from transformer_jax.cli.lines import input_format, input_lines, line_writer
+from transformer_jax.cli.lines import chunked, input_format, input_lines, line_writer
 from transformer_jax.cli.options import (
     CommonSearchOptions,
     Input,
@@ -19,7 +19,6 @@ from transformer_jax.cli.options import (
     with_option_groups,
 )
 from transformer_jax.errors import InputError
-from transformer_jax.inference.stream import chunks_as_they_come
 from transformer_jax.progress import progress_bar
 
 _CHUNK_LINES = 256
@@ -27,25 +26,23 @@ _CHUNK_LINES = 256
 
 @dataclasses.dataclass(frozen=True)
 class ContinuationOptions(CommonSearchOptions):
-    """Of a language model, for which only the new tokens count."""
+    """Decoding options for a language model. They apply to the new tokens, and not to the prompt."""
 
-    min_length: Annotated[int | None, Option(help="The fewest new tokens before the end token.")] = None
-    max_length: Annotated[int | None, Option(help="The most new tokens. Unset, the model's own limit or 50.")] = None
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages new tokens already used.")] = None
-    no_repeat_ngram: Annotated[int | None, Option(help="No sequence of this many new tokens occurs twice.")] = None
-    seed: Annotated[int | None, Option(help="With a prompt's line number, decides its sample.")] = None
+    min_length: Annotated[int | None, Option(help="The minimum number of new tokens.")] = None
+    max_length: Annotated[int | None, Option(help="The maximum number of new tokens. Default: the model's.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Values above 1 discourage repeated tokens.")] = None
+    no_repeat_ngram: Annotated[int | None, Option(help="Forbid repeating any n-gram of this size.")] = None
+    seed: Annotated[int | None, Option(help="The random seed, which is combined with each line number.")] = None
 
 
 @with_option_groups
 def generate(
     model: ModelPath,
     search: ContinuationOptions,
-    prompt: Annotated[list[str] | None, Option(help="A prompt, in place of the input; may be repeated.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="A prompt, instead of --input. Repeatable.")] = None,
     input: Input = None,
     output: Output = None,
-    batch_size: Annotated[
-        int | None, Option(help="The most prompts in progress at once on each device. Unset, 32.")
-    ] = None,
+    batch_size: Annotated[int | None, Option(help="Prompts decoded at once on each device. Default: 32.")] = None,
     keep_special_tokens: KeepSpecialTokens = False,
     step: Step = None,
     precision: Precision = "auto",
@@ -65,7 +62,7 @@ def generate(
         check_language_model(module)
         options = chosen_options(defaults, vars(search))
         generator = Generator(module, variables, tokenizer, options, batch_size, keep_special_tokens)  # type: ignore[arg-type]
-        chunks = chunks_as_they_come(lines, max(_CHUNK_LINES, batch_size or 0), 0.05 if total is None else None)
+        chunks = chunked(lines, max(_CHUNK_LINES, batch_size or 0), is_interactive=total is None)
         shown, done = bool(output) or not sys.stdout.isatty(), 0
         with progress_bar("Generating", total, shown=shown) as update:
             for chunk in chunks:

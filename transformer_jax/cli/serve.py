@@ -1,4 +1,4 @@
-"""`serve`."""
+"""The `serve` command."""
 
 import contextlib
 import os
@@ -16,31 +16,29 @@ API_KEY = "TRANSFORMER_JAX_API_KEY"
 
 def serve(
     models: Annotated[list[str], Argument(help="Runs, model folders, or Hugging Face names or folders.")],
-    host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 5000,
+    host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 admits other machines.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 5000,
     allow_origin: Annotated[
-        list[str] | None, Option(help="A site that may use the server, such as https://example.org; may be repeated.")
+        list[str] | None, Option(help="A site that may use the server, such as https://example.org. Repeatable.")
     ] = None,
     source_prefix: SourcePrefix = None,
     source_lang: Annotated[str | None, Option(help="The source language of a model that stores none.")] = None,
-    target_lang: Annotated[str | None, Option(help="Its target language.")] = None,
+    target_lang: Annotated[str | None, Option(help="The target language of a model that stores none.")] = None,
     precision: Precision = "auto",
-    beam_size: Annotated[int | None, Option(help="Unset, the model's own.")] = None,
-    batch_size: Annotated[
-        int | None, Option(help="The most sentences in progress at once, for each model and device.")
-    ] = None,
+    beam_size: Annotated[int | None, Option(help="Default: the model's.")] = None,
+    batch_size: Annotated[int | None, Option(help="Sentences decoded at once, per model and device.")] = None,
     max_source_tokens: Annotated[
-        int | None, Option(help="The most that the model reads at once. Unset, its own limit.")
+        int | None, Option(help="The maximum number of tokens per source. Default: the model's.")
     ] = None,
     split_sentences: Annotated[
-        bool | None, Option(help="Translate sentence by sentence. Unset, as suits the model.")
+        bool | None, Option(help="Translate sentence by sentence. Default: the model's setting.")
     ] = None,
     protect: Annotated[
-        bool | None, Option(help="Keep placeholders, URLs and addresses. Unset, as suits the model.")
+        bool | None, Option(help="Keep placeholders, URLs and addresses. Default: the model's setting.")
     ] = None,
     max_characters: Annotated[int, Option(min=1, help="A larger request gets status 413.")] = 20_000,
     max_requests: Annotated[
-        int, Option(min=1, help="With so many of its size in progress, a request gets status 429.")
+        int, Option(min=1, help="With this many requests of similar size in progress, the next gets status 429.")
     ] = 128,
 ) -> None:
     """Serve models over HTTP, with LibreTranslate's API.
@@ -49,15 +47,14 @@ def serve(
     """
     if (key := os.environ.get(API_KEY)) == "":
         raise InputError(f"{API_KEY} is empty; give it a key, or unset it to serve without one")
-    with _needing_the_extra():
+    with _explain_missing_extra():
         from transformer_jax.serving.server import listening
 
     with listening(host, port, allow_origin or ()) as server:
         log.info("Starting on %s", server.url)
-        with _needing_the_extra():  # These import JAX, which takes seconds.
-            from transformer_jax.serving.app import Settings, make_app
-            from transformer_jax.serving.models import ServedModel, check_labels
-            from transformer_jax.serving.routing import Router
+        with _explain_missing_extra():  # These import JAX, which takes seconds.
+            from transformer_jax.serving.api import Settings, make_app
+            from transformer_jax.serving.router import Router, ServedModel, check_labels
             from transformer_jax.serving.workers import warnings_to_clients
 
         search: dict = {"beam_size": beam_size, "batch_size": batch_size, "max_source_tokens": max_source_tokens}
@@ -72,7 +69,7 @@ def serve(
 
 
 @contextlib.contextmanager
-def _needing_the_extra() -> Iterator[None]:
+def _explain_missing_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

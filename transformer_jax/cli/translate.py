@@ -1,4 +1,4 @@
-"""The commands that run a model on text: `translate`, `evaluate` and `attention`."""
+"""The commands that run a model on text: `translate`, `evaluate`, `score` and `attention`."""
 
 import contextlib
 import dataclasses
@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from transformer_jax.cli.lines import (
-    DOCUMENTS,
+    DOCUMENT_FORMATS,
+    as_json,
     input_format,
     input_lines,
+    json_fields,
     line_writer,
-    translated_lines,
-    without_paragraphs,
+    refuse_paragraphs,
+    translate_in_chunks,
 )
 from transformer_jax.cli.options import (
     Input,
@@ -29,9 +31,10 @@ from transformer_jax.cli.options import (
     Step,
     with_option_groups,
 )
-from transformer_jax.data.readers.corpus import read_aligned
+from transformer_jax.data.readers.text import read_aligned
 from transformer_jax.errors import InputError
-from transformer_jax.files import require_local, write_whole
+from transformer_jax.files import require_local, write_atomically
+from transformer_jax.progress import log, progress_bar
 
 if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translator
@@ -46,39 +49,30 @@ def translate(
     input: Input = None,
     output: Output = None,
     n_best: Annotated[int | None, Option(help="Write JSON Lines with this many hypotheses and their scores.")] = None,
-    alignments: Annotated[bool, Option("--alignments", help="Write JSON Lines with the words' alignment.")] = False,
+    alignments: Annotated[bool, Option("--alignments", help="Write JSON Lines with word alignments.")] = False,
 ) -> None:
     """Translate standard input or a file: lines of text, HTML, Markdown or subtitles.
 
-    From a large file of lines to a file, the same command goes on where a killed one stopped.
+    If a large translation from file to file is interrupted, run the same command again to resume it.
     """
     if n_best is not None and n_best < 1:
         raise InputError("--n-best must be 1 or more")
-    is_unsaid = search.format is None
-    if is_unsaid:
-        offered = {} if search.raw or search.prefixes else DOCUMENTS
-        found: Any = input_format(input, offered, "save the texts alone, or pass --format text")
-        search = dataclasses.replace(search, format=found)
+    detect_format = search.format is None
+    if detect_format:
+        supported = {} if search.raw or search.prefixes else DOCUMENT_FORMATS
+        detected: Any = input_format(input, supported, "save the texts alone, or pass --format text")
+        search = dataclasses.replace(search, format=detected)
     lines, total = input_lines(input)
     with line_writer(output, input, search.prefixes, search.glossary) as write:
         translator = loading.load(model)
         if search.format != "text":
-            lines = ["\n".join(held)] if (held := list(lines)) else []
+            lines = ["\n".join(document)] if (document := list(lines)) else []
             total = len(lines)
-        elif is_unsaid and _takes_whole_texts(translator, search, languages):
-            lines = without_paragraphs(lines) if total is None else list(without_paragraphs(lines))
-        shown = bool(output) or not sys.stdout.isatty()
-        for chunk in translated_lines(
-            translator,
-            lines,
-            total,
-            search,
-            languages,
-            n_best=n_best,
-            output=output,
-            shown=shown,
-            alignments=alignments,
-        ):
+        elif detect_format and _takes_whole_texts(translator, search, languages):
+            lines = refuse_paragraphs(lines) if total is None else list(refuse_paragraphs(lines))
+        show_progress = bool(output) or not sys.stdout.isatty()
+        options: dict[str, Any] = {"n_best": n_best, "alignments": alignments, "show_progress": show_progress}
+        for chunk in translate_in_chunks(translator, lines, total, search, languages, output=output, **options):
             write(chunk)
 
 
@@ -96,16 +90,16 @@ def evaluate(
     languages: LanguageOptions,
     search: SearchOptions,
     source: Source,
-    reference: Annotated[list[Path], Option(help="Their translations, which are scored as they are. Repeatable.")],
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    output: Annotated[Path | None, Option("--output", "-o", help="Keep the translations in this file.")] = None,
+    reference: Annotated[list[Path], Option(help="The reference translations. Repeatable.")],
+    json_output: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    output: Annotated[Path | None, Option("--output", "-o", help="Save the translations to this file.")] = None,
     tokenize: Annotated[
-        str | None, Option(help="BLEU's, as in the key validation.tokenize. Unset, it follows the script.")
+        str | None, Option(help="sacreBLEU's tokenizer, as in validation.tokenize. Default: by the references' script.")
     ] = None,
     lowercase: Annotated[bool, Option("--lowercase", help="Ignore letter case.")] = False,
     rouge: Annotated[bool, Option("--rouge", help="Add ROUGE-1, ROUGE-2 and ROUGE-L, for summaries.")] = False,
     confidence: Annotated[bool, Option("--confidence", help="Add 95% bootstrap intervals.")] = False,
-    compare: Annotated[str | None, Option(help="A second model, to score and to test the difference against.")] = None,
+    compare: Annotated[str | None, Option(help="A second model, for a paired significance test.")] = None,
 ) -> None:
     """Translate a file and score it with sacreBLEU.
 
@@ -128,10 +122,10 @@ def evaluate(
     }
     rouge_scores = Rouge() if rouge else None
     translator = loading.load(model)
-    rival = compare and dataclasses.replace(loading, ensemble=None, step=None).load(compare)
+    baseline = compare and dataclasses.replace(loading, ensemble=None, step=None).load(compare)
 
     def best_of(translator: "Translator") -> list[str]:
-        chunks = translated_lines(translator, sources, len(sources), search, languages)
+        chunks = translate_in_chunks(translator, sources, len(sources), search, languages)
         return [text for chunk in chunks for text in chunk]
 
     def scores_of(outputs: list[str]) -> dict[str, Any]:
@@ -144,18 +138,61 @@ def evaluate(
         if write:
             write(outputs)
     report = scores_of(outputs)
-    if rival:
-        rival_outputs = best_of(rival)
-        report["compared"] = scores_of(rival_outputs)
-        report["compared"] |= evaluation.paired_p_values(outputs, rival_outputs, *references, **scoring)
-    if as_json:
+    if baseline:
+        baseline_outputs = best_of(baseline)
+        report["compared"] = scores_of(baseline_outputs)
+        report["compared"] |= evaluation.paired_p_values(outputs, baseline_outputs, *references, **scoring)
+    if json_output:
         print(json.dumps(report | {"sentences": len(sources), "raw": search.raw}))
         return
     _print_scores(report)
-    if rival:
+    if baseline:
         print(f"Compared with {compare}:")
         _print_scores(report["compared"])
     print("Scored the bare model; --no-raw scores the text pipeline" if search.raw else "Scored the text pipeline")
+
+
+@with_option_groups
+def score(
+    model: ModelPath,
+    loading: ModelOptions,
+    languages: LanguageOptions,
+    source: Source,
+    target: Annotated[Path, Option(help="The translations to score, line by line.")],
+    output: Output = None,
+    keep: Annotated[float | None, Option(help="Filter: keep only this fraction, the most likely pairs.")] = None,
+    min_score: Annotated[
+        float | None, Option(help="Filter: keep only pairs with at least this mean log-probability per token.")
+    ] = None,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Truncate a source that is too long, instead of refusing it.")
+    ] = False,
+) -> None:
+    """Write the log-probability of each pair and of each target token, as JSON Lines.
+
+    With a filter, it writes `line`, `source`, `target` and `mean_score` instead, which `data.train` can read.
+    """
+    from transformer_jax.inference.filtering import best_pairs, mean_scores
+
+    if keep is not None and not 0 < keep <= 1:
+        raise InputError(f"--keep is a fraction, above 0 and up to 1, not {keep:g}")
+    if min_score is not None and not min_score < 0:
+        raise InputError(f"--min-score is a log-probability, so it must be below 0, not {min_score:g}")
+    sources, targets = read_aligned(source, target)
+    with line_writer(output, source, target) as write:
+        translator = loading.load(model)
+        if keep is None and min_score is None:
+            scored = translator.score(sources, targets, truncate=truncate, **vars(languages))
+            write(as_json({"line": number, **json_fields(pair)}) for number, pair in enumerate(scored, start=1))
+            return
+        with progress_bar("Scoring", len(sources)) as update:
+            means = mean_scores(translator, sources, targets, update, **vars(languages))
+        kept = best_pairs(means, keep, min_score).tolist()
+        write(
+            as_json({"line": n + 1, "source": sources[n], "target": targets[n], "mean_score": means[n]}) for n in kept
+        )
+    lowest = f", down to a mean score of {means[kept].min():.2f}" if kept else ""
+    log.info("Kept %d of %d pairs%s", len(kept), len(sources), lowest)
 
 
 @with_option_groups
@@ -164,9 +201,9 @@ def attention(
     languages: LanguageOptions,
     sentence: Annotated[str, Argument(help="The source.")],
     output: Annotated[Path, Option("--output", "-o", help="A .png, .svg or .html file.")] = Path("attention.html"),
-    target: Annotated[str | None, Option(help="A translation to use in place of the model's own.")] = None,
-    layer: Annotated[int | None, Option(help="From 1. Unset, the last.")] = None,
-    head: Annotated[int | None, Option(help="From 1. Unset, the mean of all.")] = None,
+    target: Annotated[str | None, Option(help="A translation to use instead of the model's.")] = None,
+    layer: Annotated[int | None, Option(help="Counted from 1. Default: the last layer.")] = None,
+    head: Annotated[int | None, Option(help="Counted from 1. Default: the mean of all heads.")] = None,
     step: Step = None,
     source_prefix: SourcePrefix = None,
 ) -> None:
@@ -175,13 +212,13 @@ def attention(
     from transformer_jax.inference.attention_pictures import FORMATS, render
     from transformer_jax.inference.loading import load_bundle
 
-    kind = output.suffix.lower().lstrip(".")
-    if kind not in FORMATS:
+    image_format = output.suffix.lower().lstrip(".")
+    if image_format not in FORMATS:
         raise InputError(f"--output must end in .png, .svg or .html, not {output.name}")
     require_local(output, "--output")
     bundle = load_bundle(model, step, source_prefix=source_prefix)
-    picture = render(attention_maps(bundle, sentence, target, **vars(languages)), kind, layer, head)
-    write_whole(output, picture, follow_link=True)
+    picture = render(attention_maps(bundle, sentence, target, **vars(languages)), image_format, layer, head)
+    write_atomically(output, picture, follow_link=True)
     print(output)
 
 

@@ -1,1 +1,1 @@
-"""Translators behind HTTP, as LibreTranslate speaks it."""
+"""An HTTP server for translators, compatible with LibreTranslate's API."""

@@ -1,4 +1,4 @@
-"""The language of a text. A few words prove little, so the languages that the server expects are favoured."""
+"""Language detection. A few words are weak evidence, so the languages that the server expects get a high prior."""
 
 import functools
 import re
@@ -10,13 +10,13 @@ from py3langid import langid
 from transformer_jax.serving.protocol import Detection
 
 # The prior odds of all expected languages together against any other one. With English expected, 4 of 9,009 English
-# fragments of one to five words pass for German, and 2,964 of 3,003 German sentences are recognised (newstest2014).
+# fragments of one to five words pass for German, and 2,964 of 3,003 German sentences are recognized (newstest2014).
 _EXPECTED_ODDS = 300
-_USUAL_ODDS = 10  # Among several expected languages, those of a list's main language, or else of English.
+_USUAL_ODDS = 10  # Among several expected languages, the odds for a list's main language, or else English.
 _NO_LANGUAGE = "zxx"
 # The detector often takes a standard language for one of these.
 _STANDARD_OF = {"yue": "zh", "wuu": "zh", "arz": "ar", "ary": "ar", "pcm": "en", "nn": "no"}
-_MOST_DISTANCE = 5  # In `langcodes.tag_distance`. Bokmål is 1 from Norwegian, and Danish 12.
+_MAX_DISTANCE = 5  # In `langcodes.tag_distance`. Bokmål is 1 from Norwegian, and Danish 12.
 _NOT_WORDS = re.compile(
     r"<(script|style)\b[^<>]*>.*?(</\1|\Z)|<[^<>]*>|https?://\S+|&#?\w+;", re.DOTALL | re.IGNORECASE
 )
@@ -27,7 +27,7 @@ class Detector:
         self._identifier = _identifier()
 
     def __call__(self, texts: Sequence[str], expected: Collection[str], served: Collection[str]) -> list[Detection]:
-        """A language that is `expected` or `served` is named by its code there."""
+        """Detects each text's language, and uses the spelling of its code in `expected` or `served`."""
         usual = "en"
         if len(texts) > 1 and len(expected) > 1:
             usual = self._detect("\n".join(texts), expected, served, usual).language
@@ -41,7 +41,7 @@ class Detector:
             ranked[_STANDARD_OF[variety]] += ranked.pop(variety)
         scores = {code: ranked[label] for code, label in labels.items() if label}
         others = {label: ranked[label] for label in ranked.keys() - labels.values()}
-        if len(unknown := [code for code in expected if not labels[code]]) == 1:  # It would pass for any of the others.
+        if len(unknown := [code for code in expected if not labels[code]]) == 1:  # Unknown to the detector.
             scores[unknown[0]] = max(others.values(), default=0)
         for code in scores.keys() & set(expected):
             scores[code] *= _EXPECTED_ODDS / len(expected) * (_USUAL_ODDS if code == usual and len(expected) > 1 else 1)
@@ -62,8 +62,8 @@ def _identifier() -> langid.LanguageIdentifier:
 
 @functools.lru_cache(maxsize=1024)
 def _label(code: str) -> str | None:
-    """The detector's name for a language, if it knows it."""
+    """The detector's label for a language, or None if it does not know the language."""
     language = re.split("[_-]", code)[0].lower()
     if not re.fullmatch("[a-z]{2,3}", language):
         return None
-    return langcodes.closest_supported_match(language, _identifier().labels, _MOST_DISTANCE)
+    return langcodes.closest_supported_match(language, _identifier().labels, _MAX_DISTANCE)

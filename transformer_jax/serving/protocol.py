@@ -1,4 +1,4 @@
-"""LibreTranslate's requests and answers, and reading a request from JSON or a form."""
+"""LibreTranslate's requests and responses, and reading a request from JSON or a form."""
 
 import json
 import urllib.parse
@@ -9,12 +9,12 @@ from python_multipart.multipart import parse_options_header
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from transformer_jax.data.tokenizers.arguments import as_texts
+from transformer_jax.data.arguments import as_texts
 
-Asked = TypeVar("Asked", bound="DetectRequest")
+Query = TypeVar("Query", bound="DetectRequest")
 
 AUTO = "auto"
-MOST_TEXTS = 1000
+MAX_TEXTS = 1000
 _FORM, _MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 _Code = Annotated[str, pydantic.Field(max_length=40)]  # Parsed codes are cached, so they must be small.
 
@@ -39,16 +39,16 @@ class TranslateRequest(DetectRequest):
     source: _Code = AUTO
     """A language code, or `auto` to detect each text's language."""
     target: _Code | None = None
-    """A language code. Only a model without languages, such as a summariser, needs none."""
+    """A language code. Only a model without languages, such as a summarizer, needs none."""
     format: Literal["text", "html", "markdown", "subtitles"] = "text"
     alternatives: pydantic.NonNegativeInt = 0
-    """At most so many more translations of each text, as far as the beam has them."""
+    """The number of extra translations of each text. The beam size limits it."""
     split_sentences: bool | None = None
-    """Translate sentence by sentence. Unset, as suits the model."""
+    """Translate sentence by sentence. Default: the model's setting."""
     protect: bool | None = None
-    """Keep placeholders, URLs and addresses. Unset, as suits the model."""
+    """Keep placeholders, URLs and addresses. Default: the model's setting."""
     truncate: bool | None = None
-    """Let a whole-text model cut a text that is too long."""
+    """Truncate a text that is too long and cannot be split."""
 
 
 class Detection(pydantic.BaseModel):
@@ -58,8 +58,8 @@ class Detection(pydantic.BaseModel):
     language: str
 
 
-class TranslateAnswer(pydantic.BaseModel):
-    """Its fields are lists if `q` was one. `warnings` names failed checks, and fields without effect."""
+class TranslateResponse(pydantic.BaseModel):
+    """The fields are lists if `q` was a list. `warnings` names failed checks, and request fields that were ignored."""
 
     translatedText: str | list[str]
     alternatives: list[str] | list[list[str]] | None = None
@@ -73,41 +73,41 @@ class Language(pydantic.BaseModel):
     targets: list[str]
 
 
-class Refusal(pydantic.BaseModel):
+class ErrorResponse(pydantic.BaseModel):
     error: str
 
 
-def described(kind: type[DetectRequest]) -> dict[str, Any]:
-    """A request's part of the OpenAPI description."""
-    content = {name: {"schema": kind.model_json_schema()} for name in ("application/json", _FORM)}
+def openapi_body(schema: type[DetectRequest]) -> dict[str, Any]:
+    """The OpenAPI description of a request body."""
+    content = {name: {"schema": schema.model_json_schema()} for name in ("application/json", _FORM)}
     return {"requestBody": {"required": True, "content": content}}
 
 
-async def read_fields(request: Request, most_bytes: int) -> dict[str, Any]:
-    kind = request.headers.get("content-type", _FORM).partition(";")[0].strip().lower()
-    if kind not in ("application/json", _FORM, _MULTIPART):
-        raise HTTPException(400, f"the content type must be application/json or a form, not {kind!r:.60}")
-    body = await _read_body(request, most_bytes)
+async def read_fields(request: Request, max_bytes: int) -> dict[str, Any]:
+    content_type = request.headers.get("content-type", _FORM).partition(";")[0].strip().lower()
+    if content_type not in ("application/json", _FORM, _MULTIPART):
+        raise HTTPException(400, f"the content type must be application/json or a form, not {content_type!r:.60}")
+    body = await _read_body(request, max_bytes)
     try:
-        text, of_address = body.decode("utf-8-sig"), _form_fields(request.scope["query_string"].decode())
-        if kind == "application/json":
+        text, url_fields = body.decode("utf-8-sig"), _form_fields(request.scope["query_string"].decode())
+        if content_type == "application/json":
             fields = json.loads(text, object_pairs_hook=_without_conflicts)
-        elif kind == _FORM:
+        elif content_type == _FORM:
             fields = _form_fields(text)
         else:
             fields = await _multipart_fields(request, body)
     except UnicodeDecodeError:
         raise HTTPException(400, "the request is not UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise HTTPException(400, f"the body is not valid {kind}: {error}") from None
+        raise HTTPException(400, f"the body is not valid {content_type}: {error}") from None
     if not isinstance(fields, dict):
         raise HTTPException(400, "the body must be a JSON object")
-    return _without_conflicts([*of_address.items(), *fields.items()])
+    return _without_conflicts([*url_fields.items(), *fields.items()])
 
 
-def validated(kind: type[Asked], fields: dict[str, Any]) -> Asked:
+def validated(schema: type[Query], fields: dict[str, Any]) -> Query:
     try:
-        return kind.model_validate({name: value for name, value in fields.items() if value is not None})
+        return schema.model_validate({name: value for name, value in fields.items() if value is not None})
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         name = first["loc"][0] if first["loc"] else "the request"
@@ -117,12 +117,12 @@ def validated(kind: type[Asked], fields: dict[str, Any]) -> Asked:
         ) from None
 
 
-async def _read_body(request: Request, most_bytes: int) -> bytes:
+async def _read_body(request: Request, max_bytes: int) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > most_bytes:
-            raise HTTPException(413, f"the body has more than {most_bytes:,} bytes")
+        if len(body) > max_bytes:
+            raise HTTPException(413, f"the body has more than {max_bytes:,} bytes")
     return bytes(body)
 
 
@@ -130,8 +130,8 @@ async def _multipart_fields(request: Request, body: bytes) -> dict[str, Any]:
     async def replay() -> dict:
         return {"type": "http.request", "body": body}
 
-    form = await Request(request.scope, replay).form(max_files=0, max_fields=2 * MOST_TEXTS)
-    # The parser drops a last part that has no end, and says nothing.
+    form = await Request(request.scope, replay).form(max_files=0, max_fields=2 * MAX_TEXTS)
+    # The parser silently drops a last part that is cut off.
     if b"\r\n--%b--" % parse_options_header(request.headers["content-type"])[1][b"boundary"] not in body:
         raise ValueError("it ends before its closing boundary")
     return _by_name(form.multi_items())
