@@ -63,11 +63,11 @@ def test_reserved_tokens_count_in_a_new_vocabulary_and_odd_ones_are_refused():
 
 
 def test_a_sentencepiece_model_from_elsewhere_keeps_its_ids_and_gains_padding(tmp_path):
-    with (tmp_path / "own.model").open("wb") as file:
+    with (tmp_path / "custom.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(OLD), model_writer=file, vocab_size=80, minloglevel=2
         )
-    theirs, ours = sentencepiece.SentencePieceProcessor(str(tmp_path / "own.model")), tj.Tokenizer.load(file.name)
+    theirs, ours = sentencepiece.SentencePieceProcessor(str(tmp_path / "custom.model")), tj.Tokenizer.load(file.name)
     assert ours.encode_all(OLD) == theirs.encode(OLD, add_eos=True) and ours.pad_id == 80
     (tmp_path / "other").write_text("no model")
     with pytest.raises(tj.InputError, match="cannot read"):

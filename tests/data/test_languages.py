@@ -18,7 +18,7 @@ MARIAN = ("pt", "pt_BR", "fr", "cmn_Hans", "cmn_Hant", "legal")
         (MARIAN, "pt pt, por pt, pt-br pt_BR, fra fr, zh-CN cmn_Hans, Legal legal"),
     ],
 )
-def test_a_code_finds_the_one_that_fits(known, meanings):
+def test_a_language_code_matches_the_models_code(known, meanings):
     expected = dict(pair.split() for pair in meanings.split(", "))
     assert {code: Languages(targets=known).find("target", code) for code in expected} == expected
 
@@ -36,7 +36,7 @@ def test_a_code_finds_the_one_that_fits(known, meanings):
         (MBART, 3, "target_lang is 3, not text"),
     ],
 )
-def test_any_other_is_refused_with_the_near_ones(known, code, words):
+def test_an_unmatched_code_is_refused_with_suggestions(known, code, words):
     with pytest.raises(tj.InputError, match=words):
         Languages(targets=known).find("target", code)
 

@@ -21,19 +21,19 @@ def test_the_texts_with_characters_that_training_never_had_are_found(kind, texts
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(spelling, "_TEXTS_PER_CHUNK", 2)
         patch.setattr(spelling, "_MAX_CACHED_WORDS", 5)
-        found = check_spelling(texts, learned(kind), target=target)
+        report = check_spelling(texts, learned(kind), target=target)
     unknown = set(UNKNOWN if kind in WITH_UNKNOWNS else "")
-    assert found.lost.indices == [place for place, text in enumerate(texts) if unknown & set(text)]
-    assert set(found.lost.counts) == unknown & set("".join(texts))
-    assert not found.controls and not found.absent
+    assert report.lost.indices == [place for place, text in enumerate(texts) if unknown & set(text)]
+    assert set(report.lost.counts) == unknown & set("".join(texts))
+    assert not report.controls and not report.absent
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe", "marian"])
 def test_another_form_of_the_same_letters_is_no_loss_but_a_flattened_power_is(kind):
-    found = check_spelling(
+    report = check_spelling(
         [unicodedata.normalize("NFD", "bé"), "ﬁ…", "a\u00a0b\tａ", "2²", "a\u200bb"], learned(kind), target=False
     )
-    assert found.lost.indices == [3, 4] and str(found.lost) == "'²', '\\u200b'"
+    assert report.lost.indices == [3, 4] and str(report.lost) == "'²', '\\u200b'"
 
 
 def test_a_word_too_long_for_wordpiece_is_lost():
@@ -43,15 +43,15 @@ def test_a_word_too_long_for_wordpiece_is_lost():
 @pytest.mark.parametrize("kind", ["bytes", "unigram", "bpe", "wordpiece"])
 def test_control_tokens_are_found_and_other_special_tokens_are_kept_on_request(kind):
     tokenizer = learned(kind)
-    found = check_spelling(
+    report = check_spelling(
         ["a <mask>", "a <s>2</s> b", "<unk>" * (tokenizer.unknown_id is not None)], tokenizer, target=False
     )
-    assert not found.lost and found.controls.indices[0] == 1 and {"<s>", "</s>"} <= found.controls.counts.keys()
+    assert not report.lost and report.controls.indices[0] == 1 and {"<s>", "</s>"} <= report.controls.counts.keys()
     ids = [tokenizer.start_id, *tokenizer.encode("a <mask>"), tokenizer.pad_id]
     assert tokenizer.decode(ids).strip() == "a" and tokenizer.decode(ids, keep_special_tokens=True) == "a <mask>"
 
 
-def test_our_class_is_checked_only_with_a_model_from_elsewhere():
+def test_only_a_sentencepiece_model_from_elsewhere_can_lose_text():
     assert learned("ours").target.is_lossless
     foreign = tj.Tokenizer(sentencepiece_model(TEXTS, 300))
     assert str(check_spelling(["ab", "añ"], foreign, target=True).lost) == "'ñ'"

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import example, given
@@ -53,7 +55,7 @@ def test_a_batch_is_padded_and_a_prefix_goes_before_sources_only(tokenizer):
     )
 
 
-def test_it_is_saved_and_loaded(tokenizer, tmp_path):
+def test_a_tokenizer_is_saved_and_loaded(tokenizer, tmp_path):
     tokenizer.save(tmp_path / "pieces.model")
     assert tj.Tokenizer.load(tmp_path / "pieces.model").fingerprint == tokenizer.fingerprint
 
@@ -83,7 +85,25 @@ def test_a_piece_that_is_reserved_later_stands_alone_and_keeps_its_id(tokenizer)
 def test_saving_follows_the_home_folder_and_names_what_it_leaves_out(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     with pytest.warns(UserWarning, match="no source prefix"):
-        tokenizer.with_source_prefix("go:").save("~/own.model")
-    assert tj.Tokenizer.load(tmp_path / "own.model").fingerprint == tokenizer.fingerprint
+        tokenizer.with_source_prefix("go:").save("~/custom.model")
+    assert tj.Tokenizer.load(tmp_path / "custom.model").fingerprint == tokenizer.fingerprint
     with pytest.raises(tj.InputError, match="is a folder"):
         tokenizer.save(tmp_path)
+
+
+def test_a_stored_description_keeps_its_ids_and_its_fingerprint():
+    added = {
+        str(259 + index): {"content": content, "special": True, "normalized": False}
+        for index, content in enumerate(["en", "de", "<mask>"])
+    }
+    tags = {"tag": "{}", "source_tag": "first", "target_tag": "forced", "directions": []}
+    description = {
+        "kind": "bytes", "source_prefix": "", "sha256": {}, "pad_id": 0, "start_id": 0, "eos_id": 1, "unused_ids": [],
+        "forced_ids": [260], "clean_up_spaces": True, "vocab_size": 261, "added_tokens": added,
+        "languages": tags | {"sources": ["en", "de"], "targets": ["en", "de"], "source": "en", "target": "de"},
+    }  # fmt: skip
+    tokenizer = tj.Tokenizer.from_description(description, {}.get)
+    assert json.loads(json.dumps(tokenizer.description())) == description
+    assert tokenizer.fingerprint == "a0c3d9e65e762e55be53def3b0741be4eb4414c17374daa2946fc94bde31caa9"
+    assert (tokenizer.encode("a ."), tokenizer.decode([260, 100, 35, 49, 1])) == ([259, 100, 35, 49, 1], "a.")
+    assert (tokenizer.with_languages("de", "en").forced_ids, tokenizer.forced_ids) == ((259,), (260,))

@@ -49,14 +49,14 @@ def search(model, text, tokenizer=None, stored=None, read=None, **arguments):
     """
     tokenizer = tokenizer or usual_tokenizer()
 
-    def hypotheses(self, sentence, own):
+    def hypotheses(self, sentence, sentence_tokenizer):
         if read is not None:
-            read.append(f"{own.source_prefix} {sentence}".strip())
+            read.append(f"{sentence_tokenizer.source_prefix} {sentence}".strip())
         takes_it = "no_repeats" in getattr(getattr(model, "__code__", None), "co_varnames", ())
-        found = model(sentence, no_repeats=bool(self.options.no_repeat_ngram)) if takes_it else model(sentence)
+        result = model(sentence, no_repeats=bool(self.options.no_repeat_ngram)) if takes_it else model(sentence)
         return [
             tj.Translation(text, tokenizer.encode_plain([text])[0], 0.0, [], is_cut, None, ("length_cap",) * is_cut)
-            for text in ([found] if isinstance(found, str) else found)[: self.options.n_best]
+            for text in ([result] if isinstance(result, str) else result)[: self.options.n_best]
             for is_cut in [text.endswith("…")]
         ]
 

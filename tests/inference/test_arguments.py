@@ -1,4 +1,4 @@
-"""Arrays and columns as arguments, missing values among texts, and options that cannot act."""
+"""Arrays and columns as arguments, missing values among texts, and options that have no effect."""
 
 import warnings
 
@@ -71,7 +71,7 @@ def test_numpy_numbers_work_and_an_array_for_one_value_is_refused(translator, to
             translator.search(SOURCES, **{name: np.array([1, 2])})
     numbers = {"batch_tokens": 64, "max_length": 30, "seed": 1, "start_id": 2, "start_step": 1}
     as_numpy = {name: np.int32(value) for name, value in numbers.items()}
-    assert_trees_equal(*(next(tj.make_batches(SOURCES, TARGETS, tokenizer, **own)) for own in (numbers, as_numpy)))
+    assert_trees_equal(*(next(tj.make_batches(SOURCES, TARGETS, tokenizer, **options)) for options in (numbers, as_numpy)))
     for name in numbers:
         with pytest.raises(tj.InputError, match=name):
             tj.make_batches(SOURCES, TARGETS, tokenizer, **{name: np.array([1, 2])})
@@ -97,7 +97,7 @@ def test_a_bad_byte_in_an_argument_is_refused_unless_it_names_a_file(trained_run
 
 
 @pytest.mark.parametrize(
-    ("idle", "others", "defaults"),
+    ("ignored", "others", "defaults"),
     [
         ({"seed": 5}, {}, {}),
         ({"length_penalty": 3.0}, {"beam_size": 1}, {}),
@@ -112,10 +112,10 @@ def test_a_bad_byte_in_an_argument_is_refused_unless_it_names_a_file(trained_run
     ],
     ids=str,
 )
-def test_an_option_that_changes_nothing_is_named(trained_run, idle, others, defaults):
+def test_an_option_that_changes_nothing_is_named(trained_run, ignored, others, defaults):
     translator = tj.Translator(*tj.load(trained_run), tj.DecodingOptions(**defaults))
-    with pytest.warns(UserWarning, match=f"{next(iter(idle))} has no effect"):
-        assert translator.translate([], **idle, **others) == []
+    with pytest.warns(UserWarning, match=f"{next(iter(ignored))} has no effect"):
+        assert translator.translate([], **ignored, **others) == []
     with warnings.catch_warnings(action="error"):
         translator.translate([], **others)
 
@@ -131,7 +131,7 @@ def test_an_option_that_changes_nothing_is_named(trained_run, idle, others, defa
     ],
     ids=str,
 )
-def test_options_that_act_and_stored_ones_cause_no_warning(given):
+def test_effective_and_stored_options_cause_no_warning(given):
     with warnings.catch_warnings(action="error"):
         chosen_options(tj.DecodingOptions(seed=3, length_penalty=2.0), given)
 

@@ -39,7 +39,7 @@ def test_a_picture_that_would_lack_tokens_or_glyphs_is_refused(trained_run, monk
         attention_maps(bundle, "A dog.")
 
 
-def test_the_command_draws_a_png_and_refuses_what_it_cannot(trained_run, tmp_path, command):
+def test_the_command_draws_a_png_and_refuses_bad_arguments(trained_run, tmp_path, command):
     command("attention", trained_run, "A $x$ dog <script>", "-o", tmp_path / "a.png", "--layer", 1, "--head", 2).ok()
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     command("attention", trained_run, "A dog.", "--target", "Ein Hund.", "--head", 5, "-o", tmp_path / "a.svg").refused(

@@ -43,14 +43,14 @@ def held_engine(monkeypatch):
     state.go.set()
 
 
-def test_calls_that_overlap_share_steps_and_keep_their_own_samples(translator, pairs, held_engine):
+def test_calls_that_overlap_share_steps_and_keep_their_sampling_settings(translator, pairs, held_engine):
     settings = [{"top_k": 3}, {"top_p": 0.9, "temperature": 2.0}, {"temperature": 1.5}, {"top_k": 100, "seed": 4}] * 3
-    calls = [([source], own) for (source, _), own in zip(pairs, settings, strict=False)]
+    calls = [([source], options) for (source, _), options in zip(pairs, settings, strict=False)]
     with concurrent.futures.ThreadPoolExecutor(len(calls)) as threads:
         threading.Timer(1, held_engine.go.set).start()
         together = list(threads.map(lambda call: translator.translate(call[0], **call[1]), calls))
     assert max(held_engine.sizes) > 1
-    assert together == [translator.translate(texts, **own) for texts, own in calls]
+    assert together == [translator.translate(texts, **options) for texts, options in calls]
 
 
 def test_a_cancelled_call_leaves_the_engine_and_disturbs_no_other(translator, pairs, held_engine):
@@ -63,8 +63,8 @@ def test_a_cancelled_call_leaves_the_engine_and_disturbs_no_other(translator, pa
         with pytest.raises(concurrent.futures.CancelledError):
             cancelled.result()
         held_engine.go.set()
-        found = other.result()
-    assert max(held_engine.sizes[1:]) <= 3 and found == translator.translate(sources[:3], batch_size=4)
+        actual = other.result()
+    assert max(held_engine.sizes[1:]) <= 3 and actual == translator.translate(sources[:3], batch_size=4)
 
 
 def test_a_failure_reaches_the_caller_and_the_next_call_works(translator, monkeypatch):
@@ -78,8 +78,8 @@ def test_a_failure_reaches_the_caller_and_the_next_call_works(translator, monkey
 def test_sampling_settings_cause_no_compilation(translator, caplog):
     translator.translate(["The dog sees a cat."], temperature=0.7, max_length=30)
     with nothing_compiles(caplog):
-        for own in ({"temperature": 1}, {"top_k": 5, "seed": 3}, {"top_p": 0.5, "top_k": 10**12}):
-            translator.translate(["The dog sees a cat."], max_length=30, **own)
+        for options in ({"temperature": 1}, {"top_k": 5, "seed": 3}, {"top_p": 0.5, "top_k": 10**12}):
+            translator.translate(["The dog sees a cat."], max_length=30, **options)
     with pytest.raises(AssertionError, match="Compiling"), nothing_compiles(caplog):
         translator.translate(["The dog sees a cat."], no_repeat_ngram=7)
 

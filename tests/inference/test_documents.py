@@ -64,7 +64,7 @@ def test_markup_stays_and_inline_tags_follow_their_words(source, expected):
 )
 def test_the_model_reads_the_words_that_a_person_sees(source, expected):
     read = []
-    through(lambda own: read.append(own) or own, source, format="html")
+    through(lambda sentence: read.append(sentence) or sentence, source, format="html")
     assert " ".join(read) == expected
 
 
@@ -76,9 +76,9 @@ def test_a_no_break_space_is_read_as_a_space_and_stays_between_the_same_words():
 
 def test_a_word_that_an_editor_has_split_is_read_whole_and_long_html_is_not_cut():
     read, text = [], ", ".join(["the small dog sees the big cat"] * 20)
-    assert through(lambda own: read.append(own) or own, "<b>O</b><i>ne</i> two", format="html") and read == ["One two"]
+    assert through(lambda sentence: read.append(sentence) or sentence, "<b>O</b><i>ne</i> two", format="html") and read == ["One two"]
     assert (
-        through(lambda own: read.append(own) or own, text, format="html", max_source_tokens=40) == text
+        through(lambda sentence: read.append(sentence) or sentence, text, format="html", max_source_tokens=40) == text
         and len(read) > 3
     )
 
@@ -98,11 +98,11 @@ FRAGMENTS = st.recursive(
 @given(st.lists(FRAGMENTS, max_size=5).map("".join), st.sampled_from(sorted(MODELS)), st.booleans())
 def test_whatever_the_model_does_the_output_is_well_formed_and_has_each_element(source, model, split):
     def paths(element, above=()):
-        own = (*above, element.tag + str(element.attrib))
-        return [own, *(path for child in element for path in paths(child, own))]
+        path_here = (*above, element.tag + str(element.attrib))
+        return [path_here, *(path for child in element for path in paths(child, path_here))]
 
     output = through(MODELS[model], source, split_sentences=split, format="html")
-    before, after = (paths(ET.fromstring(f"<r>{own}</r>")) for own in (source, output))
+    before, after = (paths(ET.fromstring(f"<r>{page}</r>")) for page in (source, output))
     assert sorted(path[-1] for path in before) == sorted(path[-1] for path in after)
     assert all(any(path[-1] == old[-1] and set(path) <= set(old) for old in before) for path in after)
     assert output.count("{n}") == source.count("{n}")
@@ -118,7 +118,7 @@ def test_visible_attributes_are_translated_and_the_pages_language_follows():
 <input name="a b" value="a b" placeholder="{}"><p translate=no title="a b">a b</p></html>"""
     expected = page.format('""', "A SHOP&quot;", 'A CAT"', '"SEND&quot;"', "YOUR NAME&quot;")
     page = page.format("en", "a shop", "a cat", "send", "your name")
-    assert through(lambda own: own.upper() + '"', page, format="html", stored={"text_steps": TEXT_STEPS}) == expected
+    assert through(lambda sentence: sentence.upper() + '"', page, format="html", stored={"text_steps": TEXT_STEPS}) == expected
 
 
 def test_broken_markup_costs_no_line_and_no_text():
@@ -164,7 +164,7 @@ def test_markdown_keeps_all_but_its_words():
         "Big title|small|dog|Runs to|the door|with|Next line, see|and|this|one item|goes on|first|second|bold|some|html"
     )
     expected = re.sub(
-        rf"(?<![\w\"])(?<!\"a )({words}|a cat(?=\])|a(?= \\)|b(?= \|))\b", lambda own: own[0].upper(), MARKDOWN
+        rf"(?<![\w\"])(?<!\"a )({words}|a cat(?=\])|a(?= \\)|b(?= \|))\b", lambda match: match[0].upper(), MARKDOWN
     )
     read = []
     assert through(str.upper, MARKDOWN, format="markdown", read=read) == expected
@@ -194,8 +194,8 @@ def test_exactly_the_words_in_capitals_are_translated(format, text):
 
 def test_markup_with_a_positional_argument_keeps_its_order():
     for text in ('open <a href="%s">this</a> for %d now', "copy `%s` to `%d`", "copy %s to www.a.org/%d now"):
-        found = through(backwards, text)
-        assert re.findall("%.|</a>", found) == re.findall("%.|</a>", text)
+        result = through(backwards, text)
+        assert re.findall("%.|</a>", result) == re.findall("%.|</a>", text)
 
 
 def test_emphasis_that_has_no_word_left_is_dropped():
@@ -232,9 +232,9 @@ SUBTITLES = {
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_subtitles_keep_their_cues_times_and_settings(kind, line_end):
     source, read = SUBTITLES[kind].replace("\n", line_end), []
-    found = through(str.upper, source, format="subtitles", read=read)
+    result = through(str.upper, source, format="subtitles", read=read)
     words = r"\b(who|is|it|me|the|woman|in|coat|has|key|we|will|have|to|wait|for|her)\b"
-    assert found == re.sub(words, lambda own: own[0].upper(), source)
+    assert result == re.sub(words, lambda match: match[0].upper(), source)
     assert "the woman in the coat has the key." in read and (kind == "vtt" or "we will have to wait for her." in read)
     for model in (backwards, lambda _: "ja"):
         before, after = map(pysubs2.SSAFile.from_string, (source, through(model, source, format="subtitles")))
@@ -261,7 +261,7 @@ def test_the_extension_chooses_the_format_and_an_unknown_structure_is_refused(
         (tmp_path / name).write_text("The dog sees\na cat.\n")
         command("translate", trained_run, "-i", tmp_path / name).refused(name, "--format text")
     lines, whole = (
-        command("translate", trained_run, "-i", tmp_path / name, "--format", own) for own in ("text", "document")
+        command("translate", trained_run, "-i", tmp_path / name, "--format", format) for format in ("text", "document")
     )
     assert lines.ok().out.splitlines() == translator.translate(["The dog sees", "a cat."])
     assert whole.ok().out.split() == translator.translate(["The dog sees a cat."])[0].split()

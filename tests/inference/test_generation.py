@@ -41,9 +41,9 @@ def test_prompts_of_several_lengths_go_on_as_the_full_pass_says(kind, options, t
     for _ in range(4):
         logits = np.array(apply(variables, pad(rows, 0, 16)[0]))
         logits[..., [*tokenizer.unused_ids, tokenizer.eos_id]] = -np.inf
-        rows = [[*ids, int(own[len(ids) - 1].argmax())] for ids, own in zip(rows, logits, strict=True)]
-    found = tj.generate(model, variables, tokenizer, PROMPTS, max_length=4, min_length=4, beam_size=1)
-    assert [prompt + text for prompt, text in zip(PROMPTS, found, strict=True)] == [*map(tokenizer.decode, rows)]
+        rows = [[*ids, int(row[len(ids) - 1].argmax())] for ids, row in zip(rows, logits, strict=True)]
+    actual = tj.generate(model, variables, tokenizer, PROMPTS, max_length=4, min_length=4, beam_size=1)
+    assert [prompt + text for prompt, text in zip(PROMPTS, actual, strict=True)] == [*map(tokenizer.decode, rows)]
 
 
 def test_beams_over_a_growing_cache_give_what_the_plain_search_does(tokenizer):
@@ -58,9 +58,9 @@ def test_beams_over_a_growing_cache_give_what_the_plain_search_does(tokenizer):
         step, last = functools.partial(model.apply, variables, method="decode_step"), np.array([r[-1] for r in rows])
         return tj.beam_search(step, cache, last, eos_id=tokenizer.eos_id, banned_ids=tokenizer.unused_ids, **options)
 
-    expected = [tokenizer.decode(own[0].tolist()) for own in search(variables).tokens]
-    found = tj.generate(model, variables, tokenizer, prompts, batch_size=2, **options)
-    assert [text.strip() for text in found] == expected
+    expected = [tokenizer.decode(row[0].tolist()) for row in search(variables).tokens]
+    actual = tj.generate(model, variables, tokenizer, prompts, batch_size=2, **options)
+    assert [text.strip() for text in actual] == expected
 
 
 def test_the_command_writes_a_line_for_each_prompt_whatever_the_batch_size(tokenizer, tmp_path, command):
@@ -77,7 +77,7 @@ def test_the_command_writes_a_line_for_each_prompt_whatever_the_batch_size(token
     assert result.ok().out.splitlines() == expected[:2]
 
 
-def test_what_cannot_act_gets_a_message(tokenizer, tmp_path, command):
+def test_unsupported_and_ignored_options_get_a_message(tokenizer, tmp_path, command):
     tj.save(tmp_path / "lm", *language_model(tokenizer))
     tj.save(tmp_path / "translator", *random_model())
     command("translate", tmp_path / "lm").refused("cannot translate", "`generate`")
@@ -89,6 +89,6 @@ def test_what_cannot_act_gets_a_message(tokenizer, tmp_path, command):
         ("--prompt", "", "--prompt", "The dog", "--max-length", 40): "line 2: a prompt of",
     }.items():
         command("generate", tmp_path / "lm", *flags).refused(words)
-    idle = ("--seed", 1, "--beam-size", 1, "--length-penalty", 1, "--max-length", 2, "--prompt", "A")
-    said = command("generate", tmp_path / "lm", *idle).ok().err
+    ignored = ("--seed", 1, "--beam-size", 1, "--length-penalty", 1, "--max-length", 2, "--prompt", "A")
+    said = command("generate", tmp_path / "lm", *ignored).ok().err
     assert "seed has no effect" in said and "length_penalty has no effect" in said

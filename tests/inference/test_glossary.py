@@ -22,7 +22,7 @@ GERMAN = [" ".join(parts) for parts in itertools.product(("Er", "Hund"), ("kauft
 
 @functools.cache
 def terse(kind):
-    """It adds to a prefix only what it must. All kinds get a table of one size, so that they compile once."""
+    """It adds to a prefix only what it must. All kinds get a vocabulary of one size, so that they compile once."""
     tokenizer = learn(kind, (CHINESE + GERMAN) * 5, 300)
     return biased(tokenizer, tokenizer.eos_id, size=600)
 
@@ -44,7 +44,7 @@ def test_chinese_gets_a_term_with_no_space_and_only_once(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_german_gets_a_term_as_a_word_of_its_own_and_only_once(kind):
+def test_german_gets_a_term_as_a_separate_word_and_only_once(kind):
     assert translate(kind, ["Er kauft", "Hund sieht", "Er sieht Hunde"], {"kauft": "Hund"}) == [
         "Er kauft Hund", "Hund sieht", "Er sieht Hunde",
     ]  # fmt: skip
@@ -59,10 +59,10 @@ def test_a_term_that_the_tokenizer_writes_another_way_is_named():
 def test_outputs_that_have_their_terms_stay_and_every_hypothesis_has_them(translator):
     free = translator.search(SOURCES[:14], batch_size=7)
     word = free[0].text.split()[1]
-    found = translator.n_best(SOURCES[:14], 4, glossary={".": word}, batch_size=7)
+    result = translator.n_best(SOURCES[:14], 4, glossary={".": word}, batch_size=7)
     assert 0 < sum(word in one.text for one in free) < 14
-    for own, hypotheses in zip(free, found, strict=True):
-        assert all(word in one.text for one in hypotheses) and (word not in own.text or hypotheses[0].ids == own.ids)
+    for unconstrained, hypotheses in zip(free, result, strict=True):
+        assert all(word in one.text for one in hypotheses) and (word not in unconstrained.text or hypotheses[0].ids == unconstrained.ids)
         assert [one.score for one in hypotheses] == sorted((one.score for one in hypotheses), reverse=True)
         assert len({tuple(one.ids) for one in hypotheses}) == len(hypotheses)
 
@@ -96,8 +96,8 @@ def test_a_source_term_is_found_as_whole_words_in_any_script(tokenizer, term, ha
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_exact_case_wins_and_else_the_fewest_capitals(tokenizer, order):
     glossary = Glossary(dict([("US", "USA"), ("us", "uns")][::order]), tokenizer, tj.DecodingOptions())
-    found = [[term.text for term in glossary.terms_for(text, 1)] for text in ("the US", "Us too", "us, the US")]
-    assert found == [["USA"], ["uns"], ["uns", "USA"]]
+    result = [[term.text for term in glossary.terms_for(text, 1)] for text in ("the US", "Us too", "us, the US")]
+    assert result == [["USA"], ["uns"], ["uns", "USA"]]
 
 
 @given(st.text("ab1_ .-'"), st.text("ab1", min_size=1, max_size=2))

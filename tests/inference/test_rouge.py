@@ -14,11 +14,11 @@ def test_english_gets_the_scores_of_the_library_with_stemming():
 
 
 def test_other_scripts_count_and_the_best_reference_wins():
-    found = Rouge()(["我喜欢猫。", "Größe zählt"], ["我喜欢狗。", "Grüße zahlt"], ["你好", "Grüße zählt"])
-    assert found == pytest.approx({"rouge1": (75 + 50) / 2, "rouge2": 100 / 3, "rougeL": (75 + 50) / 2})
+    result = Rouge()(["我喜欢猫。", "Größe zählt"], ["我喜欢狗。", "Grüße zahlt"], ["你好", "Grüße zählt"])
+    assert result == pytest.approx({"rouge1": (75 + 50) / 2, "rouge2": 100 / 3, "rougeL": (75 + 50) / 2})
 
 
-def test_evaluate_reports_it_or_names_the_extra(trained_run, tmp_path, command, monkeypatch):
+def test_evaluate_reports_rouge_or_names_the_extra(trained_run, tmp_path, command, monkeypatch):
     (tmp_path / "source").write_text("The dog sees a cat.\n")
     (tmp_path / "reference").write_text(command("translate", trained_run, "--input", tmp_path / "source").ok().out)
     call = ("evaluate", trained_run, "--source", tmp_path / "source", "--reference", tmp_path / "reference", "--rouge")

@@ -71,8 +71,8 @@ def test_a_sentence_that_runs_over_lines_is_read_whole_and_wrapped_again(line_br
 @given(st.text() | st.text("aB .?!\"'(\n\x1c\xa0\u0301\u200b😀{}%s*_`<>[]#-|\t1"), st.booleans())
 def test_a_model_that_copies_gives_any_text_back_but_for_spaces(text, protect):
     text = text.translate(dict.fromkeys(map(ord, "‘’‚“”„«»‐‑–—")))  # The tokenizer knows only their plain forms.
-    found = through(str, text, stored={"text_steps": ["split_sentences"]}, protect=protect)
-    assert sorted("".join(found.split())) == sorted("".join(text.split()))
+    result = through(str, text, stored={"text_steps": ["split_sentences"]}, protect=protect)
+    assert sorted("".join(result.split())) == sorted("".join(text.split()))
 
 
 def test_thousands_of_placeholders_come_through():
@@ -89,13 +89,13 @@ def test_the_space_between_sentences_follows_the_script():
 def test_a_sentence_that_is_too_long_is_split_after_a_clause_and_loses_nothing(limit):
     text, read = ", ".join(["the small dog sees the big cat"] * 20) + ".", []
     assert through(str, text, read=read, max_source_tokens=limit) == text
-    assert all(len(own.split()) <= min(limit, 100) and own[-1] in ",." for own in read)
+    assert all(len(part.split()) <= min(limit, 100) and part[-1] in ",." for part in read)
 
 
 def test_a_word_that_the_model_cannot_take_is_copied_and_flagged():
     with pytest.warns(UserWarning, match=r"could not translate.*\(line 1\)"):
-        found = search(str.upper, f"a {'xz' * 200} b", max_source_tokens=40)
-    assert (found.text, found.flags) == (f"A {'xz' * 200} B", ("untranslated",))
+        result = search(str.upper, f"a {'xz' * 200} b", max_source_tokens=40)
+    assert (result.text, result.flags) == (f"A {'xz' * 200} B", ("untranslated",))
     assert through(lambda _: "", "A dog.") == "A dog."
 
 
@@ -122,17 +122,17 @@ def test_running_text_is_not_taken_for_a_placeholder():
 )
 def test_whatever_the_model_does_each_placeholder_comes_through_once_and_positional_ones_in_order(words, model, split):
     text, pattern = "".join(word + gap for word, gap in words), "|".join(map(re.escape, KEPT[:8]))
-    found = search(MODELS[model], text, split_sentences=split, alignments=True)
-    assert sorted(re.findall(pattern, found.text)) == sorted(re.findall(pattern, text))
-    assert re.findall(r"%s|\{\}", found.text) == re.findall(r"%s|\{\}", text)
-    copied = "".join(found.text[slice(*b)] for a, b in found.alignment if text[slice(*a)] == found.text[slice(*b)])
-    assert all(own in copied for own in re.findall(pattern, text))
+    result = search(MODELS[model], text, split_sentences=split, alignments=True)
+    assert sorted(re.findall(pattern, result.text)) == sorted(re.findall(pattern, text))
+    assert re.findall(r"%s|\{\}", result.text) == re.findall(r"%s|\{\}", text)
+    copied = "".join(result.text[slice(*b)] for a, b in result.alignment if text[slice(*a)] == result.text[slice(*b)])
+    assert all(placeholder in copied for placeholder in re.findall(pattern, text))
 
 
 def test_a_placeholder_takes_its_stand_ins_place_or_that_of_its_neighbours():
     text = "one {a} two %d three"
     assert through(backwards, text) == "THREE %d TWO {a} ONE"
-    assert through(lambda own: re.sub(r"X?\d+ ", "", own.upper()), text) == "ONE {a} TWO %d THREE"
+    assert through(lambda sentence: re.sub(r"X?\d+ ", "", sentence.upper()), text) == "ONE {a} TWO %d THREE"
     assert through(str.upper, "the dog 🐶 runs 🏃!") == "THE DOG 🐶 RUNS 🏃!"
 
 
@@ -144,14 +144,14 @@ def test_what_is_put_back_into_a_translation_from_chinese_gets_spaces():
 
 def test_a_copy_is_searched_with_other_stand_ins_and_then_flagged():
     stored = {"text_steps": ["protect", "check_language"]}
-    assert through(lambda own: own.replace("of X", "von X"), "%1$d of %2$d", stored=stored) == "%1$d von %2$d"
+    assert through(lambda sentence: sentence.replace("of X", "von X"), "%1$d of %2$d", stored=stored) == "%1$d von %2$d"
     assert search(str, "Bake it well", stored=stored).flags == ("untranslated",)
     assert search(str, "Ann Mary Lee", stored=stored).flags == ()
 
 
 def test_positional_arguments_keep_their_meaning():
     assert through(backwards, "copy %s, to %d") == "%s, COPY %d TO"
-    assert through(lambda own: [backwards(own), own.upper()], "copy {} to {}") == "COPY {} TO {}"
+    assert through(lambda sentence: [backwards(sentence), sentence.upper()], "copy {} to {}") == "COPY {} TO {}"
     assert through(backwards, "copy %1$s to %2$s") == "%2$s TO %1$s COPY"
 
 
@@ -193,7 +193,7 @@ def test_a_word_that_ends_as_a_stand_in_starts_is_not_taken_for_it():
 @pytest.mark.parametrize("text", ["Wait %dms for v%s.", "The {n}th of {name}s dogs", "Version %d.%d is out."])
 def test_a_placeholder_stays_attached_to_its_neighbour(text):
     assert through(str, text) == text
-    assert through(lambda own: own.replace(".", " ."), "Ask {name}.") == "Ask {name}."
+    assert through(lambda sentence: sentence.replace(".", " ."), "Ask {name}.") == "Ask {name}."
 
 
 @pytest.mark.parametrize("kind", ["ours", *WITH_UNKNOWNS])
@@ -218,7 +218,7 @@ def test_what_the_tokenizer_cannot_spell_comes_through(kind):
 
 
 @pytest.mark.parametrize(("kind", "token"), [("ours", "<formal>"), ("unigram", "<mask>")])
-def test_a_token_of_the_models_own_reaches_it(kind, token):
+def test_a_reserved_token_reaches_the_model(kind, token):
     tokenizer, read = with_tokens(learn(kind, ["the dog sees X 12"] * 5, 40), [token]), []
     through(str, f"{token} the dog sees <name>", tokenizer=tokenizer, read=read)
     assert read == [f"{token} the dog sees X12"]
@@ -255,9 +255,9 @@ def test_a_number_keeps_its_digits_in_any_form(source, output, is_kept):
 
 def test_a_changed_number_is_searched_again():
     read = []
-    found = search(lambda own: own.replace("77", "7").replace("1,000", "1.000"), "Bus 3772 has 1,000 seats.", read=read)
-    assert (found.text, found.flags, len(read)) == ("Bus 3772 has 1.000 seats.", (), 2)
-    assert through(lambda own: re.sub(r"X?\d+ ", "", own), "Bus 3772 stops") == "Bus 3772 stops"
+    result = search(lambda sentence: sentence.replace("77", "7").replace("1,000", "1.000"), "Bus 3772 has 1,000 seats.", read=read)
+    assert (result.text, result.flags, len(read)) == ("Bus 3772 has 1.000 seats.", (), 2)
+    assert through(lambda sentence: re.sub(r"X?\d+ ", "", sentence), "Bus 3772 stops") == "Bus 3772 stops"
 
 
 @given(st.lists(st.integers(0, 2), max_size=14))
@@ -274,10 +274,10 @@ def test_repetitions_are_those_of_an_exhaustive_search(ids):
 
 def test_a_loop_is_searched_again_and_flagged_if_it_stays():
     for loop in ("nie " * 30 + "…", "und so " * 5):
-        found = search(lambda own, no_repeats, loop=loop: "nie nie" if no_repeats else loop, "never never")
-        assert (found.text, found.flags) == ("nie nie", ())
+        result = search(lambda sentence, no_repeats, loop=loop: "nie nie" if no_repeats else loop, "never never")
+        assert (result.text, result.flags) == ("nie nie", ())
     with pytest.warns(UserWarning, match=r"1 of 1 translations repeat a phrase \(line 1\)"):
-        assert search(lambda own: "und so " * 5, "and so on").flags == ("repetition",)
+        assert search(lambda sentence: "und so " * 5, "and so on").flags == ("repetition",)
     assert search(str, "ha ha ha ha ha ha ha").flags == ()
 
 
@@ -301,22 +301,22 @@ def test_raw_hands_the_text_over_as_it_is():
 def test_a_trained_model_translates_a_paragraph_as_its_sentences(translator, pairs):
     sentences = [source for source, _ in pairs[:7]]
     with warnings.catch_warnings(action="error"):
-        [found] = translator.n_best(["  ".join(sentences)], 2)
+        [result] = translator.n_best(["  ".join(sentences)], 2)
     singly = translator.n_best(sentences, 2, raw=True)
-    for rank, own in enumerate(found):
-        assert own.text == "  ".join(one[rank].text for one in singly)
-        assert own.log_probability == pytest.approx(sum(one[rank].log_probability for one in singly), abs=1e-3)
+    for rank, output in enumerate(result):
+        assert output.text == "  ".join(one[rank].text for one in singly)
+        assert output.log_probability == pytest.approx(sum(one[rank].log_probability for one in singly), abs=1e-3)
 
 
 @pytest.mark.parametrize("raw", [False, True])
 def test_a_trained_models_attention_aligns_the_nouns(translator, pairs, raw):
     nouns = {"Hund": "dog", "Katze": "cat", "Frau": "woman", "Kind": "child", "Pferd": "horse", "Vogel": "bird"}
     sources, counts = [source for source, _ in pairs[:60]], collections.Counter()
-    found = translator.search(sources, alignments=True, raw=raw)
-    assert [own.text for own in found] == translator.translate(sources, raw=raw)
-    for source, own in zip(sources, found, strict=True):
-        for a, b in own.alignment:
-            if (noun := nouns.get(own.text[slice(*b)])) and noun in source:
+    result = translator.search(sources, alignments=True, raw=raw)
+    assert [output.text for output in result] == translator.translate(sources, raw=raw)
+    for source, output in zip(sources, result, strict=True):
+        for a, b in output.alignment:
+            if (noun := nouns.get(output.text[slice(*b)])) and noun in source:
                 counts[source[slice(*a)] == noun] += 1
     assert counts[True] > 4 * counts[False] + 10
 
@@ -326,5 +326,5 @@ def test_attention_that_shows_no_weights_aligns_by_order_and_says_so(tokenizer, 
     translator = tj.Translator(*random_model(**sizes, num_decoder_layers=1), tokenizer)
     monkeypatch.setattr(tj.MultiHeadAttention, "sow", lambda *_: None)
     with pytest.warns(UserWarning) as said:
-        [found] = translator.search(["The dog sees a cat."], alignments=True, beam_size=1, min_length=6, max_length=6)
-    assert any("by order" in str(own.message) for own in said) and found.alignment == sorted(found.alignment)
+        [result] = translator.search(["The dog sees a cat."], alignments=True, beam_size=1, min_length=6, max_length=6)
+    assert any("by order" in str(warning.message) for warning in said) and result.alignment == sorted(result.alignment)

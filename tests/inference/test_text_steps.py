@@ -40,9 +40,9 @@ def corpora(pairs):
     return {
         "grammar": [(source.lower().replace("sees", "see"), source) for source in english],
         "numbers": [(str(n * 37), in_words(n * 37)) for n in range(300)],
-        "numbers in sentences": [(f"At {n} {own}", f"At {in_words(n)} {own}") for n, own in enumerate(english, 100)],
-        "chemistry": [(own, own[::-1]) for own in molecules],
-        "chemistry in tokens": [(" ".join(own), " ".join(own)) for own in molecules],
+        "numbers in sentences": [(f"At {n} {sentence}", f"At {in_words(n)} {sentence}") for n, sentence in enumerate(english, 100)],
+        "chemistry": [(formula, formula[::-1]) for formula in molecules],
+        "chemistry in tokens": [(" ".join(formula), " ".join(formula)) for formula in molecules],
         "summaries": [(" ".join(english[n : n + 9]), english[n]) for n in range(290)],
         "paragraphs": [tuple(map(" ".join, zip(*pairs[n : n + 1 + n % 5], strict=True))) for n in range(290)],
         "instructions": [(f"fix it: {source}", target) for source, target in pairs],
@@ -50,14 +50,14 @@ def corpora(pairs):
 
 
 def test_training_turns_on_the_steps_that_the_pairs_agree_with(pairs):
-    found = {name: set(steps_for_pairs(own)) for name, own in corpora(pairs).items()}
+    result = {name: set(steps_for_pairs(corpus)) for name, corpus in corpora(pairs).items()}
     assert steps_for_pairs(pairs) == steps_for_pairs(pairs[:3]) == TEXT_STEPS
     assert steps_for_pairs([*pairs, ("The 200 dogs &amp; a cat run.", "Viele Hunde und eine Katze.")]) == TEXT_STEPS
     assert steps_for_pairs([(f"translate English to German: {a}", b) for a, b in pairs]) == TEXT_STEPS
-    assert found["grammar"] == {*TEXT_STEPS} - {"recase", "check_language"}
-    assert found["numbers in sentences"] == {"split_sentences"}
-    assert found["paragraphs"] == found["instructions"] == {*TEXT_STEPS} - {"split_sentences"}
-    assert not any(found[name] for name in ("numbers", "chemistry", "chemistry in tokens", "summaries"))
+    assert result["grammar"] == {*TEXT_STEPS} - {"recase", "check_language"}
+    assert result["numbers in sentences"] == {"split_sentences"}
+    assert result["paragraphs"] == result["instructions"] == {*TEXT_STEPS} - {"split_sentences"}
+    assert not any(result[name] for name in ("numbers", "chemistry", "chemistry in tokens", "summaries"))
 
 
 @pytest.mark.parametrize(
@@ -71,10 +71,10 @@ def test_training_turns_on_the_steps_that_the_pairs_agree_with(pairs):
         ("summaries", "The 400 dogs ran.\n\nSee www.a.org. They won.", "Dogs won."),
     ],
 )
-def test_a_model_of_another_job_reads_and_writes_as_it_does_bare(pairs, job, source, output):
+def test_a_model_for_another_task_behaves_as_in_raw_decoding(pairs, job, source, output):
     read, stored = [], {"text_steps": steps_for_pairs(corpora(pairs)[job])}
-    found = search(lambda _: output, source, stored=stored, read=read)
-    assert (read, found.text, found.flags) == ([source], output, ())
+    result = search(lambda _: output, source, stored=stored, read=read)
+    assert (read, result.text, result.flags) == ([source], output, ())
 
 
 @pytest.mark.slow
@@ -102,11 +102,11 @@ def test_a_model_that_stores_no_steps_gets_them_from_its_prefix_and_languages(t5
 
 def test_a_whole_text_model_is_never_split_and_refuses_what_is_too_long(t5):
     read, text = [], "The dog runs. A cat sleeps in Łódź."
-    assert through(lambda own: own[-7:], text, tokenizer=t5, stored={}, read=read) == "in Łódź."
-    assert through(lambda own: "The dog.", text, tokenizer=t5, stored={}) == "The dog."
+    assert through(lambda sentence: sentence[-7:], text, tokenizer=t5, stored={}, read=read) == "in Łódź."
+    assert through(lambda sentence: "The dog.", text, tokenizer=t5, stored={}) == "The dog."
     assert read == ["The dog runs. A cat sleeps in X12."]
     assert through(lambda _: "12 dogs", "A ½ dog", tokenizer=t5, stored={}) == "12 dogs"
-    assert through(lambda own: own.replace("A", "G"), "AA#AA", tokenizer=t5, stored={}) == "GG#GG"
+    assert through(lambda sentence: sentence.replace("A", "G"), "AA#AA", tokenizer=t5, stored={}) == "GG#GG"
     with pytest.raises(tj.InputError, match=r"line 1: .* limit is 8.*--truncate"):
         through(str, text, tokenizer=t5, stored={}, max_source_tokens=8)
     assert search(str, text, tokenizer=t5, stored={}, max_source_tokens=8, truncate=True).flags == ("truncated",)
@@ -123,11 +123,11 @@ def test_a_whole_text_model_refuses_a_file_in_paragraphs(trained_run, tmp_path, 
         assert command("translate", tmp_path / "m", "--format", format, stdin=text).ok().out.count("\n") == lines
 
 
-def test_t5_gets_its_own_prefix_for_each_sentence(t5):
+def test_t5_gets_its_task_prefix_for_each_sentence(t5):
     for text, languages in (("", {"source_lang": "en", "target_lang": "fr"}), ("translate English to French: ", {})):
         read = []
-        found = through(str, f"{text}The dog runs. A cat sleeps.", tokenizer=t5, stored={}, read=read, **languages)
-        assert found == "The dog runs. A cat sleeps."
+        result = through(str, f"{text}The dog runs. A cat sleeps.", tokenizer=t5, stored={}, read=read, **languages)
+        assert result == "The dog runs. A cat sleeps."
         assert read == ["translate English to French: The dog runs.", "translate English to French: A cat sleeps."]
     with pytest.raises(tj.InputError, match="does not translate into es, only en to de, en to fr"):
         through(str, "A cat", tokenizer=t5, stored={}, target_lang="es")
@@ -135,7 +135,7 @@ def test_t5_gets_its_own_prefix_for_each_sentence(t5):
         through(str, "A cat", tokenizer=t5.with_source_prefix("translate English to German:"), target_lang="fr")
 
 
-def test_fine_tuning_keeps_only_the_direction_of_its_own_prefix(t5):
+def test_fine_tuning_keeps_only_the_direction_of_the_chosen_prefix(t5):
     assert with_only_its_prefix(t5, "translate English to French: ").prefixed_directions == (("en", "fr"),)
     assert with_only_its_prefix(t5, None).prefixed_directions == ()
 

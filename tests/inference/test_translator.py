@@ -29,12 +29,12 @@ def biased(tokenizer, token, size=None):
 def test_batching_and_order_change_nothing_and_scores_are_those_of_forced_scoring(translator, options):
     together = translator.search(SOURCES, batch_size=7, **options)
     texts, order = [translation.text for translation in together], random.Random(0).sample(range(50), 50)
-    assert [translator.translate([own], first_line=n, **options)[0] for n, own in enumerate(SOURCES, 1)] == texts
+    assert [translator.translate([source], first_line=n, **options)[0] for n, source in enumerate(SOURCES, 1)] == texts
     if "seed" not in options:  # A sample follows its line's number.
         assert translator.translate([SOURCES[i] for i in order], batch_size=7, **options) == [texts[i] for i in order]
-    for found, forced in zip(together, translator.score(SOURCES, [found.ids for found in together]), strict=True):
-        assert found.token_scores == pytest.approx(forced.token_scores, abs=1e-4)
-        assert found.log_probability == pytest.approx(forced.score, abs=1e-3)
+    for result, forced in zip(together, translator.score(SOURCES, [result.ids for result in together]), strict=True):
+        assert result.token_scores == pytest.approx(forced.token_scores, abs=1e-4)
+        assert result.log_probability == pytest.approx(forced.score, abs=1e-3)
 
 
 def test_forced_scores_are_the_formulas_and_an_ensemble_averages_probabilities(trained_run):
@@ -48,8 +48,8 @@ def test_forced_scores_are_the_formulas_and_an_ensemble_averages_probabilities(t
     ensemble = tj.Translator.ensemble([tj.Translator(*member) for member in members])
     expected = np.log(np.mean(each, axis=0)[range(len(labels)), labels])
     assert ensemble.score(SOURCES[:1], REFERENCES[1:2])[0].token_scores == pytest.approx(expected, abs=1e-4)
-    [found] = ensemble.search(SOURCES[:1])
-    assert found.token_scores == pytest.approx(ensemble.score(SOURCES[:1], [found.ids])[0].token_scores, abs=1e-4)
+    [result] = ensemble.search(SOURCES[:1])
+    assert result.token_scores == pytest.approx(ensemble.score(SOURCES[:1], [result.ids])[0].token_scores, abs=1e-4)
 
 
 def test_an_ensemble_of_different_vocabularies_is_refused(translator, tokenizer):
@@ -58,12 +58,12 @@ def test_an_ensemble_of_different_vocabularies_is_refused(translator, tokenizer)
 
 
 def test_n_best_is_sorted_and_distinct_and_mbr_picks_the_consensus(translator):
-    [found] = translator.n_best(SOURCES[:1], 4)
-    assert len({tuple(one.ids) for one in found}) == 4 and found[0].ids == translator.search(SOURCES[:1])[0].ids
-    for one in found:
+    [result] = translator.n_best(SOURCES[:1], 4)
+    assert len({tuple(one.ids) for one in result}) == 4 and result[0].ids == translator.search(SOURCES[:1])[0].ids
+    for one in result:
         assert one.score == pytest.approx(one.log_probability / ((5 + len(one.ids)) / 6) ** 0.6, abs=1e-4)
-    assert [one.score for one in found] == sorted((one.score for one in found), reverse=True)
-    texts = [one.text for one in found]
+    assert [one.score for one in result] == sorted((one.score for one in result), reverse=True)
+    texts = [one.text for one in result]
     gains = {text: np.mean([sacrebleu.sentence_chrf(text, [other]).score for other in texts]) for text in texts}
     [chosen] = translator.search(SOURCES[:1], mbr=4)
     assert (chosen.text, chosen.score) == (max(gains, key=gains.get), pytest.approx(max(gains.values())))
@@ -111,12 +111,12 @@ def test_no_sentences_blank_sentences_and_one_string(translator):
         translator.translate("one string")
 
 
-def test_the_cap_follows_each_source_and_is_flagged_and_counted(tokenizer):
+def test_the_length_limit_follows_each_source_and_is_flagged_and_counted(tokenizer):
     sources = ["A dog.", "", "The man sees a cat. " * 9]
     with pytest.warns(UserWarning, match=r"2 of 3 translations hit the length cap \(lines 1, 3\)"):
-        found = biased(tokenizer, 300).search(sources, batch_size=1, raw=True)
-    assert [len(one.ids) for one in found] == [len(tokenizer.encode(sources[0])) * 3 // 2 + 50, 0, 100]
-    assert [one.hit_cap for one in found] == [True, False, True]
+        result = biased(tokenizer, 300).search(sources, batch_size=1, raw=True)
+    assert [len(one.ids) for one in result] == [len(tokenizer.encode(sources[0])) * 3 // 2 + 50, 0, 100]
+    assert [one.hit_cap for one in result] == [True, False, True]
 
 
 @pytest.mark.parametrize("piece", ["<0x0A>", "<0x0D>", "<0xC3>", "<pad>", "<unk>", "</s>", None])
@@ -124,10 +124,10 @@ def test_whatever_a_model_prefers_its_output_is_one_valid_line_of_real_tokens(to
     pieces = tokenizer.pieces(range(tokenizer.vocab_size))
     translator = biased(tokenizer, pieces.index(piece) if piece else len(pieces))
     with warnings.catch_warnings(action="ignore"):
-        [found] = translator.search(["A dog."], max_length=6, raw=True)
+        [result] = translator.search(["A dog."], max_length=6, raw=True)
         assert not set(translator.translate(["A dog."], max_length=6)[0]) & set("\r\n")
-    assert not set(found.text.encode()) & set(b"\r\n") and found.ids[0] != tokenizer.eos_id
-    assert max(found.ids) < tokenizer.vocab_size and not set(found.ids) & set(tokenizer.unused_ids)
+    assert not set(result.text.encode()) & set(b"\r\n") and result.ids[0] != tokenizer.eos_id
+    assert max(result.ids) < tokenizer.vocab_size and not set(result.ids) & set(tokenizer.unused_ids)
 
 
 def test_a_tokenizer_larger_than_the_model_and_a_model_of_nans_are_refused(tokenizer):
@@ -148,10 +148,10 @@ def test_a_mesh_translates_thirteen_sentences_in_order(trained_run, translator, 
 
 def test_bfloat16_translates_nearly_as_float32_does_from_half_the_memory(trained_run, translator, pairs):
     sources, half = [source for source, _ in pairs[:20]], tj.Translator.load(trained_run, precision="bfloat16")
-    found = half.search(sources)
-    assert sum(own.text == text for own, text in zip(found, translator.translate(sources), strict=True)) >= 16
-    exact = translator.score(sources, [own.ids for own in found])
-    assert 0 < max(abs(a.log_probability - b.log_probability) for a, b in zip(found, exact, strict=True)) < 0.3
+    result = half.search(sources)
+    assert sum(output.text == text for output, text in zip(result, translator.translate(sources), strict=True)) >= 16
+    exact = translator.score(sources, [output.ids for output in result])
+    assert 0 < max(abs(a.log_probability - b.log_probability) for a, b in zip(result, exact, strict=True)) < 0.3
     assert {leaf.dtype.name for leaf in jax.tree.leaves(half._weights.variables()) if leaf.ndim == 2} == {"bfloat16"}
     with pytest.raises(tj.InputError, match="precision must be one of"):
         tj.Translator.load(trained_run, precision="float8")

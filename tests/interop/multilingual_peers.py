@@ -1,4 +1,4 @@
-"""Tiny random models of the multilingual families, with transformers' own tokenizer classes."""
+"""Tiny random models of the multilingual families, with transformers' tokenizer classes."""
 
 import io
 import json
@@ -80,7 +80,7 @@ def _pieces(path, texts, **options):
     return [made.id_to_piece(token) for token in range(made.vocab_size())]
 
 
-def _write_table(path, pieces):
+def _write_vocab(path, pieces):
     path.write_text(json.dumps({piece: token for token, piece in enumerate(dict.fromkeys(pieces))}))
     return len(set(pieces))
 
@@ -104,7 +104,7 @@ def _m2m100(folder, texts):
     tags = [f"__{code}__" for code in FAIRSEQ_LANGUAGE_CODES["m2m100"]]
     (folder / "special_tokens_map.json").write_text(json.dumps({"additional_special_tokens": tags}))
     pieces = _pieces(folder / "sentencepiece.bpe.model", texts, model_type="bpe")
-    size = _write_table(folder / "vocab.json", ["<s>", "<pad>", "</s>", "<unk>", *pieces[:2:-1]])
+    size = _write_vocab(folder / "vocab.json", ["<s>", "<pad>", "</s>", "<unk>", *pieces[:2:-1]])
     return "M2M100ForConditionalGeneration", FAIRSEQ | {"vocab_size": size + 100}
 
 
@@ -150,11 +150,11 @@ def _byt5(folder, texts):
 def _marian(folder, texts, separate=False):
     source, target = _pieces(folder / "source.spm", texts[::2])[3:], _pieces(folder / "target.spm", texts[1::2])[3:]
     special = ["</s>", "<unk>", "<pad>"]
-    size = _write_table(folder / "vocab.json", [*special, ">>de<<", ">>fr<<", *source, *(() if separate else target)])
+    size = _write_vocab(folder / "vocab.json", [*special, ">>de<<", ">>fr<<", *source, *(() if separate else target)])
     settings = {"vocab_size": size, "pad_token_id": 2, "decoder_start_token_id": 2, "eos_token_id": 0}
     if separate:
-        own_size = _write_table(folder / "target_vocab.json", special + target)
-        settings |= {"decoder_vocab_size": own_size, "share_encoder_decoder_embeddings": False}
+        target_size = _write_vocab(folder / "target_vocab.json", special + target)
+        settings |= {"decoder_vocab_size": target_size, "share_encoder_decoder_embeddings": False}
     (folder / "tokenizer_config.json").write_text(json.dumps({"separate_vocabs": separate}))
     return "MarianMTModel", ENCODER_DECODER | settings
 

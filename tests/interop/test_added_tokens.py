@@ -47,7 +47,7 @@ def test_marians_added_tokens_are_those_of_transformers_after_saving_and_export_
     assert transformers.MarianTokenizer.from_pretrained(tmp_path / "out")(TEXTS)["input_ids"] == expected
 
 
-def test_tokens_that_tokenizer_json_lacks_are_added_and_those_past_the_table_are_refused(extended):
+def test_tokens_that_tokenizer_json_lacks_are_added_and_those_without_embeddings_are_refused(extended):
     theirs, folder = extended("t5", 402)
     listed = {token: added.__getstate__() for token, added in theirs.added_tokens_decoder.items()}
     (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": listed}))

@@ -94,10 +94,10 @@ def test_a_trained_models_greedy_text_is_the_same_in_both(trained_run, translato
     peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "huggingface")
     outputs = peer.generate(**pieces(sources, padding=True, return_tensors="pt"), num_beams=1)
     assert pieces.batch_decode(outputs, skip_special_tokens=True) == expected
-    found = ctranslate2.Translator(str(tmp_path / "ctranslate2")).translate_batch(
+    actual = ctranslate2.Translator(str(tmp_path / "ctranslate2")).translate_batch(
         [*map(pieces.tokenize, sources)], beam_size=1
     )
-    assert [pieces.convert_tokens_to_string(one.hypotheses[0]) for one in found] == expected
+    assert [pieces.convert_tokens_to_string(one.hypotheses[0]) for one in actual] == expected
 
 
 @pytest.mark.parametrize(
@@ -129,8 +129,8 @@ def test_an_option_that_no_export_knows_is_refused_unless_at_its_default(tmp_pat
 
 
 def test_options_without_effect_do_not_stand_in_the_way(tmp_path, tokenizer):
-    idle = {"token_dropout": 0.1, "final_norm": False, "d_head": 4, "rotary_base": 7.0, "experts_per_token": 1}
-    model, variables = random_model(src_vocab_size=400, tgt_vocab_size=400, **idle)
+    ignored = {"token_dropout": 0.1, "final_norm": False, "d_head": 4, "rotary_base": 7.0, "experts_per_token": 1}
+    model, variables = random_model(src_vocab_size=400, tgt_vocab_size=400, **ignored)
     export_huggingface(Bundle(model, variables, tokenizer), tmp_path / "theirs")
     assert json.loads((tmp_path / "theirs/config.json").read_text())["model_type"] == "marian"
 

@@ -119,11 +119,11 @@ def trained_elsewhere(pairs, **options):
 
 @pytest.mark.parity
 @pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
-@pytest.mark.parametrize("own_symbols", [False, True])
-def test_the_exported_tokenizer_has_the_same_ids_and_text(export, load_peer, pairs, algorithm, own_symbols):
+@pytest.mark.parametrize("has_user_symbols", [False, True])
+def test_the_exported_tokenizer_has_the_same_ids_and_text(export, load_peer, pairs, algorithm, has_user_symbols):
     sentences = [text for pair in pairs for text in pair]
     tokenizer = tj.Tokenizer.train(sentences, 400, algorithm=algorithm)
-    if own_symbols:
+    if has_user_symbols:
         rules = {"normalization_rule_name": "identity", "user_defined_symbols": ["<tag>"]}
         tokenizer = trained_elsewhere(pairs, model_type=algorithm, **rules)
     export(*random_module(tj.LanguageModel, LLAMA), tokenizer).ok()
@@ -171,7 +171,7 @@ def test_an_imported_bert_goes_back_as_it_came(saved_peer, export, load_peer, tm
 
 
 @pytest.mark.parity
-def test_a_bert_of_our_own_has_the_same_hidden_states(export, load_peer, tokenizer):
+def test_a_bert_built_here_has_the_same_hidden_states(export, load_peer, tokenizer):
     model, variables = random_module(tj.Bert, ODD | {"positions": "learned"}, num_token_types=3, has_pooler=False)
     export(model, variables, tokenizer).ok()
     peer, pieces = load_peer("AutoModel", add_pooling_layer=False)

@@ -148,7 +148,7 @@ def test_a_missing_part_is_named(marian_folder, publish, command, monkeypatch):
 
 @pytest.mark.parity
 @pytest.mark.filterwarnings("ignore:.*sacremoses")
-def test_pytorchs_own_files_load_whole_or_in_shards(saved_peer, tmp_path, publish):
+def test_pickled_pytorch_files_load_whole_or_in_shards(saved_peer, tmp_path, publish):
     import safetensors.torch
     import torch
 

@@ -42,11 +42,11 @@ def test_an_encoder_decoder_has_the_same_ids_logits_and_greedy_text(saved_peer, 
     outputs = peer.generate(
         **peer_tokenizer(SENTENCES, padding=True, return_tensors="pt"), num_beams=1, max_new_tokens=12, min_new_tokens=2
     )
-    found = translator.search(SENTENCES, raw=True, beam_size=1, max_length=12, min_length=2, batch_size=3)
-    assert [one.ids for one in found] == [
-        row[1 : 1 + len(one.ids)].tolist() for row, one in zip(outputs, found, strict=True)
+    result = translator.search(SENTENCES, raw=True, beam_size=1, max_length=12, min_length=2, batch_size=3)
+    assert [one.ids for one in result] == [
+        row[1 : 1 + len(one.ids)].tolist() for row, one in zip(outputs, result, strict=True)
     ]
-    assert [one.text for one in found] == [
+    assert [one.text for one in result] == [
         " ".join(text.splitlines()) for text in peer_tokenizer.batch_decode(outputs, skip_special_tokens=True)
     ]
     assert (translator.options.beam_size, translator.options.no_repeat_ngram) == {"bart": (1, 2), "marian": (3, 0)}.get(
@@ -97,7 +97,7 @@ def test_bfloat16_files_load_without_pytorch(saved_peer, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "marian"])
-def test_an_imported_model_is_fine_tuned_with_its_own_tokenizer(saved_peer, tiny_config, tmp_path, command, name):
+def test_an_imported_model_is_fine_tuned_with_its_pretrained_tokenizer(saved_peer, tiny_config, tmp_path, command, name):
     saved_peer(name)
     command("train", tiny_config, "model={}", f"training.init_from={tmp_path / name}", "training.max_steps=15").ok()
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 0.5

@@ -1,4 +1,4 @@
-"""A pretrained tokenizer with more ids than its model's table has rows."""
+"""A pretrained tokenizer with more ids than its model has embeddings."""
 
 import pytest
 
@@ -17,7 +17,7 @@ def peer(saved_peer, tmp_path):
     return model, tokenizer
 
 
-def test_it_translates_as_transformers_does_and_refuses_only_the_spare_token(peer, tmp_path):
+def test_the_model_translates_as_transformers_does_and_refuses_only_the_spare_token(peer, tmp_path):
     model, theirs = peer
     expected = model.generate(**theirs(["The dog sees a cat."], return_tensors="pt"), max_new_tokens=6)
     tj.save(tmp_path / "saved", *tj.load(tmp_path / "bart"))
@@ -32,7 +32,7 @@ def test_it_translates_as_transformers_does_and_refuses_only_the_spare_token(pee
                 translator.score(["A dog."], [target])
 
 
-def test_it_is_fine_tuned_unless_the_corpus_has_the_spare_token(peer, tmp_path, tiny_config, command):
+def test_the_model_is_fine_tuned_unless_the_corpus_has_the_spare_token(peer, tmp_path, tiny_config, command):
     train = ("train", tiny_config, "model={}", "tokenizer={}", f"training.init_from={tmp_path / 'bart'}")
     command(*train, "training.max_steps=1").ok()
     assert tj.load(tmp_path / "run")[2].vocab_size == 400
@@ -40,7 +40,7 @@ def test_it_is_fine_tuned_unless_the_corpus_has_the_spare_token(peer, tmp_path, 
     command(*train, f"output_dir={tmp_path / 'other'}").refused("<mask>", "400")
 
 
-def test_ordinary_pieces_past_the_table_are_refused_at_load(peer, tmp_path):
+def test_ordinary_pieces_without_embeddings_are_refused_at_load(peer, tmp_path):
     model, _ = peer
     model.resize_token_embeddings(399)
     model.save_pretrained(tmp_path / "bart")

@@ -50,8 +50,8 @@ def test_ids_logits_and_text_are_those_of_transformers_and_survive_export(family
 
     translator, languages = tj.Translator.load(tmp_path / "ours"), peer.languages(TARGETS)
     for beams in (1, 3):
-        found = translator.search(SOURCES, raw=True, **languages, beam_size=beams, max_length=8, min_length=2)
-        for source, target, ours in zip(SOURCES, TARGETS, found, strict=True):
+        result = translator.search(SOURCES, raw=True, **languages, beam_size=beams, max_length=8, min_length=2)
+        for source, target, ours in zip(SOURCES, TARGETS, result, strict=True):
             inputs, chosen = peer.inputs(source, TEXT, target)
             [ids] = peer.model.generate(inputs.input_ids, **chosen, num_beams=beams, max_new_tokens=8, min_new_tokens=2)
             assert ours.ids == ids[1:].tolist()
@@ -68,7 +68,7 @@ def test_ids_logits_and_text_are_those_of_transformers_and_survive_export(family
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_is_extended_fine_tuned_and_exported(family, pairs, tiny_config, tmp_path, command):
+def test_each_family_is_extended_fine_tuned_and_exported(family, pairs, tiny_config, tmp_path, command):
     """Half of them with LoRA."""
     save_peer(family, tmp_path / "theirs", pairs)
     pairs = [(source, f"{target[:-1]} año 小猫.") for source, target in pairs[:40]]
@@ -87,7 +87,7 @@ def test_each_is_extended_fine_tuned_and_exported(family, pairs, tiny_config, tm
         command("export", tmp_path / "run", tmp_path / format, "--format", format).ok()
     assert_ctranslate2_agrees(tmp_path / "ctranslate2", tokenizer, source, text, scored.token_scores)
     exported = Peer.load(family, tmp_path / "huggingface")
-    if family == "m2m100":  # Their class cannot hold a larger table, so the target's tag is the user's to add.
+    if family == "m2m100":  # M2M100Tokenizer cannot hold more pieces, so the target's tag is the user's to add.
         assert exported.tokenizer(source).input_ids == tokenizer.encode(source)
         assert exported.tokenizer(text).input_ids[1:] == scored.ids[1:]
         assert exported.model.generation_config.forced_bos_token_id == scored.ids[0]
@@ -108,9 +108,9 @@ def test_a_new_language_gets_a_tag_in_the_familys_form(pairs, tiny_config, tmp_p
     assert tokenizer.pieces(tokenizer.encode_target("Der")[:1]) == ["gsw_Latn"]
     assert tokenizer.encode_plain(["gsw Hund"]) == old.encode_plain(["gsw Hund"])
     assert tokenizer.with_languages("de", "gsw").forced_ids == (old.vocab_size,)
-    before, table = (np.asarray(own["params"]["shared_embedding"]["embedding"]) for own in (old_weights, weights))
+    before, after = (np.asarray(variables["params"]["shared_embedding"]["embedding"]) for variables in (old_weights, weights))
     latin = before[[old.target.id_of(code) for code in old.target_languages if code.endswith("_Latn")]].mean(axis=0)
-    assert np.linalg.norm(table[-1] - latin) < np.linalg.norm(before - latin, axis=1).min()
+    assert np.linalg.norm(after[-1] - latin) < np.linalg.norm(before - latin, axis=1).min()
 
 
 def test_a_tag_that_the_user_writes_still_chooses_the_language(pairs, tmp_path, command):
@@ -163,7 +163,7 @@ def test_at_its_published_size_each_tensor_has_its_place(name, monkeypatch):
     config, family = transformers.AutoConfig.for_model(model_type, **settings), OURS[model_type]
     with torch.device("meta"):
         state = transformers.AutoModelForSeq2SeqLM.from_config(config).state_dict()
-    tensors = {key.removeprefix(family.prefix): np.broadcast_to(np.float32(0), own.shape) for key, own in state.items()}
+    tensors = {key.removeprefix(family.prefix): np.broadcast_to(np.float32(0), tensor.shape) for key, tensor in state.items()}
     monkeypatch.setattr(Saved, "is_copy", lambda *_: "t5" not in model_type)  # Only values could tell.
     model, tensors = family.read(Saved(config.to_dict(), tensors, None))
     names = {path: theirs.removeprefix(family.prefix) for path, theirs in family.names.items()}

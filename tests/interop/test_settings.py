@@ -58,10 +58,10 @@ def test_a_beam_search_with_the_models_defaults_is_that_of_transformers(saved_pe
     translator = tj.Translator.load(tmp_path / name)
 
     def agrees(**changes):
-        found = [one for best in translator.n_best(SENTENCES, 3, raw=True, **changes) for one in best]
-        rows = [row[1 : 1 + len(one.ids)].tolist() for row, one in zip(expected.sequences, found, strict=True)]
-        scores = [one.score for one in found]
-        return [one.ids for one in found] == rows and np.allclose(scores, expected.sequences_scores, atol=1e-4)
+        actual = [one for best in translator.n_best(SENTENCES, 3, raw=True, **changes) for one in best]
+        rows = [row[1 : 1 + len(one.ids)].tolist() for row, one in zip(expected.sequences, actual, strict=True)]
+        scores = [one.score for one in actual]
+        return [one.ids for one in actual] == rows and np.allclose(scores, expected.sequences_scores, atol=1e-4)
 
     assert agrees()
     assert not any(agrees(**changes) for changes in undone), "the setting does not matter for this model"
@@ -75,12 +75,12 @@ def test_ctranslate2_cannot_generate_what_the_imported_model_forbids(saved_peer,
     peer.generation_config.update(renormalize_logits=True)
     favour(peer, tmp_path / "marian", {0: 30.0})
     command("export", tmp_path / "marian", tmp_path / "theirs", "--format", "ctranslate2").ok()
-    found = ctranslate2.Translator(str(tmp_path / "theirs")).translate_batch(
+    actual = ctranslate2.Translator(str(tmp_path / "theirs")).translate_batch(
         [*map(peer_tokenizer.tokenize, SENTENCES)], beam_size=1, max_decoding_length=6, return_end_token=True
     )
     inputs = peer_tokenizer(SENTENCES, padding=True, return_tensors="pt")
     expected = peer.generate(**inputs, num_beams=1, max_new_tokens=6)[:, 1:].tolist()
-    assert [peer_tokenizer.convert_tokens_to_ids(one.hypotheses[0]) for one in found] == expected
+    assert [peer_tokenizer.convert_tokens_to_ids(one.hypotheses[0]) for one in actual] == expected
 
 
 @pytest.mark.parity

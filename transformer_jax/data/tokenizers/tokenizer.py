@@ -150,15 +150,15 @@ class Tokenizer:
 
     # Special ids
 
-    @property
+    @functools.cached_property
     def pad_id(self) -> int:
         return self.target.pad_id
 
-    @property
+    @functools.cached_property
     def eos_id(self) -> int:
         return self.target.eos_id
 
-    @property
+    @functools.cached_property
     def unknown_id(self) -> int | None:
         return self.target.unknown_id
 
