@@ -71,7 +71,9 @@ def test_numpy_numbers_work_and_an_array_for_one_value_is_refused(translator, to
             translator.search(SOURCES, **{name: np.array([1, 2])})
     numbers = {"batch_tokens": 64, "max_length": 30, "seed": 1, "start_id": 2, "start_step": 1}
     as_numpy = {name: np.int32(value) for name, value in numbers.items()}
-    assert_trees_equal(*(next(tj.make_batches(SOURCES, TARGETS, tokenizer, **options)) for options in (numbers, as_numpy)))
+    assert_trees_equal(
+        *(next(tj.make_batches(SOURCES, TARGETS, tokenizer, **options)) for options in (numbers, as_numpy))
+    )
     for name in numbers:
         with pytest.raises(tj.InputError, match=name):
             tj.make_batches(SOURCES, TARGETS, tokenizer, **{name: np.array([1, 2])})

@@ -76,7 +76,9 @@ def test_a_no_break_space_is_read_as_a_space_and_stays_between_the_same_words():
 
 def test_a_word_that_an_editor_has_split_is_read_whole_and_long_html_is_not_cut():
     read, text = [], ", ".join(["the small dog sees the big cat"] * 20)
-    assert through(lambda sentence: read.append(sentence) or sentence, "<b>O</b><i>ne</i> two", format="html") and read == ["One two"]
+    assert through(
+        lambda sentence: read.append(sentence) or sentence, "<b>O</b><i>ne</i> two", format="html"
+    ) and read == ["One two"]
     assert (
         through(lambda sentence: read.append(sentence) or sentence, text, format="html", max_source_tokens=40) == text
         and len(read) > 3
@@ -118,7 +120,10 @@ def test_visible_attributes_are_translated_and_the_pages_language_follows():
 <input name="a b" value="a b" placeholder="{}"><p translate=no title="a b">a b</p></html>"""
     expected = page.format('""', "A SHOP&quot;", 'A CAT"', '"SEND&quot;"', "YOUR NAME&quot;")
     page = page.format("en", "a shop", "a cat", "send", "your name")
-    assert through(lambda sentence: sentence.upper() + '"', page, format="html", stored={"text_steps": TEXT_STEPS}) == expected
+    assert (
+        through(lambda sentence: sentence.upper() + '"', page, format="html", stored={"text_steps": TEXT_STEPS})
+        == expected
+    )
 
 
 def test_broken_markup_costs_no_line_and_no_text():

@@ -62,7 +62,9 @@ def test_outputs_that_have_their_terms_stay_and_every_hypothesis_has_them(transl
     result = translator.n_best(SOURCES[:14], 4, glossary={".": word}, batch_size=7)
     assert 0 < sum(word in one.text for one in free) < 14
     for unconstrained, hypotheses in zip(free, result, strict=True):
-        assert all(word in one.text for one in hypotheses) and (word not in unconstrained.text or hypotheses[0].ids == unconstrained.ids)
+        assert all(word in one.text for one in hypotheses) and (
+            word not in unconstrained.text or hypotheses[0].ids == unconstrained.ids
+        )
         assert [one.score for one in hypotheses] == sorted((one.score for one in hypotheses), reverse=True)
         assert len({tuple(one.ids) for one in hypotheses}) == len(hypotheses)
 

@@ -255,7 +255,9 @@ def test_a_number_keeps_its_digits_in_any_form(source, output, is_kept):
 
 def test_a_changed_number_is_searched_again():
     read = []
-    result = search(lambda sentence: sentence.replace("77", "7").replace("1,000", "1.000"), "Bus 3772 has 1,000 seats.", read=read)
+    result = search(
+        lambda sentence: sentence.replace("77", "7").replace("1,000", "1.000"), "Bus 3772 has 1,000 seats.", read=read
+    )
     assert (result.text, result.flags, len(read)) == ("Bus 3772 has 1.000 seats.", (), 2)
     assert through(lambda sentence: re.sub(r"X?\d+ ", "", sentence), "Bus 3772 stops") == "Bus 3772 stops"
 

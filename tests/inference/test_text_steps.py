@@ -40,7 +40,9 @@ def corpora(pairs):
     return {
         "grammar": [(source.lower().replace("sees", "see"), source) for source in english],
         "numbers": [(str(n * 37), in_words(n * 37)) for n in range(300)],
-        "numbers in sentences": [(f"At {n} {sentence}", f"At {in_words(n)} {sentence}") for n, sentence in enumerate(english, 100)],
+        "numbers in sentences": [
+            (f"At {n} {sentence}", f"At {in_words(n)} {sentence}") for n, sentence in enumerate(english, 100)
+        ],
         "chemistry": [(formula, formula[::-1]) for formula in molecules],
         "chemistry in tokens": [(" ".join(formula), " ".join(formula)) for formula in molecules],
         "summaries": [(" ".join(english[n : n + 9]), english[n]) for n in range(290)],

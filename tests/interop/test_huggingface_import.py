@@ -97,7 +97,9 @@ def test_bfloat16_files_load_without_pytorch(saved_peer, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "marian"])
-def test_an_imported_model_is_fine_tuned_with_its_pretrained_tokenizer(saved_peer, tiny_config, tmp_path, command, name):
+def test_an_imported_model_is_fine_tuned_with_its_pretrained_tokenizer(
+    saved_peer, tiny_config, tmp_path, command, name
+):
     saved_peer(name)
     command("train", tiny_config, "model={}", f"training.init_from={tmp_path / name}", "training.max_steps=15").ok()
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 0.5

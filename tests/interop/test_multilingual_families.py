@@ -108,7 +108,9 @@ def test_a_new_language_gets_a_tag_in_the_familys_form(pairs, tiny_config, tmp_p
     assert tokenizer.pieces(tokenizer.encode_target("Der")[:1]) == ["gsw_Latn"]
     assert tokenizer.encode_plain(["gsw Hund"]) == old.encode_plain(["gsw Hund"])
     assert tokenizer.with_languages("de", "gsw").forced_ids == (old.vocab_size,)
-    before, after = (np.asarray(variables["params"]["shared_embedding"]["embedding"]) for variables in (old_weights, weights))
+    before, after = (
+        np.asarray(variables["params"]["shared_embedding"]["embedding"]) for variables in (old_weights, weights)
+    )
     latin = before[[old.target.id_of(code) for code in old.target_languages if code.endswith("_Latn")]].mean(axis=0)
     assert np.linalg.norm(after[-1] - latin) < np.linalg.norm(before - latin, axis=1).min()
 
@@ -163,7 +165,9 @@ def test_at_its_published_size_each_tensor_has_its_place(name, monkeypatch):
     config, family = transformers.AutoConfig.for_model(model_type, **settings), OURS[model_type]
     with torch.device("meta"):
         state = transformers.AutoModelForSeq2SeqLM.from_config(config).state_dict()
-    tensors = {key.removeprefix(family.prefix): np.broadcast_to(np.float32(0), tensor.shape) for key, tensor in state.items()}
+    tensors = {
+        key.removeprefix(family.prefix): np.broadcast_to(np.float32(0), tensor.shape) for key, tensor in state.items()
+    }
     monkeypatch.setattr(Saved, "is_copy", lambda *_: "t5" not in model_type)  # Only values could tell.
     model, tensors = family.read(Saved(config.to_dict(), tensors, None))
     names = {path: theirs.removeprefix(family.prefix) for path, theirs in family.names.items()}

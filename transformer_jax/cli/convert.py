@@ -50,7 +50,7 @@ def export(
     """Write a folder that CTranslate2 or transformers loads."""
     from transformer_jax.inference.loading import read_bundle
     from transformer_jax.interop.ctranslate2_export import export_ctranslate2
-    from transformer_jax.interop.generation_export import for_ctranslate2, how_to_choose_languages
+    from transformer_jax.interop.generation_settings import for_ctranslate2, how_to_choose_languages
     from transformer_jax.interop.huggingface_export import export_huggingface
 
     folder = _destination(out)

@@ -106,7 +106,7 @@ def evaluate(
     It scores the bare model, as published results do. --no-raw scores the text pipeline that `translate` uses.
     """
     from transformer_jax.inference import evaluation
-    from transformer_jax.inference.rouge import Rouge
+    from transformer_jax.inference.evaluation import Rouge
 
     if search.format in ("document", "subtitles"):
         raise InputError(f"evaluate scores a text on each line, so it cannot take --format {search.format}")
@@ -172,7 +172,7 @@ def score(
 
     With a filter, it writes `line`, `source`, `target` and `mean_score` instead, which `data.train` can read.
     """
-    from transformer_jax.inference.filtering import best_pairs, mean_scores
+    from transformer_jax.inference.scoring import best_pairs, mean_scores
 
     if keep is not None and not 0 < keep <= 1:
         raise InputError(f"--keep is a fraction, above 0 and up to 1, not {keep:g}")
@@ -208,8 +208,7 @@ def attention(
     source_prefix: SourcePrefix = None,
 ) -> None:
     """Draw a sentence's encoder, decoder and cross attention."""
-    from transformer_jax.inference.attention_maps import attention_maps
-    from transformer_jax.inference.attention_pictures import FORMATS, render
+    from transformer_jax.inference.attention_maps import FORMATS, attention_maps, render
     from transformer_jax.inference.loading import load_bundle
 
     image_format = output.suffix.lower().lstrip(".")

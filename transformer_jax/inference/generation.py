@@ -23,7 +23,7 @@ from transformer_jax.inference.sentence_search import banned_ids
 from transformer_jax.inference.tokenizer_checks import check_input, check_special_tokens_to_keep
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
-from transformer_jax.runtime.axis_types import no_context_mesh, on_auto_mesh
+from transformer_jax.runtime.mesh import no_context_mesh, on_auto_mesh
 
 _DEFAULT_MAX_LENGTH = 50
 _BATCH_SIZE = 32

@@ -10,12 +10,12 @@ from jax.typing import DTypeLike
 
 from transformer_jax.checkpoints.checksums import path_name
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.checkpoints.mapped_arrays import Place, on_the_host
 from transformer_jax.checkpoints.model_folder import CONFIG, is_model_folder, read_model_folder
 from transformer_jax.checkpoints.run_layout import MODEL, has_trained_weights
+from transformer_jax.checkpoints.tensor_files import PlaceWeight, copy_to_host
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
-from transformer_jax.files import AnyPath, PathLike, forget_listings, local_or_remote
+from transformer_jax.files import AnyPath, PathLike, clear_listing_cache, local_or_remote
 from transformer_jax.interop.huggingface_import import import_model
 from transformer_jax.interop.weight_files import refuse_adapter, weight_files
 from transformer_jax.model.base import Model
@@ -66,26 +66,26 @@ def load_bundle(
 def _to_devices(path: str, weight: np.ndarray, dtype: DTypeLike, mesh: Mesh | None) -> jax.Array:
     """A host reads only its local devices' shards, and each shard only once."""
     if mesh is None:
-        return jax.device_put(on_the_host(path, weight, dtype))
+        return jax.device_put(copy_to_host(path, weight, dtype))
     shards: dict[str, np.ndarray] = {}
 
     def shard(index: Any) -> np.ndarray:
         if str(index) not in shards:
-            shards[str(index)] = on_the_host(path, weight[(*index, ...)], dtype)
+            shards[str(index)] = copy_to_host(path, weight[(*index, ...)], dtype)
         return shards[str(index)]
 
     return jax.make_array_from_callback(weight.shape, sharding.shardings({path: weight}, mesh)[path], shard)
 
 
 def read_bundle(
-    path: PathLike, step: int | None = None, inference_only: bool = False, place: Place = on_the_host
+    path: PathLike, step: int | None = None, inference_only: bool = False, place: PlaceWeight = copy_to_host
 ) -> Bundle:
     """As `load`, with the decoding defaults, and with the weights left on the host unless they have a `place`.
 
     `inference_only` skips the warning about imported settings that matter only in training.
     """
     name, folder = os.fspath(path), local_or_remote(path)
-    forget_listings(folder)
+    clear_listing_cache(folder)
     if folder.is_file():
         raise InputError(f"{name} is a file; give the folder of a run or a model")
     if not folder.exists():
@@ -106,9 +106,9 @@ def read_bundle(
         refuse_adapter(folder, name)
         if weight_files(folder):
             raise InputError(f"{name} has weights but no {CONFIG}, which describes the model; put that beside them")
-    from transformer_jax.checkpoints import run_checkpoints  # Orbax is slow to import.
+    from transformer_jax.checkpoints import run_folder  # Orbax is slow to import.
 
-    return run_checkpoints.read_model(folder, step)
+    return run_folder.read_model(folder, step)
 
 
 def is_a_model(folder: AnyPath) -> bool:

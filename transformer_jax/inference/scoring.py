@@ -62,7 +62,9 @@ def forced_batches(
 def _score(
     program: Program, variables: tuple, src: jax.Array, src_mask: jax.Array, tgt: jax.Array, labels: jax.Array
 ) -> jax.Array:
-    logits = program.apply(sharding.gathered(variables, program.mesh), lambda model: model(src, tgt, src_mask))
+    logits = program.apply(
+        sharding.all_gather_weights(variables, program.mesh), lambda model: model(src, tgt, src_mask)
+    )
     chosen = jnp.take_along_axis(mean_probability(logits), labels[..., None], axis=-1)[..., 0]
     return sharding.replicate(chosen, program.mesh)
 

@@ -51,7 +51,7 @@ from transformer_jax.inference.tokenizer_checks import (
 from transformer_jax.model.base import Model
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
-from transformer_jax.runtime.axis_types import no_context_mesh, on_auto_mesh
+from transformer_jax.runtime.mesh import no_context_mesh, on_auto_mesh
 from transformer_jax.runtime.precision import Precision
 
 _FLAGS = {

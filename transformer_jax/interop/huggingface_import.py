@@ -9,9 +9,8 @@ from flax.traverse_util import unflatten_dict
 from google.protobuf.message import DecodeError
 
 from transformer_jax.checkpoints.description import Bundle, check_tokenizer
-from transformer_jax.checkpoints.mapped_arrays import Place, load_all, on_the_host
 from transformer_jax.checkpoints.shapes import check_depth, weight_shapes
-from transformer_jax.checkpoints.tensor_files import read_json
+from transformer_jax.checkpoints.tensor_files import PlaceWeight, copy_to_host, load_all, read_json
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import SHORTEST_SUMMARY, TEXT_STEPS
 from transformer_jax.errors import InputError
@@ -27,7 +26,7 @@ from transformer_jax.interop.weight_mapping import to_weights
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 
 
-def import_model(name: str, inference_only: bool = False, place: Place = on_the_host) -> Bundle:
+def import_model(name: str, inference_only: bool = False, place: PlaceWeight = copy_to_host) -> Bundle:
     """The model with its tokenizer and generation defaults.
 
     A warning names each setting that is not followed; with `inference_only`, except those that matter only in training.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from transformer_jax.checkpoints.mapped_arrays import load_all
 from transformer_jax.checkpoints.shapes import weight_shapes
+from transformer_jax.checkpoints.tensor_files import load_all
 from transformer_jax.interop.weight_mapping import Names, nested, to_weights
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer

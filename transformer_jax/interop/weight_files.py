@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from transformer_jax.checkpoints.mapped_arrays import map_file
-from transformer_jax.checkpoints.tensor_files import read_json, read_tensors
+from transformer_jax.checkpoints.tensor_files import map_file, read_json, read_tensors
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, local_file
 from transformer_jax.interop.weight_mapping import Tensors

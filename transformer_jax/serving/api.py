@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 
 import transformer_jax
 from transformer_jax.errors import InputError
-from transformer_jax.inference.requests import TooLong
+from transformer_jax.inference.sentence_search import TooLong
 from transformer_jax.progress import log
 from transformer_jax.serving import protocol
 from transformer_jax.serving.protocol import Detection, DetectRequest, ErrorResponse, Language, Query, TranslateResponse

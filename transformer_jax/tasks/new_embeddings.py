@@ -9,7 +9,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.data.readers.corpus import Pair
+from transformer_jax.data.readers.text import Pair
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.data.tokenizers.vocabulary import SPACE
 from transformer_jax.model.variants.lora import table_paths

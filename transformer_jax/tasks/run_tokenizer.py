@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from transformer_jax.config.schema import RunConfig
-from transformer_jax.data.readers.corpus import Corpus
-from transformer_jax.data.selection import even_sample
+from transformer_jax.data.corpus import Corpus, even_sample
 from transformer_jax.data.tokenizers.extension import with_missing_pieces, with_tokens
 from transformer_jax.data.tokenizers.languages import (
     MARIAN_TAG,

@@ -89,7 +89,7 @@ def _attention(
     program: Program, variables: tuple, src: Array, src_mask: Array, tgt: Array
 ) -> Float[Array, "batch heads target source"]:
     """The cross-attention weights of all layers' heads. A custom attention that sows no weights adds no head."""
-    variables = sharding.gathered(variables, program.mesh)
+    variables = sharding.all_gather_weights(variables, program.mesh)
     sown = program.apply(variables, lambda model: model(src, tgt, src_mask), mutable="attention")
     heads = [jnp.zeros((len(src), 0, tgt.shape[1], src.shape[1]))] + [
         weights

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from transformer_jax.checkpoints.mapped_arrays import are_equal
+from transformer_jax.checkpoints.tensor_files import arrays_equal
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.interop.config_mapping import Settings
 from transformer_jax.interop.tokenizer_files import Convention, TokenizerFolder, read_tokenizer
@@ -29,7 +29,7 @@ class Saved(NamedTuple):
 
     def is_copy(self, name: str, original: str) -> bool:
         tensors = self.tensors
-        return name not in tensors or original not in tensors or are_equal(tensors[name], tensors[original])
+        return name not in tensors or original not in tensors or arrays_equal(tensors[name], tensors[original])
 
     def with_shared_embedding(self) -> "Saved":
         """A file may store a tied embedding matrix under any one of its names."""
