@@ -58,8 +58,8 @@ def search_memory(model, card_bytes, length):
     shape, shorter = (buckets.for_slots(room, 10**6) for room in (length, length // 2))
     ids = np.zeros(buckets.for_sources(length, 10**6), np.int32)
     sources = steps.encode.eval_shape(program, variables, ids, ids, ids.size)
-    layout, group = steps.Layout.of(sources, (0, 8)), 1 + 2 * program.most_idle(shape[0])
-    slots, old_slots = (steps.empty_slots.eval_shape(program, layout, own) for own in (shape, shorter))
+    layout, group = steps.Layout.of(sources, (0, 8)), 1 + 2 * program.max_empty_slots(shape[0])
+    slots, old_slots = (steps.empty_slots.eval_shape(program, layout, one) for one in (shape, shorter))
     new = (np.zeros((3, group), np.int32), constraints_of([], group, shape[1], (0, 8)))
     masks = (np.zeros(model.config.tgt_vocab_size, bool), np.ones(shape[0], bool))
     peak = max(

@@ -94,3 +94,53 @@ BLOCKS = {
     "naive": {"attention": "test_naive"},
     "layers": {"encoder_layer": "test_wrapped", "decoder_layer": "test_shifting"},
 }
+
+
+@tj.register("decoder_layer", "test_parallel")
+class Parallel(nn.Module):
+    """Built from our modules, with no field for any execution setting, and with a norm that returns float32."""
+
+    config: tj.TransformerConfig
+
+    @nn.compact
+    def __call__(self, x, memory, mask, memory_mask):
+        d_model, heads, normed = self.config.d_model, self.config.num_heads, nn.LayerNorm()(x)
+        x += tj.MultiHeadAttention(d_model, heads)(normed, mask=mask) + tj.FeedForward(d_model, 24)(normed)
+        if memory is None:
+            return x
+        return x + tj.MultiHeadAttention(d_model, heads)(normed, nn.LayerNorm()(memory), mask=memory_mask)
+
+
+@tj.register("decoder_layer", "test_window")
+class Window(tj.DecoderLayer):
+    """Its window is longer than any trial, so only its use of the mask can tell that a KV cache would be wrong."""
+
+    def __call__(self, x, memory, mask, memory_mask, positions, train):
+        in_window = positions[:, None, :, None] - jnp.arange(mask.shape[-1]) < 7
+        return super().__call__(x, memory, mask & in_window, memory_mask, train=train)
+
+
+@tj.register("attention", "test_hooks")
+def hooks(config, is_cross, rotary_base):
+    def alibi(queries, keys):
+        return -(2.0 ** -jnp.arange(config.num_heads))[:, None, None] * abs(queries - keys)
+
+    return tj.MultiHeadAttention.from_config(
+        config,
+        rotary_base=rotary_base,
+        score_bias=None if is_cross else alibi,
+        query_transform=tj.RMSNorm(),
+        key_transform=tj.RMSNorm(),
+    )
+
+
+@tj.register("attention", "test_from_scratch")
+class FromScratch(nn.Module):
+    config: tj.TransformerConfig
+
+    @nn.compact
+    def __call__(self, x, context, mask, query_positions, key_positions):
+        scores = nn.Dense(self.config.d_model)(x) @ context.mT - abs(
+            query_positions[..., None] - key_positions[:, None]
+        )
+        return nn.softmax(jnp.where(mask[:, 0] == 0, -jnp.inf, scores / 4)) @ context

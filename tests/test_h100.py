@@ -29,7 +29,7 @@ SIZES = {"src_vocab_size": VOCAB, "tgt_vocab_size": VOCAB, "d_model": WIDTH, "d_
 def tuned(depth=1, **how):
     layers = {"num_encoder_layers": depth, "num_decoder_layers": depth}
     config = tj.TransformerConfig(**SIZES, **layers, share_embeddings=True, tie_output=True)
-    return tj.Transformer(config, jnp.bfloat16, "cudnn", activation_dtype=jnp.bfloat16).clone(**how)
+    return tj.Transformer(config, dtype=jnp.bfloat16, attention_backend="cudnn").clone(**how)
 
 
 def placed(tree, mesh, rules=tj.SHARDING_RULES):

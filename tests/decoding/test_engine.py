@@ -23,10 +23,10 @@ def random_sources(lengths):
     return [random.randint(3, 19, length).tolist() for length in lengths]
 
 
-def slot_search(model, variables, requests, batch_size, steady=False, lanes=1, fine=False, **options):
+def slot_search(model, variables, requests, batch_size, steady=False, workers=1, fine=False, **options):
     weights, banned = DecodingWeights(model, variables), np.zeros(23, bool)
     decoder = engine.Engine(weights, tj.DecodingOptions(**options), EOS, banned, None, steady, fine)
-    with mock.patch.object(engine, "_slots_and_lanes", lambda *_: (batch_size, lanes)):
+    with mock.patch.object(engine, "_slots_and_workers", lambda *_: (batch_size, workers)):
         found = {request.index: hypotheses for request, hypotheses in decoder.run(requests)}
     return [found[index].tokens[0, : found[index].lengths[0]].tolist() for index in range(len(requests))]
 
@@ -51,8 +51,8 @@ def test_refilled_slots_give_what_the_plain_search_does(variant, beam_size):
     sources = random_sources([*range(1, 20), 7, 7])
     expected = plain_search(model, variables, sources, 20, beam_size=beam_size)
     requests = [Request(index, source, START, 20) for index, source in enumerate(sources)]
-    for lanes in (1, 2):
-        assert slot_search(model, variables, requests, 3, lanes=lanes, beam_size=beam_size) == expected
+    for workers in (1, 2):
+        assert slot_search(model, variables, requests, 3, workers=workers, beam_size=beam_size) == expected
 
 
 @pytest.mark.parametrize(

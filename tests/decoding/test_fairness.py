@@ -52,7 +52,7 @@ def test_a_short_call_ends_while_a_large_one_stands_still(translator, hold):
 def test_a_call_of_one_sentence_goes_before_all_larger_calls_that_wait():
     scheduler = Scheduler(None, None, np.zeros(1), Buckets(8, 1), (0, 8))
     for call, size in [*((call, 20) for call in range(128)), ("first", 1), ("second", 1)]:
-        scheduler.add([Job(Request(index, [3], 0, 9), call) for index in range(size)])
+        scheduler.add([Job(Request(index, [3], 0, 9), None, call) for index in range(size)])
     assert [job.call for job in scheduler.waiting[:131]] == ["first", "second", *range(128), 0]
 
 

@@ -52,7 +52,7 @@ class Backwards(tj.LanguageModel):
 
 def make(kind, vocab_size=400, **options):
     sizes = SIZES | {"src_vocab_size": vocab_size, "tgt_vocab_size": vocab_size, "num_decoder_layers": 1}
-    model = kind(tj.TransformerConfig(**sizes | options), jnp.bfloat16, activation_dtype=jnp.bfloat16)
+    model = kind(tj.TransformerConfig(**sizes | options), dtype=jnp.bfloat16)
     return model, random_variables(model, *model.example_inputs())
 
 
@@ -75,9 +75,9 @@ def test_what_the_cache_cannot_follow_is_refused(kind, options, message, tokeniz
 
 
 def test_a_fault_behind_weights_that_are_still_zero_is_refused():
-    model, variables = make(tj.LanguageModel, feed_forward="test_mixing")
-    variables["params"]["decoder"]["layers_0"]["feed_forward"]["Conv_0"]["kernel"][:] = 0
-    with pytest.raises(tj.InputError, match="must treat each position alone"):
+    model, variables = make(tj.Transformer, feed_forward="test_mixing")
+    variables["params"]["encoder"]["layers_0"]["feed_forward"]["Conv_0"]["kernel"][:] = 0
+    with pytest.raises(tj.InputError, match="another sentence in the row changes"):
         probes.require_cached_decoding(model, variables)
 
 
@@ -93,8 +93,8 @@ def test_translations_with_own_blocks_have_the_scores_of_the_full_pass(blocks, d
     variables = jax.device_put(variables, tj.shardings(variables, tj.make_mesh(fsdp=devices)))
     translator, sources = SteadyTranslator(model, variables, tokenizer), [source for source, _ in pairs[:5]]
     with pytest.warns(UserWarning, match="length cap"):
-        found = translator.search(sources, beam_size=3, max_length=6, batch_size=2)
-    for translation, scored in zip(found, translator.score(sources, [own.ids for own in found]), strict=True):
+        results = translator.search(sources, beam_size=3, max_length=6, batch_size=2)
+    for translation, scored in zip(results, translator.score(sources, [result.ids for result in results]), strict=True):
         assert translation.token_scores == pytest.approx(scored.token_scores, abs=2e-4)
     compiled = probes._compiled._cache_size()
     SteadyTranslator(model, jax.tree.map(lambda weight: weight * 2, variables), tokenizer)

@@ -9,7 +9,6 @@ from tests import formulas
 from tests.commands import assert_trees_close
 from tests.models import SIZES, random_ids, random_variables, random_vectors
 from transformer_jax.model.attention import attend
-from transformer_jax.model.cache import KeyValues
 from transformer_jax.ops.activations import relu
 from transformer_jax.ops.dropout import Dropout
 from transformer_jax.ops.matmul import project
@@ -121,7 +120,7 @@ def test_the_hand_written_derivatives_are_autodiffs(differentiate):
     mask = np.tri(3, k=-1, dtype=bool)[None, None]  # The first query sees nothing.
 
     def ours(x, kernel):
-        return attend(relu(project(x, kernel, None, jnp.float32)), KeyValues(x.mT, x), mask, None, 0.5)[1]
+        return attend(relu(project(x, kernel, None, jnp.float32)), x, x, tj.Mask(pattern=mask), None, 0.5)[1]
 
     def plain(x, kernel):
         return jax.nn.softmax(jnp.where(mask, jax.nn.relu(x @ kernel) @ x.mT / 2, -1e9)) * mask
@@ -130,7 +129,7 @@ def test_the_hand_written_derivatives_are_autodiffs(differentiate):
     assert_trees_close(*(jax.jit(differentiate(f, (0, 1)))(*inputs) for f in (ours, plain)))
 
 
-def test_the_rounded_product_has_the_plain_gradient():
+def test_the_mixed_precision_matmul_has_the_plain_gradient():
     kernel = random_vectors(16, 8)
 
     def gradient(dtype):

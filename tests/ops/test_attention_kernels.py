@@ -9,7 +9,7 @@ from tests.commands import assert_trees_close
 from tests.models import random_model, random_variables, random_vectors
 from transformer_jax.ops import attention_kernels, block_attention
 from transformer_jax.ops.attention_kernels import fused_attention
-from transformer_jax.ops.masks import StructuredMask
+from transformer_jax.ops.masks import Mask
 from transformer_jax.runtime.mesh import traced_on
 from transformer_jax.runtime.sharding import replicated
 
@@ -49,12 +49,12 @@ KERNELS = pytest.mark.parametrize("backend", ["xla", "splash", "blocks", pytest.
 TARGET, SOURCE = np.array([[1, 1, 2, 2, 2, 3, 0], [1, 1, 1, 2, 2, 0, 0]]), np.array([[1, 2, 2, 3, 3], [1, 1, 0, 0, 0]])
 LATER = np.arange(7) > np.arange(7)[:, None]
 STRUCTURES = {
-    "nothing": (StructuredMask(), np.ones((2, 7, 5), bool)),
-    "causal": (StructuredMask(causal=True), np.stack([~LATER] * 2)),
-    "padding": (StructuredMask(None, SOURCE), np.repeat(SOURCE[:, None] > 0, 7, axis=1)),
-    "packed": (StructuredMask(TARGET, SOURCE), (TARGET[..., None] == SOURCE[:, None]) & (SOURCE[:, None] > 0)),
+    "nothing": (Mask(), np.ones((2, 7, 5), bool)),
+    "causal": (Mask(causal=True), np.stack([~LATER] * 2)),
+    "padding": (Mask(None, SOURCE), np.repeat(SOURCE[:, None] > 0, 7, axis=1)),
+    "packed": (Mask(TARGET, SOURCE), (TARGET[..., None] == SOURCE[:, None]) & (SOURCE[:, None] > 0)),
     "packed and causal": (
-        StructuredMask(TARGET, TARGET, causal=True),
+        Mask(TARGET, TARGET, causal=True),
         (TARGET[..., None] == TARGET[:, None]) & (TARGET[:, None] > 0) & ~LATER,
     ),
 }
@@ -111,10 +111,10 @@ def test_splash_lowers_to_a_tpu_kernel_and_keeps_no_scores(structure):
     assert text.count("@tpu_custom_call") == 2 and "4x1024x1024" not in text
 
 
-def test_what_a_kernel_cannot_do_is_refused():
+def test_a_call_that_the_kernel_cannot_serve_is_plain_and_an_unknown_kernel_is_refused():
     ids = np.ones((1, 4), int)
     model, variables = random_model(positions="relative")
-    with pytest.raises(tj.InputError, match="splash attention takes neither a bias"):
-        jax.eval_shape(model.clone(attention_backend="splash").apply, variables, ids, ids)
+    splash = jax.jit(model.clone(attention_backend="splash").apply)  # Only cross-attention has no bias.
+    np.testing.assert_allclose(splash(variables, ids, ids), jax.jit(model.apply)(variables, ids, ids), atol=1e-4)
     with pytest.raises(tj.InputError, match=r"one of .* not 'flash'"):
         jax.eval_shape(model.clone(attention_backend="flash").apply, variables, ids, ids)

@@ -19,7 +19,7 @@ from transformer_jax.ops.norm import LayerNorm, RMSNorm
 
 X = (random_vectors(6, 50, 32) + 3).astype(jnp.bfloat16)
 COTANGENT = random_vectors(6, 50, 32, seed=1).astype(jnp.bfloat16)
-HALF = {"dtype": jnp.bfloat16, "activation_dtype": jnp.bfloat16}
+HALF = {"dtype": jnp.bfloat16}
 
 
 def with_gradients(function, variables, dtype):
@@ -27,11 +27,11 @@ def with_gradients(function, variables, dtype):
     return output, *pull_back(COTANGENT.astype(dtype))
 
 
-@pytest.mark.parametrize(("ours", "flaxs"), [(LayerNorm(), nn.LayerNorm(1e-5)), (RMSNorm(), nn.RMSNorm(1e-5))])
-def test_norms_round_only_their_results(ours, flaxs):
+@pytest.mark.parametrize(("ours", "flax_norm"), [(LayerNorm(), nn.LayerNorm(1e-5)), (RMSNorm(), nn.RMSNorm(1e-5))])
+def test_norms_round_only_their_results(ours, flax_norm):
     variables = random_variables(ours, X)
     output, weights, x = jax.jit(lambda: with_gradients(ours.apply, variables, jnp.bfloat16))()
-    expected = jax.jit(lambda: with_gradients(flaxs.apply, variables, jnp.float32))()
+    expected = jax.jit(lambda: with_gradients(flax_norm.apply, variables, jnp.float32))()
     assert output.dtype == x.dtype == jnp.bfloat16
     assert_trees_close(weights, expected[1], atol=1e-4)
     for found, exact in (output, expected[0]), (x, expected[2]):
@@ -84,7 +84,7 @@ def test_a_model_in_bfloat16_follows_the_formula_and_returns_float32_logits(vari
     assert len(outputs) > 20 and all("router" in name or "relative_bias" in name for name in wide)
 
 
-def test_without_activation_dtype_only_the_factors_are_rounded():
-    layer = tj.EncoderLayer(tj.TransformerConfig(d_model=32, d_ff=8), jnp.bfloat16)
+def test_with_float32_activations_only_the_operands_of_matmuls_are_rounded():
+    layer = tj.EncoderLayer(tj.TransformerConfig(d_model=32, d_ff=8), dtype=jnp.bfloat16, activation_dtype=jnp.float32)
     _, state = jax.eval_shape(lambda: layer.apply(random_variables(layer, X), X, capture_intermediates=True))
     assert {array.dtype.name for array in jax.tree.leaves(state)} == {"float32"}

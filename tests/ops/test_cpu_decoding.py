@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.models import random_vectors
-from transformer_jax.ops.cpu_decoding import as_usual, transpose_kernels
+from transformer_jax.ops.cpu_decoding import transpose_kernels, untransposed
 from transformer_jax.ops.matmul import Linear
 
 
@@ -14,7 +14,7 @@ def test_a_transposed_kernel_gives_the_same_product_and_is_never_transposed_agai
 
     @jax.jit
     def apply(variables, x):
-        with as_usual(variables) as usual:
+        with untransposed(variables) as usual:
             return Linear(50).apply(usual, x)
 
     np.testing.assert_allclose(apply(variables, x), x.astype(float) @ kernel + bias, atol=1e-4)

@@ -33,7 +33,7 @@ def fitted(device, asked="auto", lengths=(96, 96), mesh=None, **options):
     return backend, f"{precision.precision_name(model)}, {words}"
 
 
-def lowered_products(step, platform="cuda"):
+def lowered_matmuls(step, platform="cuda"):
     text = step.lower(lowering_platforms=(platform,)).as_text()
     return [line for line in text.splitlines() if "dot_general" in line]
 
@@ -62,7 +62,7 @@ def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_ca
         assert ("tf.aliasing_output" in text or "buffer_donor" in text) and "callback" not in text
 
 
-def test_float32_products_are_float32_in_training_and_decoding_unless_the_user_says_otherwise():
+def test_float32_matmuls_are_float32_in_training_and_decoding_unless_the_user_says_otherwise():
     model, variables = random_model(num_decoder_layers=1)
     ids, optimizer = np.ones((2, 8), np.int32), optax.contrib.muon(1.0)
     state, batch = jax.eval_shape(lambda: tj.TrainState.create(variables["params"], optimizer)), tj.Batch(*[ids] * 5)
@@ -71,10 +71,10 @@ def test_float32_products_are_float32_in_training_and_decoding_unless_the_user_s
         tj.make_train_step(model, optimizer).trace(state, batch),
         steps.encode.trace(program, (variables,), ids, ids, ids.size),
     ):
-        assert {"[HIGHEST, HIGHEST]" in line for line in lowered_products(step)} == {True}
+        assert {"[HIGHEST, HIGHEST]" in line for line in lowered_matmuls(step)} == {True}
     with jax.default_matmul_precision("tensorfloat32"):
         assert not any(
-            "HIGHEST" in line for line in lowered_products(tj.make_train_step(model, optimizer).trace(state, batch))
+            "HIGHEST" in line for line in lowered_matmuls(tj.make_train_step(model, optimizer).trace(state, batch))
         )
 
 

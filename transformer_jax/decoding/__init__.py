@@ -1,1 +1,1 @@
-"""One search over token ids, its controls, and two ways to drive it: a fixed batch, or refilled slots."""
+"""One search over token ids, and two ways to run it: on a fixed batch, or with continuous batching."""

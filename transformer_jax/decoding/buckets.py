@@ -27,15 +27,16 @@ def bucket(length: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
-    """
+    """Chooses the shapes of the slots and of the encoder's batches.
+
     Attributes:
-        slots: The most sentences in progress at once in a lane.
+        slots: The most sentences in progress at once in a worker.
         beams: Hypotheses in a slot.
         has_encoder: If so, sources are packed. If not, they are prompts, which share the output's cache.
-        steady: Size the slots for the caps. It is slower, but the shapes then depend on the sources alone, so
-            new weights never cause a new compilation.
-        fine: Take more shapes, which fit the work better. That is worth it once they are compiled ahead.
-        steps: How many a slot must have room for, as `Program.steps_per_check`.
+        steady: Size the slots for the maximum lengths. It is slower, but the shapes then depend on the sources
+            alone, so new weights never cause a new compilation.
+        fine: Use more shapes, which fit the work better. That is worth it once they are compiled ahead.
+        steps: How many steps a slot must have room for, as `Program.steps_per_check`.
     """
 
     slots: int

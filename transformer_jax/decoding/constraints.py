@@ -11,13 +11,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.sampling import top_k
-from transformer_jax.decoding.state import FREE, Constraints, LogProbs, SearchState, take_beams
+from transformer_jax.decoding.state import FREE, Constraints, LogProbs, SearchState, Settings, take_beams
 
 
 def restrict(
     log_probs: LogProbs,
     state: SearchState,
     forced: Int[Array, "batch beams"],
+    settings: Settings,
     options: DecodingOptions,
     eos_id: int,
     banned: Bool[Array, "vocab"],
@@ -26,17 +27,17 @@ def restrict(
     vocab_size = log_probs.shape[-1]
     scores = jnp.where(banned, -jnp.inf, log_probs)
     if options.repetition_penalty != 1:
-        scores *= jnp.where(_would_repeat(state, 1, vocab_size), options.repetition_penalty, 1)
+        scores *= jnp.where(_would_repeat(state, 1, vocab_size), settings.repetition_penalty[:, None, None], 1)
     if options.no_repeat_ngram:
         scores = jnp.where(_would_repeat(state, options.no_repeat_ngram, vocab_size), -jnp.inf, scores)
     ids, forced = jnp.arange(vocab_size), forced[..., None]
     if options.renormalize:
-        scores = jnp.where((ids == eos_id) & (state.step < options.min_length)[:, None, None], -jnp.inf, scores)
+        scores = jnp.where((ids == eos_id) & (state.step < settings.min_length)[:, None, None], -jnp.inf, scores)
         total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
         scores -= jnp.where(jnp.isneginf(total), 0, total)
     # Once renormalised, the only token that is allowed is certain.
-    own = log_probs if options.score_forced and not options.renormalize else 0.0
-    return jnp.where(forced == FREE, scores, jnp.where(ids == forced, own, -jnp.inf))
+    forced_score = log_probs if options.score_forced and not options.renormalize else 0.0
+    return jnp.where(forced == FREE, scores, jnp.where(ids == forced, forced_score, -jnp.inf))
 
 
 def forced_tokens(state: SearchState, constraints: Constraints) -> Int[Array, "batch"]:

@@ -20,7 +20,7 @@ import numpy as np
 from transformer_jax.decoding.buckets import FULL_LENGTH, Buckets, CompiledShapes, Shape, bucket
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.scheduler import Job, Part, Scheduler
-from transformer_jax.decoding.state import Hypotheses, Request, terms_shape
+from transformer_jax.decoding.state import Hypotheses, Request, Settings, terms_shape
 from transformer_jax.decoding.steps import Program
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
@@ -29,20 +29,20 @@ from transformer_jax.runtime import hosts, memory, sharding
 
 Result = tuple[Request, Hypotheses]
 
-_CPU_LANES = 2
+_CPU_WORKERS = 2
 _SMALL_CALL_TOKENS = 512
 _SECONDS_REDUCED = 600  # Then the full batch is tried again, for the shortage may have passed.
-_SECONDS_BETWEEN_LOOKS = 0.05  # At whether the caller has cancelled.
+_POLL_SECONDS = 0.05  # How often to check whether the caller has cancelled.
 
 _LOCK = threading.Lock()
 _MESH_LOCK = threading.Lock()  # The devices of a mesh must get their programs in one order.
-_IN_USE: "weakref.WeakValueDictionary[tuple, _Lanes]" = weakref.WeakValueDictionary()
+_IN_USE: "weakref.WeakValueDictionary[tuple, _Workers]" = weakref.WeakValueDictionary()
 
 
 class _Plan(NamedTuple):
     program: Program
     buckets: Buckets
-    lanes: int
+    workers: int
 
 
 class Engine:
@@ -83,14 +83,14 @@ class Engine:
         left = {id(request): request for request in requests}
         while left:
             with self._attempt() as plan, contextlib.closing(self._search(plan, [*left.values()], cancel)) as results:
-                for request, found in results:
-                    if not (plan.program.is_float16 and np.isnan(found.scores).any()):
-                        yield left.pop(id(request)), found
+                for request, hypotheses in results:
+                    if not (plan.program.is_float16 and np.isnan(hypotheses.scores).any()):
+                        yield left.pop(id(request)), hypotheses
                 if left:  # Only now, so that all hosts of a mesh have run the same programs.
                     self._weights.fall_back_to_float32()
 
     def warm_up(self, largest: Request) -> None:
-        """Compiles all that requests without terms need, if neither their source nor their cap passes this one's.
+        """Compiles for all requests without terms whose source and maximum length are at most those of `largest`.
 
         With `background`, that is one shape that can stand in for the rest.
         """
@@ -107,7 +107,7 @@ class Engine:
     def _attempt(self) -> Iterator[_Plan]:
         """If the memory runs out inside, it ends quietly, and the next attempt has half the batch size."""
         weights, program = self._weights, self._weights.program(self._options, self._eos_id)
-        key, (slots, lanes) = (program, self._batch_size), _slots_and_lanes(program, weights, self._batch_size)
+        key, (slots, workers) = (program, self._batch_size), _slots_and_workers(program, weights, self._batch_size)
         if key not in weights.slots:
             free = least_free_bytes(weights)
             if free and self._background:  # A server's small and large calls each have a cache.
@@ -118,7 +118,7 @@ class Engine:
         devices = sharding.batch_devices(program.mesh) if program.mesh else 1
         shapes = (program.has_encoder, self._steady, self._fine, program.steps_per_check)
         try:
-            yield _Plan(program, Buckets(slots * devices, program.options.width, *shapes), lanes)
+            yield _Plan(program, Buckets(slots * devices, program.options.width, *shapes), workers)
         except Exception as error:
             if not memory.is_exhaustion(error):
                 raise
@@ -134,24 +134,24 @@ class Engine:
     def _search(
         self, plan: _Plan, requests: list[Request], cancel: threading.Event | None
     ) -> Generator[Result, None, None]:
-        room, call = plan.buckets.room, _Call()
+        room, call, settings = plan.buckets.room, _Call(), Settings.of(self._options)
         ordered = sorted(requests, key=room, reverse=True)
         groups = itertools.groupby(ordered, lambda request: self._steady and bucket(room(request)))
         for group in (list(members) for _, members in groups):
             call.check(cancel)
             if self._background:
                 self._require_shapes(plan, group)
-            lanes = self._shared_lanes(plan, terms_shape(group), _is_small(plan, group))
+            workers = self._shared_workers(plan, terms_shape(group), _is_small(plan, group))
             try:
-                lanes.add([Job(request, call) for request in group])
+                workers.add([Job(request, settings, call) for request in group])
                 for _ in group:
                     yield call.next_result(cancel)
             except BaseException:
                 call.is_cancelled = True
                 raise
 
-    def _scheduler(self, plan: _Plan, terms: tuple[int, int], lane: int) -> Scheduler:
-        variables = functools.partial(self._weights.variables, lane % len(self._weights.devices))
+    def _scheduler(self, plan: _Plan, terms: tuple[int, int], worker: int) -> Scheduler:
+        variables = functools.partial(self._weights.variables, worker % len(self._weights.devices))
 
         def choose_shape(part: Part, shape: Shape) -> Shape:
             if not self._background:
@@ -162,7 +162,7 @@ class Engine:
         return Scheduler(plan.program, variables, self._banned, plan.buckets, terms, choose_shape)
 
     def _require_shapes(self, plan: _Plan, requests: list[Request]) -> None:
-        """Returns once there are compiled shapes that take the requests up to their length caps."""
+        """Returns once there are compiled shapes that take the requests up to their maximum lengths."""
         needed: dict[Part, Shape] = {
             "sources": plan.buckets.first_for_sources(max(len(request.source) for request in requests)),
             "slots": plan.buckets.first_for_slots(max(_most_room(plan, request) for request in requests)),
@@ -180,20 +180,20 @@ class Engine:
     def _on_each_device(self, plan: _Plan, terms: tuple[int, int], method: Callable, *arguments: object) -> None:
         """The first device goes ahead, so that the others reuse its traces, and on GPUs its cached compilations."""
 
-        def run(lane: int) -> None:
-            with _turn_on(plan.program):
-                method(self._scheduler(plan, terms, lane), *arguments)
+        def run(worker: int) -> None:
+            with _mesh_lock(plan.program):
+                method(self._scheduler(plan, terms, worker), *arguments)
 
         run(0)
         with concurrent.futures.ThreadPoolExecutor(thread_name_prefix="compiling") as threads:
             list(threads.map(run, range(1, len(self._weights.devices))))
 
-    def _shared_lanes(self, plan: _Plan, terms: tuple[int, int], is_small: bool) -> "_Lanes":
+    def _shared_workers(self, plan: _Plan, terms: tuple[int, int], is_small: bool) -> "_Workers":
         key = (plan, id(self._weights), id(self._banned), terms, is_small, self._background)
         with _LOCK:
             new_scheduler = functools.partial(self._scheduler, plan, terms)
-            lanes = _IN_USE[key] = _IN_USE.get(key) or _Lanes(new_scheduler, plan.lanes, plan.buckets.slots)
-        return lanes
+            workers = _IN_USE[key] = _IN_USE.get(key) or _Workers(new_scheduler, plan.workers, plan.buckets.slots)
+        return workers
 
 
 class _Call:
@@ -209,51 +209,51 @@ class _Call:
         while True:
             self.check(cancel)
             with contextlib.suppress(queue.Empty):
-                result = self.results.get(timeout=_SECONDS_BETWEEN_LOOKS if cancel else None)
+                result = self.results.get(timeout=_POLL_SECONDS if cancel else None)
                 break
         if isinstance(result, BaseException):
             raise result
         return result
 
 
-class _Lanes:
+class _Workers:
     """Sets of slots that work at the same time, each in a thread that lasts as long as it has work.
 
-    Each device has a lane. A lone CPU has two, because its cores share one small matmul badly. A lane
+    Each device has a worker. A lone CPU has two, because its cores share one small matmul badly. A worker
     gets its jobs as they come in, so a call that is alone always has the same shapes, and the same rounding.
     """
 
     def __init__(self, new_scheduler: Callable[[int], Scheduler], count: int, slots: int) -> None:
         self._new_scheduler, self._slots = new_scheduler, slots
         self._lock = threading.Lock()
-        self._inboxes: list[list[list[Job]] | None] = [None] * count  # None while a lane has no thread.
+        self._inboxes: list[list[list[Job]] | None] = [None] * count  # None while a worker has no thread.
         self._loads = [0] * count
 
     def add(self, jobs: list[Job]) -> None:
         with self._lock:
-            lanes = range(len(self._loads))[: math.ceil((sum(self._loads) + len(jobs)) / max(1, self._slots // 4))]
+            workers = range(len(self._loads))[: math.ceil((sum(self._loads) + len(jobs)) / max(1, self._slots // 4))]
             shares: dict[int, list[Job]] = {}
-            # One long sentence makes all slots of its lane long, so the longest of many stay together.
+            # One long sentence makes all slots of its worker long, so the longest of many stay together.
             longest = self._slots // 2 if len(jobs) > self._slots else 0
             for index, job in enumerate(jobs):
-                lane = 0 if index < longest else min(lanes, key=self._loads.__getitem__)
-                shares.setdefault(lane, []).append(job)
-                self._loads[lane] += 1
-            for lane, share in shares.items():
-                if (inbox := self._inboxes[lane]) is None:
-                    inbox = self._inboxes[lane] = []
-                    threading.Thread(target=self._work, args=(lane,), name="decoding").start()
+                worker = 0 if index < longest else min(workers, key=self._loads.__getitem__)
+                shares.setdefault(worker, []).append(job)
+                self._loads[worker] += 1
+            for worker, share in shares.items():
+                if (inbox := self._inboxes[worker]) is None:
+                    inbox = self._inboxes[worker] = []
+                    threading.Thread(target=self._work, args=(worker,), name="decoding").start()
                 inbox.append(share)
 
-    def _work(self, lane: int) -> None:
-        scheduler, calls = self._new_scheduler(lane), weakref.WeakSet[_Call]()
+    def _work(self, worker: int) -> None:
+        scheduler, calls = self._new_scheduler(worker), weakref.WeakSet[_Call]()
         results: list[tuple[_Call, Result | BaseException]] = []
         while True:
             with self._lock:
-                new = self._inboxes[lane] or []
-                self._loads[lane] = load = len(scheduler) + sum(map(len, new))
-                self._inboxes[lane] = [] if load else None
-            for call, result in results:  # Only now, so that a caller's next call finds the lane as it is.
+                new = self._inboxes[worker] or []
+                self._loads[worker] = load = len(scheduler) + sum(map(len, new))
+                self._inboxes[worker] = [] if load else None
+            for call, result in results:  # Only now, so that a caller's next call finds the worker as it is.
                 call.results.put(result)
             if not load:
                 return
@@ -264,11 +264,11 @@ class _Lanes:
                 if cancelled := [call for call in calls if call.is_cancelled]:
                     scheduler.drop_cancelled()
                     calls.difference_update(cancelled)
-                with _turn_on(scheduler.program):
-                    results = [(job.call, (job.request, found)) for job, found in scheduler.advance()]
+                with _mesh_lock(scheduler.program):
+                    results = [(job.call, (job.request, hypotheses)) for job, hypotheses in scheduler.advance()]
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # They hold the cache, whose memory a retry needs.
-                results, scheduler = [(call, error) for call in calls], self._new_scheduler(lane)
+                results, scheduler = [(call, error) for call in calls], self._new_scheduler(worker)
                 calls.clear()
 
 
@@ -281,23 +281,23 @@ def _is_small(plan: _Plan, requests: list[Request]) -> bool:
     return tokens <= _SMALL_CALL_TOKENS and max(map(plan.buckets.room, requests)) <= FULL_LENGTH
 
 
-def _turn_on(program: Program) -> contextlib.AbstractContextManager:
+def _mesh_lock(program: Program) -> contextlib.AbstractContextManager:
     return _MESH_LOCK if program.mesh else contextlib.nullcontext()
 
 
-def _slots_and_lanes(program: Program, weights: DecodingWeights, batch_size: int | None) -> tuple[int, int]:
-    """How many sentences a lane works on at once on each of its devices, and how many lanes there are."""
+def _slots_and_workers(program: Program, weights: DecodingWeights, batch_size: int | None) -> tuple[int, int]:
+    """How many sentences a worker works on at once on each of its devices, and how many workers there are."""
     slots, devices = efficient_slots(program), len(weights.devices)
     is_one_cpu = jax.default_backend() == "cpu" and devices == 1 and not program.mesh
     if is_one_cpu and slots and (batch_size is None or batch_size > slots):
-        return batch_size // _CPU_LANES if batch_size else slots, _CPU_LANES
+        return batch_size // _CPU_WORKERS if batch_size else slots, _CPU_WORKERS
     return batch_size or max(1, slots), devices
 
 
-# How many hypotheses a step should have so that its matmuls run near the device's full rate.
+# How many hypotheses a step should have so that its matmuls run near the device's peak throughput.
 _ACCELERATOR_ROWS = 2048
 _CPU_ROWS, _MOST_CPU_SENTENCES = 128, 64
-# A wide model's matmuls are near that rate sooner.
+# A wide model's matmuls are reach that throughput sooner.
 _CPU_ROWS_IF_WIDE, _MOST_CPU_SENTENCES_IF_WIDE = 64, 32
 _SHARE_OF_FREE_MEMORY = 0.9  # The allocator leaves gaps.
 
@@ -326,9 +326,9 @@ def peak_bytes(program: Program, slots: int) -> int:
     source_tokens = Buckets(slots, beams).source_tokens
     for model in program.models:
         config, itemsize = model.config, jnp.dtype(model.dtype).itemsize
-        of_a_token = 2 * config.num_decoder_layers * (config.num_kv_heads or config.num_heads) * config.head_width
+        per_token = 2 * config.num_decoder_layers * (config.num_kv_heads or config.num_heads) * config.head_width
         # A cache that grows is copied into a new one. New sources are encoded beside the old, and then rearranged.
-        total += (2 * cached_tokens + 3 * source_tokens) * of_a_token * itemsize
+        total += (2 * cached_tokens + 3 * source_tokens) * per_token * itemsize
         total += 4 * slots * beams * config.tgt_vocab_size * 4  # The float32 logits, in a few forms.
     return total
 
@@ -336,8 +336,8 @@ def peak_bytes(program: Program, slots: int) -> int:
 def least_free_bytes(weights: DecodingWeights) -> float | None:
     """On the fullest device that decodes. None where that is not known, as on a CPU."""
     devices = weights.mesh.local_devices if weights.mesh else weights.devices
-    found = [memory.free_bytes(device) for device in devices]
-    if None in found:
+    free_bytes = [memory.free_bytes(device) for device in devices]
+    if None in free_bytes:
         return None
-    least = min((free or 0) - weights.bytes_to_copy(index) for index, free in enumerate(found))
+    least = min((free or 0) - weights.bytes_to_copy(index) for index, free in enumerate(free_bytes))
     return hosts.smallest(int(least // 2**20)) * 2**20 if weights.mesh and weights.mesh.is_multi_process else least

@@ -19,7 +19,7 @@ _SWITCHES = ("early_stopping", "renormalize", "force_end", "score_forced", "summ
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodingOptions:
-    """How to search for a translation. Lengths are in tokens.
+    """How to search for an output. Lengths are in tokens.
 
     Attributes:
         beam_size: Hypotheses kept at each step; 1 is greedy search.
@@ -27,7 +27,7 @@ class DecodingOptions:
         length_penalty: A hypothesis is ranked by its log-probability over
             `((length_offset + length) / (length_offset + 1)) ^ length_penalty`.
         length_offset: 5 is the paper's; 0, with a penalty of 1, ranks by the mean over tokens.
-        exact_stopping: Go on until no live beam can win, instead of until `beam_size` have finished.
+        exact_stopping: Go on until no unfinished beam can win, instead of until `beam_size` have finished.
         min_length: The fewest tokens before the end token.
         max_length: The most tokens, the end token included. Unset, 1.5 times the source plus 50.
         repetition_penalty: Multiplies the log-probability of a token that the hypothesis already has.
@@ -35,13 +35,13 @@ class DecodingOptions:
         temperature: Setting this, `top_k` or `top_p` draws samples instead of searching.
         top_k: Draw from this many of the likeliest tokens.
         top_p: Draw from the fewest tokens that together have this probability.
-        seed: With the source and its line's number, it decides the draws.
+        seed: With the source and its line's number, it determines the samples.
         mbr: Make this many candidates, and rank them by their mean chrF against the others; 0 turns it off.
         max_source_tokens: A longer sentence is translated in parts. A whole-text model refuses it.
-        early_stopping: Stop once `beam_size` hypotheses have finished. If false, go on while a live one, at its
+        early_stopping: Stop once `beam_size` hypotheses have finished. If false, go on while an unfinished one, at its
             present length, outranks the worst of those. `exact_stopping` overrides it.
         renormalize: Share the probability of forbidden tokens among the others.
-        force_end: At the cap, the last token is the end token.
+        force_end: At `max_length`, the last token is the end token.
         score_forced: Forced tokens, such as a prefix, count in the score that ranks hypotheses.
         summarizes: The outputs are summaries, so no text step applies unless `text_steps` names it.
         text_steps: The steps of the text pipeline that suit the model: "split_sentences", "protect", "recase",
@@ -80,7 +80,7 @@ class DecodingOptions:
             if getattr(self, name) not in (True, False):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
         if self.text_steps is not None:
-            if not isinstance(self.text_steps, list | tuple) or any(own not in TEXT_STEPS for own in self.text_steps):
+            if not isinstance(self.text_steps, list | tuple) or any(step not in TEXT_STEPS for step in self.text_steps):
                 raise InputError(
                     f"text_steps must be a list of some of {', '.join(TEXT_STEPS)}, not {self.text_steps!r}"
                 )
@@ -191,36 +191,44 @@ _RANKING = ("length_penalty", "length_offset", "score_forced", "renormalize")
 
 
 def chosen_options(
-    defaults: DecodingOptions, given: Mapping[str, Any], also_idle: Mapping[str, str] | None = None
+    defaults: DecodingOptions,
+    given: Mapping[str, Any],
+    also_ignored: Mapping[str, str] | None = None,
+    stacklevel: int = 3,
 ) -> DecodingOptions:
-    """`also_idle` has the options that this kind of call never follows, each with the reason."""
+    """`also_ignored` has the options that this kind of call never follows, each with the reason."""
     if arrays := [name for name, value in given.items() if getattr(value, "ndim", 0)]:
         raise InputError(f"{arrays[0]} must be one value for all the texts, not an array")
     plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
     options, asked = defaults.changed(**plain), [name for name, value in plain.items() if value is not None]
-    idle = {**idle_options(options), **(also_idle or {})}
-    for name in filter(idle.__contains__, asked):
-        warnings.warn(f"{name} has no effect on the text: {idle[name]}", stacklevel=3)
+    ignored = {**ignored_options(options), **(also_ignored or {})}
+    for name in filter(ignored.__contains__, asked):
+        warnings.warn(f"{name} has no effect on the text: {ignored[name]}", stacklevel=stacklevel)
     return options
 
 
-def idle_options(options: DecodingOptions) -> dict[str, str]:
+def ignored_options(options: DecodingOptions) -> dict[str, str]:
     """The options that cannot change the text, given the others, each with the reason."""
-    idle = {}
+    ignored = {}
     if not options.samples:
-        idle["seed"] = "it decides samples; add temperature, top_k or top_p"
+        ignored["seed"] = "it decides samples; add temperature, top_k or top_p"
     elif options.top_k == 1:
-        idle |= dict.fromkeys(("seed", "temperature", "top_p"), "top_k is 1, which leaves one token to draw; raise it")
+        ignored |= dict.fromkeys(
+            ("seed", "temperature", "top_p"), "top_k is 1, which leaves one token to draw; raise it"
+        )
     if options.samples or options.width == 1 or options.exact_stopping:
-        idle["early_stopping"] = "it needs a beam_size above 1, without exact_stopping"
+        ignored["early_stopping"] = "it needs a beam_size above 1, without exact_stopping"
     if options.length_penalty == 0:
-        idle["length_offset"] = "length_penalty is 0"
+        ignored["length_offset"] = "length_penalty is 0"
     if options.samples and (options.mbr or options.n_best == 1):
-        idle |= dict.fromkeys(_RANKING, "samples are drawn, and not ranked by it")
+        ignored |= dict.fromkeys(_RANKING, "samples are drawn, and not ranked by it")
     elif options.width == 1 and not options.exact_stopping:
-        idle |= dict.fromkeys(_RANKING, "greedy search has no beams to rank; raise beam_size")
+        ignored |= dict.fromkeys(_RANKING, "greedy search has no beams to rank; raise beam_size")
     if options.mbr > options.beam_size and not options.samples:
-        idle["beam_size"] = f"mbr widens the beam to {options.mbr}"
+        ignored["beam_size"] = f"mbr widens the beam to {options.mbr}"
     if options.mbr == 1:
-        idle["mbr"] = "one candidate leaves no choice; raise it"
-    return idle
+        ignored["mbr"] = "one candidate leaves no choice; raise it"
+    return ignored
+
+
+idle_options = ignored_options  # FORWARD

@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from transformer_jax.decoding.state import LogProbs, Sampling
+from transformer_jax.decoding.state import LogProbs, Settings
 
 _BLOCK = 64
 _WIDTHS = range(_BLOCK // 2, 2 * _BLOCK + 1)
 
 
 def top_k(
-    scores: Float[Array, "*batch n"], k: int, rows: int = 1, in_columns: bool = False
+    scores: Float[Array, "*batch n"], k: int, rows: int = 1, column_major: bool = False
 ) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
     """`lax.top_k` in two stages: the best `k` scores lie in the `k` blocks with the highest maxima.
 
-    If the last axis joins several `rows`, blocks that end with those are five times as fast to fill.
-    `in_columns` says that the rows lie transposed in memory. Neither changes the result.
+    If the last axis joins several `rows`, blocks that are aligned with the rows are five times as fast.
+    `column_major` says that the rows are transposed in memory. Neither changes the result.
     """
     *batch, size = scores.shape
     if size <= 2 * k * _BLOCK:
@@ -29,7 +29,7 @@ def top_k(
     if size % width:
         scores = jnp.pad(scores, [(0, 0)] * len(batch) + [(0, -size % width)], constant_values=-jnp.inf)
     blocks = scores.reshape(*batch, -1, width)
-    if in_columns and size // rows % width == 0:
+    if column_major and size // rows % width == 0:
         columns = scores.reshape(-1, size // rows).T
         maxima = columns.reshape(-1, width, columns.shape[1]).max(axis=1).T.reshape(*batch, -1)
     else:
@@ -49,15 +49,15 @@ def _partial_sort(scores: Array, k: int) -> tuple[Array, Array]:
 _FEW = 64  # Up to this `top_k`, the vocabulary is not sorted whole.
 
 
-def draw(
+def sample(
     scores: LogProbs,
     keys: UInt32[Array, "batch 2"],
     step: Int[Array, "batch"],
-    sampling: Sampling,
+    settings: Settings,
     is_busy: Bool[Array, "batch"],
 ) -> Int[Array, "batch beams"]:
-    """Applies temperature, top-k and top-p, in that order. A draw depends on its own sentence's key and settings."""
-    temperature, most, top_p = (own[:, None, None] for own in sampling)
+    """Applies temperature, top-k and top-p, in that order. A sample depends only on its sentence's key and settings."""
+    temperature, most, top_p = (x[:, None, None] for x in (settings.temperature, settings.top_k, settings.top_p))
     scores, vocab_size = scores / temperature, scores.shape[-1]
 
     def uniform(key: Array, step: Array) -> Array:
@@ -75,8 +75,8 @@ def draw(
         return jnp.take_along_axis(tokens, drawn[..., None], axis=-1)[..., 0]
 
     freely = _pick(jax.nn.softmax(scores), chance)
-    is_cut = (sampling.top_k > 0) | (sampling.top_p > 0)
-    effort = jnp.where(is_cut & is_busy, 1 + ((sampling.top_k == 0) | (sampling.top_k > _FEW)), 0).max()
+    is_cut = (settings.top_k > 0) | (settings.top_p > 0)
+    effort = jnp.where(is_cut & is_busy, 1 + ((settings.top_k == 0) | (settings.top_k > _FEW)), 0).max()
     ways: list[Any] = [functools.partial(among_best, count) for count in (min(_FEW, vocab_size), vocab_size)]
     return jnp.where(is_cut[:, None], jax.lax.switch(effort, [lambda: freely, *ways]), freely)
 

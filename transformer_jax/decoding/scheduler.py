@@ -1,7 +1,7 @@
-"""Decoding many sentences so that the work for each follows its own length.
+"""Continuous batching: decoding many sentences so that the work for each follows its length.
 
 Sentences take turns in a fixed number of slots, and a finished slot is refilled at once. Sources are packed for the
-encoder. The cache is as long as the sentences in progress need, not as long as their caps.
+encoder. The cache is as long as the sentences in progress need, not as long as their limits.
 """
 
 import collections
@@ -17,11 +17,11 @@ import numpy as np
 
 from transformer_jax.decoding import steps
 from transformer_jax.decoding.buckets import SHORTEST, Buckets, Shape
-from transformer_jax.decoding.state import Hypotheses, Request, constraints_of
+from transformer_jax.decoding.state import Hypotheses, Request, Settings, constraints_of
 from transformer_jax.decoding.steps import Layout, Program
 from transformer_jax.runtime.allocator import release_freed_memory
 
-Part = Literal["sources", "slots"]  # Each is compiled for shapes of its own.
+Part = Literal["sources", "slots"]  # Each part has its own compiled shapes.
 
 _LOOK_AHEAD = 1024
 _LARGE_CACHE = 32_000_000  # Bytes. Each thread's heap would keep the holes that such caches leave.
@@ -32,6 +32,7 @@ class Job:
     """A request on its way. `call` says whether it `is_cancelled`, and the lowest `rank` starts first."""
 
     request: Request
+    settings: Settings
     call: Any = None
     rank: tuple[int, int] = (0, 0)
 
@@ -104,11 +105,11 @@ class Scheduler:
         return results
 
     def warm_up(self, longest_source: int, most_room: int) -> None:
-        """Runs every program once, on nothing."""
+        """Runs every compiled function once, on empty inputs."""
         by_size = {}
         for shape in self.buckets.all_for_sources(longest_source):
             self._run_encoder(*np.zeros((2, *shape), np.int32))
-            by_size[len(jax.tree.leaves(self.sources)[0])] = self.sources
+            by_size[max(map(len, jax.tree.leaves(self.sources)))] = self.sources
         smallest, *_ = shapes = self.buckets.all_for_slots(most_room)
         self._resize(smallest, [])
         for shape in sorted(shapes, key=math.prod, reverse=True):  # Each then fits in the memory of the one before.
@@ -121,7 +122,7 @@ class Scheduler:
         self._free_memory()
 
     def compile(self, part: Part, shape: Shape) -> None:
-        """Runs the programs of one shape, on nothing."""
+        """Runs the compiled functions of one shape, on empty inputs."""
         if part == "sources":
             self._run_encoder(*np.zeros((2, *shape), np.int32))
         else:
@@ -150,7 +151,7 @@ class Scheduler:
 
     def _group(self, slots: int) -> int:
         """How many sentences are moved at once. About so many finish between two refills."""
-        return 1 + 2 * self.program.most_idle(slots)
+        return 1 + 2 * self.program.max_empty_slots(slots)
 
     def _admit(self, new: list[tuple[int, Job, int]]) -> None:
         assert self.shape
@@ -159,7 +160,7 @@ class Scheduler:
         places[0] = count
         for row, (slot, job, start) in enumerate(new):
             self.held[slot], self.steps[slot], places[:, row] = job, 0, (slot, start, len(job.request.source))
-        constraints = constraints_of([job.request for _, job, _ in new], size, length, self.terms_shape)
+        constraints = constraints_of([(job.request, job.settings) for _, job, _ in new], size, length, self.terms_shape)
         self.slots = steps.admit(self.program, self.slots, self.sources, places, constraints)
 
     def _encode(self) -> None:

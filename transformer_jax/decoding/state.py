@@ -14,16 +14,30 @@ FREE = -1  # In a prefix or a term, a place where no token is required.
 LogProbs = Float[Array, "batch beams vocab"]
 
 
-class Sampling(NamedTuple):
-    """As in `DecodingOptions`, with 0 for a limit that is unset. Each is a number, or one for each sentence."""
+class Settings(NamedTuple):
+    """The numeric fields of `DecodingOptions`, as data, so that a new value needs no compilation.
 
-    temperature: Any = 1.0
-    top_k: Any = 0
-    top_p: Any = 0.0
+    Each is a number, or one for each sentence. `top_k` and `top_p` are 0 if they are unset.
+    """
+
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    length_penalty: Any
+    length_offset: Any
+    min_length: Any
+    repetition_penalty: Any
 
     @classmethod
-    def of(cls, options: DecodingOptions) -> "Sampling":
-        return cls(float(options.temperature or 1), min(options.top_k or 0, 2**31 - 1), float(options.top_p or 0))
+    def of(cls, options: DecodingOptions) -> "Settings":
+        top_k, min_length = (min(count or 0, 2**31 - 1) for count in (options.top_k, options.min_length))
+        penalty, offset = float(options.length_penalty), float(options.length_offset)
+        temperature, top_p = float(options.temperature or 1), float(options.top_p or 0)
+        return cls(temperature, top_k, top_p, penalty, offset, min_length, float(options.repetition_penalty))
+
+
+Sampling = Settings  # FORWARD
+_DEFAULT_SETTINGS = Settings.of(DecodingOptions())
 
 
 class Constraints(NamedTuple):
@@ -31,12 +45,12 @@ class Constraints(NamedTuple):
 
     Attributes:
         start: The decoder's first input.
-        max_length: The cap.
+        max_length: The most tokens in the output.
         prefix: The tokens that the output must start with, then `FREE`.
         keys: Random keys for sampling.
         terms: Token sequences that the output must contain, padded with `FREE`.
         candidates: How many hypotheses the search must deliver.
-        sampling: How to draw, if the search samples.
+        settings: Its numeric options.
     """
 
     start: Int[Array, "batch"]
@@ -45,11 +59,11 @@ class Constraints(NamedTuple):
     keys: UInt32[Array, "batch 2"]
     terms: Int[Array, "batch terms tokens"]
     candidates: Int[Array, "batch"]
-    sampling: Sampling
+    settings: Settings
 
 
 class Hypotheses(NamedTuple):
-    """Several outputs for each sentence. A place that holds none has the score -inf.
+    """Several outputs for each sentence. An entry that holds none has the score -inf.
 
     Attributes:
         tokens: The ids, with the end token if there was one; zeros after `lengths`.
@@ -107,7 +121,7 @@ def where_sentences(condition: Bool[Array, "batch"], chosen: Array, other: Array
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """`index` is the caller's name for it, and the rest is as in `Constraints`.
+    """One sentence to decode. `index` identifies it to the caller, and the rest is as in `Constraints`.
 
     A language model's `source` is its prompt without the last token, which is the `start`.
     """
@@ -120,7 +134,7 @@ class Request:
     key: tuple[int, int] = (0, 0)
     terms: Sequence[Sequence[int]] = ()
     candidates: int = 1
-    sampling: Sampling = Sampling()  # noqa: RUF009  It is immutable.
+    sampling: Any = None  # FORWARD
 
 
 def terms_shape(requests: Sequence[Request]) -> tuple[int, int]:
@@ -129,16 +143,18 @@ def terms_shape(requests: Sequence[Request]) -> tuple[int, int]:
     return -(-count // 4) * 4, -(-longest // 8) * 8
 
 
-def constraints_of(requests: Sequence[Request], count: int, length: int, terms_shape: tuple[int, int]) -> Constraints:
-    """With `count` rows, of which the first are those of `requests`."""
-    start, max_length, candidates, top_k = np.ones((4, count), np.int32)
-    (temperature, top_p), keys = np.ones((2, count), np.float32), np.zeros((count, 2), np.uint32)
+def constraints_of(
+    requests: Sequence[tuple[Request, Settings]], count: int, length: int, terms_shape: tuple[int, int]
+) -> Constraints:
+    """NumPy arrays with `count` rows, of which the first are those of `requests`."""
+    (start, max_length, candidates), keys = np.ones((3, count), np.int32), np.zeros((count, 2), np.uint32)
     prefix, terms = (np.full((count, *shape), FREE, np.int32) for shape in ((length,), terms_shape))
-    for row, request in enumerate(requests):
+    columns = [np.full(count, value, np.int32 if isinstance(value, int) else np.float32) for value in _DEFAULT_SETTINGS]
+    for row, (request, settings) in enumerate(requests):
         start[row], max_length[row], candidates[row] = request.start, request.max_length, request.candidates
-        keys[row], (temperature[row], top_k[row], top_p[row]) = request.key, request.sampling
-        prefix[row, : len(request.prefix)] = request.prefix
+        keys[row], prefix[row, : len(request.prefix)] = request.key, request.prefix
+        for column, value in zip(columns, settings, strict=True):
+            column[row] = value
         for number, term in enumerate(request.terms):
             terms[row, number, : len(term)] = term
-    sampling = Sampling(temperature, top_k, top_p)
-    return Constraints(start, max_length, prefix, keys, terms, candidates, sampling)  # type: ignore[arg-type]
+    return Constraints(start, max_length, prefix, keys, terms, candidates, Settings(*columns))  # type: ignore[arg-type]

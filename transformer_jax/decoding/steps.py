@@ -18,8 +18,8 @@ from transformer_jax.decoding.buckets import LENGTH_MULTIPLE, Shape
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.search import advance
 from transformer_jax.decoding.state import Constraints, SearchState, constraints_of, initial_state
-from transformer_jax.model.cache import DecodingCache, KeyValues
-from transformer_jax.ops.cpu_decoding import as_usual, gives_logits_in_columns
+from transformer_jax.model.cache import DecodingCache, KeyValues, map_key_values
+from transformer_jax.ops.cpu_decoding import has_column_major_logits, untransposed
 from transformer_jax.ops.matmul import true_precision
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.precision import is_float16
@@ -31,10 +31,10 @@ _STEPS_PER_CHECK = {"gpu": 4}
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """All but the shapes. Equal programs share their compilations.
+    """The static argument of the compiled functions: all that they depend on, apart from shapes.
 
-    `matmul_precision` is the caller's setting of JAX's default, which other threads do not see. The search looks
-    whether to pause once in `steps_per_check` steps.
+    `matmul_precision` is the caller's setting of JAX's default, which other threads do not see. The decoding loop
+    checks whether to return to the host once in `steps_per_check` steps.
     """
 
     models: tuple[Any, ...]
@@ -46,20 +46,14 @@ class Program:
 
     @classmethod
     def of(cls, models: tuple, mesh: Mesh | None, options: DecodingOptions, eos_id: int) -> "Program":
-        """Without the options that reach the search as data, so that those cause no compilation."""
-        static = dataclasses.replace(
-            options,
+        """Keeps only the options that change the compiled code. The others reach the search as data."""
+        switches = ("exact_stopping", "early_stopping", "no_repeat_ngram", "renormalize", "force_end", "score_forced")
+        static = DecodingOptions(
             beam_size=options.width,
             n_best=options.width,
             temperature=1.0 if options.samples else None,
-            top_k=None,
-            top_p=None,
-            max_length=None,
-            seed=0,
-            mbr=0,
-            max_source_tokens=2,
-            summarizes=False,
-            text_steps=None,
+            repetition_penalty=1.0 if options.repetition_penalty == 1 else 2.0,  # Only whether there is one.
+            **{name: getattr(options, name) for name in switches},
         )
         steps = _STEPS_PER_CHECK.get(jax.default_backend(), 1)
         return cls(models, static, eos_id, mesh, jax.default_matmul_precision.value, steps)
@@ -78,41 +72,42 @@ class Program:
 
     @property
     def is_wide(self) -> bool:
-        """If so, its products cost far more than the host's work, and its cache is large."""
+        """In a wide model, the matmuls cost far more than the host's work, and the cache is large."""
         return self.models[0].config.d_model >= _WIDE
 
-    def most_idle(self, slots: int) -> int:
-        """So many slots may wait for a sentence while steps go on, so that the host is needed less often."""
+    def max_empty_slots(self, slots: int) -> int:
+        """So many slots may be empty while decoding continues, so that the host is needed less often."""
         return slots // (16 if self.is_wide else 8)
 
     def apply(self, variables: tuple, method: Any, *arguments: Sequence, **options: Any) -> list[Any]:
         """`method` of each model. Each of `arguments` has a value for each model."""
         results = []
-        for model, own, *values in zip(self.models, variables, *arguments, strict=True):
+        for model, stored, *values in zip(self.models, variables, *arguments, strict=True):
             with (
                 jax.default_matmul_precision(self.matmul_precision),
                 true_precision(model.dtype),
-                as_usual(own) as usual,
+                untransposed(stored) as weights,
             ):
-                results.append(model.apply(usual, *values, method=method, **options))
+                results.append(model.apply(weights, *values, method=method, **options))
         return results
 
 
-def mean_probability(logits: list[Array], in_columns: bool = False) -> Array:
-    """The log of an ensemble's mean probability. `in_columns` is as in `top_k`."""
+def mean_probability(logits: list[Array], column_major: bool = False) -> Array:
+    """The log of an ensemble's mean probability. `column_major` is as in `top_k`."""
 
-    def log_total(own: Array) -> Array:
-        rows = own.reshape(-1, own.shape[-1])
-        total = jax.nn.logsumexp(rows.T, axis=0) if in_columns else jax.nn.logsumexp(own, axis=-1)
-        return total.reshape(*own.shape[:-1], 1)
+    def log_softmax(x: Array) -> Array:
+        # With `jax.nn.log_softmax`, XLA would fuse the output matmul into it, and run three times slower on a CPU.
+        rows = x.reshape(-1, x.shape[-1])
+        total = jax.nn.logsumexp(rows.T, axis=0) if column_major else jax.nn.logsumexp(x, axis=-1)
+        return x - total.reshape(*x.shape[:-1], 1)
 
-    # With `log_softmax`, XLA would fuse the output layer's product into it, and run three times slower on a CPU.
-    log_probs = [own - log_total(own) for own in logits]
+    log_probs = list(map(log_softmax, logits))
     return log_probs[0] if len(logits) == 1 else jax.nn.logsumexp(jnp.stack(log_probs), axis=0) - jnp.log(len(logits))
 
 
-# The keys and the values of each source token: for each model, for each layer.
-Sources = tuple[tuple[tuple[Float[Array, "tokens heads d_head"], ...], ...], ...]
+# For each model, a cache whose keys and values are all `[tokens, heads, d_head]`, and which has no other arrays.
+# They are the sources' in `memory`, or the prompts' in `past`. An encoder-decoder's `past` has no tokens.
+Sources = tuple[DecodingCache, ...]
 
 _MOST_STEPS = 8  # Then the host looks for new and cancelled requests.
 
@@ -127,52 +122,61 @@ class Slots(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What all shapes of slots share. `token` is `Sources` for one token, as shapes."""
+    """What all shapes of slots share, in hashable form: the tree of `Sources`, and the shapes of one token in it."""
 
-    token: Any
+    structure: Any
+    token: tuple[jax.ShapeDtypeStruct, ...]
     terms_shape: tuple[int, int]
 
     @classmethod
     def of(cls, sources: Sources, terms_shape: tuple[int, int]) -> "Layout":
-        return cls(jax.tree.map(lambda own: jax.ShapeDtypeStruct(own.shape[1:], own.dtype), sources), terms_shape)
+        arrays, structure = jax.tree.flatten(sources)
+        return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in arrays), terms_shape)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
 def encode(program: Program, variables: tuple, ids: Array, segments: Array, tokens: int) -> Sources:
-    """Of packed sources, or of one prompt in each row. The rows are joined, and filled up to `tokens`."""
+    """Encodes packed sources, or prefills one prompt in each row. The rows are joined, and padded to `tokens`."""
 
-    def project(model: Any) -> tuple:
+    def by_token(stored: KeyValues) -> KeyValues:
+        def joined(heads: Float[Array, "rows heads length d_head"]) -> Array:
+            rows = jnp.pad(heads.swapaxes(1, 2), [(0, 0), (0, ids.shape[1] - heads.shape[2]), (0, 0), (0, 0)])
+            return jnp.pad(rows.reshape(-1, *rows.shape[2:]), [(0, tokens - ids.size), (0, 0), (0, 0)])
+
+        return KeyValues(joined(stored.transposed_keys.mT), joined(stored.values))
+
+    def read(model: Any) -> DecodingCache:
         if program.has_encoder:
-            return model.init_cache(model.encode(ids, src_segments=segments), 1).memory
-        length = min(ids.shape[1], program.max_len)
-        return model.prefill(ids[:, :length], (segments > 0).sum(axis=1), length).past
+            cache = model.init_cache(model.encode(ids, src_segments=segments), 1)
+        else:
+            length = min(ids.shape[1], program.max_len)
+            cache = model.prefill(ids[:, :length], (segments > 0).sum(axis=1), length)
+        past, memory = map_key_values(by_token, (cache.past, cache.memory))
+        if program.has_encoder:
+            past = jax.tree.map(lambda x: jnp.zeros((0, *x.shape[1:]), x.dtype), past)
+        return cache.replace(position=None, history=None, past=past, memory=memory, memory_mask=None)
 
-    def by_token(heads: Float[Array, "rows heads length d_head"]) -> Array:
-        rows = jnp.pad(heads.swapaxes(1, 2), [(0, 0), (0, ids.shape[1] - heads.shape[2]), (0, 0), (0, 0)])
-        return jnp.pad(rows.reshape(-1, *rows.shape[2:]), [(0, tokens - ids.size), (0, 0), (0, 0)])
-
-    models = program.apply(sharding.gathered(variables, program.mesh), project)
-    sources = tuple(tuple((by_token(own.transposed_keys.mT), by_token(own.values)) for own in kept) for kept in models)
-    return sharding.split_rows(sources, program.mesh)
+    return sharding.split_rows(tuple(program.apply(sharding.gathered(variables, program.mesh), read)), program.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), keep_unused=True)
 def empty_slots(program: Program, layout: Layout, shape: Shape, beside: Any = None) -> Slots:
-    """They are placed as the array `beside` is. Placed otherwise than later ones, they would be compiled for again."""
+    """They are put on the device of the array `beside`. A placement unlike later slots' would compile again."""
     (count, length), beams = shape, program.options.width
 
-    def zeros(layers: tuple, entries: int) -> tuple[KeyValues, ...]:
-        return tuple(KeyValues.zeros(count, keys.shape[0], entries, keys.shape[1], keys.dtype) for keys, _ in layers)
+    def zeros(entries: int, token: KeyValues) -> KeyValues:
+        keys, values = (jnp.zeros((count, x.shape[0], entries, x.shape[1]), x.dtype) for x in jax.tree.leaves(token))
+        return KeyValues(keys.mT, values)
 
     caches = tuple(
-        DecodingCache(
+        cache.replace(
             position=jnp.zeros(count, jnp.int32),
             history=jnp.zeros((count, beams, length * beams), bool),
-            past=zeros(layers, length * beams),
-            memory=zeros(layers, length) if program.has_encoder else (None,) * len(layers),
+            past=map_key_values(functools.partial(zeros, length * beams), cache.past),
+            memory=map_key_values(functools.partial(zeros, length), cache.memory),
             memory_mask=jnp.zeros((count, 1, 1, length), bool) if program.has_encoder else None,
         )
-        for layers in layout.token
+        for cache in jax.tree.unflatten(layout.structure, layout.token)
     )
     constraints = jax.tree.map(jnp.asarray, constraints_of([], count, length, layout.terms_shape))
     search = initial_state(constraints, beams, program.options.samples)._replace(done=jnp.ones(count, bool))
@@ -185,7 +189,7 @@ def admit(
 ) -> Slots:
     """Starts new sentences. `places` has each one's slot, and its source's first token and length.
 
-    A row whose slot is past the last is left out. A slot's old past stays where it is, hidden by the history.
+    A row whose slot is past the last is left out. A slot's old past stays where it is, masked by the history.
     """
     (targets, starts, lengths), length, beams = places, constraints.prefix.shape[1], program.options.width
     # A prompt's token takes the place of every beam's entry, and all beams see the first of those.
@@ -193,21 +197,22 @@ def admit(
     positions = jnp.arange(length * each) // each
     is_real = positions < lengths[:, None]
 
-    def entries(layer: tuple[Array, ...]) -> KeyValues:
+    def entries(by_token: KeyValues) -> KeyValues:
         tokens = jnp.where(is_real, starts[:, None] + positions, starts[:, None])
-        keys, values = (own.take(tokens, axis=0, mode="clip").swapaxes(1, 2) for own in layer)
+        keys, values = (x.take(tokens, axis=0, mode="clip").swapaxes(1, 2) for x in jax.tree.leaves(by_token))
         return KeyValues(keys.mT, values)
 
     def put(old: Any, new: Any) -> Any:
         return jax.tree.map(lambda array, rows: array.at[targets].set(rows, mode="drop"), old, new)
 
-    def start(cache: DecodingCache, layers: tuple) -> DecodingCache:
-        new = tuple(map(entries, layers))
+    def start(cache: DecodingCache, source: DecodingCache) -> DecodingCache:
         if program.has_encoder:
             mask, history = put((cache.memory_mask, cache.history), (is_real[:, None, None], False))
-            return cache.replace(history=history, memory=put(cache.memory, new), memory_mask=mask)
+            memory = put(cache.memory, map_key_values(entries, source.memory))
+            return cache.replace(history=history, memory=memory, memory_mask=mask)
         history = (is_real & (jnp.arange(length * beams) % beams == 0))[:, None]
-        return cache.replace(history=put(cache.history, history), past=put(cache.past, new))
+        past = put(cache.past, map_key_values(entries, source.past))
+        return cache.replace(history=put(cache.history, history), past=past)
 
     search = initial_state(constraints, beams, program.options.samples)
     started = put(slots[:3], (search, constraints, 0 if program.has_encoder else lengths))
@@ -220,10 +225,10 @@ def decode(
 ) -> Slots:
     """Takes a few steps, until sentences have finished or one has filled its cache. Slots that are not `held` end."""
     variables, constraints = sharding.gathered(variables, program.mesh), slots.constraints
-    in_columns = gives_logits_in_columns(variables, slots.search.last_tokens.size)
-    until_busy = jnp.maximum(0, held.sum() - 1 - program.most_idle(len(held)))
+    column_major = has_column_major_logits(variables, slots.search.last_tokens.size)
+    until_busy = jnp.maximum(0, held.sum() - 1 - program.max_empty_slots(len(held)))
 
-    def goes_on(carry: tuple) -> Array:
+    def should_continue(carry: tuple) -> Array:
         steps, search, _ = carry
         next_check = jnp.minimum(search.step + program.steps_per_check, constraints.max_length)
         is_full = ~search.done & (slots.prompt_lengths + next_check > constraints.prefix.shape[1])
@@ -231,15 +236,15 @@ def decode(
 
     def take_step(carry: tuple) -> tuple:
         steps, search, caches = carry
-        # An idle slot is computed too. Kept at position 0, it never runs off its cache or the position table.
+        # An empty slot is computed too. Kept at position 0, it never runs off its cache or the position embeddings.
         position = jnp.where(search.done, 0, slots.prompt_lengths + search.step)
 
         def step(model: Any, cache: DecodingCache) -> tuple:
             return model.decode_step(search.last_tokens, cache.replace(position=position))
 
         outputs = program.apply(variables, step, caches)
-        log_probs = mean_probability([logits for logits, _ in outputs], in_columns)
-        new, parents = advance(search, log_probs, constraints, program.options, program.eos_id, banned, in_columns)
+        log_probs = mean_probability([logits for logits, _ in outputs], column_major)
+        new, parents = advance(search, log_probs, constraints, program.options, program.eos_id, banned, column_major)
         if program.is_float16:  # The softmax spreads an overflow of any logit to all of its row.
             new = _ended_with_nan(new, ~search.done & ~jnp.isfinite(log_probs[..., program.eos_id]).all(axis=1))
         return steps + 1, new, tuple(cache.follow(parents) for _, cache in outputs)
@@ -249,7 +254,7 @@ def decode(
 
     search = sharding.split_rows(slots.search._replace(done=slots.search.done | ~held), program.mesh)
     body = take_steps if program.steps_per_check > 1 else take_step
-    _, search, caches = jax.lax.while_loop(goes_on, body, (0, search, slots.caches))
+    _, search, caches = jax.lax.while_loop(should_continue, body, (0, search, slots.caches))
     return _placed(program, slots._replace(search=search, caches=caches))
 
 
@@ -294,7 +299,7 @@ def _put_tile(program: Program, slots: Slots, tile: Slots, rows: Array, start: A
 def _corner(whole: Array, tile: Any, start: Array) -> list[Array]:
     """Where a tile begins within a slot. Only the axis that runs along the positions is shorter in a tile."""
     sizes = zip(whole.shape[1:], tile.shape[1:], strict=True)
-    return [start * (0 if size == own else own // LENGTH_MULTIPLE) for size, own in sizes]
+    return [start * (0 if size == in_tile else in_tile // LENGTH_MULTIPLE) for size, in_tile in sizes]
 
 
 def _placed(program: Program, slots: Slots) -> Slots:

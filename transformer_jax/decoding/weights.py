@@ -24,12 +24,12 @@ _LOCK = threading.Lock()
 
 
 class DecodingWeights:
-    """Of one model or an ensemble. Layers are unrolled, because a scan could not write their caches in place.
+    """The weights of one model or of an ensemble, with the layers unrolled.
 
     Attributes:
-        mesh: That of weights which are sharded, or span several hosts. One search then runs on all its devices.
-        devices: Otherwise, those that each search on their own, with a copy of the weights. Arrays that the user has
-            placed stay on their devices, and others take every local one.
+        mesh: The mesh of weights that are sharded or span several hosts. One search then runs on all its devices.
+        devices: Without a mesh, the devices that decode independently, each with a copy of the weights. Arrays that
+            the user has placed stay on their devices, and others take every local one.
         slots: The batch size on each device that has been chosen for a program and a requested batch size.
         reduced_slots: A smaller one after the memory has run out, and the time until which that holds.
         compiled: What engines that compile in the background have ready.
@@ -63,7 +63,7 @@ class DecodingWeights:
         return joined
 
     def variables(self, index: int = 0) -> tuple[dict, ...]:
-        """Each model's, on `devices[index]`. They are copied there at the first use, so a short input takes one device.
+        """The models' variables on `devices[index]`. They are copied at first use, so a short input takes one device.
 
         Kernels are transposed only now, too. By now a loader has let go of them, so they never exist twice.
         """
@@ -82,20 +82,20 @@ class DecodingWeights:
         arrays = jax.tree.leaves(self._copies[0])
         if self.mesh:
             in_use = [(array, sharding.in_use(array.sharding)) for array in arrays]
-            return sum(math.prod(own.shard_shape(a.shape)) * a.dtype.itemsize for a, own in in_use if own != a.sharding)
+            return sum(math.prod(to.shard_shape(a.shape)) * a.dtype.itemsize for a, to in in_use if to != a.sharding)
         return 0 if index in self._copies else sum(array.nbytes for array in arrays)
 
     def program(self, options: DecodingOptions, eos_id: int) -> Program:
         return Program.of(self.models, self.mesh, options, eos_id)
 
     def fall_back_to_float32(self) -> None:
-        """For good, because a model that has overflowed once will do so again."""
+        """This is permanent, because a model that has overflowed once will do so again."""
         with _LOCK:
             if any(map(is_float16, self.models)):
                 log.info("The model has overflowed in float16, so it continues in float32")
                 variables = tuple(
-                    jax.tree.map(lambda weight: weight.astype(jnp.float32), own) if is_float16(model) else own
-                    for model, own in zip(self.models, self._copies[0], strict=True)
+                    jax.tree.map(lambda weight: weight.astype(jnp.float32), weights) if is_float16(model) else weights
+                    for model, weights in zip(self.models, self._copies[0], strict=True)
                 )
                 self._hold(tuple(map(without_float16, self.models)), variables)
 

@@ -1,4 +1,4 @@
-"""Small trials of what must not change a model's logits. Each is compared with the full pass on one short sentence."""
+"""Invariance checks: padding, later tokens, packing and the KV cache must not change a model's logits."""
 
 import functools
 import re
@@ -25,16 +25,16 @@ TOPICS = {
     "Cache": "decoding step by step",
 }
 # What a user's code raises when a trial calls it in a way that it does not expect.
-MISFITS = (TypeError, ValueError, AttributeError, IndexError, FlaxError)
+USER_CODE_ERRORS = (TypeError, ValueError, AttributeError, IndexError, FlaxError)
+MISFITS = USER_CODE_ERRORS  # FORWARD
 
 _LENGTH = 12
-# Of the largest logit. Rounding stays far below the first in float32, and below the second in bfloat16.
+# Relative to the largest logit. Rounding stays far below the first in float32, and below the second in bfloat16.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2
 _LARGEST_LOGIT = 1e4  # Past it, a logit stands for a ban.
-_MENDS = {
+_FIXES = {
     "Cache": (
-        "A subclass that changes `__call__` or `decode` must change `decode_step` alike; a feed-forward block must "
-        "treat each position alone (make one that looks back a decoder_layer); and a block must obey its mask"
+        "A subclass that changes `__call__` or `decode` must change `decode_step` alike, and a block must obey its mask"
     ),
     "Packing": "Sources share rows, so `encode` must keep `src_segments` apart, and each block must obey its mask",
 }
@@ -43,22 +43,22 @@ _MENDS = {
 def require_cached_decoding(model: Model, variables: dict) -> None:
     """Refuses a model whose user's parts make cached decoding differ from the full pass.
 
-    It costs nothing for our own models, and for those that do not decode. Equal models share one compilation.
+    It costs nothing for the built-in models, and for those that do not decode. Equal models share one compilation.
     With several hosts, all must call it.
     """
     if not isinstance(model, Transformer | LanguageModel) or not (parts := registry.own_parts(model)):
         return
     variables = {"params": variables["params"]}
-    for topic in (topic for topic in topics_for(model) if topic in _MENDS):
+    for topic in (topic for topic in topics_for(model) if topic in _FIXES):
         refusal = f"cached decoding cannot follow {' and '.join(parts)}: {TOPICS[topic]}"
         try:
-            found, is_rounding = measure(_compiled, variables, _in_float32(model), topic, sharding.mesh_of(variables))
+            actual, is_rounding = measure(_compiled, variables, _in_float32(model), topic, sharding.mesh_of(variables))
         except InputError:
             raise
-        except MISFITS as error:
+        except USER_CODE_ERRORS as error:
             raise InputError(f"{refusal} fails with {summary(error)}") from error
         if not is_rounding:
-            raise InputError(f"{refusal} changes the logits by {found:.1e} of the largest. {_MENDS[topic]}")
+            raise InputError(f"{refusal} changes the logits by {actual:.1e} of the largest. {_FIXES[topic]}")
 
 
 def topics_for(model: Model) -> list[str]:
@@ -76,22 +76,22 @@ def takes_ids(model: Model) -> bool:
 
 def measure(compiled: Any, variables: dict, *static: Any) -> tuple[float, bool]:
     """What a jitted `change` gives, and whether rounding explains it. A user's block may round to 16 bits by itself."""
-    found = float(compiled(*static, variables))
-    if _TOLERANCE < found <= _TOLERANCE_IN_16_BITS:
+    actual = float(compiled(*static, variables))
+    if _TOLERANCE < actual <= _TOLERANCE_IN_16_BITS:
         wide = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, jnp.float32), variables)
-        return found, bool(re.search(r"\bb?f16\[", str(compiled.trace(*static, wide).jaxpr)))
-    return found, found <= _TOLERANCE
+        return actual, bool(re.search(r"\bb?f16\[", str(compiled.trace(*static, wide).jaxpr)))
+    return actual, actual <= _TOLERANCE
 
 
 def change(model: Model, topic: str, mesh: Mesh | None, variables: dict) -> Array:
-    """How far the topic's trial moves the logits, as a share of the largest."""
-    model, variables = _in_float32(model), jax.tree.map(_awake, variables)
+    """How far the topic's trial moves the logits, relative to the largest."""
+    model, variables = _in_float32(model), jax.tree.map(_nonzero, variables)
     trial = _translation_trial if isinstance(model, Transformer) else _continuation_trial
     with jax.default_matmul_precision("highest"):
-        expected, found = trial(model, variables, topic)
-    found = found[:, : expected.shape[1]]
+        expected, actual = trial(model, variables, topic)
+    actual = actual[:, : expected.shape[1]]
     # A model that gives NaN anyway has another fault, which the search and `check` name.
-    difference = jnp.where((found == expected) | jnp.isnan(expected), 0, abs(found - expected))
+    difference = jnp.where((actual == expected) | jnp.isnan(expected), 0, abs(actual - expected))
     largest = jnp.where(abs(expected) < _LARGEST_LOGIT, abs(expected), 0).max()
     return sharding.replicate(jnp.nan_to_num(difference, nan=jnp.inf).max() / jnp.maximum(largest, 1e-9), mesh)
 
@@ -111,17 +111,17 @@ def _translation_trial(model: Any, variables: dict, topic: str) -> tuple[Array, 
     is_float = jnp.issubdtype(example.dtype, jnp.floating)
     src = jnp.asarray(random.randn(*shape) if is_float else random.randint(model.config.src_vocab_size, size=shape))
     if topic == "Padding":
-        found = apply(src, tgt, is_real, is_real)
+        actual = apply(src, tgt, is_real, is_real)
     elif topic == "Causality":
-        found = apply(src[:, :half], tgt)
+        actual = apply(src[:, :half], tgt)
     elif topic == "Packing":  # The sentence comes second, where its positions start anew.
         memory = apply(jnp.roll(src, -half, axis=1), src_segments=1 + is_real[:, ::-1], method="encode")
         alone = apply(src[:, :half], method="encode")
-        return tuple(apply(tgt[:, :half], own[:, -half:], method="decode") for own in (alone, memory))  # type: ignore[return-value]
+        return tuple(apply(tgt[:, :half], encoded[:, -half:], method="decode") for encoded in (alone, memory))  # type: ignore[return-value]
     else:  # With a second beam, whose tokens must not matter either.
         cache = apply(apply(src, is_real, method="encode"), tgt.shape[1], is_real, 2, method="init_cache")
-        found = _steps(apply, jnp.stack([tgt[:, ::-1], tgt], axis=-1)[:, :half], cache)[:, :, 1]
-    return apply(src[:, :half], tgt[:, :half]), found
+        actual = _steps(apply, jnp.stack([tgt[:, ::-1], tgt], axis=-1)[:, :half], cache)[:, :, 1]
+    return apply(src[:, :half], tgt[:, :half]), actual
 
 
 def _continuation_trial(model: Any, variables: dict, topic: str) -> tuple[Array, Array]:
@@ -142,7 +142,7 @@ def _random_rows(model: Model) -> tuple[Array, int, Array]:
 
 def _steps(apply: Any, ids: Array, cache: Any) -> Array:
     _, logits = jax.lax.scan(
-        lambda cache, own: apply(own, cache, method="decode_step")[::-1], cache, ids.swapaxes(0, 1)
+        lambda cache, tokens: apply(tokens, cache, method="decode_step")[::-1], cache, ids.swapaxes(0, 1)
     )
     return logits.swapaxes(0, 1)
 
@@ -153,7 +153,7 @@ def _in_float32(model: Model) -> Model:
     return model.clone(dtype=jnp.float32, activation_dtype=jnp.float32, **how)
 
 
-def _awake(weight: Array) -> Array:
+def _nonzero(weight: Array) -> Array:
     """A weight that starts at zero would hide its block's fault until it had been trained."""
     weight = weight.astype(jnp.float32)
     return jnp.where(weight.any(), weight, 0.1 * jnp.cos(jnp.arange(weight.size)).reshape(weight.shape))

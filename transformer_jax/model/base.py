@@ -1,22 +1,47 @@
 """The base class of every model."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.ops.attention_kernels import Backend
+from transformer_jax.ops.execution import Backend, Execution, Module
 
 
-class Model(nn.Module):
-    """A module that can be trained, saved and loaded."""
+class Model(Module):
+    """A module that can be trained, saved and loaded. Subclasses define `__call__` and `example_inputs`.
+
+    `config` says what the model computes, and is saved with it. The other attributes say how it runs. They are not
+    saved, and every module of this library inside the model inherits them.
+
+    Attributes:
+        config: The architecture.
+        dtype: The compute dtype of matmuls. Weights, norm statistics, softmaxes and logits are always float32.
+        activation_dtype: The dtype of the activations between operations. If unset it is `dtype`, except that a
+            float16 model with relative positions keeps float32 activations, because T5's overflow float16.
+        attention_backend: "plain", or a fused kernel: "cudnn", "splash", "blocks" or "xla". "auto" takes cuDNN for
+            16-bit attention on a GPU from Ampere on, and splash for long bfloat16 rows on a TPU.
+        remat: Recompute each layer in the backward pass, which trades time for memory.
+        scan_layers: Compile one layer for each stack, however deep. `init` then stacks the layers' weights along a
+            leading axis. `apply` takes both forms, and checkpoints have an entry for each layer.
+    """
 
     config: TransformerConfig
+    _: dataclasses.KW_ONLY
     dtype: DTypeLike = jnp.float32
-    attention_backend: Backend = "plain"
+    attention_backend: Backend = "auto"
     remat: bool = False
-    activation_dtype: DTypeLike = jnp.float32
     scan_layers: bool = False
+
+    @property
+    def execution(self) -> Execution:
+        """The attributes above that say how the model runs, as one frozen value with no dtype left unset."""
+        would_overflow = jnp.dtype(self.dtype) == jnp.float16 and self.config.positions == "relative"
+        default = jnp.float32 if would_overflow else self.dtype
+        activation_dtype = default if self.activation_dtype is None else self.activation_dtype
+        return Execution(self.dtype, activation_dtype, self.attention_backend, self.remat, self.scan_layers)
 
     @nn.nowrap
     def example_inputs(self) -> tuple:

@@ -1,45 +1,40 @@
-"""How a layer or a stack makes its blocks from their names, and calls them.
+"""Building the blocks that a config names, and calling those whose signature differs from the standard block's.
 
-Our blocks are called as they are. A user's block gets what its fields and its `__call__` name, and its masks as arrays.
+A block declares only the fields and the parameters that it needs, and gets them by name.
 """
 
-import contextvars
 import functools
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array
 
 from transformer_jax import registry
 from transformer_jax.errors import InputError
+from transformer_jax.model.cache import cached, history_of_each_beam
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.ops.masks import Mask, StructuredMask, real_tokens, segment_positions, structured
+from transformer_jax.ops.layer_stack import apply_layers
+from transformer_jax.ops.masks import AnyMask, Mask, NotCacheable, as_mask
 
+# What each kind of block may take.
 _SIGNATURES = {
     "attention": "x, context, mask, *, query_positions, key_positions, is_cross, bias, train",
     "feed_forward": "x, *, is_real, train",
     "encoder_layer": "x, mask, *, positions, bias, train",
     "decoder_layer": "x, memory, mask, memory_mask, *, positions, memory_positions, bias, train",
 }
-# `**options` gets only what our own blocks take, so that it can be passed on to them.
-_PASSED_ON = ("mask", "memory_mask", "bias", "train")
-# With a default, such a parameter would keep it, and the block would run unmasked or with the wrong dropout.
+# A layer calls its blocks as `MultiHeadAttention` and `FeedForward` expect. A block with these needs no adapter.
+_STANDARD_PARAMETERS = {
+    "attention": ["query", "key", "value", "mask", "bias", "train", "return_weights"],
+    "feed_forward": ["x", "is_real", "train"],
+}
+# `**options` gets only what the standard blocks take, so that it can be passed on to them.
+_PASSED_ON = {"mask", "is_real", "bias", "train"}
+# Such a parameter would keep its default, and the block would run unmasked or with the wrong dropout.
 _LOOK_ALIKES = {"mask", "positions", "deterministic", "training", "is_training"}
-
-# Whose tokens the layer in progress has: its own and the memory's. An array mask no longer says where sentences
-# start, and a user's layer that calls ours should not have to pass that on.
-_segments: contextvars.ContextVar[tuple] = contextvars.ContextVar("segments", default=(None, None))
-
-
-def is_ours(block: Any) -> bool:
-    return getattr(type(block).__call__, "__module__", "").startswith("transformer_jax.")
-
-
-def parameters(block: Any) -> Mapping[str, inspect.Parameter]:
-    return _signature(block.__class__).parameters
 
 
 def require_blocks(config: TransformerConfig) -> None:
@@ -49,137 +44,38 @@ def require_blocks(config: TransformerConfig) -> None:
 
 
 def new_block(kind: str, owner: Any, is_cross: bool = False) -> nn.Module:
-    """The block that the owner's config names, with those of the owner's settings that it has fields for."""
+    """The block that the config of `owner` names."""
     config, name = owner.config, owner.config.blocks[kind]
-    make = registry.look_up(kind, name)
-    fields, title = inspect.signature(make).parameters, f"the {kind} {name!r}"
+    make, title = registry.look_up(kind, name), f"the {kind} {name!r}"
+    fields = _signature(make).parameters
     if "config" not in fields:
         raise InputError(f"{title} needs the field `config: tj.TransformerConfig`")
-    values = {field: getattr(owner, field) for field in ("config", "dtype", "attention_backend", "activation_dtype")}
-    for field, (value, asked_by) in _options(kind, config, is_cross).items():
-        if asked_by and field not in fields and not getattr(make, "uses_named_blocks", False):
+    execution = {key: getattr(owner.execution, key) for key in ("dtype", "activation_dtype", "attention_backend")}
+    offered = {"config": config, "is_cross": is_cross, **execution}
+    values = {field: value for field, value in offered.items() if value is not None}
+    for field, (value, setting) in _block_options(kind, config, is_cross).items():
+        if setting and field not in fields and not getattr(make, "uses_named_blocks", False):
             raise InputError(
-                f"{title} would ignore {asked_by}; change that, or give the block the field `{field}` and use it"
+                f"{title} would ignore {setting}; change that, or give the block the field `{field}` and use it"
             )
-        if field in fields and (asked_by or fields[field].default is inspect.Parameter.empty):
-            values[field] = value
-    for field, own in fields.items():
-        if field not in values and own.default is own.empty and own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD):
+        offered[field] = value
+        values |= {field: value} if setting else {}
+    for field in filter(lambda field: _is_required(fields[field]), fields):
+        if field not in offered:
             raise InputError(f"{title} needs a default for its field `{field}`")
+        values[field] = offered[field]
     block = make(**{field: value for field, value in values.items() if field in fields})
     if not (isinstance(block, nn.Module) and callable(block)):
         raise InputError(f"{title} must be a flax.linen.Module with `__call__(self, {_SIGNATURES[kind]})`")
-    if strays := _LOOK_ALIKES.intersection(parameters(block)).difference(_names(kind)):
+    if strays := _LOOK_ALIKES.intersection(_parameters(block)).difference(_SIGNATURES[kind].split(", ")):
         raise _wrong_signature(block, kind, f"it would never be given `{min(strays)}`")
-    return block
+    if kind not in _STANDARD_PARAMETERS or list(_parameters(block)) == _STANDARD_PARAMETERS[kind]:
+        return block
+    return AttentionAdapter(block) if kind == "attention" else FeedForwardAdapter(block)
 
 
-def call_attention(
-    block: Any, x: Array, memory: Array | None, mask: Mask | None, bias: Array | None = None, train: bool = False
-) -> Array:
-    """Self-attention if there is no memory."""
-    if is_ours(block):
-        return block(x, memory, mask=mask, bias=bias, train=train)
-    own, of_memory = _segments.get()
-    queries = _positions(x, _packing(mask)[0], own)
-    keys = queries if memory is None else _positions(memory, _packing(mask)[1], of_memory)
-    return call_own_attention(block, x, memory, mask, queries, keys, memory is not None, bias, train)
-
-
-def call_own_attention(
-    block: Any,
-    x: Array,
-    context: Array | None,
-    mask: Mask | None,
-    query_positions: Array,
-    key_positions: Array,
-    is_cross: bool,
-    bias: Array | None = None,
-    train: bool = False,
-) -> Array:
-    keys = x if context is None else context
-    # A block whose context is optional may tell self-attention by its absence.
-    inputs = {"context": keys if needs_context(block) else context}
-    offers = {"query_positions": query_positions, "key_positions": key_positions, "is_cross": is_cross, "train": train}
-    needed = {"mask": _as_array(mask, x, keys), "bias": bias}
-    return _like(x, block, _call(block, "attention", x, inputs, needed, offers))
-
-
-def needs_context(attention: Any) -> bool:
-    second = _positional(attention)[1:2]
-    return any(own.default is own.empty and own.name not in _names("attention")[2:] for own in second)
-
-
-def call_feed_forward(block: Any, x: Array, mask: Mask | None, heads: int, train: bool) -> Array:
-    offers: dict[str, Any] = {"train": train}
-    if "is_real" in parameters(block):
-        is_real = real_tokens(mask, x.shape[0], heads, x.shape[1])
-        offers["is_real"] = jnp.broadcast_to(True if is_real is None else is_real, x.shape[:2])
-    return _like(x, block, _call(block, "feed_forward", x, {}, {}, offers, passed_on=()))
-
-
-def call_layer(layer: Any, x: Array, *inputs: Any, bias: Array | None, train: bool) -> Array:
-    """`inputs` are an encoder layer's mask, or a decoder layer's memory, mask and memory mask."""
-    if is_ours(layer):
-        return layer(x, *inputs, bias=bias, train=train)
-    # A subclass of ours that took no `train` would turn the config's dropout off.
-    drops = getattr(layer, "uses_named_blocks", False) and (layer.config.dropout or layer.config.attention_dropout)
-    needed = {"bias": bias, "train": True if train and drops else None}
-    return _like(x, layer, _call_own_layer(layer, x, inputs, needed, train), any_length=True)
-
-
-def call_stack(stack: Any, x: Array, *inputs: Any, train: bool) -> Array:
-    """`inputs` are as in `call_layer`."""
-    if is_ours(stack):
-        return stack(x, *inputs, train=train)
-    return _call_own_layer(stack, x, inputs, {"train": train or None}, train)
-
-
-def _call_own_layer(layer: Any, x: Array, inputs: tuple, needed: dict, train: bool) -> Any:
-    kind = "encoder_layer" if len(inputs) == 1 else "decoder_layer"
-    memory, mask, memory_mask = (None, *inputs, None) if len(inputs) == 1 else inputs
-    packings = _packing(mask)[0], _packing(memory_mask)[1]
-    own, of_memory = (outer if new is None else new for new, outer in zip(packings, _segments.get(), strict=True))
-    arrays = {"memory": memory, "mask": _as_array(mask, x, x), "memory_mask": None}
-    offers = {"positions": _positions(x, own), "memory_positions": None, "train": train}
-    if memory is not None:
-        arrays["memory_mask"] = _as_array(memory_mask, x, memory)
-        offers["memory_positions"] = _positions(memory, of_memory)
-    arrays, offers = ({name: given[name] for name in given if name in _names(kind)} for given in (arrays, offers))
-    before = _segments.set((own, of_memory))
-    try:
-        return _call(layer, kind, x, arrays, needed, offers)
-    finally:
-        _segments.reset(before)
-
-
-def _call(
-    block: Any, kind: str, x: Array, inputs: dict, needed: dict, offers: dict, passed_on: Collection[str] = _PASSED_ON
-) -> Any:
-    """`inputs` go by place, under any names. The rest go by name. Only `offers`, and what is None, may be left out."""
-    named, arguments, inputs = parameters(block), [x], dict(inputs)
-    for name, own in zip(list(inputs), _positional(block)[1:], strict=False):
-        if own.name != name and own.name in _names(kind):
-            break
-        arguments.append(inputs.pop(name))
-    kinds = {own.kind for own in named.values()}
-    if inspect.Parameter.VAR_POSITIONAL in kinds and len(arguments) >= len(_positional(block)):
-        arguments += [inputs.pop(name) for name in list(inputs)]
-    taken = {*named, *(passed_on if inspect.Parameter.VAR_KEYWORD in kinds else ())}
-    for name, value in (inputs | needed).items():
-        if value is not None and name not in taken:
-            hint = ', which positions="relative" needs' if name == "bias" else ""
-            raise _wrong_signature(block, kind, f"it takes no `{name}`{hint}")
-    keywords = {name: value for name, value in (inputs | needed | offers).items() if name in taken}
-    try:
-        _signature(block.__class__).bind(*arguments, **keywords)
-    except TypeError as error:
-        raise _wrong_signature(block, kind, str(error)) from None
-    return block(*arguments, **keywords)
-
-
-def _options(kind: str, config: TransformerConfig, is_cross: bool) -> dict[str, tuple[Any, str | None]]:
-    """What only a block can carry out: its field, the value, and the setting that asks for it, if one does."""
+def _block_options(kind: str, config: TransformerConfig, is_cross: bool) -> dict[str, tuple[Any, str | None]]:
+    """The options that a block must implement itself: the field, its value, and the setting that turns it on."""
     rotary, dropout, experts = config.positions == "rotary", config.attention_dropout, config.num_experts
     base = config.rotary_base if rotary and not is_cross else None
     attention: dict[str, tuple] = {
@@ -190,40 +86,101 @@ def _options(kind: str, config: TransformerConfig, is_cross: bool) -> dict[str, 
     return {"attention": attention, "feed_forward": feed_forward}.get(kind, attention | feed_forward)
 
 
-def _as_array(mask: Mask | None, x: Array, keys: Array) -> Bool[Array, "#batch #heads #queries keys"]:
-    """Padding that may see nothing sees the first key instead, so a plain softmax gives no NaN."""
-    dense, length = structured(mask).dense, keys.shape[1]
-    heads = dense.shape[1] if dense is not None and dense.ndim == 4 else 1
-    allowed = structured(mask).as_array((x.shape[0], heads, x.shape[1], length))
-    if allowed is None:
-        return jnp.ones((1, 1, 1, length), bool)
-    return allowed | (~allowed.any(axis=-1, keepdims=True) & (jnp.arange(length) == 0))
+def run_layers(stack: Any, x: Array, mask: Mask, bias: Any, train: bool, **memory: Any) -> Array:
+    """Applies a stack's layers in turn. A decoder's stack also has `memory` and `memory_mask`."""
+    kind, memory_mask = "decoder_layer" if memory else "encoder_layer", memory.get("memory_mask")
+    inputs = {"memory": memory["memory"], "mask": mask, "memory_mask": memory_mask} if memory else {"mask": mask}
+    # A subclass of the standard layers that took no `train` would turn the config's dropout off.
+    has_dropout = train and (stack.config.dropout or stack.config.attention_dropout)
+
+    def call_layer(layer: Any, x: Array) -> Array:
+        offered = {"bias": bias, "train": train}
+        if "positions" in _parameters(layer):
+            offered["positions"] = mask.query_positions
+        if "memory_positions" in _parameters(layer):
+            offered["memory_positions"] = memory_mask and memory_mask.key_positions
+        required = {"bias": bias is not None, "train": has_dropout and getattr(layer, "uses_named_blocks", False)}
+        return _call(layer, kind, x, inputs, offered, required, any_length=True)
+
+    return apply_layers(stack, call_layer, x)
 
 
-def _packing(mask: Mask | None) -> tuple[Array | None, Array | None]:
-    """The segments of the queries and of the keys, if rows hold several sentences."""
-    if isinstance(mask, StructuredMask) and mask.query_segments is not None:
-        return mask.query_segments, mask.key_segments
-    return None, None
+class _Adapter(nn.Module):
+    adapted_block: nn.Module
+
+    def setup(self) -> None:
+        nn.share_scope(self, self.adapted_block)  # The adapter adds no level to the weights' paths.
 
 
-def _positions(x: Array, *segments: Array | None) -> Int[Array, "batch length"]:
-    """By the first of `segments` that fits, and else from 0 along each row."""
-    for own in segments:
-        if own is not None and own.shape == x.shape[:2]:
-            return segment_positions(own)
-    return jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2])
+class FeedForwardAdapter(_Adapter):
+    def __call__(self, x: Array, is_real: Array | None = None, *, train: bool = False) -> Array:
+        is_real = jnp.ones(x.shape[:-1], bool) if is_real is None else is_real
+        return _call(self.adapted_block, "feed_forward", x, {}, {"is_real": is_real, "train": train}, {})
 
 
-def _like(x: Array, block: Any, output: Any, any_length: bool = False) -> Array:
-    """A float32 output would widen all that follows, and a scan's carry must keep its dtype."""
+class AttentionAdapter(_Adapter):
+    def __call__(
+        self, x: Array, memory: Array | None = None, *, mask: AnyMask = None, bias: Any = None, train: bool = False
+    ) -> Array:
+        block, queries, context = self.adapted_block, x, x if memory is None else memory
+        mask, parameters = as_mask(mask, x, context), _parameters(block)
+        query_positions = mask.query_positions
+        # A block whose context is optional may recognise self-attention by its absence.
+        needs_context = any(map(_is_required, list(parameters.values())[1:2]))
+        if mask.cache == "inputs":
+            if bias is not None or not needs_context or "query_positions" not in parameters:
+                raise NotCacheable("the attention block cannot be asked about the newest token alone")
+            queries, context, mask = self._over_cached_inputs(x, context, mask)
+        offered = {
+            "mask": mask,
+            "query_positions": query_positions.reshape(queries.shape[:2]),
+            "key_positions": mask.key_positions,
+            "is_cross": memory is not None,
+            "bias": bias,
+            "train": train,
+        }
+        inputs = {"context": context if needs_context else memory}
+        output = _call(block, "attention", queries, inputs, offered, {"mask": True, "bias": bias is not None})
+        return output.reshape(x.shape)
+
+    def _over_cached_inputs(self, x: Array, context: Array, mask: Mask) -> tuple[Array, Array, Mask]:
+        """The queries, context and mask of an ordinary call in which the context is the cached one."""
+        context = cached(self, mask, lambda: (context[:, None], context[:, None]))[1][:, 0]
+        if mask.position is None or mask.is_cross:
+            return x, context, as_mask(mask.replace(cache=None, position=None), x, context)
+        # Each beam becomes a row, whose keys are in the order of the full pass.
+        context, is_real = history_of_each_beam(context, mask.pattern[:, 0])  # type: ignore[index]
+        queries = x.reshape(context.shape[0], 1, -1)
+        return queries, context, as_mask(Mask(key_segments=is_real), queries, context)
+
+
+def _call(
+    block: Any, kind: str, x: Array, inputs: dict, offered: dict, required: Mapping[str, Any], any_length: bool = False
+) -> Array:
+    """`block(x, *inputs, **offered)`, without those of `offered` that it does not take and that are not `required`."""
+    parameters = _parameters(block)
+    takes_options = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    taken = parameters.keys() | (_PASSED_ON if takes_options else set())
+    for name in required.keys() - taken:
+        if required[name]:
+            hint = ', which positions="relative" needs' if name == "bias" else ""
+            raise _wrong_signature(block, kind, f"it takes no `{name}`{hint}")
+    keywords = {name: value for name, value in offered.items() if name in taken}
+    arguments, keywords = (
+        ([x], inputs | keywords) if inputs.keys() <= parameters.keys() else ([x, *inputs.values()], keywords)
+    )
+    try:
+        _signature(type(block).__call__).bind(block, *arguments, **keywords)
+    except TypeError as error:
+        raise _wrong_signature(block, kind, f"calling it fails with: {error}") from None
+    output = block(*arguments, **keywords)
     shape = getattr(output, "shape", None)
     if shape is None or (len(shape) != x.ndim if any_length else shape != x.shape):
-        found = f"a {type(output).__name__}" if shape is None else list(shape)
+        returned = f"a {type(output).__name__}" if shape is None else list(shape)
         raise InputError(
-            f"{type(block).__name__} must return one array of its input's shape {list(x.shape)}, not {found}"
+            f"{type(block).__name__} must return one array of its input's shape {list(x.shape)}, not {returned}"
         )
-    return output.astype(x.dtype)
+    return output.astype(x.dtype)  # A float32 output would widen all that follows.
 
 
 def _wrong_signature(block: Any, kind: str, cause: str) -> InputError:
@@ -233,15 +190,16 @@ def _wrong_signature(block: Any, kind: str, cause: str) -> InputError:
     )
 
 
-def _names(kind: str) -> list[str]:
-    return _SIGNATURES[kind].replace("*, ", "").split(", ")
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind not in (
+        parameter.VAR_POSITIONAL,
+        parameter.VAR_KEYWORD,
+    )
 
 
-def _positional(block: Any) -> list[inspect.Parameter]:
-    return [own for own in parameters(block).values() if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
+def _parameters(block: Any) -> dict[str, inspect.Parameter]:
+    """The parameters of its `__call__`, without `self`."""
+    return dict(list(_signature(type(block).__call__).parameters.items())[1:])
 
 
-@functools.lru_cache(maxsize=64)
-def _signature(block_class: type) -> inspect.Signature:
-    """Without `self`."""
-    return inspect.signature(functools.partial(block_class.__call__, None))
+_signature = functools.lru_cache(maxsize=128)(inspect.signature)

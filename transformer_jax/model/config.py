@@ -1,4 +1,4 @@
-"""What a model is. How it runs (dtypes, attention back end, rematerialisation, scanning) is set on the module."""
+"""The architecture of a model. How it runs (dtypes, attention kernel, remat, scanning) is set on the module."""
 
 import dataclasses
 import numbers
@@ -24,24 +24,24 @@ class TransformerConfig:
     """The architecture. The defaults are the sizes of the base model of Vaswani et al. (2017).
 
     Attributes:
-        src_vocab_size: Rows of the source embedding table.
-        tgt_vocab_size: Rows of the target embedding table, and the number of logits.
+        src_vocab_size: Rows of the source embedding matrix.
+        tgt_vocab_size: Rows of the target embedding matrix, and the number of logits.
         d_model: Width of the embeddings and of every layer's output.
-        num_heads: Attention heads; must divide `d_model` unless `d_head` is set.
+        num_heads: Number of attention heads; must divide `d_model` unless `d_head` is set.
         num_encoder_layers: Depth of the encoder.
         num_decoder_layers: Depth of the decoder.
         d_ff: Inner width of the feed-forward blocks.
-        dropout: Rate on the input layer and on each sub-layer's output.
-        attention_dropout: Rate on the attention weights.
-        token_dropout: The share of input tokens, on both sides, of which training sees only the position.
-        max_len: The longest sequence that has positions.
+        dropout: Dropout rate on the embeddings and on each sub-layer's output.
+        attention_dropout: Dropout rate on the attention weights.
+        token_dropout: The fraction of input tokens, on both sides, whose token embedding is zeroed in training.
+        max_len: The longest sequence that the model takes.
         positions: Added to the embeddings: "sinusoidal", "sines_then_cosines" (the same, not interleaved),
-            "fairseq" (M2M100's and NLLB's waves) or "learned". Inside self-attention: "relative" (a learned bias for
-            each stack) or "rotary". "none" leaves them to an attention of your own.
+            "fairseq" (M2M100's and NLLB's sinusoids) or "learned". Inside self-attention: "relative" (T5's learned
+            bias) or "rotary". "none" leaves positions to a custom attention block.
         scale_embeddings: Multiply token embeddings by `sqrt(d_model)`.
         padding_idx: A token whose embedding is zero and gets no gradient. It masks nothing.
-        share_embeddings: One table for source and target tokens.
-        tie_output: The target table is also the output layer's kernel.
+        share_embeddings: One embedding matrix for source and target tokens.
+        tie_output: The target embedding matrix is also the output layer's kernel.
         output_bias: The output layer has a bias.
         pre_norm: Normalise each sub-layer's input, instead of its sum with the residual.
         final_norm: Normalise each stack's output. Unset, it follows `pre_norm`, which needs it.
@@ -53,17 +53,17 @@ class TransformerConfig:
         activation: The feed-forward block's; "gelu" is the exact form and "gelu_tanh" the approximate one.
         gated: The activation gates a second linear layer, as in GEGLU and SwiGLU.
         d_head: Width of a head. Unset, it is `d_model / num_heads`.
-        num_kv_heads: Heads of keys and values, each shared by a group of query heads. Unset, `num_heads`.
+        num_kv_heads: Key and value heads, each shared by a group of query heads. Unset, `num_heads`.
         scale_attention: Divide attention scores by `sqrt(d_head)`.
-        relative_buckets: How many distances relative positions tell apart.
-        relative_max_distance: From this distance on, relative positions are all the same.
+        relative_buckets: The number of distance buckets of relative positions.
+        relative_max_distance: All distances from this one on share the last bucket.
         rotary_base: Sets the longest wavelength of rotary positions.
-        num_experts: Above 1, every feed-forward block is a mixture of this many.
-        experts_per_token: How many of the experts each token goes to.
-        attention: The name that `register` gave the block for self- and cross-attention.
-        feed_forward: The same for the feed-forward block. With `num_experts`, the default becomes "experts".
-        encoder_layer: The same for the encoder's layers.
-        decoder_layer: The same for the decoder's layers.
+        num_experts: Above 1, every feed-forward block is a mixture of this many experts.
+        experts_per_token: How many of the experts each token is routed to.
+        attention: The registered name of the block for self- and cross-attention.
+        feed_forward: The registered name of the feed-forward block. With `num_experts`, the default is "experts".
+        encoder_layer: The registered name of the encoder's layer.
+        decoder_layer: The registered name of the decoder's layer.
     """
 
     src_vocab_size: int = 37000
@@ -159,10 +159,8 @@ class TransformerConfig:
         return names | {"feed_forward": "experts"} if is_mixture else names
 
     @property
-    def has_our_attention(self) -> bool:
-        # Whether a bias on the scores passes through no block of a user's.
-        kinds = ("attention", "encoder_layer", "decoder_layer")
-        return all(getattr(self, kind) == getattr(TransformerConfig, kind) for kind in kinds)
+    def has_custom_blocks(self) -> bool:
+        return any(getattr(self, kind) != getattr(TransformerConfig, kind) for kind in self.blocks)
 
     @property
     def has_sinusoids(self) -> bool:

@@ -1,4 +1,4 @@
-"""From token ids to vectors that know their position (sections 3.4 and 3.5 of the paper)."""
+"""From token ids to vectors that encode their position (sections 3.4 and 3.5 of the paper)."""
 
 import functools
 from collections.abc import Callable
@@ -17,10 +17,10 @@ from transformer_jax.ops.symbolic_shapes import check_length, first_rows
 
 
 class TokenEmbedding(nn.Module):
-    """Looks ids up in a table and multiplies by `sqrt(d_model)`. An id past the table gives NaN.
+    """Looks ids up in an embedding matrix and multiplies by `sqrt(d_model)`. An id past the vocabulary gives NaN.
 
     Attributes:
-        vocab_size: Rows of the table.
+        vocab_size: Rows of the embedding matrix.
         d_model: Width of a vector.
         scale: Multiply by `sqrt(d_model)`.
         padding_idx: An id whose vector is zero and gets no gradient.
@@ -36,9 +36,9 @@ class TokenEmbedding(nn.Module):
         self.embedding = self.param("embedding", initializer, (self.vocab_size, self.d_model))
 
     def table(self) -> Float[Array, "vocab d_model"]:
-        """The unscaled vectors, which a tied output layer uses too."""
-        table = jnp.asarray(self.embedding)
-        return table if self.padding_idx is None else table.at[self.padding_idx].set(0)
+        """The unscaled embedding matrix, which a tied output layer uses too."""
+        matrix = jnp.asarray(self.embedding)
+        return matrix if self.padding_idx is None else matrix.at[self.padding_idx].set(0)
 
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch d_model"]:
         vectors = jnp.take(self.table(), ids, axis=0)
@@ -50,9 +50,9 @@ def sinusoidal_positions(length: int, d_model: int) -> Float[np.ndarray, "length
     """`PE[pos, 2i] = sin(pos / 10000^(2i / d_model))` and `PE[pos, 2i + 1]` its cosine, as float32."""
     column = np.arange(d_model)
     angles = np.arange(length)[:, None] / 10000.0 ** (2 * (column // 2) / d_model)
-    table = np.where(column % 2 == 0, np.sin(angles), np.cos(angles)).astype(np.float32)
-    table.flags.writeable = False  # Every caller gets this same array.
-    return table
+    vectors = np.where(column % 2 == 0, np.sin(angles), np.cos(angles)).astype(np.float32)
+    vectors.flags.writeable = False  # Every caller gets this same array.
+    return vectors
 
 
 def sines_first(d_model: int) -> Int[np.ndarray, "d_model"]:
@@ -88,18 +88,18 @@ class PositionalEncoding(nn.Module):
         shape, length = (self.max_len, self.d_model), x.shape[-2]
         if positions is None:
             check_length(length, self.max_len)
-        # `init` also tells the weights' shapes, which should not cost the whole table.
-        waves = (length, self.d_model) if positions is None and self.is_initializing() else shape
-        table: Array | np.ndarray
+        # `init` is also run just for the weights' shapes, which should not cost all `max_len` sinusoids.
+        sinusoid_shape = (length, self.d_model) if positions is None and self.is_initializing() else shape
+        vectors: Array | np.ndarray
         if self.scheme in FIXED_POSITIONS:
-            table = FIXED_POSITIONS[self.scheme](*waves)
+            vectors = FIXED_POSITIONS[self.scheme](*sinusoid_shape)
         elif self.scheme == "learned":
-            table = self.param("embedding", nn.initializers.normal(self.d_model**-0.5), shape)
+            vectors = self.param("embedding", nn.initializers.normal(self.d_model**-0.5), shape)
         elif self.scheme in get_args(Positions):
             return x
         else:
             raise InputError(f"scheme must be one of {get_args(Positions)}, not {self.scheme!r}")
-        return x + (first_rows(table, length) if positions is None else jnp.take(table, positions, axis=0))
+        return x + (first_rows(vectors, length) if positions is None else jnp.take(vectors, positions, axis=0))
 
 
 class TransformerEmbedding(nn.Module):
@@ -108,10 +108,10 @@ class TransformerEmbedding(nn.Module):
     Attributes:
         vocab_size, d_model, scale, padding_idx: As in `TokenEmbedding`.
         max_len, scheme: As in `PositionalEncoding`.
-        dropout: Rate on the sum.
-        shared: A token embedding that belongs to another module, to use in place of an own one.
+        dropout: Dropout rate on the sum.
+        shared: Another module's token embedding, to use instead of creating one.
         norm: Applied to the sum, before dropout.
-        token_dropout: The share of tokens whose embedding is zeroed in training.
+        token_dropout: The fraction of tokens whose embedding is zeroed in training.
     """
 
     vocab_size: int

@@ -1,46 +1,51 @@
 """The position-wise feed-forward network (section 3.3 of the paper)."""
 
-import flax.linen as nn
-import jax.numpy as jnp
-from jax.typing import DTypeLike
+import dataclasses
+from typing import Any, Self
+
 from jaxtyping import Array, Float
 
 from transformer_jax.model.config import Activation, TransformerConfig
 from transformer_jax.ops.activations import ACTIVATIONS
+from transformer_jax.ops.execution import Module
 from transformer_jax.ops.matmul import Linear
 from transformer_jax.registry import register
 
 
-class FeedForward(nn.Module):
+class FeedForward(Module):
     """`max(0, x W₁ + b₁) W₂ + b₂`.
 
     Attributes:
         d_model: Width of the output.
         d_ff: Width between the two linear layers.
-        dtype, activation_dtype: As in `Transformer`.
         activation, gated, use_bias: As in `TransformerConfig`.
+        dtype, activation_dtype: As in `Model`. If unset, they are inherited, or else follow the input.
     """
 
     d_model: int
     d_ff: int
-    dtype: DTypeLike = jnp.float32
+    _: dataclasses.KW_ONLY
     activation: Activation = "relu"
     gated: bool = False
     use_bias: bool = True
-    activation_dtype: DTypeLike = jnp.float32
+
+    @classmethod
+    def from_config(cls, config: TransformerConfig, **fields: Any) -> Self:
+        """The block that `config` describes, with `fields` changed."""
+        configured = {name: getattr(config, name) for name in ("d_model", "d_ff", "activation", "gated", "use_bias")}
+        return cls(**configured | fields)
 
     def setup(self) -> None:
-        self.hidden, self.gate, self.output = (
-            Linear(width, self.dtype, self.use_bias, self.activation_dtype)
-            for width in (self.d_ff, self.d_ff, self.d_model)
-        )
+        self.hidden = Linear(self.d_ff, self.use_bias)
+        self.gate = Linear(self.d_ff, self.use_bias)
+        self.output = Linear(self.d_model, self.use_bias)
 
-    def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
+    def __call__(
+        self, x: Float[Array, "*batch d_model"], is_real: Array | None = None, *, train: bool = False
+    ) -> Float[Array, "*batch d_model"]:
+        """Layers pass `is_real` and `train` to every feed-forward block. This one needs neither."""
         activate = ACTIVATIONS[self.activation]
         return self.output(activate(self.gate(x)) * self.hidden(x) if self.gated else activate(self.hidden(x)))
 
 
-@register("feed_forward", "position_wise")
-def position_wise(config: TransformerConfig, dtype: DTypeLike, activation_dtype: DTypeLike) -> FeedForward:
-    options = (config.activation, config.gated, config.use_bias)
-    return FeedForward(config.d_model, config.d_ff, dtype, *options, activation_dtype)
+register("feed_forward", "position_wise")(FeedForward.from_config)

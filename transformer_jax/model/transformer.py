@@ -4,50 +4,31 @@ from collections.abc import Callable
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from transformer_jax.errors import InputError
 from transformer_jax.model.base import Model
-from transformer_jax.model.blocks import call_stack
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbedding
 from transformer_jax.model.layers import Decoder, Encoder, Memory, Vectors, new_norm
-from transformer_jax.ops.attention_kernels import Backend
-from transformer_jax.ops.masks import Segments, StructuredMask, as_segments, segment_positions
+from transformer_jax.ops.masks import Mask, Segments, as_segments, segment_positions
 from transformer_jax.ops.matmul import project
 from transformer_jax.registry import register
 
 Ids = Int[Array, "batch length"]
 IsReal = Shaped[Array, "batch length"]
+OutputOperands = tuple[Vectors, Float[Array, "d_model vocab"], Float[Array, "vocab"] | None]
 
 
 @register("model", "transformer")
 class Transformer(Model):
-    """The encoder-decoder Transformer of "Attention Is All You Need".
+    """The encoder-decoder Transformer of "Attention Is All You Need". Its attributes are those of `Model`.
 
-    `src_mask` and `tgt_mask` are true on real tokens; without them nothing is masked. Rows that hold
-    several sentences pass `src_segments` and `tgt_segments` instead: each token's sentence number from
-    1, the same on both sides, and 0 on padding. `train=True` turns dropout on and needs a "dropout" key.
-
-    Attributes:
-        config: What the model is.
-        dtype: What the factors of matrix products are rounded to.
-        attention_backend: "plain", or a fused kernel: "cudnn", "splash", "blocks" or "xla".
-        remat: Recompute each layer in the backward pass, which trades time for memory.
-        activation_dtype: What passes from one operation to the next. Weights, the statistics of norms, the
-            softmax and the logits are float32 whatever it is.
-        scan_layers: Compile one layer for each stack, however deep. `init` then stacks the layers' weights
-            along a first axis. `apply` takes both forms, and what is saved has an entry for each layer.
+    `src_mask` and `tgt_mask` are true on real tokens; without them nothing is masked. Packed rows, which hold several
+    sentences, pass `src_segments` and `tgt_segments` instead: each token's sentence number from 1, the same on both
+    sides, and 0 on padding. `train=True` turns dropout on, and needs a "dropout" PRNG key.
     """
-
-    config: TransformerConfig
-    dtype: DTypeLike = jnp.float32
-    attention_backend: Backend = "plain"
-    remat: bool = False
-    activation_dtype: DTypeLike = jnp.float32
-    scan_layers: bool = False
 
     has_encoder = True
 
@@ -58,23 +39,10 @@ class Transformer(Model):
             if config.share_embeddings
             else None
         )
-        self.src_embedding, self.tgt_embedding = (
-            TransformerEmbedding(
-                vocab_size,
-                config.d_model,
-                max_len=config.max_len,
-                dropout=config.dropout,
-                scale=config.scale_embeddings,
-                padding_idx=config.padding_idx,
-                scheme=config.positions,
-                shared=self.shared_embedding,
-                norm=new_norm(config) if config.embedding_norm else None,
-                token_dropout=config.token_dropout,
-            )
-            for vocab_size in (config.src_vocab_size, config.tgt_vocab_size)
-        )
-        how = (self.dtype, self.attention_backend, self.remat, self.activation_dtype, self.scan_layers)
-        self.encoder, self.decoder = Encoder(config, *how), Decoder(config, *how)
+        self.src_embedding = new_embedding(config, config.src_vocab_size, self.shared_embedding)
+        self.tgt_embedding = new_embedding(config, config.tgt_vocab_size, self.shared_embedding)
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config)
         self.output = OutputLayer(config)
 
     def __call__(
@@ -100,14 +68,14 @@ class Transformer(Model):
         """The encoder's output, one vector for each source token."""
         segments = as_segments("src", src.shape[:2], src_mask, src_segments)
         x = embed(self.embed_source, src, segments, packed=src_segments is not None, train=train)
-        return call_stack(self.encoder, x, StructuredMask(src_segments, segments), train=train)
+        return self.encoder(x, Mask(src_segments, segments), train=train)
 
     def embed_source(
         self, src: Array, positions: Int[Array, "batch length"] | None = None, *, train: bool = False
     ) -> Vectors:
-        """The encoder's input. A subclass overrides it for another kind of source, such as `[batch, length, features]`.
+        """The encoder's input. Override it for another kind of source, such as `[batch, length, features]`.
 
-        `positions` are given in packed rows, for `PositionalEncoding`.
+        `positions` is given only for packed rows. Pass it to `PositionalEncoding`.
         """
         if src.ndim != 2:
             raise InputError(
@@ -128,34 +96,19 @@ class Transformer(Model):
     ) -> Float[Array, "batch length vocab"]:
         """The logits of the token that follows each token of `tgt`, given the encoder's output."""
         x = self.hidden_states(tgt, memory, src_mask, tgt_mask, src_segments, tgt_segments, train)
-        return project(*self.output_factors(x), self.dtype)
-
-    def init_cache(self, memory: Memory, length: int, src_mask: IsReal | None = None, beams: int = 1) -> DecodingCache:
-        """An empty cache for up to `length` calls of `decode_step`, with `beams` hypotheses in each row."""
-        segments = as_segments("src", memory.shape[:-1], src_mask, None)
-        return self.decoder.init_cache(
-            len(memory), length, beams, memory, StructuredMask(None, segments).same_sentence()
-        )
-
-    def decode_step(
-        self, tokens: Int[Array, "batch *beams"], cache: DecodingCache
-    ) -> tuple[Float[Array, "batch *beams vocab"], DecodingCache]:
-        """Takes one more token for each hypothesis. Returns the next token's logits and the new cache."""
-        x = self.tgt_embedding(tokens.reshape(len(tokens), -1), cache.position[:, None])
-        x, cache = self.decoder.step(x, cache)
-        return project(*self.output_factors(x), self.dtype).reshape(*tokens.shape, -1), cache
+        return project(*self.output_operands(x), self.dtype)
 
     def hidden_states(
         self,
         tgt: Ids,
         memory: Memory,
-        src_mask: IsReal | None,
-        tgt_mask: IsReal | None,
-        src_segments: Segments | None,
-        tgt_segments: Segments | None,
-        train: bool,
+        src_mask: IsReal | None = None,
+        tgt_mask: IsReal | None = None,
+        src_segments: Segments | None = None,
+        tgt_segments: Segments | None = None,
+        train: bool = False,
     ) -> Vectors:
-        # `decode` up to the output layer, which training fuses with the loss.
+        """The decoder's output: `decode` without the output layer."""
         if (src_segments is None) != (tgt_segments is None):
             raise InputError("packed rows need both src_segments and tgt_segments")
         if tgt.shape[0] != memory.shape[0]:
@@ -163,34 +116,66 @@ class Transformer(Model):
         segments = as_segments("tgt", tgt.shape, tgt_mask, tgt_segments)
         memory_segments = as_segments("src", memory.shape[:-1], src_mask, src_segments)
         x = embed(self.tgt_embedding, tgt, segments, packed=tgt_segments is not None, train=train)
-        mask, memory_mask = StructuredMask(tgt_segments, segments), StructuredMask(tgt_segments, memory_segments)
-        return call_stack(self.decoder, x, memory, mask, memory_mask, train=train)
+        return self.decoder(x, memory, Mask(tgt_segments, segments), Mask(tgt_segments, memory_segments), train=train)
 
-    def output_factors(self, x: Vectors) -> tuple[Vectors, Float[Array, "d_model vocab"], Array | None]:
-        return self.output(x, self.tgt_embedding.tokens)
+    def output_operands(self, hidden: Vectors) -> OutputOperands:
+        """The `x`, `W` and `b` of the logits `x W + b`, which `output_cross_entropy` takes in place of the logits."""
+        return self.output(hidden, self.tgt_embedding.tokens)
+
+    output_factors = output_operands  # FORWARD
+
+    def init_cache(self, memory: Memory, length: int, src_mask: IsReal | None = None, beams: int = 1) -> DecodingCache:
+        """An empty KV cache for up to `length` calls of `decode_step`, with `beams` hypotheses in each row."""
+        segments = as_segments("src", memory.shape[:-1], src_mask, None)
+        memory_mask = None if segments is None else segments[:, None, None, :]
+        return self.decoder.init_cache(memory.shape[0], length, beams, memory, memory_mask)
+
+    def decode_step(
+        self, tokens: Int[Array, "batch *beams"], cache: DecodingCache
+    ) -> tuple[Float[Array, "batch *beams vocab"], DecodingCache]:
+        """Reads one more token for each hypothesis. Returns the next token's logits and the new cache."""
+        x = self.tgt_embedding(tokens.reshape(tokens.shape[0], -1), cache.position[:, None])
+        x, cache = self.decoder.step(x, cache)
+        return project(*self.output_operands(x), self.dtype).reshape(*tokens.shape, -1), cache
 
     @nn.nowrap
     def example_inputs(self) -> tuple:
-        """The smallest inputs with which `init` makes every weight. Each model that is trained or saved has this."""
         return (jnp.zeros((1, 1), jnp.int32),) * 2
 
 
 class OutputLayer(nn.Module):
-    """The `x`, `W` and `b` of the logits `x W + b`. In the paper, `W` is the embedding table."""
+    """Gives the `x`, `W` and `b` of the logits `x W + b`. In the paper, `W` is the embedding matrix."""
 
     config: TransformerConfig
 
     @nn.compact
-    def __call__(self, x: Vectors, tokens: TokenEmbedding) -> tuple[Vectors, Array, Array | None]:
+    def __call__(self, x: Vectors, tokens: TokenEmbedding) -> OutputOperands:
         config, shape = self.config, (self.config.d_model, self.config.tgt_vocab_size)
         kernel = tokens.table().T if config.tie_output else self.param("kernel", nn.initializers.lecun_normal(), shape)
         bias = self.param("bias", nn.initializers.zeros, shape[1:]) if config.output_bias else None
         return x * config.d_model**-0.5 if config.scale_output else x, kernel, bias
 
 
+def new_embedding(
+    config: TransformerConfig, vocab_size: int, shared: TokenEmbedding | None = None
+) -> TransformerEmbedding:
+    return TransformerEmbedding(
+        vocab_size,
+        config.d_model,
+        max_len=config.max_len,
+        dropout=config.dropout,
+        scale=config.scale_embeddings,
+        padding_idx=config.padding_idx,
+        scheme=config.positions,
+        shared=shared,
+        norm=new_norm(config) if config.embedding_norm else None,
+        token_dropout=config.token_dropout,
+    )
+
+
 def embed(embedding: Callable, ids: Array, segments: Segments | None, packed: bool, train: bool) -> Vectors:
     if segments is None:
         return embedding(ids, train=train)
-    # Whatever lies under the padding is never looked up: an id like -100 must not turn into NaN.
+    # Padding is never looked up, so that an id such as -100 there does not turn into NaN.
     ids = jnp.where(jnp.expand_dims(segments != 0, range(2, ids.ndim)), ids, 0)
     return embedding(ids, segment_positions(segments) if packed else None, train=train)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 def in_float32(function: Callable[..., Array], x: Array, *others: Any) -> Array:
     """`function(x, *others)`, computed in float32 and returned in the dtype of `x`.
 
-    With a 16-bit `x`, only the arguments are kept for the backward pass, which computes the rest again.
+    With a 16-bit `x`, only the arguments are saved for the backward pass, which recomputes the rest.
     """
     return function(x, *others) if x.dtype.itemsize >= 4 else _recomputed(function, x, *others)
 
@@ -33,7 +33,7 @@ _recomputed.defvjp(lambda function, *arguments: (_widened(function, *arguments),
 
 
 def softmax(scores: Float[Array, "*batch keys"], mask: Bool[Array, "*#batch #keys"] | None) -> Array:
-    """Over the keys where `mask` is true. A row with no such key is all zeros."""
+    """The softmax over the keys where `mask` is true. A row with no such key is all zeros."""
     if mask is None:
         return _softmax(scores, jnp.ones(()))
     # A finite floor, because a row of -inf would give NaN.
@@ -42,12 +42,14 @@ def softmax(scores: Float[Array, "*batch keys"], mask: Bool[Array, "*#batch #key
 
 @jax.custom_jvp
 def _softmax(scores: Array, total: Array) -> Array:
-    """Rows that sum to `total`, 1 or 0. The derivative below needs only the result, where autodiff's keeps more."""
+    """Rows that sum to `total`, 1 or 0. The derivative below needs only the result, where autodiff saves more."""
     exponentials = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
     return exponentials * (total / exponentials.sum(axis=-1, keepdims=True))
 
 
-_softmax.defjvps(lambda change, weights, *_: weights * (change - (weights * change).sum(axis=-1, keepdims=True)), None)
+_softmax.defjvps(
+    lambda tangent, weights, *_: weights * (tangent - (weights * tangent).sum(axis=-1, keepdims=True)), None
+)
 
 
 @jax.custom_jvp
@@ -57,10 +59,10 @@ def relu(x: Array) -> Array:
 
 
 @relu.defjvp
-def _relu_derivative(primals: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
+def _relu_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     result = relu(*primals)
     # XLA would turn `result > 0` back into `x > 0`.
-    return result, jnp.where(result != 0, changes[0], 0)
+    return result, jnp.where(result != 0, tangents[0], 0)
 
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {

@@ -1,69 +1,93 @@
-"""Attention as one kernel, which never stores the weights. The plain form is `model.attention.attend`."""
+"""Fused attention kernels, which never store the attention weights. The plain form is `model.attention.attend`."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from transformer_jax.errors import InputError
-from transformer_jax.ops.block_attention import HIDDEN, DistanceBias, Heads, attend_in_blocks
-from transformer_jax.ops.masks import Mask, StructuredMask, structured
+from transformer_jax.ops.block_attention import MASKED, DistanceBias, Heads, attend_in_blocks
+from transformer_jax.ops.execution import Backend
+from transformer_jax.ops.masks import Mask
 from transformer_jax.ops.mesh_axes import TENSOR_AXIS, axes_that_split, axes_that_split_rows, device_count
 
-Backend = Literal["plain", "cudnn", "splash", "blocks", "xla"]
+Bias = Float[Array, "#batch #heads queries keys"] | DistanceBias
 
 SPLASH_BLOCK = 128
 _LARGEST_SPLASH_BLOCK = 512
-MOST_PLAIN_SCORES = 256**2  # Of a head. So few stay in a CPU's cache, and blocks would only do their work twice.
+MIN_SPLASH_LENGTH = 512  # The scores of shorter rows take little memory, so a kernel has little to save.
+MOST_PLAIN_SCORES = 256**2  # For each head. So few fit in a CPU's cache, and blocks would only do the work twice.
+CUDNN_HEAD_WIDTHS = range(8, 129, 8)
 
 
-def prefers_plain(backend: Backend, queries: int, keys: int) -> bool:
-    return backend == "plain" or (backend == "blocks" and queries * keys <= MOST_PLAIN_SCORES)
+def choose_kernel(backend: Backend, queries: Heads, keys: Heads, mask: Mask, bias: Bias | None) -> Backend:
+    """The back end for one call: `backend` if it can serve the call, and otherwise "plain"."""
+    if backend not in get_args(Backend):
+        raise InputError(f"the attention back end must be one of {get_args(Backend)}, not {backend!r}")
+    if mask.position is not None:  # A decoding step has too few queries for a kernel to pay off.
+        return "plain"
+    if backend == "auto":
+        backend = _default_kernel(queries, keys) if bias is None else "plain"  # A kernel would round the bias.
+    cannot_serve = (
+        (backend == "cudnn" and queries.shape[3] not in CUDNN_HEAD_WIDTHS)
+        or (backend == "splash" and (bias is not None or mask.pattern is not None))
+        or (backend == "blocks" and queries.shape[2] * keys.shape[2] <= MOST_PLAIN_SCORES)
+    )
+    return "plain" if cannot_serve else backend
+
+
+def _default_kernel(queries: Heads, keys: Heads) -> Backend:
+    if queries.dtype.itemsize > 2 or any(map(jax.export.is_symbolic_dim, (*queries.shape, *keys.shape))):
+        return "plain"
+    device = default_device()
+    if device.platform == "tpu":
+        return "splash" if queries.dtype == jnp.bfloat16 and keys.shape[2] >= MIN_SPLASH_LENGTH else "plain"
+    is_ampere_or_later = "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
+    return "cudnn" if is_ampere_or_later else "plain"
+
+
+def default_device() -> Any:
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 def fused_attention(
-    backend: Backend, queries: Heads, keys: Heads, values: Heads, mask: Mask | None, bias: Any, scale: float
+    backend: Backend, queries: Heads, keys: Heads, values: Heads, mask: Mask, bias: Bias | None, scale: float
 ) -> Heads:
-    """`softmax(scale Q Kᵀ + bias) V`. Keys and values may have fewer heads, each for a group of queries.
-
-    Only "blocks" takes a `DistanceBias`.
-    """
-    if backend not in get_args(Backend):
-        raise InputError(f"the attention back end must be one of {get_args(Backend)}, not {backend!r}")
-    mask = structured(mask)
+    """`softmax(scale Q Kᵀ + bias) V`. Keys and values may have fewer heads, each for a group of query heads."""
     if backend == "blocks":
         return _blocks(queries, keys, values, mask, bias, scale)
     if backend == "splash":
-        output = _splash(queries, keys, values, mask, bias, scale)
+        output = _splash(queries, keys, values, mask, scale)
     else:
         output = _dot_product_attention(backend, queries, keys, values, mask, bias, scale)
-    allowed = mask.as_array((*queries.shape[:3], keys.shape[2]))
-    if mask.dense is None and mask.key_segments is None:
+    if mask.pattern is None and mask.key_segments is None:
         return output
-    # Kernels give a query that sees no key some mean of the values.
+    # For a query that may attend to nothing, the kernels give some mean of the values, and plain attention zeros.
+    allowed = mask.as_array((*queries.shape[:3], keys.shape[2]))
     return jnp.where(allowed.any(axis=-1, keepdims=True), output, 0)  # type: ignore[union-attr]
 
 
 def _dot_product_attention(
-    backend: Any, queries: Heads, keys: Heads, values: Heads, mask: StructuredMask, bias: Array | None, scale: float
+    backend: Any, queries: Heads, keys: Heads, values: Heads, mask: Mask, bias: Bias | None, scale: float
 ) -> Heads:
     """cuDNN takes causality as a flag. It has no packed layout, so segments become a dense mask."""
     batch, heads, length, _ = queries.shape
     shape = (batch, heads, length, keys.shape[2])
     allowed = mask.replace(causal=False).as_array(shape)
     if allowed is None and (shape[2] % 2 or shape[3] % 2):
-        allowed = jnp.ones((1, 1, 1, 1), bool)  # It will hide the key that makes the length even.
+        allowed = jnp.ones((1, 1, 1, 1), bool)  # It will mask the key that pads the length to an even one.
     if allowed is not None:
         allowed = _padded(jnp.broadcast_to(allowed, (batch, allowed.shape[1], *shape[2:])), 2, axes=(2, 3))
-        seen = StructuredMask(dense=allowed, causal=mask.causal).as_array((batch, heads, *allowed.shape[2:]))
+        seen = Mask(pattern=allowed, causal=mask.causal).as_array((batch, heads, *allowed.shape[2:]))
         allowed |= ~seen.any(axis=-1, keepdims=True)  # type: ignore[union-attr]  # A row with no key could give NaN.
     if bias is not None:
-        bias = _padded(jnp.broadcast_to(bias, shape), 2, axes=(2, 3)).astype(queries.dtype)
+        bias = _padded(jnp.broadcast_to(jnp.asarray(bias), shape), 2, axes=(2, 3)).astype(queries.dtype)
 
     def kernel(queries: Heads, keys: Heads, values: Heads, bias: Array | None, allowed: Array | None) -> Heads:
         query, key, value = (x.swapaxes(1, 2) for x in (queries, keys, values))
@@ -75,22 +99,22 @@ def _dot_product_attention(
     return _on_each_device(kernel, *inputs, bias, allowed)[:, :, :length]
 
 
-def _blocks(queries: Heads, keys: Heads, values: Heads, mask: StructuredMask, bias: Any, scale: float) -> Heads:
+def _blocks(queries: Heads, keys: Heads, values: Heads, mask: Mask, bias: Any, scale: float) -> Heads:
     shape, by_distance = (*queries.shape[:3], keys.shape[2]), isinstance(bias, DistanceBias)
-    if mask.dense is not None:
-        hidden = jnp.where(StructuredMask(dense=mask.dense).as_array(shape), 0.0, HIDDEN)  # type: ignore[arg-type]
-        bias, by_distance = hidden if bias is None else hidden + (bias.as_array() if by_distance else bias), False
+    if mask.pattern is not None:
+        masked = jnp.where(Mask(pattern=mask.pattern).as_array(shape), 0.0, MASKED)  # type: ignore[arg-type]
+        bias, by_distance = masked if bias is None else masked + jnp.asarray(bias), False
     if by_distance:
         bias, shape = bias.values[:, None], (*shape[:2], 1, bias.values.shape[-1])
     wide = [jnp.repeat(x.astype(jnp.float32), queries.shape[1] // x.shape[1], axis=1) for x in (queries, keys, values)]
     bias = None if bias is None else jnp.broadcast_to(bias, shape).astype(jnp.float32)
     kernel = functools.partial(attend_in_blocks, mask.causal, by_distance)
-    output = _on_each_device(kernel, wide[0] * scale, wide[1], wide[2], bias, *_ids(mask, queries, keys))
+    output = _on_each_device(kernel, wide[0] * scale, wide[1], wide[2], bias, *_segment_ids(mask, queries, keys))
     return output.astype(queries.dtype)
 
 
-def _ids(mask: StructuredMask, queries: Heads, keys: Heads) -> list[Array]:
-    """Segments for both sides, as `[batch, 1, length]`, whichever of them the mask has."""
+def _segment_ids(mask: Mask, queries: Heads, keys: Heads) -> list[Array]:
+    """The queries' and the keys' ids as `[batch, 1, length]`, whichever of them the mask has."""
     query_ids, key_ids = mask.query_segments, mask.key_segments
     if query_ids is None or key_ids is None:
         query_ids, key_ids = jnp.ones(1), jnp.ones(1) if key_ids is None else key_ids != 0
@@ -98,14 +122,10 @@ def _ids(mask: StructuredMask, queries: Heads, keys: Heads) -> list[Array]:
     return [jnp.broadcast_to(ids, (len(x), x.shape[2])).astype(jnp.int32)[:, None] for ids, x in sides]
 
 
-def _splash(
-    queries: Heads, keys: Heads, values: Heads, mask: StructuredMask, bias: Array | None, scale: float
-) -> Heads:
-    """It compares segment ids itself, and skips the blocks that causality hides."""
-    if bias is not None or mask.dense is not None:
-        raise InputError("splash attention takes neither a bias nor a dense mask; use the plain back end")
+def _splash(queries: Heads, keys: Heads, values: Heads, mask: Mask, scale: float) -> Heads:
+    """The kernel compares segment ids itself, and skips the blocks that causality masks."""
     scaled = (queries.astype(jnp.float32) * scale).astype(queries.dtype)
-    inputs = [_padded(x, SPLASH_BLOCK, axes=(2,)) for x in (scaled, keys, values, *_ids(mask, queries, keys))]
+    inputs = [_padded(x, SPLASH_BLOCK, axes=(2,)) for x in (scaled, keys, values, *_segment_ids(mask, queries, keys))]
 
     def kernel(*inputs: Array) -> Heads:
         compiled, interpreted = (functools.partial(_splash_rows, mask.causal, interpret) for interpret in (False, True))
@@ -128,7 +148,7 @@ def _splash_rows(causal: bool, interpret: bool, queries: Heads, keys: Heads, val
 
 
 def _on_each_device(kernel: Callable[..., Heads], queries: Heads, keys: Heads, *others: Array | None) -> Heads:
-    """XLA cannot split a kernel, so each device gets its rows and heads. All arrays are `[batch, #heads, ...]`."""
+    """XLA cannot partition a kernel, so each device gets its rows and heads. All arrays are `[batch, #heads, ...]`."""
     rows = axes_that_split_rows(len(queries))
     heads = axes_that_split((TENSOR_AXIS,), queries.shape[1], keys.shape[1])
     mesh = jax.sharding.get_abstract_mesh()

@@ -1,7 +1,6 @@
-"""Attention one block of scores at a time (Dao et al., 2022), in plain JAX. Blocks that the mask hides are skipped.
+"""Attention one block of scores at a time (Dao et al., 2022), in plain JAX. Blocks that are wholly masked are skipped.
 
-The forward pass keeps only each query's output and the log of its softmax's sum. The backward pass makes each block
-again.
+The forward pass saves only each query's output and log-sum-exp. The backward pass recomputes each block.
 """
 
 import functools
@@ -13,20 +12,22 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from transformer_jax.ops.masks import LazyArray
+
 Heads = Float[Array, "batch heads length d_head"]
 Block = Float[Array, "heads queries keys"]
 Corner = Int[Array, "3"]  # A block's row, first query and first key.
 
-HIDDEN = -1e30  # Finite, because a row of -inf would give NaN.
+MASKED = -1e30  # Finite, because a row of -inf would give NaN.
 _LARGEST_BLOCK = 512  # On two cores, 256 is a third slower, and 1,024 a tenth.
 
 
-class DistanceBias(struct.PyTreeNode):
+class DistanceBias(LazyArray, struct.PyTreeNode, eq=False):
     """A bias on the scores that depends only on `key - query`, which runs from `1 - length` to `length - 1`."""
 
     values: Float[Array, "heads distances"]
 
-    def as_array(self) -> Float[Array, "1 heads length length"]:
+    def dense(self) -> Float[Array, "1 heads length length"]:
         return _diagonals(self.values, (self.values.shape[-1] + 1) // 2)[None]
 
 
@@ -85,37 +86,37 @@ def _forward(layout: _Layout, inputs: _Inputs) -> tuple[Heads, tuple]:
     def add_block(index: Array, sums: tuple) -> tuple:
         """The sums so far are relative to the largest score so far."""
         row, query, key = corner = corners[index]
-        largest, total, output = (_take(own, row, query, layout.queries) for own in sums)
+        largest, total, output = (_take(x, row, query, layout.queries) for x in sums)
         scores = _scores(layout, inputs, corner)
         new = jnp.maximum(largest, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new), jnp.exp(largest - new)
         total = decay * total + weights.sum(axis=-1, keepdims=True)
         output = decay * output + weights @ _take(inputs.values, row, key, layout.keys)
-        return tuple(_put(own, part, row, query) for own, part in zip(sums, (new, total, output), strict=True))
+        return tuple(_put(x, part, row, query) for x, part in zip(sums, (new, total, output), strict=True))
 
     zeros = jnp.zeros((*inputs.queries.shape[:3], 1), jnp.float32)
-    start = zeros + HIDDEN / 2, zeros, jnp.broadcast_to(zeros, (*zeros.shape[:3], inputs.values.shape[3]))
+    start = zeros + MASKED / 2, zeros, jnp.broadcast_to(zeros, (*zeros.shape[:3], inputs.values.shape[3]))
     largest, total, output = jax.lax.fori_loop(0, count, add_block, start)
-    total = jnp.where(total > 0, total, 1)  # A query that sees no key gets zeros.
+    total = jnp.where(total > 0, total, 1)  # A query that may attend to no key gets zeros.
     return output / total, (inputs, output / total, largest + jnp.log(total))
 
 
-def _backward(layout: _Layout, kept: tuple, change: Heads) -> tuple[_Inputs]:
-    inputs, output, log_total = kept
+def _backward(layout: _Layout, residuals: tuple, cotangent: Heads) -> tuple[_Inputs]:
+    inputs, output, log_total = residuals
     corners, count = _visible_blocks(layout, inputs)
-    of_each_query = inputs.queries, change, (change * output).sum(axis=-1, keepdims=True), log_total
+    per_query = inputs.queries, cotangent, (cotangent * output).sum(axis=-1, keepdims=True), log_total
 
     def add_block(index: Array, sums: tuple) -> tuple:
         row, query, key = corner = corners[index]
-        queries, of_output, mean, own_log_total = (_take(x, row, query, layout.queries) for x in of_each_query)
+        queries, d_output, mean, block_log_total = (_take(x, row, query, layout.queries) for x in per_query)
         keys, values = (_take(x, row, key, layout.keys) for x in (inputs.keys, inputs.values))
-        weights = jnp.exp(_scores(layout, inputs, corner) - own_log_total)
-        of_scores = weights * (of_output @ values.mT - mean)
+        weights = jnp.exp(_scores(layout, inputs, corner) - block_log_total)
+        d_scores = weights * (d_output @ values.mT - mean)
         return (
-            _add(sums[0], of_scores @ keys, row, query),
-            _add(sums[1], _transposed_product(of_scores, queries), row, key),
-            _add(sums[2], _transposed_product(weights, of_output), row, key),
-            None if inputs.bias is None else _add_to_bias(layout, sums[3], of_scores, corner, inputs.queries.shape[2]),
+            _add(sums[0], d_scores @ keys, row, query),
+            _add(sums[1], _transposed_matmul(d_scores, queries), row, key),
+            _add(sums[2], _transposed_matmul(weights, d_output), row, key),
+            None if inputs.bias is None else _add_to_bias(layout, sums[3], d_scores, corner, inputs.queries.shape[2]),
         )
 
     gradients = jax.lax.fori_loop(0, count, add_block, jax.tree.map(jnp.zeros_like, inputs[:4]))
@@ -145,11 +146,11 @@ def _scores(layout: _Layout, inputs: _Inputs, corner: Corner) -> Block:
     allowed = (query_ids == key_ids.mT) & (key_ids.mT != 0)
     if layout.causal:
         allowed &= query + jnp.arange(layout.queries)[:, None] >= key + jnp.arange(layout.keys)
-    added = jnp.where(allowed, 0.0, HIDDEN)
+    added = jnp.where(allowed, 0.0, MASKED)
     if inputs.bias is not None:
         window = jax.lax.dynamic_slice(inputs.bias, *_window(layout, inputs.bias, corner, inputs.queries.shape[2]))
         added += _as_block(layout, window)
-    return queries @ keys.mT + jax.lax.optimization_barrier(added)  # Or each use of the scores would make it again.
+    return queries @ keys.mT + jax.lax.optimization_barrier(added)  # Or each use of the scores would recompute it.
 
 
 def _window(layout: _Layout, bias: Array, corner: Corner, length: int) -> tuple[tuple, tuple[int, ...]]:
@@ -165,10 +166,10 @@ def _as_block(layout: _Layout, window: Array) -> Block:
     return _diagonals(window[0, :, 0], layout.queries) if layout.by_distance else window[0]
 
 
-def _add_to_bias(layout: _Layout, total: Array, of_scores: Block, corner: Corner, length: int) -> Array:
+def _add_to_bias(layout: _Layout, total: Array, d_scores: Block, corner: Corner, length: int) -> Array:
     start, shape = _window(layout, total, corner, length)
     window = jax.lax.dynamic_slice(total, start, shape)
-    [part] = jax.vjp(functools.partial(_as_block, layout), window)[1](of_scores)
+    [part] = jax.vjp(functools.partial(_as_block, layout), window)[1](d_scores)
     return jax.lax.dynamic_update_slice(total, window + part, start)
 
 
@@ -179,7 +180,7 @@ def _diagonals(values: Float[Array, "heads count"], rows: int) -> Block:
     return copies[:, rows - 1 : rows - 1 + rows * count].reshape(heads, rows, count)[..., : count - rows + 1]
 
 
-def _transposed_product(block: Block, narrow: Array) -> Array:
+def _transposed_matmul(block: Block, narrow: Array) -> Array:
     """`block.mT @ narrow`. A CPU would copy the block to transpose it."""
     return jax.lax.optimization_barrier(jax.lax.optimization_barrier(narrow.mT) @ block).mT
 

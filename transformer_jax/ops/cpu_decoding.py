@@ -1,7 +1,7 @@
-"""Kernels stored as `[d_out, d_in]`, for decoding on a CPU.
+"""Faster decoding on a CPU, with kernels stored transposed as `[d_out, d_in]`.
 
-XLA repacks a product's right factor at every call, which with few rows takes longer than multiplying. As the left
-factor of `(Wᵀ xᵀ)ᵀ`, a kernel is read where it lies, and the few rows are repacked instead.
+XLA repacks a matmul's right operand at every call, which with few rows takes longer than multiplying. As the left
+operand of `(Wᵀ xᵀ)ᵀ`, a kernel is read in place, and the few rows are repacked instead.
 """
 
 import contextlib
@@ -13,10 +13,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-_MOST_ROWS = 128
-_FEWEST_COLUMNS = 16  # Sums over fewer do not fill a vector register.
-_MOST_ROWS_IN_PLACE = 16  # More are faster to transpose first.
-_are_in_use = contextvars.ContextVar("transposed kernels", default=False)
+_MAX_ROWS = 128
+_MIN_COLUMNS = 16  # A sum over fewer does not fill a vector register.
+_MAX_ROWS_IN_PLACE = 16  # More rows are faster to transpose first.
+_kernels_are_transposed = contextvars.ContextVar("transposed kernels", default=False)
 
 
 class Transposed(NamedTuple):
@@ -24,7 +24,7 @@ class Transposed(NamedTuple):
 
 
 def transpose_kernels(params: dict) -> None:
-    """In place and one by one, so that each old kernel can be freed before the next is copied."""
+    """Works in place and one kernel at a time, so that each old kernel can be freed before the next is copied."""
     for name, value in params.items():
         if isinstance(value, dict):
             transpose_kernels(value)
@@ -35,33 +35,33 @@ def transpose_kernels(params: dict) -> None:
 
 
 @contextlib.contextmanager
-def as_usual(variables: dict) -> Iterator[dict]:
-    """The variables as a model takes them, while it is traced. `project` turns the kernels back, which XLA cancels."""
-    token = _are_in_use.set(_has_transposed(variables))
+def untransposed(variables: dict) -> Iterator[dict]:
+    """The variables in the shapes that a model expects. Inside, `project` transposes again, and XLA cancels both."""
+    token = _kernels_are_transposed.set(_has_transposed(variables))
     try:
-        yield jax.tree.map(lambda own: own.kernel.T if _is_transposed(own) else own, variables, is_leaf=_is_transposed)
+        yield jax.tree.map(lambda w: w.kernel.T if _is_transposed(w) else w, variables, is_leaf=_is_transposed)
     finally:
-        _are_in_use.reset(token)
+        _kernels_are_transposed.reset(token)
 
 
-def gains_on_the_left(rows: int, d_in: int, d_out: int) -> bool:
-    """Otherwise, transposing the rows and the result costs more than repacking the kernel."""
-    is_output_layer = d_out >= 16 * d_in  # The search reads its result as it lies.
-    return _are_in_use.get() and rows <= _MOST_ROWS and (4 * rows <= d_in or is_output_layer)
+def should_put_kernel_first(rows: int, d_in: int, d_out: int) -> bool:
+    """With many rows, transposing the input and the result costs more than repacking the kernel."""
+    is_output_layer = d_out >= 16 * d_in  # The search reads the logits without transposing them.
+    return _kernels_are_transposed.get() and rows <= _MAX_ROWS and (4 * rows <= d_in or is_output_layer)
 
 
-def gives_logits_in_columns(variables: Any, rows: int) -> bool:
-    """Whether they lie in memory as `[vocab, rows]`, and sums over the vocabulary are faster that way."""
-    return _has_transposed(variables) and _FEWEST_COLUMNS <= rows <= _MOST_ROWS
+def has_column_major_logits(variables: Any, rows: int) -> bool:
+    """Whether the logits are laid out as `[vocab, rows]`, and reducing over the vocabulary is faster that way."""
+    return _has_transposed(variables) and _MIN_COLUMNS <= rows <= _MAX_ROWS
 
 
-def kernel_on_the_left(
+def matmul_kernel_first(
     rows: Float[Array, "rows d_in"], kernel: Float[Array, "d_in d_out"], bias: Array | None
 ) -> Array:
-    """`rows @ kernel + bias`. Without the outer barrier, XLA would swap the factors back."""
-    columns = rows.T if len(rows) <= _MOST_ROWS_IN_PLACE else jax.lax.optimization_barrier(rows.T)
-    product = jax.lax.optimization_barrier(kernel.T @ columns)
-    return (product if bias is None else product + bias[:, None]).T
+    """`rows @ kernel + bias`. Without the outer barrier, XLA would swap the operands back."""
+    columns = rows.T if len(rows) <= _MAX_ROWS_IN_PLACE else jax.lax.optimization_barrier(rows.T)
+    output = jax.lax.optimization_barrier(kernel.T @ columns)
+    return (output if bias is None else output + bias[:, None]).T
 
 
 def _is_transposed(node: Any) -> bool:

@@ -12,7 +12,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.ops.matmul import project
 from transformer_jax.ops.mesh_axes import TENSOR_AXIS, axes_that_split, axes_that_split_rows, device_count
 
-# On each device. Products of this size run at full speed, and take half a gigabyte in bfloat16.
+# For each device. Matmuls of this size run at full speed, and take half a gigabyte in bfloat16.
 _LOGITS_IN_A_CHUNK = 2**28
 # A chunk's gradients are taken before the loss scale is known. This weight on each token keeps them in float16's range.
 _FLOAT16_TOKEN_WEIGHT = 2.0**8
@@ -55,10 +55,14 @@ def output_cross_entropy(
     bias: Float[Array, "vocab"] | None,
     labels: Int[Array, "batch length"],
     mask: Shaped[Array, "batch length"],
-    label_smoothing: float,
-    dtype: DTypeLike,
+    label_smoothing: float = 0.0,
+    dtype: DTypeLike | None = None,
 ) -> Float[Array, ""]:
-    """`cross_entropy(x @ kernel + bias, ...)`, whose logits exist only a chunk at a time, in the dtype of `x`."""
+    """`cross_entropy(x @ kernel + bias, ...)`, with the logits computed a chunk at a time in the dtype of `x`.
+
+    It saves the memory of the logits. `dtype` is the compute dtype of the matmul, by default that of `x`.
+    """
+    dtype = x.dtype if dtype is None else dtype
     parts = device_count(axes_that_split_rows(len(x)))
     tokens, columns = (
         labels.size // parts,
@@ -68,8 +72,8 @@ def output_cross_entropy(
 
     def in_chunks(array: Array) -> Array:
         """Each device has a part of every chunk. XLA would copy the logits to make their rows a multiple of 8."""
-        own = array.reshape(parts, tokens, *array.shape[2:])
-        padded = jnp.pad(own, [(0, 0), (0, -tokens % (8 * count))] + [(0, 0)] * (array.ndim - 2))
+        parts_of_rows = array.reshape(parts, tokens, *array.shape[2:])
+        padded = jnp.pad(parts_of_rows, [(0, 0), (0, -tokens % (8 * count))] + [(0, 0)] * (array.ndim - 2))
         return padded.reshape(parts, count, -1, *array.shape[2:]).swapaxes(0, 1).reshape(count, -1, *array.shape[2:])
 
     is_real = counted(labels, mask)
@@ -121,17 +125,17 @@ _in_one_pass.defjvp(functools.partial(jax.jvp, _row_sums))
 def _loss_and_gradients(
     label_smoothing: float, dtype: DTypeLike, x: Array, kernel: Array, bias: Array | None, labels: Array, weights: Array
 ) -> tuple[Array, tuple]:
-    """A chunk's gradients are taken while its logits are at hand, so those are neither kept nor computed twice."""
+    """A chunk's gradients are taken together with its logits, so the logits are neither saved nor recomputed."""
 
     def add_chunk(totals: tuple, chunk: tuple) -> tuple[tuple, Array]:
         x, labels, weights = chunk
-        rounded, pull_back = jax.vjp(functools.partial(project, dtype=dtype, result_dtype=x.dtype), x, kernel, bias)
+        rounded, vjp = jax.vjp(functools.partial(project, dtype=dtype, result_dtype=x.dtype), x, kernel, bias)
         logits = rounded.astype(jnp.float32)
         target = _target(labels, kernel.shape[1], label_smoothing)
         log_total, expected = jax.lax.platform_dependent(logits, target * logits, cuda=_in_one_pass, default=_row_sums)
         loss = jnp.where(weights != 0, weights * (log_total - expected), 0).sum()
-        slope = weights[..., None] * (jnp.exp(logits - log_total[..., None]) - target)
-        x_gradient, *gradients = pull_back(slope.astype(x.dtype))
+        d_logits = weights[..., None] * (jnp.exp(logits - log_total[..., None]) - target)
+        x_gradient, *gradients = vjp(d_logits.astype(x.dtype))
         return jax.tree.map(jnp.add, totals, (loss, *gradients)), x_gradient
 
     zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), kernel, bias))

@@ -11,9 +11,9 @@ from transformer_jax.ops.activations import in_float32
 
 
 class Dropout(nn.Module):
-    """Zeroes a share `rate` of its input when `train` is true, and scales up the rest.
+    """Zeroes a fraction `rate` of its input when `train` is true, and scales up the rest.
 
-    `nn.Dropout` runs a cipher for every element, which is slow on a CPU. A hash is a few integer
+    `nn.Dropout` runs the Threefry generator for every element, which is slow on a CPU. A hash is a few integer
     operations, and its draws depend neither on the mesh nor on rows added at the end.
     """
 

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from transformer_jax.errors import InputError
+from transformer_jax.ops.execution import inheriting
 
 Tree = TypeVar("Tree")
 
@@ -31,14 +32,14 @@ def unstack_layers(tree: Tree) -> Tree:
     def unstack(depth: int, stack: Mapping) -> dict:
         leaves, structure = jax.tree.flatten(stack[SCANNED])
         parts = [_unstack(leaf) for leaf in leaves]
-        layers = {layer_name(n): jax.tree.unflatten(structure, [own[n] for own in parts]) for n in range(depth)}
+        layers = {layer_name(n): jax.tree.unflatten(structure, [part[n] for part in parts]) for n in range(depth)}
         return {name: value for name, value in stack.items() if name != SCANNED} | layers
 
     return _map_stacks(unstack, tree)
 
 
 def stack_layers_like(like: Any, tree: Tree) -> Tree:
-    """The inverse: `tree` is unrolled, and gets the form and the shardings of `like`."""
+    """The inverse of `unstack_layers`: gives the unrolled `tree` the form and the shardings of `like`."""
 
     def stack(depth: int, scanned: Mapping, unrolled: Mapping) -> dict:
         names = [layer_name(index) for index in range(depth)]
@@ -49,7 +50,7 @@ def stack_layers_like(like: Any, tree: Tree) -> Tree:
 
 
 def stack_layers(stack: Mapping, depth: int) -> Mapping:
-    """One stack's weights in the scanned form. They stay as they are unless all `depth` layers have the same."""
+    """One stack's weights in the scanned form. They stay unrolled unless all `depth` layers have the same tree."""
     names = [layer_name(index) for index in range(depth)]
     if any(name not in stack for name in names):
         return stack
@@ -81,7 +82,7 @@ def _is_scanned(node: Any) -> bool:
 
 
 def _depth(stack: Mapping) -> int | None:
-    """None if the arrays have no first axis in common, as in some optimisers' states."""
+    """None if the arrays have no leading axis in common, as in some optimisers' states."""
     sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(stack[SCANNED])}
     return next(iter(sizes))[0] if len(sizes) == 1 and () not in sizes else None
 
@@ -101,31 +102,20 @@ def _stack_like(like: Any, *layers: Any) -> Any:
     return np.stack(layers) if isinstance(like, np.ndarray) else jax.device_put(jnp.stack(layers), like.sharding)
 
 
-def apply_layers(stack: Any, call_layer: Callable[..., Array], x: Array, *inputs: Any, **options: Any) -> Array:
-    """`x = call_layer(layer, x, *inputs, **options)` for each layer.
+def apply_layers(stack: Any, call_layer: Callable[[Any, Array], Array], x: Array) -> Array:
+    """`x = call_layer(layer, x)` for each of a bound stack's `layers`. Weights in the scanned form are scanned."""
 
-    `stack` is a bound module with `layers`, `remat` and `scan_layers`. Weights in the scanned form are scanned.
-    """
-    if stack.scan_layers or stack.has_variable("params", SCANNED):
-        return _scan(stack, call_layer, x, inputs, options)
+    def call_transformed(layer: nn.Module, x: Array) -> Array:
+        return inheriting(stack.execution, layer, lambda layer: call_layer(layer, x))
 
-    def call(layer: nn.Module, x: Array) -> Array:
-        return call_layer(layer, x, *inputs, **options)
-
+    if stack.execution.scan_layers or stack.has_variable("params", SCANNED):
+        return _scan(stack, call_transformed, x)
     for layer in stack.layers:
-        x = (nn.remat(call) if stack.remat else call)(layer, x)
+        x = nn.remat(call_transformed)(layer, x) if stack.execution.remat else call_layer(layer, x)
     return x
 
 
-def each_layer(stack: Any) -> list[Any]:
-    """The layers one by one, whichever form the weights have."""
-    if not stack.has_variable("params", SCANNED):
-        return list(stack.layers)
-    weights = unstack_layers(stack.variables["params"])
-    return [_unbound(layer).bind({"params": weights[layer_name(index)]}) for index, layer in enumerate(stack.layers)]
-
-
-def _scan(stack: Any, call_layer: Callable[..., Array], x: Array, inputs: tuple, options: dict) -> Array:
+def _scan(stack: Any, call_layer: Callable[[Any, Array], Array], x: Array) -> Array:
     """`nn.scan` would take only weights in the scanned form, and would return what layers sow in that form too."""
     layer, depth = _unbound(stack.layers[0]), len(stack.layers)
     if any(_unbound(other) != layer for other in stack.layers):
@@ -133,7 +123,7 @@ def _scan(stack: Any, call_layer: Callable[..., Array], x: Array, inputs: tuple,
     if stack.is_initializing() and not stack.has_variable("params", SCANNED):
 
         def initialize(key: Array) -> dict:
-            return layer.init(key, x, *inputs, method=call_layer, **options | {"train": False})["params"]
+            return layer.init({"params": key, "dropout": key}, x, method=call_layer)["params"]
 
         stack.put_variable("params", SCANNED, jax.vmap(initialize)(jax.random.split(stack.make_rng("params"), depth)))
     weights = stack_layers(stack.variables.get("params", {}), depth).get(SCANNED)
@@ -142,15 +132,17 @@ def _scan(stack: Any, call_layer: Callable[..., Array], x: Array, inputs: tuple,
     keys = {name: jax.random.split(stack.make_rng(name), depth) for name in stack.scope.rngs}
     mutable = False if stack.is_initializing() else stack.scope.mutable
 
-    def call(x: Array, own: tuple) -> tuple[Array, dict]:
-        bound = layer.bind({"params": own[0]}, rngs=own[1], mutable=mutable)
-        x = call_layer(bound, x, *inputs, **options)
-        return x, {name: v for name, v in bound.variables.items() if name != "params"}
+    def body(x: Array, weights_and_keys: tuple) -> tuple[Array, dict]:
+        bound = layer.bind({"params": weights_and_keys[0]}, rngs=weights_and_keys[1], mutable=mutable)
+        x = call_layer(bound, x)
+        return x, {name: values for name, values in bound.variables.items() if name != "params"}
 
-    x, collections = jax.lax.scan(jax.checkpoint(call, prevent_cse=False) if stack.remat else call, x, (weights, keys))
-    for collection, values in collections.items():
-        for name, own in unstack_layers({SCANNED: values}).items():
-            stack.put_variable(collection, name, own)
+    x, sown = jax.lax.scan(
+        jax.checkpoint(body, prevent_cse=False) if stack.execution.remat else body, x, (weights, keys)
+    )
+    for collection, values in sown.items():
+        for name, of_one_layer in unstack_layers({SCANNED: values}).items():
+            stack.put_variable(collection, name, of_one_layer)
     return x
 
 

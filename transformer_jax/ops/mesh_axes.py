@@ -1,4 +1,4 @@
-"""What each axis of a mesh splits, and the axes as an operation sees them while it is traced."""
+"""Which mesh axes shard the batch, and which of them an operation can use while it is traced."""
 
 import math
 from collections.abc import Iterable

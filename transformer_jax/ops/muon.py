@@ -30,10 +30,10 @@ def scale_by_muon() -> optax.GradientTransformation:
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, optax.EmaState]:
         count, momentum = state.count + 1, optax.tree.update_moment(grads, state.ema, _MOMENTUM, 1)
 
-        def look_ahead(mean: Array, grad: Array) -> Array:
+        def nesterov(mean: Array, grad: Array) -> Array:
             return _MOMENTUM * mean / (1 - _MOMENTUM ** (count + 1)) + (1 - _MOMENTUM) * grad / (1 - _MOMENTUM**count)
 
-        kernels, structure = jax.tree.flatten(jax.tree.map(look_ahead, momentum, grads))
+        kernels, structure = jax.tree.flatten(jax.tree.map(nesterov, momentum, grads))
         return jax.tree.unflatten(structure, _orthogonalize_by_shape(kernels)), optax.EmaState(count, momentum)
 
     return optax.GradientTransformation(init, update)

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from transformer_jax import registry
 from transformer_jax.errors import InputError
 from transformer_jax.model.attention import attend
-from transformer_jax.model.cache import KeyValues
+from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.transformer import Transformer
-from transformer_jax.ops.attention_kernels import Backend, Heads, fused_attention, prefers_plain
-from transformer_jax.ops.masks import StructuredMask
+from transformer_jax.ops import attention_kernels
+from transformer_jax.ops.attention_kernels import CUDNN_HEAD_WIDTHS, MIN_SPLASH_LENGTH, Heads, fused_attention
+from transformer_jax.ops.execution import Backend
+from transformer_jax.ops.masks import Mask
 from transformer_jax.ops.mesh_axes import TENSOR_AXIS
 from transformer_jax.runtime import hosts, sharding
 from transformer_jax.runtime.devices import is_ampere_or_later
@@ -28,59 +28,49 @@ from transformer_jax.runtime.mesh import traced_on
 AttentionChoice = Literal["auto", "plain", "cudnn", "splash", "blocks"]
 
 _NAMES = {"cudnn": "cuDNN", "splash": "splash", "blocks": "block"}
-_OF_PLATFORMS: dict[str, Backend] = {"tpu": "splash", "cpu": "blocks"}
-# The scores of shorter rows take little memory, so a kernel has little to save.
-_SHORTEST_FOR_SPLASH = 512
+_PLATFORM_KERNELS: dict[str, Backend] = {"tpu": "splash", "cpu": "blocks"}
 _TRIAL_LENGTHS = ((128, 128),)
 
 
 def choose_attention(
-    model: Transformer, asked: AttentionChoice, mesh: Mesh, device: Any, lengths: Sequence[tuple[int, int]]
+    model: Model, asked: AttentionChoice, mesh: Mesh, device: Any, lengths: Sequence[tuple[int, int]]
 ) -> tuple[Backend, str]:
-    """The back end for rows of these source and target `lengths`, the shortest last; and words that say why."""
+    """The back end for batches of these source and target `lengths`, the shortest last; and a line that says why."""
     if asked == "plain":
         return "plain", "plain attention (as asked)"
-    if lack := _lacking_field(model):
-        if asked != "auto":
-            raise InputError(f"training.attention={asked} cannot be used: {lack}")
-        return "plain", f"plain attention ({lack})"
-    backend: Backend = asked if asked != "auto" else _OF_PLATFORMS.get(device.platform, "cudnn")
-    reason = _obstacle(backend, model, mesh, device)
-    if asked == "auto" and backend == "splash" and not lengths:
-        reason = reason or "the rows' length is not known; for long ones, set training.attention=splash"
-    elif asked == "auto" and backend == "splash" and max(lengths[-1]) < _SHORTEST_FOR_SPLASH:
-        reason = reason or f"splash gains only on rows of {_SHORTEST_FOR_SPLASH} slots or more"
-    if backend == "blocks":  # It is plain JAX, which needs no trial.
-        longest = max((max(pair) for pair in lengths), default=0)
-        if asked == "auto" and lengths and prefers_plain(backend, longest, longest):
-            reason = "the rows are short"
+    backend: Backend = asked if asked != "auto" else _PLATFORM_KERNELS.get(device.platform, "cudnn")
+    reason: str | None
+    if not (hasattr(model, "attention_backend") and hasattr(model, "dtype")):
+        reason = f"{type(model).__name__} has no attention_backend and dtype; derive it from tj.Model"
     else:
-        reason = hosts.any_reason(reason) or failed_trial(
-            backend, model.config, model.dtype, mesh, lengths or _TRIAL_LENGTHS
-        )
+        reason = _unmet_requirement(backend, model, mesh, device)
+        reason = reason or (_why_no_gain(backend, lengths) if asked == "auto" else None)
+        if backend != "blocks":  # That one is plain JAX, which needs no trial.
+            lengths = lengths or _TRIAL_LENGTHS
+            reason = hosts.any_reason(reason) or failed_trial(backend, model.config, model.dtype, mesh, lengths)
     if reason and asked != "auto":
         raise InputError(f"training.attention={asked} cannot be used: {reason}")
     return ("plain", f"plain attention ({reason})") if reason else (backend, f"{_NAMES[backend]} attention")
 
 
-def _lacking_field(model: Transformer) -> str | None:
-    """A user's part that takes no back end would ignore the choice."""
-    if not (hasattr(model, "attention_backend") and hasattr(model, "dtype")):
-        return f"{type(model).__name__} needs the fields attention_backend and dtype for another"
-    for kind, name in model.config.blocks.items():
-        if kind != "feed_forward" and not registry.named_by(registry.look_up(kind, name), attention_backend=None):
-            return f"the {kind} {name!r} needs the field attention_backend for another"
+def _why_no_gain(backend: Backend, lengths: Sequence[tuple[int, int]]) -> str | None:
+    if backend == "splash" and not lengths:
+        return "the sequence length is not known; for long sequences, set training.attention=splash"
+    if backend == "splash" and max(lengths[-1]) < MIN_SPLASH_LENGTH:
+        return f"splash gains only on rows of {MIN_SPLASH_LENGTH} tokens or more"
+    if backend == "blocks" and lengths and max(map(max, lengths)) ** 2 <= attention_kernels.MOST_PLAIN_SCORES:
+        return "the rows are short"
     return None
 
 
-def _obstacle(backend: Backend, model: Transformer, mesh: Mesh, device: Any) -> str | None:
-    config, tensor = model.config, mesh.shape[TENSOR_AXIS]
+def _unmet_requirement(backend: Backend, model: Model, mesh: Mesh, device: Any) -> str | None:
+    config, tensor = model.config, mesh.shape.get(TENSOR_AXIS, 1)
     heads = config.num_kv_heads or config.num_heads
-    own = {
+    requirements = {
         "cudnn": {
             "needs an NVIDIA GPU from Ampere on": is_ampere_or_later(device),
             "needs bfloat16 or float16": model.dtype in (jnp.bfloat16, jnp.float16),
-            "needs a head width that is a multiple of 8, up to 128": config.head_width in range(8, 129, 8),
+            "needs a head width that is a multiple of 8, up to 128": config.head_width in CUDNN_HEAD_WIDTHS,
             "would round the relative bias to 16 bits": config.positions != "relative",
         },
         "splash": {
@@ -90,14 +80,14 @@ def _obstacle(backend: Backend, model: Transformer, mesh: Mesh, device: Any) -> 
         },
         "blocks": {},
     }
-    conditions = own[backend] | {
+    conditions = requirements[backend] | {
         "has no attention dropout": not config.attention_dropout,
         f"needs mesh.tensor ({tensor}) to divide the {heads} heads of keys and values": heads % tensor == 0,
     }
     return next((f"{_NAMES[backend]} {reason}" for reason, holds in conditions.items() if not holds), None)
 
 
-_TOLERANCE = 0.05  # Of the largest value; it leaves room for rounding to bfloat16.
+_TOLERANCE = 0.05  # Relative to the largest value; it leaves room for rounding to bfloat16.
 
 
 def failed_trial(
@@ -108,9 +98,9 @@ def failed_trial(
     masks = []
     for source, target in ([_ragged_segments(rows, length) for length in pair] for pair in lengths):
         masks += [
-            StructuredMask(source, source),
-            StructuredMask(target, target, causal=True),
-            StructuredMask(target, source),
+            Mask(source, source),
+            Mask(target, target, causal=True),
+            Mask(target, source),
         ]
 
     def largest_error() -> jax.Array:
@@ -143,22 +133,23 @@ def _ragged_segments(rows: int, length: int) -> Any:
 
 
 def _errors(backend: Backend, config: TransformerConfig, dtype: Any, mesh: Mesh, mask: Any) -> list[jax.Array]:
-    """Of the output, and of the gradients of queries, keys and values."""
+    """The relative errors of the output, and of the gradients of queries, keys and values."""
     scale, (rows, length) = config.head_width**-0.5, mask.query_segments.shape
-    of_queries = (rows, config.num_heads, length, config.head_width)
-    of_keys = (rows, config.num_kv_heads or config.num_heads, mask.key_segments.shape[1], config.head_width)
-    shapes = (of_queries, of_keys, of_keys, of_queries)
+    query_shape = (rows, config.num_heads, length, config.head_width)
+    key_shape = (rows, config.num_kv_heads or config.num_heads, mask.key_segments.shape[1], config.head_width)
+    shapes = (query_shape, key_shape, key_shape, query_shape)
     drawn = [jax.random.normal(jax.random.key(seed), shape, dtype) for seed, shape in enumerate(shapes)]
     *inputs, cotangent = sharding.split_rows(drawn, mesh)
 
     def plain(queries: Heads, keys: Heads, values: Heads) -> Heads:
-        return attend(queries, KeyValues(keys.mT, values).for_each_of(config.num_heads), mask, None, scale)[0]
+        return attend(queries, keys, values, mask, None, scale)[0]
 
     def results(attention: Any) -> tuple:
-        output, pull_back = jax.vjp(attention, *inputs)
-        return output, *pull_back(cotangent)
+        output, vjp = jax.vjp(attention, *inputs)
+        return output, *vjp(cotangent)
 
-    found = results(functools.partial(fused_attention, backend, mask=mask, bias=None, scale=scale))
+    fused = results(functools.partial(fused_attention, backend, mask=mask, bias=None, scale=scale))
     return [
-        abs(own - expected).max() / abs(expected).max() for own, expected in zip(found, results(plain), strict=True)
+        abs(actual - expected).max() / abs(expected).max()
+        for actual, expected in zip(fused, results(plain), strict=True)
     ]

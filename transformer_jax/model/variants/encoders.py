@@ -2,41 +2,31 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from transformer_jax.errors import InputError
 from transformer_jax.model.base import Model
-from transformer_jax.model.blocks import call_stack
-from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding
 from transformer_jax.model.layers import Encoder, Vectors, new_norm
 from transformer_jax.model.transformer import Ids, IsReal
-from transformer_jax.ops.attention_kernels import Backend
 from transformer_jax.ops.dropout import Dropout
-from transformer_jax.ops.masks import StructuredMask
+from transformer_jax.ops.masks import Mask
 from transformer_jax.ops.matmul import Linear
 from transformer_jax.registry import register
 
 
 @register("model", "bert")
-class Bert(Model):
+class Bert(Model, kw_only=True):
     """An encoder over tokens, positions and token types (Devlin et al., 2019).
 
     Attributes:
-        config, dtype, attention_backend, remat, activation_dtype, scan_layers: As in `Transformer`.
-        num_token_types: Rows of the table that tells a pair's two sentences apart.
+        config, dtype, activation_dtype, attention_backend, remat, scan_layers: As in `Model`.
+        num_token_types: How many token types there are; they tell a pair's two sentences apart.
         has_pooler: Whether the weights of `pool` exist.
     """
 
-    config: TransformerConfig
-    dtype: DTypeLike = jnp.float32
     num_token_types: int = 2
     has_pooler: bool = True
-    attention_backend: Backend = "plain"
-    remat: bool = False
-    activation_dtype: DTypeLike = jnp.float32
-    scan_layers: bool = False
 
     def setup(self) -> None:
         config = self.config
@@ -45,9 +35,8 @@ class Bert(Model):
         self.positions = PositionalEncoding(config.d_model, config.max_len, config.positions)
         self.embedding_norm = new_norm(config)
         self.drop = Dropout(config.dropout)
-        how = (self.dtype, self.attention_backend, self.remat, self.activation_dtype, self.scan_layers)
-        self.encoder = Encoder(config, *how)
-        self.pooler = Linear(config.d_model, self.dtype)
+        self.encoder = Encoder(config)
+        self.pooler = Linear(config.d_model, activation_dtype=jnp.float32)
 
     def __call__(
         self, ids: Ids, mask: IsReal | None = None, token_types: Ids | None = None, *, train: bool = False
@@ -55,7 +44,7 @@ class Bert(Model):
         """The last layer's hidden states."""
         types = jnp.zeros_like(ids) if token_types is None else token_types
         x = self.embedding_norm(self.positions(self.tokens(ids) + self.token_types(types)))
-        hidden = call_stack(self.encoder, self.drop(x, train=train), StructuredMask(None, mask), train=train)
+        hidden = self.encoder(self.drop(x, train=train), Mask(None, mask), train=train)
         if self.is_initializing() and self.has_pooler:
             self.pool(hidden)
         return hidden
@@ -72,36 +61,29 @@ class Bert(Model):
 
 
 @register("model", "vit")
-class Vit(Model):
+class Vit(Model, kw_only=True):
     """An encoder over a class token and an image's patches, and a classifier (Dosovitskiy et al., 2021).
 
     Attributes:
-        config, dtype, attention_backend, remat, activation_dtype, scan_layers: As in `Transformer`.
+        config, dtype, activation_dtype, attention_backend, remat, scan_layers: As in `Model`.
         image_size, patch_size: The sides of an image and of a patch, in pixels.
-        channels: Values for each pixel.
+        channels: The number of colour channels.
         labels: The classes' names. Without any, there is no classifier.
     """
 
-    config: TransformerConfig
-    dtype: DTypeLike = jnp.float32
     image_size: int = 224
     patch_size: int = 16
     channels: int = 3
     labels: tuple[str, ...] = ()
-    attention_backend: Backend = "plain"
-    remat: bool = False
-    activation_dtype: DTypeLike = jnp.float32
-    scan_layers: bool = False
 
     def setup(self) -> None:
         config = self.config
-        self.patches = Linear(config.d_model, self.dtype)
+        self.patches = Linear(config.d_model, activation_dtype=jnp.float32)
         self.class_token = self.param("class_token", nn.initializers.zeros, (config.d_model,))
         self.positions = PositionalEncoding(config.d_model, config.max_len, config.positions)
         self.drop = Dropout(config.dropout)
-        how = (self.dtype, self.attention_backend, self.remat, self.activation_dtype, self.scan_layers)
-        self.encoder = Encoder(config, *how)
-        self.classifier = Linear(len(self.labels), self.dtype)
+        self.encoder = Encoder(config)
+        self.classifier = Linear(len(self.labels), activation_dtype=jnp.float32)
 
     def __call__(self, images: Float[Array, "batch height width channels"], *, train: bool = False) -> Array:
         """The logits `[batch, labels]` of normalised images; without a classifier, what `encode` gives."""

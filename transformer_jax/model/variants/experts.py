@@ -5,16 +5,16 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.model.feed_forward import FeedForward, position_wise
+from transformer_jax.model.feed_forward import FeedForward
+from transformer_jax.ops.execution import Module
 from transformer_jax.ops.matmul import Linear
 from transformer_jax.registry import register
 
 
-class MixtureOfExperts(nn.Module):
+class MixtureOfExperts(Module):
     """The sum of each token's `experts_per_token` likeliest experts, each weighted by the router's probability for it.
 
     No expert has a capacity, so no token is dropped and none changes another's output. Applied with
@@ -22,9 +22,9 @@ class MixtureOfExperts(nn.Module):
     al. (2022), which is 1 when the load is even.
 
     Attributes:
-        expert: The block that each expert is a copy of. Its weights gain a first axis of `num_experts`.
+        expert: The block that each expert is a copy of. Its weights gain a leading axis of `num_experts`.
         num_experts: How many experts there are.
-        experts_per_token: How many of them a token goes to.
+        experts_per_token: How many of them a token is routed to.
     """
 
     expert: FeedForward
@@ -33,12 +33,15 @@ class MixtureOfExperts(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "*batch d_model"], is_real: Bool[Array, "*#batch"] | None = None
+        self, x: Float[Array, "*batch d_model"], is_real: Bool[Array, "*#batch"] | None = None, *, train: bool = False
     ) -> Float[Array, "*batch d_model"]:
         """Tokens where `is_real` is false are not routed, and give zeros."""
         tokens = x.reshape(-1, x.shape[-1])
         is_real = jnp.broadcast_to(True if is_real is None else is_real, x.shape[:-1]).reshape(-1, 1)
-        probabilities = nn.softmax(Linear(self.num_experts, use_bias=False, name="router")(tokens)) * is_real
+        router = Linear(
+            self.num_experts, use_bias=False, dtype=jnp.float32, activation_dtype=jnp.float32, name="router"
+        )
+        probabilities = nn.softmax(router(tokens)) * is_real
         gates, chosen = jax.lax.top_k(probabilities, self.experts_per_token)
         chosen = jnp.where(is_real, chosen, self.num_experts).ravel()
         loads = jnp.bincount(chosen, length=self.num_experts)
@@ -47,7 +50,8 @@ class MixtureOfExperts(nn.Module):
             balance = (loads / (count * self.experts_per_token)) @ (probabilities.sum(axis=0) / count)
             self.sow("losses", "balance", self.num_experts * balance)
 
-        expert = self.expert.clone(parent=None, name=None)
+        dtype, activation_dtype = self.expert.execution.dtypes_for(x)
+        expert = self.expert.clone(parent=None, name=None, dtype=dtype, activation_dtype=activation_dtype)
 
         def init_experts(key: Array) -> dict:
             return jax.vmap(expert.init, (0, None))(jax.random.split(key, self.num_experts), tokens[:1])["params"]
@@ -66,10 +70,8 @@ class MixtureOfExperts(nn.Module):
 
 
 @register("feed_forward", "experts")
-def mixture(
-    config: TransformerConfig, dtype: DTypeLike, activation_dtype: DTypeLike, num_experts: int
-) -> MixtureOfExperts:
-    return MixtureOfExperts(position_wise(config, dtype, activation_dtype), num_experts, config.experts_per_token)
+def mixture(config: TransformerConfig, num_experts: int) -> MixtureOfExperts:
+    return MixtureOfExperts(FeedForward.from_config(config), num_experts, config.experts_per_token)
 
 
 def _arrange_in_blocks(

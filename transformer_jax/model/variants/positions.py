@@ -4,6 +4,7 @@ The last two depend only on the distance from query to key, so packed rows need 
 """
 
 import functools
+from typing import Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -11,28 +12,28 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.model.config import TransformerConfig
+from transformer_jax.ops.attention_kernels import Bias, Heads
 from transformer_jax.ops.block_attention import DistanceBias
+from transformer_jax.ops.execution import Module
+from transformer_jax.ops.masks import Mask
 from transformer_jax.ops.symbolic_shapes import numpy_for
 
-_FIRST_POSITION = 2  # It counts on from the id for padding.
+_FIRST_FAIRSEQ_POSITION = 2  # fairseq counts on from the padding id.
 
 
 @functools.lru_cache(maxsize=8)
 def fairseq_positions(length: int, d_model: int) -> Float[np.ndarray, "length d_model"]:
-    """Sines, then cosines. Unlike the paper's, the lowest frequency is exactly 1 / 10000."""
-    angles = np.outer(_FIRST_POSITION + np.arange(length), np.geomspace(1, 1e-4, d_model // 2))
-    table = np.hstack([np.sin(angles), np.cos(angles), np.zeros((length, d_model % 2))]).astype(np.float32)
-    table.flags.writeable = False  # Every caller gets this same array.
-    return table
+    """M2M100's and NLLB's: sines, then cosines. Unlike in the paper, the lowest frequency is exactly 1 / 10000."""
+    angles = np.outer(_FIRST_FAIRSEQ_POSITION + np.arange(length), np.geomspace(1, 1e-4, d_model // 2))
+    vectors = np.hstack([np.sin(angles), np.cos(angles), np.zeros((length, d_model % 2))]).astype(np.float32)
+    vectors.flags.writeable = False  # Every caller gets this same array.
+    return vectors
 
 
-Bias = Float[Array, "#batch #heads queries keys"]
-
-
-class RelativeBias(nn.Module):
+class RelativeBias(Module):
     """T5's positions (Raffel et al., 2020): a learned score for each head and bucket of distances.
 
-    Near distances have a bucket each, and far ones share buckets that grow logarithmically.
+    Short distances have a bucket each, and long ones share buckets that grow logarithmically.
     """
 
     num_heads: int
@@ -40,48 +41,50 @@ class RelativeBias(nn.Module):
     max_distance: int
     bidirectional: bool
 
-    @nn.compact
-    def __call__(self, queries: Int[Array, "#batch queries"], keys: Int[Array, "keys"]) -> Bias:
-        table = self.param("embedding", nn.initializers.normal(0.02), (self.buckets, self.num_heads))
-        reach = self.max_distance
-        offsets = jnp.clip(keys - queries[..., None], -reach, reach)
-        by_offset = jnp.asarray(table)[self._buckets(np.arange(-reach, reach + 1))]
-        return jnp.moveaxis(by_offset[offsets + reach], -1, 1)
+    @classmethod
+    def from_config(cls, config: TransformerConfig, bidirectional: bool) -> Self | None:
+        if config.positions != "relative":
+            return None
+        return cls(config.num_heads, config.relative_buckets, config.relative_max_distance, bidirectional)
 
-    def by_distance(self, length: int) -> DistanceBias:
-        """The same for a whole row, without its square."""
-        return DistanceBias(self(jnp.array([[length - 1]]), jnp.arange(2 * length - 1))[0, :, 0])
+    @nn.compact
+    def __call__(self, mask: Mask) -> Bias:
+        """The bias for the self-attention that `mask` belongs to."""
+        embedding = self.param("embedding", nn.initializers.normal(0.02), (self.buckets, self.num_heads))
+        reach, length = self.max_distance, mask.sizes[1]
+
+        def between(queries: Int[Array, "#batch queries"], keys: Int[Array, "keys"]) -> Array:
+            offsets = jnp.clip(keys - queries[..., None], -reach, reach)
+            by_offset = jnp.asarray(embedding)[self._buckets(np.arange(-reach, reach + 1))]
+            return jnp.moveaxis(by_offset[offsets + reach], -1, 1)
+
+        if mask.position is not None:  # In a decoding step, a row's beams share one position.
+            return between(mask.position[:, None], mask.key_positions[0])
+        if self.execution.attention_backend == "blocks":  # That kernel never needs the whole square.
+            return DistanceBias(between(jnp.array([[length - 1]]), jnp.arange(2 * length - 1))[0, :, 0])
+        return between(jnp.arange(length)[None], jnp.arange(length))
 
     @nn.nowrap
     def _buckets(self, offsets: np.ndarray) -> np.ndarray:
         count = self.buckets // 2 if self.bidirectional else self.buckets
         distance = abs(offsets) if self.bidirectional else np.maximum(-offsets, 0)
         near = count // 2
-        # The nudge keeps a distance that lies exactly on a bucket's edge from rounding down.
+        # The epsilon keeps a distance that lies exactly on a bucket's edge from rounding down.
         growth = np.log(np.maximum(distance, near) / near) / np.log(self.max_distance / near) + 1e-9
         far = np.minimum(near + (growth * (count - near)).astype(int), count - 1)
         return np.where(distance < near, distance, far) + count * (self.bidirectional & (offsets > 0))
 
 
-def as_scores(bias: Bias | DistanceBias) -> Bias:
-    return bias.as_array() if isinstance(bias, DistanceBias) else bias
+def rotate(heads: Heads, base: float, position: Int[Array, "batch"] | None = None) -> Heads:
+    """Rotary embeddings (Su et al., 2021): rotates columns `i` and `i + d/2` by the angle `position / base^(2i/d)`.
 
-
-def relative_bias_of(config: TransformerConfig, bidirectional: bool) -> RelativeBias | None:
-    if config.positions != "relative":
-        return None
-    return RelativeBias(config.num_heads, config.relative_buckets, config.relative_max_distance, bidirectional)
-
-
-def rotate(
-    heads: Float[Array, "batch heads length d_head"], base: float, at: Int[Array, "batch"] | None = None
-) -> Float[Array, "batch heads length d_head"]:
-    """Turns columns `i` and `i + d/2` by `position / base^(2i/d)`. Positions count from 0, or are all `at`."""
+    Positions count from 0 along each row, unless all of a row's vectors have the given `position`.
+    """
     length, half = heads.shape[2], heads.shape[3] // 2
-    speeds = base ** (-np.arange(half) / half)
-    speeds = np.concatenate([-speeds, speeds]).astype(np.float32)
-    # Known positions go through NumPy, or XLA would take the sines anew for every row and head.
-    xp = numpy_for(length) if at is None else jnp
-    positions = xp.arange(length, dtype=np.float32)[:, None] if at is None else at[:, None, None, None]
-    turned = heads * xp.cos(positions * speeds) + jnp.roll(heads, half, axis=-1) * xp.sin(positions * speeds)
-    return turned.astype(heads.dtype)
+    frequencies = base ** (-np.arange(half) / half)
+    frequencies = np.concatenate([-frequencies, frequencies]).astype(np.float32)
+    # Known positions go through NumPy, or XLA would compute the sines again for every row and head.
+    xp = numpy_for(length) if position is None else jnp
+    positions = xp.arange(length, dtype=np.float32)[:, None] if position is None else position[:, None, None, None]
+    angles = positions * frequencies
+    return (heads * xp.cos(angles) + jnp.roll(heads, half, axis=-1) * xp.sin(angles)).astype(heads.dtype)

@@ -1,2 +1,0 @@
-# FORWARD
-from transformer_jax.decoding.traceable import *  # noqa: F403
