@@ -1,4 +1,4 @@
-"""Decoding on several devices, in little memory and in float16, against decoding on one device in float32."""
+"""Decoding on several devices, in little memory and in float16, against decoding on result device in float32."""
 
 import jax
 import jax.numpy as jnp
@@ -122,6 +122,10 @@ def test_float16_gives_the_text_of_float32_even_if_it_overflows(stack, trained_r
     expected = exact.translate(sources[:8], batch_size=8, **GREEDY)
     searching, scoring = (tj.Translator(half, variables, tokenizer) for _ in range(2))
     assert searching.translate(sources[:8], batch_size=8, **GREEDY) == expected
-    found, scores = ([one.score for one in own.score(sources[:8], expected)] for own in (scoring, exact))
-    np.testing.assert_allclose(found, scores, atol=0.05)
-    assert {own._models[0].dtype for own in (searching, scoring)} == {jnp.float32 if stack else jnp.float16}
+    actual, scores = (
+        [result.score for result in translator.score(sources[:8], expected)] for translator in (scoring, exact)
+    )
+    np.testing.assert_allclose(actual, scores, atol=0.05)
+    assert {translator._models[0].dtype for translator in (searching, scoring)} == {
+        jnp.float32 if stack else jnp.float16
+    }

@@ -9,7 +9,7 @@ import pytest
 
 import transformer_jax as tj
 from tests.models import VARIANTS, random_model
-from transformer_jax.data.tokenizers.base import pad
+from transformer_jax.data.tokenizers.tokenizer import pad
 from transformer_jax.decoding import engine
 from transformer_jax.decoding.state import Request
 from transformer_jax.decoding.steps import _STEPS_PER_CHECK
@@ -25,10 +25,14 @@ def random_sources(lengths):
 
 def slot_search(model, variables, requests, batch_size, steady=False, workers=1, fine=False, **options):
     weights, banned = DecodingWeights(model, variables), np.zeros(23, bool)
-    decoder = engine.Engine(weights, tj.DecodingOptions(**options), EOS, banned, None, steady, fine)
+    decoder = engine.Engine(weights, EOS, steady=steady)
+    decoder._is_warm = fine  # Without compiling every shape.
     with mock.patch.object(engine, "_slots_and_workers", lambda *_: (batch_size, workers)):
-        found = {request.index: hypotheses for request, hypotheses in decoder.run(requests)}
-    return [found[index].tokens[0, : found[index].lengths[0]].tolist() for index in range(len(requests))]
+        results = {
+            request.index: hypotheses
+            for request, hypotheses in decoder.run(requests, tj.DecodingOptions(**options), banned)
+        }
+    return [results[index].tokens[0, : results[index].lengths[0]].tolist() for index in range(len(requests))]
 
 
 def plain_search(model, variables, sources, cap, **options):
@@ -40,8 +44,8 @@ def plain_search(model, variables, sources, cap, **options):
         step = functools.partial(model.apply, variables, method="decode_step")
         return tj.beam_search(step, cache, np.full(len(src), START), eos_id=EOS, max_length=cap, **options)
 
-    found = jax.device_get(run(*pad(sources, 0)))
-    return [tokens[0, : lengths[0]].tolist() for tokens, lengths in zip(found.tokens, found.lengths, strict=True)]
+    results = jax.device_get(run(*pad(sources, 0)))
+    return [tokens[0, : lengths[0]].tolist() for tokens, lengths in zip(results.tokens, results.lengths, strict=True)]
 
 
 @pytest.mark.parametrize(("variant", "beam_size"), [("paper", 1), ("relative", 3), ("rotary", 2), ("experts", 2)])
@@ -78,6 +82,8 @@ def test_required_terms_appear_and_leave_other_sentences_alone():
     random, sources = np.random.RandomState(1), random_sources(range(1, 25))
     terms = [[random.randint(3, 7, random.randint(1, 4)).tolist() for _ in range(index % 4)] for index in range(24)]
     requests = [Request(index, sources[index], START, 12, terms=terms[index]) for index in range(24)]
-    found = slot_search(model, variables, requests, 3, beam_size=2)
-    assert all(bytes(term) in bytes(tokens) for tokens, own in zip(found, terms, strict=True) for term in own)
-    assert found[::4] == plain_search(model, variables, sources[::4], 12, beam_size=2)
+    results = slot_search(model, variables, requests, 3, beam_size=2)
+    assert all(
+        bytes(term) in bytes(tokens) for tokens, required in zip(results, terms, strict=True) for term in required
+    )
+    assert results[::4] == plain_search(model, variables, sources[::4], 12, beam_size=2)

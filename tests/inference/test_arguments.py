@@ -9,7 +9,7 @@ import transformer_jax as tj
 from tests.commands import assert_trees_equal
 from tests.inference.test_generation import language_model
 from transformer_jax.cli import lines as cli_lines
-from transformer_jax.decoding.chosen_options import chosen_options
+from transformer_jax.decoding.options import chosen_options
 
 SOURCES, TARGETS = ["The dog sees a cat.", "A man has heard the goat."], ["Der Hund sieht", "Ein Mann"]
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import logging
 import threading
+import weakref
 
 import jax
 import pytest
@@ -82,6 +83,37 @@ def test_sampling_settings_cause_no_compilation(translator, caplog):
             translator.translate(["The dog sees a cat."], max_length=30, **options)
     with pytest.raises(AssertionError, match="Compiling"), nothing_compiles(caplog):
         translator.translate(["The dog sees a cat."], no_repeat_ngram=7)
+
+
+def test_ten_length_penalties_compile_nothing_and_leave_nothing_behind(translator, caplog):
+    def entries():
+        return [
+            len(value)
+            for owner in (translator, translator._engine)
+            for value in vars(owner).values()
+            if isinstance(value, dict)
+        ]
+
+    options = {"beam_size": 2, "max_length": 30}
+    translator.translate(["The dog sees a cat."], **options)
+    before = entries()
+    with nothing_compiles(caplog):
+        scores = {
+            translator.search(["The dog sees a cat."], length_penalty=step / 10, **options)[0].score
+            for step in range(10)
+        }
+    assert len(scores) == 10 and entries() == before
+
+
+def test_a_translator_frees_its_engine_without_the_garbage_collector(trained_run):
+    translator = tj.Translator.load(trained_run)
+    translator.translate(["The dog sees a cat."], beam_size=2, max_length=30)
+    for thread in threading.enumerate():
+        if thread.name == "decoding":
+            thread.join()
+    engine = weakref.ref(translator._engine)
+    del translator
+    assert engine() is None
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ def language_model(tokenizer, kind=tj.LanguageModel, **options):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        (tj.Gpt2, VARIANTS["learned"]),
+        (tj.Gpt2, VARIANTS["learned"] | {"scale_embeddings": False, "tie_output": True, "output_bias": False}),
         (tj.LanguageModel, VARIANTS["rotary"]),
         (tj.LanguageModel, VARIANTS["relative"] | VARIANTS["experts"]),
         (tj.LanguageModel, BLOCKS["alibi"]),

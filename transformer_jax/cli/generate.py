@@ -48,8 +48,8 @@ def generate(
     precision: Precision = "auto",
 ) -> None:
     """Write a language model's continuation of each line of standard input or a file."""
-    from transformer_jax.decoding.chosen_options import chosen_options
-    from transformer_jax.inference.generation import Generator, check_language_model
+    from transformer_jax.decoding.options import chosen_options
+    from transformer_jax.inference.generation import Generator, require_language_model
     from transformer_jax.inference.loading import load_bundle
 
     if prompt and input:
@@ -59,9 +59,11 @@ def generate(
     lines, total = (prompt, len(prompt)) if prompt else input_lines(input)
     with line_writer(output, input) as write:
         module, variables, tokenizer, defaults = load_bundle(model, step, precision=precision)
-        check_language_model(module)
+        require_language_model(module)
         options = chosen_options(defaults, vars(search))
-        generator = Generator(module, variables, tokenizer, options, batch_size, keep_special_tokens)  # type: ignore[arg-type]
+        generator = Generator(
+            module, variables, tokenizer, options, batch_size=batch_size, keep_special_tokens=keep_special_tokens
+        )
         chunks = chunked(lines, max(_CHUNK_LINES, batch_size or 0), is_interactive=total is None)
         shown, done = bool(output) or not sys.stdout.isatty(), 0
         with progress_bar("Generating", total, shown=shown) as update:

@@ -1,4 +1,4 @@
-"""The one engine behind `Translator`, `generate` and the server. Any thread may submit requests at any time."""
+"""The engine behind `Translator`, `generate` and the server. Any thread may submit requests at any time."""
 
 import concurrent.futures
 import contextlib
@@ -31,72 +31,92 @@ Result = tuple[Request, Hypotheses]
 
 _CPU_WORKERS = 2
 _SMALL_CALL_TOKENS = 512
-_SECONDS_REDUCED = 600  # Then the full batch is tried again, for the shortage may have passed.
+_SECONDS_REDUCED = 600  # Then the full batch is tried again, because the shortage may have passed.
 _POLL_SECONDS = 0.05  # How often to check whether the caller has cancelled.
 
-_LOCK = threading.Lock()
 _MESH_LOCK = threading.Lock()  # The devices of a mesh must get their programs in one order.
-_IN_USE: "weakref.WeakValueDictionary[tuple, _Workers]" = weakref.WeakValueDictionary()
+
+# How many hypotheses a step should have so that its matmuls run near the device's peak throughput.
+_ACCELERATOR_ROWS = 2048
+_CPU_ROWS, _MOST_CPU_SENTENCES = 128, 64
+# A wide model's matmuls reach that throughput sooner.
+_CPU_ROWS_IF_WIDE, _MOST_CPU_SENTENCES_IF_WIDE = 64, 32
+_SHARE_OF_FREE_MEMORY = 0.9  # The allocator leaves gaps.
 
 
 class _Plan(NamedTuple):
     program: Program
     buckets: Buckets
     workers: int
+    compiles_in_background: bool
 
 
 class Engine:
     """Searches with the models of `weights`, on all of its devices.
 
-    Calls that overlap in time share their steps, if they have the same weights, program and batch size. Small calls
-    have slots apart from large ones, whose sentences would fill all slots and slow every step. Sentences for which the
-    memory runs out are searched again in smaller batches, and those that overflow float16 in float32.
+    Calls that overlap in time share decoding steps if they have the same program and batch size. Small calls get
+    separate slots from large calls, whose sentences would fill all slots and slow every step. If the memory runs out,
+    the remaining sentences are searched in smaller batches. If float16 overflows, they are searched in float32.
 
     Args:
-        banned: True for each id that must not be chosen.
-        batch_size: The most sentences in progress at once on each device.
-        steady, fine: As in `Buckets`.
-        background: Compile outside the decoding threads, which meanwhile take a shape that is ready. A call waits only
-            if none is long enough for it. A mesh ignores this, because its programs must run in one order.
+        steady: Choose shapes by the sources alone, so that other weights never cause a compilation. See `Buckets`.
     """
 
-    def __init__(
-        self,
-        weights: DecodingWeights,
-        options: DecodingOptions,
-        eos_id: int,
-        banned: np.ndarray,
-        batch_size: int | None,
-        steady: bool = False,
-        fine: bool = False,
-        background: bool = False,
-    ) -> None:
-        self._weights, self._options, self._eos_id, self._banned = weights, options, eos_id, banned
-        self._batch_size, self._steady, self._fine = batch_size, steady, fine and not steady
-        self._background = background and not weights.mesh
+    def __init__(self, weights: DecodingWeights, eos_id: int, *, steady: bool = False) -> None:
+        self.weights, self._eos_id, self._steady = weights, eos_id, steady
+        self._is_warm = self._compiles_in_background = False
+        # By program and requested batch size: the slots on each device that fit the memory; and after the memory has
+        # run out, a smaller number with the time until which it holds.
+        self._slots: dict[tuple, int] = {}
+        self._reduced_slots: dict[tuple, tuple[int, float]] = {}
+        self._compiled: dict[tuple, CompiledShapes] = {}
+        self._busy_workers = weakref.WeakValueDictionary[tuple, _Workers]()
+        self._lock = threading.Lock()
 
-    def run(self, requests: Sequence[Request], cancel: threading.Event | None = None) -> Generator[Result, None, None]:
+    def run(
+        self,
+        requests: Sequence[Request],
+        options: DecodingOptions,
+        banned: np.ndarray,
+        batch_size: int | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Generator[Result, None, None]:
         """Yields each request with its hypotheses, as NumPy arrays, in the order in which they finish.
 
-        Closing the iterator gives up the rest. So does setting `cancel`, which then raises `CancelledError`.
+        Args:
+            banned: True for each id that must not be chosen. Calls share steps only if they pass the same array.
+            batch_size: The most sentences in progress at once on each device.
+            cancel: Setting it abandons the remaining requests and raises `CancelledError`. Closing the iterator
+                abandons them too.
         """
-        left = {id(request): request for request in requests}
+        left, settings = {id(request): request for request in requests}, Settings.of(options)
         while left:
-            with self._attempt() as plan, contextlib.closing(self._search(plan, [*left.values()], cancel)) as results:
+            with (
+                self._attempt(options, batch_size) as plan,
+                contextlib.closing(self._search(plan, [*left.values()], settings, banned, cancel)) as results,
+            ):
                 for request, hypotheses in results:
                     if not (plan.program.is_float16 and np.isnan(hypotheses.scores).any()):
                         yield left.pop(id(request)), hypotheses
                 if left:  # Only now, so that all hosts of a mesh have run the same programs.
-                    self._weights.fall_back_to_float32()
+                    self.weights.fall_back_to_float32()
 
-    def warm_up(self, largest: Request) -> None:
+    def warm_up(
+        self, largest: Request, options: DecodingOptions, batch_size: int | None = None, *, background: bool = False
+    ) -> None:
         """Compiles for all requests without terms whose source and maximum length are at most those of `largest`.
 
-        With `background`, that is one shape that can stand in for the rest.
+        Later calls choose among finer shapes, because compiling those no longer delays a call.
+
+        Args:
+            background: Compile just one shape that is large enough for all those requests. From then on, better shapes
+                are compiled in another thread as calls ask for them, and a call waits only if no shape is long enough.
+                A mesh ignores this, because its programs must run in one order.
         """
+        self._is_warm, self._compiles_in_background = True, background and not self.weights.mesh
         while True:
-            with self._attempt() as plan:
-                if self._background:
+            with self._attempt(options, batch_size) as plan:
+                if plan.compiles_in_background:
                     self._require_shapes(plan, [largest])
                 else:
                     sizes = len(largest.source), _most_room(plan, largest)
@@ -104,44 +124,49 @@ class Engine:
                 return
 
     @contextlib.contextmanager
-    def _attempt(self) -> Iterator[_Plan]:
+    def _attempt(self, options: DecodingOptions, batch_size: int | None) -> Iterator[_Plan]:
         """If the memory runs out inside, it ends quietly, and the next attempt has half the batch size."""
-        weights, program = self._weights, self._weights.program(self._options, self._eos_id)
-        key, (slots, workers) = (program, self._batch_size), _slots_and_workers(program, weights, self._batch_size)
-        if key not in weights.slots:
-            free = least_free_bytes(weights)
-            if free and self._background:  # A server's small and large calls each have a cache.
+        program, background = self.weights.program(options, self._eos_id), self._compiles_in_background
+        key, (slots, workers) = (program, batch_size), _slots_and_workers(program, self.weights, batch_size)
+        if key not in self._slots:
+            free = least_free_bytes(self.weights)
+            if free and background:  # A server's small and large calls each have a cache.
                 free /= 2
-            weights.slots.setdefault(key, fitting_slots(program, slots, free))
-        reduced, until = weights.reduced_slots.get(key, (0, 0.0))
-        slots = reduced if time.monotonic() < until else weights.slots[key]
+            self._slots.setdefault(key, fitting_slots(program, slots, free))
+        reduced, until = self._reduced_slots.get(key, (0, 0.0))
+        slots = reduced if time.monotonic() < until else self._slots[key]
         devices = sharding.batch_devices(program.mesh) if program.mesh else 1
-        shapes = (program.has_encoder, self._steady, self._fine, program.steps_per_check)
+        shapes = (program.has_encoder, self._steady, self._is_warm and not self._steady, program.steps_per_check)
         try:
-            yield _Plan(program, Buckets(slots * devices, program.options.width, *shapes), workers)
+            yield _Plan(program, Buckets(slots * devices, program.options.width, *shapes), workers, background)
         except Exception as error:
             if not memory.is_exhaustion(error):
                 raise
             if slots == 1 or (program.mesh and program.mesh.is_multi_process):  # One host cannot try again alone.
-                weights.reduced_slots.pop(key, None)  # Shorter sentences may still fit a full batch.
+                self._reduced_slots.pop(key, None)  # Shorter sentences may still fit a full batch.
                 fix = "lower --batch-size (validation.batch_size in a run)"
                 if slots == 1:
                     fix = "that is the smallest --batch-size, so lower the beam size or the lengths, or set --mesh"
                 raise InputError(f"the device ran out of memory with a batch size of {slots}; {fix}") from error
             log.info("The device ran out of memory; trying a batch size of %d", slots // 2)
-            weights.reduced_slots[key] = slots // 2, time.monotonic() + _SECONDS_REDUCED
+            self._reduced_slots[key] = slots // 2, time.monotonic() + _SECONDS_REDUCED
 
     def _search(
-        self, plan: _Plan, requests: list[Request], cancel: threading.Event | None
+        self,
+        plan: _Plan,
+        requests: list[Request],
+        settings: Settings,
+        banned: np.ndarray,
+        cancel: threading.Event | None,
     ) -> Generator[Result, None, None]:
-        room, call, settings = plan.buckets.room, _Call(), Settings.of(self._options)
+        room, call = plan.buckets.room, _Call()
         ordered = sorted(requests, key=room, reverse=True)
         groups = itertools.groupby(ordered, lambda request: self._steady and bucket(room(request)))
         for group in (list(members) for _, members in groups):
             call.check(cancel)
-            if self._background:
+            if plan.compiles_in_background:
                 self._require_shapes(plan, group)
-            workers = self._shared_workers(plan, terms_shape(group), _is_small(plan, group))
+            workers = self._shared_workers(plan, terms_shape(group), banned, _is_small(plan, group))
             try:
                 workers.add([Job(request, settings, call) for request in group])
                 for _ in group:
@@ -150,16 +175,16 @@ class Engine:
                 call.is_cancelled = True
                 raise
 
-    def _scheduler(self, plan: _Plan, terms: tuple[int, int], worker: int) -> Scheduler:
-        variables = functools.partial(self._weights.variables, worker % len(self._weights.devices))
+    def _scheduler(self, plan: _Plan, terms: tuple[int, int], banned: np.ndarray, worker: int) -> Scheduler:
+        variables = functools.partial(self.weights.variables, worker % len(self.weights.devices))
 
         def choose_shape(part: Part, shape: Shape) -> Shape:
-            if not self._background:
+            if not plan.compiles_in_background:
                 return shape
             compiled, compile = self._compiler(plan, terms, part)
             return compiled.nearest(shape, compile)
 
-        return Scheduler(plan.program, variables, self._banned, plan.buckets, terms, choose_shape)
+        return Scheduler(plan.program, variables, banned, plan.buckets, terms, choose_shape)
 
     def _require_shapes(self, plan: _Plan, requests: list[Request]) -> None:
         """Returns once there are compiled shapes that take the requests up to their maximum lengths."""
@@ -174,26 +199,28 @@ class Engine:
     def _compiler(
         self, plan: _Plan, terms: tuple[int, int], part: Part
     ) -> tuple[CompiledShapes, Callable[[Shape], None]]:
-        compiled = self._weights.compiled.setdefault((plan, terms, part), CompiledShapes())
+        compiled = self._compiled.setdefault((plan, terms, part), CompiledShapes())
         return compiled, functools.partial(self._on_each_device, plan, terms, Scheduler.compile, part)
 
     def _on_each_device(self, plan: _Plan, terms: tuple[int, int], method: Callable, *arguments: object) -> None:
         """The first device goes ahead, so that the others reuse its traces, and on GPUs its cached compilations."""
+        banned = np.zeros(plan.program.models[0].config.tgt_vocab_size, bool)  # Only its shape matters here.
 
         def run(worker: int) -> None:
             with _mesh_lock(plan.program):
-                method(self._scheduler(plan, terms, worker), *arguments)
+                method(self._scheduler(plan, terms, banned, worker), *arguments)
 
         run(0)
         with concurrent.futures.ThreadPoolExecutor(thread_name_prefix="compiling") as threads:
-            list(threads.map(run, range(1, len(self._weights.devices))))
+            list(threads.map(run, range(1, len(self.weights.devices))))
 
-    def _shared_workers(self, plan: _Plan, terms: tuple[int, int], is_small: bool) -> "_Workers":
-        key = (plan, id(self._weights), id(self._banned), terms, is_small, self._background)
-        with _LOCK:
-            new_scheduler = functools.partial(self._scheduler, plan, terms)
-            workers = _IN_USE[key] = _IN_USE.get(key) or _Workers(new_scheduler, plan.workers, plan.buckets.slots)
-        return workers
+    def _shared_workers(self, plan: _Plan, terms: tuple[int, int], banned: np.ndarray, is_small: bool) -> "_Workers":
+        key, new_scheduler = (
+            (plan, terms, id(banned), is_small),
+            functools.partial(self._scheduler, plan, terms, banned),
+        )
+        with self._lock:
+            return self._busy_workers.setdefault(key, _Workers(new_scheduler, plan.workers, plan.buckets.slots))
 
 
 class _Call:
@@ -292,14 +319,6 @@ def _slots_and_workers(program: Program, weights: DecodingWeights, batch_size: i
     if is_one_cpu and slots and (batch_size is None or batch_size > slots):
         return batch_size // _CPU_WORKERS if batch_size else slots, _CPU_WORKERS
     return batch_size or max(1, slots), devices
-
-
-# How many hypotheses a step should have so that its matmuls run near the device's peak throughput.
-_ACCELERATOR_ROWS = 2048
-_CPU_ROWS, _MOST_CPU_SENTENCES = 128, 64
-# A wide model's matmuls are reach that throughput sooner.
-_CPU_ROWS_IF_WIDE, _MOST_CPU_SENTENCES_IF_WIDE = 64, 32
-_SHARE_OF_FREE_MEMORY = 0.9  # The allocator leaves gaps.
 
 
 def efficient_slots(program: Program) -> int:

@@ -133,11 +133,10 @@ class DecodingOptions:
         return options
 
 
-class SearchOverrides(TypedDict, total=False):
-    """`DecodingOverrides` without `max_length`, for functions that have it as a parameter."""
+class _Overrides(TypedDict, total=False):
+    """A function's `**options` may not repeat one of its parameters, so two fields come in subclasses."""
 
     beam_size: int | None
-    n_best: int | None
     length_penalty: float | None
     length_offset: float | None
     exact_stopping: bool | None
@@ -158,10 +157,20 @@ class SearchOverrides(TypedDict, total=False):
     text_steps: Sequence[str] | None
 
 
-class DecodingOverrides(SearchOverrides, total=False):
-    """The fields of `DecodingOptions` as keyword arguments, for type checkers. None keeps the model's default."""
+class SearchOverrides(_Overrides, total=False):
+    """For functions that have `max_length` as a parameter."""
+
+    n_best: int | None
+
+
+class NBestOverrides(_Overrides, total=False):
+    """For functions that have `n_best` as a parameter."""
 
     max_length: int | None
+
+
+class DecodingOverrides(SearchOverrides, NBestOverrides, total=False):
+    """The fields of `DecodingOptions` as keyword arguments, for type checkers. None keeps the model's default."""
 
 
 def defaults_of(tokenizer: object) -> DecodingOptions:
@@ -229,6 +238,3 @@ def ignored_options(options: DecodingOptions) -> dict[str, str]:
     if options.mbr == 1:
         ignored["mbr"] = "one candidate leaves no choice; raise it"
     return ignored
-
-
-idle_options = ignored_options  # FORWARD

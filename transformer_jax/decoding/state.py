@@ -36,7 +36,6 @@ class Settings(NamedTuple):
         return cls(temperature, top_k, top_p, penalty, offset, min_length, float(options.repetition_penalty))
 
 
-Sampling = Settings  # FORWARD
 _DEFAULT_SETTINGS = Settings.of(DecodingOptions())
 
 
@@ -134,7 +133,6 @@ class Request:
     key: tuple[int, int] = (0, 0)
     terms: Sequence[Sequence[int]] = ()
     candidates: int = 1
-    sampling: Any = None  # FORWARD
 
 
 def terms_shape(requests: Sequence[Request]) -> tuple[int, int]:

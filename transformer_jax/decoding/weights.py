@@ -4,16 +4,15 @@ import copy
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer_jax.decoding.buckets import CompiledShapes
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.steps import Program
 from transformer_jax.errors import InputError
+from transformer_jax.model.base import Model
 from transformer_jax.ops.cpu_decoding import transpose_kernels
 from transformer_jax.ops.layer_stack import unstack_layers
 from transformer_jax.progress import log
@@ -30,12 +29,9 @@ class DecodingWeights:
         mesh: The mesh of weights that are sharded or span several hosts. One search then runs on all its devices.
         devices: Without a mesh, the devices that decode independently, each with a copy of the weights. Arrays that
             the user has placed stay on their devices, and others take every local one.
-        slots: The batch size on each device that has been chosen for a program and a requested batch size.
-        reduced_slots: A smaller one after the memory has run out, and the time until which that holds.
-        compiled: What engines that compile in the background have ready.
     """
 
-    def __init__(self, model: Any, variables: dict) -> None:
+    def __init__(self, model: Model, variables: dict) -> None:
         params, model = variables["params"], model.clone(attention_backend="plain", remat=False, scan_layers=False)
         self.mesh, arrays = sharding.mesh_of(params), jax.tree.leaves(params)
         if self.mesh and all(array.is_fully_replicated and array.is_fully_addressable for array in arrays):
@@ -45,9 +41,6 @@ class DecodingWeights:
             self.devices = [arrays[0].addressable_shards[0].device]
         else:
             self.devices = jax.local_devices()[: jax.device_count()]
-        self.slots: dict[tuple, int] = {}
-        self.reduced_slots: dict[tuple, tuple[int, float]] = {}
-        self.compiled: dict[tuple, CompiledShapes] = {}
         self._hold((model,), ({"params": unstack_layers(rounded_weights(model, params))},))
 
     def _hold(self, models: tuple, variables: tuple) -> None:
@@ -58,7 +51,6 @@ class DecodingWeights:
         joined = copy.copy(members[0])
         if any((member.mesh, member.devices[0]) != (joined.mesh, joined.devices[0]) for member in members):
             raise InputError("the models of an ensemble must be on the same devices")
-        joined.slots, joined.reduced_slots, joined.compiled = {}, {}, {}
         joined._hold(sum((member.models for member in members), ()), sum((m._copies[0] for m in members), ()))
         return joined
 

@@ -4,23 +4,22 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterable
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import numpy as np
 
 from transformer_jax.data.arguments import as_bool, as_int, as_texts
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
-from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.engine import Engine
-from transformer_jax.decoding.options import DecodingOptions, SearchOverrides, defaults_of
-from transformer_jax.decoding.request import Request
-from transformer_jax.decoding.state import Sampling
+from transformer_jax.decoding.options import DecodingOptions, SearchOverrides, chosen_options, defaults_of
+from transformer_jax.decoding.state import Request
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.inference.probes import require_cached_decoding
 from transformer_jax.inference.sentence_search import banned_ids
 from transformer_jax.inference.tokenizer_checks import check_input, check_special_tokens_to_keep
+from transformer_jax.model.base import Model
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.runtime.mesh import no_context_mesh, on_auto_mesh
@@ -35,9 +34,9 @@ _FOR_TRANSLATION = {
 
 @no_context_mesh()
 def generate(
-    model: LanguageModel,
+    model: Model,
     variables: dict,
-    tokenizer: Tokenizer,
+    tokenizer: Tokenizer | None,
     prompts: Iterable[str],
     *,
     max_length: int | None = None,
@@ -56,7 +55,9 @@ def generate(
     settings = chosen_options(defaults_of(tokenizer), {**options, "max_length": max_length}, _FOR_TRANSLATION)
     if (options.get("n_best") or 1) > 1:
         raise InputError("generate gives one text for each prompt; for several samples, repeat the prompt")
-    return Generator(model, variables, tokenizer, settings, batch_size, keep_special_tokens)(prompts)
+    return Generator(
+        model, variables, tokenizer, settings, batch_size=batch_size, keep_special_tokens=keep_special_tokens
+    )(prompts)
 
 
 class Generator:
@@ -64,14 +65,15 @@ class Generator:
 
     def __init__(
         self,
-        model: LanguageModel,
+        model: Model,
         variables: dict,
-        tokenizer: Tokenizer,
+        tokenizer: Tokenizer | None,
         options: DecodingOptions,
+        *,
         batch_size: int | None = None,
         keep_special_tokens: bool = False,
     ) -> None:
-        check_language_model(model)
+        model = require_language_model(model)
         config = model.config
         if tokenizer is None:
             raise InputError("the model has no tokenizer, so it cannot take text; save it with one")
@@ -90,10 +92,10 @@ class Generator:
             raise InputError("mbr compares texts, so it needs a Translator")
         variables = on_auto_mesh(variables)
         require_cached_decoding(model, variables)
-        self._model, banned = model, banned_ids(tokenizer, config.tgt_vocab_size, self._keep_special_tokens)
+        self._model, self._banned = model, banned_ids(tokenizer, config.tgt_vocab_size, self._keep_special_tokens)
         self._tokenizer, self._options, self._max_length = tokenizer, options, options.max_length or _DEFAULT_MAX_LENGTH
-        weights = DecodingWeights(model, variables)
-        self._engine = Engine(weights, options, tokenizer.eos_id, banned, batch_size or _BATCH_SIZE)
+        self._engine = Engine(DecodingWeights(model, variables), tokenizer.eos_id)
+        self._batch_size = batch_size or _BATCH_SIZE
 
     def __call__(self, prompts: Iterable[str], first_line: int = 1) -> list[str]:
         prompts, max_len = as_texts(prompts, "prompts"), self._model.config.max_len
@@ -107,7 +109,8 @@ class Generator:
                     f"exceed max_len ({max_len}); shorten one of them"
                 )
         new: list[list[int]] = [[] for _ in rows]
-        with contextlib.closing(self._engine.run(self._requests(rows, first_line))) as results:
+        requests = self._requests(rows, first_line)
+        with contextlib.closing(self._engine.run(requests, self._options, self._banned, self._batch_size)) as results:
             for request, hypotheses in results:
                 if not np.isfinite(hypotheses.scores[0]):
                     raise InputError(f"line {first_line + request.index} has no continuation: the model gives NaN")
@@ -117,10 +120,9 @@ class Generator:
     def _requests(self, rows: list[list[int]], first_line: int) -> list[Request]:
         """A prompt's last token is the search's first input."""
         options, key = self._options, jax.random.key(self._options.seed, impl="threefry2x32")
-        same: dict[str, Any] = {"candidates": options.candidates, "sampling": Sampling.of(options)}
         keys = (tuple(_key_for_line(key, first_line + index).tolist()) for index in range(len(rows)))
         return [
-            Request(index, ids[:-1], ids[-1], self._max_length, key=line_key, **same)
+            Request(index, ids[:-1], ids[-1], self._max_length, key=line_key, candidates=options.candidates)
             for index, (ids, line_key) in enumerate(zip(rows, keys, strict=True))
         ]
 
@@ -146,10 +148,11 @@ class Generator:
         return text.removeprefix(" ") if lost_its_space else text
 
 
-def check_language_model(model: object) -> None:
+def require_language_model(model: Model) -> LanguageModel:
     if not isinstance(model, LanguageModel):
         hint = "; use `translate` or Translator" if isinstance(model, Transformer) else ""
         raise InputError(f"generate takes a language model such as GPT-2, not a {type(model).__name__}{hint}")
+    return model
 
 
 @jax.jit

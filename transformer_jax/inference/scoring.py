@@ -12,7 +12,7 @@ import numpy as np
 
 from transformer_jax.data.tokenizers.tokenizer import pad
 from transformer_jax.decoding.buckets import bucket
-from transformer_jax.decoding.program import Program, mean_probability
+from transformer_jax.decoding.steps import Program, mean_probability
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.inference.directions import Language

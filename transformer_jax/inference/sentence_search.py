@@ -16,7 +16,7 @@ from transformer_jax.data.tokenizers.spelling import name_lines
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions
-from transformer_jax.decoding.state import Hypotheses, Request, Sampling
+from transformer_jax.decoding.state import Hypotheses, Request
 from transformer_jax.errors import InputError
 from transformer_jax.inference.directions import encode_each
 from transformer_jax.inference.glossary import Glossary, Term
@@ -77,14 +77,19 @@ class SentenceSearch:
 
     A sentence is first translated without its glossary terms. Only if that output lacks a term is it translated again,
     with the terms as constraints.
+
+    Attributes:
+        banned: Gives the ids that a search with the given options must not choose.
     """
 
-    engine_for: Callable[[DecodingOptions], Engine]
+    engine: Engine
+    banned: Callable[[DecodingOptions], np.ndarray]
     tokenizer: Tokenizer
     options: DecodingOptions
     max_len: int
     glossary: Glossary
     keep_special_tokens: bool
+    batch_size: int | None
     cancel: threading.Event | None
 
     def __call__(
@@ -137,9 +142,7 @@ class SentenceSearch:
         digest = hashlib.sha256(repr((options.seed, line, source)).encode()).digest()
         key = int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")
         prefix = [*tokenizer.forced_ids, *prefix]
-        request = Request(
-            index, source, tokenizer.start_id, 0, prefix, key, (), options.candidates, Sampling.of(options)
-        )
+        request = Request(index, source, tokenizer.start_id, 0, prefix, key, (), options.candidates)
         return self._with_terms(request, [[]], line)[0]
 
     def _with_terms(self, request: Request, encodings: Sequence[Sequence[Sequence[int]]], line: int) -> list[Request]:
@@ -159,7 +162,8 @@ class SentenceSearch:
 
     def _run(self, requests: list[Request], lines: Sequence[int]) -> list[tuple[Request, list[Translation]]]:
         options, done = self.options, []
-        with contextlib.closing(self.engine_for(options).run(requests, self.cancel)) as results:
+        results = self.engine.run(requests, options, self.banned(options), self.batch_size, self.cancel)
+        with contextlib.closing(results):
             for request, hypotheses in results:
                 if not (outputs := self._translations(hypotheses)):
                     raise InputError(f"line {lines[request.index]} has no translation: the model gives NaN")

@@ -5,7 +5,7 @@ import itertools
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Unpack, get_args
+from typing import Unpack, get_args
 
 import numpy as np
 from jax.sharding import Mesh
@@ -17,10 +17,15 @@ from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.data.tokenizers.spelling import name_lines
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.buckets import FULL_LENGTH, up_to
-from transformer_jax.decoding.chosen_options import chosen_options
 from transformer_jax.decoding.engine import Engine
-from transformer_jax.decoding.options import DecodingOptions, DecodingOverrides, defaults_of
-from transformer_jax.decoding.request import Request
+from transformer_jax.decoding.options import (
+    DecodingOptions,
+    DecodingOverrides,
+    NBestOverrides,
+    chosen_options,
+    defaults_of,
+)
+from transformer_jax.decoding.state import Request
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
@@ -93,8 +98,6 @@ class Translator:
     """
 
     _steady = False
-    _is_warm = False
-    _compiles_in_background = False
 
     @no_context_mesh()
     def __init__(
@@ -115,7 +118,8 @@ class Translator:
         self.tokenizer, self.options = tokenizer, options or defaults_of(tokenizer)
         variables = on_auto_mesh(variables)
         require_cached_decoding(model, variables)
-        self._weights = DecodingWeights(model, variables)
+        self._engine = Engine(DecodingWeights(model, variables), tokenizer.eos_id, steady=self._steady)
+        # By whether the unknown token is allowed.
         self._banned = {allow: banned_ids(tokenizer, model.config.tgt_vocab_size, allow) for allow in (False, True)}
         self._finders: dict[bool, UnknownTextFinder] = {}
 
@@ -152,7 +156,8 @@ class Translator:
                     f"an ensemble needs one vocabulary, but the tokenizers of models 1 and {number} differ"
                 )
         joined = copy.copy(first)
-        joined._weights = DecodingWeights.joined([member._weights for member in members])
+        weights = DecodingWeights.joined([member._weights for member in members])
+        joined._engine = Engine(weights, first.tokenizer.eos_id, steady=first._steady)
         return joined
 
     def translate(self, sentences: Iterable[str], **options: Unpack[TranslateArguments]) -> list[str]:
@@ -186,7 +191,7 @@ class Translator:
         format: Format = "text",
         alignments: bool = False,
         cancel: threading.Event | None = None,
-        **options: Any,
+        **options: Unpack[NBestOverrides],
     ) -> list[list[Translation]]:
         """Up to `n_best` translations of each text, best first, through the model's `text_steps`.
 
@@ -232,11 +237,20 @@ class Translator:
 
         terms = Glossary(() if glossary is None else glossary, self.tokenizer, settings, keep)
 
-        def engine_for(options: DecodingOptions) -> Engine:
-            return self._engine(options, batch_size, allow_unknown=raw or keep or not bans_unknown(options))
+        def banned(options: DecodingOptions) -> np.ndarray:
+            return self._banned[raw or keep or not bans_unknown(options)]
 
-        engine_for(settings)  # A wrong batch size is refused even if there is no sentence yet.
-        search = SentenceSearch(engine_for, self.tokenizer, settings, self.max_len, terms, keep, cancel)
+        search = SentenceSearch(
+            self._engine,
+            banned,
+            self.tokenizer,
+            settings,
+            self.max_len,
+            terms,
+            keep,
+            _checked_batch_size(batch_size),
+            cancel,
+        )
         aligner, lines = self._aligner(settings, cancel), range(first_line, first_line + len(sentences))
         if raw:
             tokenizers = tokenizers_for(sentences, self.tokenizer, source_lang, target_lang, first_line)
@@ -310,12 +324,11 @@ class Translator:
         """
         settings = chosen_options(self.options, options)
         aligner = self._aligner(settings)
-        self._compiles_in_background = as_bool(background, "background")
+        background, batch_size = as_bool(background, "background"), _checked_batch_size(batch_size)
         tokens = min(aligner.max_source_tokens, FULL_LENGTH) if background else aligner.max_source_tokens
         forced = self.tokenizer.forced_ids
         largest = Request(0, [0] * tokens, 0, output_limit(tokens, len(forced), settings, self.max_len), forced)
-        self._is_warm = True
-        self._engine(settings, batch_size).warm_up(largest)
+        self._engine.warm_up(largest, settings, batch_size, background=background)
         if as_bool(alignments, "alignments"):
             rows = [[0] * min(size, self.max_len) for size in up_to(max(len(largest.source), largest.max_length))]
             aligner.token_links(rows, [0] * len(rows), rows)
@@ -342,12 +355,9 @@ class Translator:
     def _models(self) -> tuple[Transformer, ...]:
         return self._weights.models
 
-    def _engine(self, options: DecodingOptions, batch_size: int | None, allow_unknown: bool = False) -> Engine:
-        if batch_size is not None:
-            batch_size = as_int(batch_size, "batch_size", least=1)
-        eos_id, banned = self.tokenizer.eos_id, self._banned[allow_unknown]
-        shapes = (self._steady, self._is_warm, self._compiles_in_background)
-        return Engine(self._weights, options, eos_id, banned, batch_size, *shapes)
+    @property
+    def _weights(self) -> DecodingWeights:
+        return self._engine.weights
 
     def _finder(self, strict: bool) -> UnknownTextFinder:
         if strict not in self._finders:
@@ -356,6 +366,10 @@ class Translator:
 
     def _aligner(self, options: DecodingOptions, cancel: threading.Event | None = None) -> Aligner:
         return Aligner(self._weights, self.max_len, options.source_limit(self.max_len), cancel)
+
+
+def _checked_batch_size(batch_size: int | None) -> int | None:
+    return None if batch_size is None else as_int(batch_size, "batch_size", least=1)
 
 
 def _ids_fingerprint(tokenizer: Tokenizer) -> str:

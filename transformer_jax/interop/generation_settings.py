@@ -6,8 +6,7 @@ from typing import Any
 
 from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
-from transformer_jax.decoding.chosen_options import idle_options
-from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.decoding.options import DecodingOptions, ignored_options
 from transformer_jax.errors import InputError
 
 _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
@@ -208,7 +207,7 @@ def _warn_about_lost_options(
     library: str, options: DecodingOptions, tokenizer: Tokenizer, carried: Collection[str]
 ) -> None:
     """Warns about each option that has an effect and is not among those `carried` over."""
-    harmless = {"summarizes", "text_steps", *carried, *idle_options(options)}
+    harmless = {"summarizes", "text_steps", *carried, *ignored_options(options)}
     if options.renormalize or not (tokenizer.forced_ids or options.force_end):
         harmless.add("score_forced")
     changed = {name: value for name, value in vars(options).items() if value != getattr(_LIBRARY_DEFAULTS, name)}

@@ -25,8 +25,7 @@ _DEFAULT_NEW_TOKENS = 50  # As in our `generate`.
 
 
 def export_huggingface(bundle: Bundle, path: AnyPath) -> None:
-    model = bundle.model
-    config = getattr(model, "architecture", model.config)
+    model, config = bundle.model, bundle.model.config
     model_type = _model_type(model, config)
     family, weights = FAMILIES[model_type], flat_weights(bundle.variables)
     if "num_kv_heads" not in fields_of(family.settings).values():

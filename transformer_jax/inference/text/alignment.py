@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
-from transformer_jax.decoding.program import Program
+from transformer_jax.decoding.steps import Program
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.inference.scoring import forced_batches
 from transformer_jax.inference.sentence_search import Translation

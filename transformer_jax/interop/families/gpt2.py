@@ -70,7 +70,7 @@ def _unlike_in_training(settings: dict) -> dict[str, str]:
 
 def _write(model: LanguageModel, weights: Tensors) -> tuple[dict, Tensors]:
     settings = {"architectures": ["GPT2LMHeadModel"], "embd_pdrop": model.config.dropout}
-    return settings, _transposed(to_tensors(fold_scales(model.architecture, weights, tied=True), NAMES))
+    return settings, _transposed(to_tensors(fold_scales(model.config, weights, tied=True), NAMES))
 
 
 FAMILY = Family(

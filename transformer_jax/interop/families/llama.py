@@ -40,7 +40,7 @@ NAMES = {
 
 
 def _write(model: LanguageModel, weights: Tensors) -> tuple[dict, Tensors]:
-    config = model.architecture
+    config = model.config
     if config.d_model % config.num_heads:
         refuse_unsupported(
             "transformers' Llama", {"num_heads": f"model.num_heads={config.num_heads} (it must divide d_model)"}
