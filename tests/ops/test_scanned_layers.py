@@ -110,7 +110,7 @@ def test_a_state_with_empty_entries_for_a_stack_moves_between_both_forms(tmp_pat
 def test_layers_that_differ_are_not_scanned():
     class Mixed(tj.Encoder):
         def setup(self):
-            self.layers = [tj.EncoderLayer(self.config), tj.EncoderLayer(self.config, jnp.bfloat16)]
+            self.layers = [tj.EncoderLayer(self.config), tj.EncoderLayer(self.config, dtype=jnp.bfloat16)]
             self.relative_bias = self.final_norm = None
 
     with pytest.raises(tj.InputError, match="scan_layers needs equal layers"):

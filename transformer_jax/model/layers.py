@@ -51,7 +51,7 @@ class Layer(Module):
 
 
 @register("encoder_layer", "standard")
-class EncoderLayer(Layer):
+class EncoderLayer(Layer, kw_only=True):
     """Self-attention, then feed-forward; each is `LayerNorm(x + dropout(f(x)))`.
 
     Attributes:
@@ -66,7 +66,7 @@ class EncoderLayer(Layer):
 
 
 @register("decoder_layer", "standard")
-class DecoderLayer(Layer):
+class DecoderLayer(Layer, kw_only=True):
     """Causal self-attention, attention over the encoder's output (the memory), then feed-forward.
 
     With `memory=None` it is a layer of a decoder-only model. Its attributes are those of `EncoderLayer`.
@@ -119,7 +119,7 @@ class Stack(Module):
         return self.final_norm(x) if self.final_norm else x
 
 
-class Encoder(Stack):
+class Encoder(Stack, kw_only=True):
     """`config.num_encoder_layers` encoder layers, and a final norm if the config asks for one.
 
     Its attributes are those of `Model`. Those that are unset are inherited.
@@ -132,7 +132,7 @@ class Encoder(Stack):
         return self._run(x, as_mask(mask, x), train)
 
 
-class Decoder(Stack):
+class Decoder(Stack, kw_only=True):
     """`config.num_decoder_layers` decoder layers, and a final norm if the config asks for one.
 
     With `memory=None` it is a decoder-only stack. Its attributes are those of `Encoder`.

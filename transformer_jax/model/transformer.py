@@ -22,7 +22,7 @@ OutputOperands = tuple[Vectors, Float[Array, "d_model vocab"], Float[Array, "voc
 
 
 @register("model", "transformer")
-class Transformer(Model):
+class Transformer(Model, kw_only=True):
     """The encoder-decoder Transformer of "Attention Is All You Need". Its attributes are those of `Model`.
 
     `src_mask` and `tgt_mask` are true on real tokens; without them nothing is masked. Packed rows, which hold several

@@ -36,9 +36,10 @@ class Execution:
         return cast(x, self.dtypes_for(x)[1])
 
 
-class Module(nn.Module, kw_only=True):
+class Module(nn.Module):
     """A Flax module that inherits the execution settings that it does not set itself."""
 
+    _: dataclasses.KW_ONLY
     dtype: DTypeLike | None = None
     activation_dtype: DTypeLike | None = None
 

@@ -1,5 +1,7 @@
 """The decoder with no encoder to attend to: a language model."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -16,7 +18,7 @@ from transformer_jax.registry import register
 
 
 @register("model", "language_model")
-class LanguageModel(Model, kw_only=True):
+class LanguageModel(Model):
     """The target side of `Transformer` alone. Packed rows pass `segments` in place of `mask`.
 
     Attributes:
@@ -24,6 +26,7 @@ class LanguageModel(Model, kw_only=True):
         start_token: Whether its training texts began with the start id. If so, `generate` puts that before a prompt.
     """
 
+    _: dataclasses.KW_ONLY
     start_token: bool = True
 
     has_encoder = False
@@ -80,12 +83,13 @@ class LanguageModel(Model, kw_only=True):
 
 
 @register("model", "gpt2")
-class Gpt2(LanguageModel, kw_only=True):
+class Gpt2(LanguageModel):
     """GPT-2 (Radford et al., 2019): a `LanguageModel` whose texts have no start token.
 
     Its config must have `scale_embeddings=False`, `tie_output=True` and `output_bias=False`.
     """
 
+    _: dataclasses.KW_ONLY
     start_token: bool = False
 
     def setup(self) -> None:

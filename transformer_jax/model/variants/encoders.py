@@ -1,5 +1,7 @@
 """BERT and ViT: other inputs and outputs around the same encoder."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -16,7 +18,7 @@ from transformer_jax.registry import register
 
 
 @register("model", "bert")
-class Bert(Model, kw_only=True):
+class Bert(Model):
     """An encoder over tokens, positions and token types (Devlin et al., 2019).
 
     Attributes:
@@ -25,6 +27,7 @@ class Bert(Model, kw_only=True):
         has_pooler: Whether the weights of `pool` exist.
     """
 
+    _: dataclasses.KW_ONLY
     num_token_types: int = 2
     has_pooler: bool = True
 
@@ -61,7 +64,7 @@ class Bert(Model, kw_only=True):
 
 
 @register("model", "vit")
-class Vit(Model, kw_only=True):
+class Vit(Model):
     """An encoder over a class token and an image's patches, and a classifier (Dosovitskiy et al., 2021).
 
     Attributes:
@@ -71,6 +74,7 @@ class Vit(Model, kw_only=True):
         labels: The classes' names. Without any, there is no classifier.
     """
 
+    _: dataclasses.KW_ONLY
     image_size: int = 224
     patch_size: int = 16
     channels: int = 3
