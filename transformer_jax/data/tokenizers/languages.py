@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import langcodes
 
 from transformer_jax.data.arguments import as_text
+from transformer_jax.data.tokenizers.vocabulary import Vocabulary
 from transformer_jax.errors import InputError
 
 Side = Literal["source", "target"]
@@ -82,8 +83,28 @@ class Languages:
         source, target = self.find("source", source_lang), self.find("target", target_lang)
         return dataclasses.replace(self, source=source, target=target)
 
-    def chosen_tag(self, side: Side) -> str:
-        return self.tag.format(self.find(side, None))
+    @property
+    def tag_in_text(self) -> str:
+        """The chosen target's tag, if it goes before the source's text."""
+        return self.tag.format(self.target) if self.target_tag == "text" and self.target else ""
+
+    def tag_id(self, side: Side, vocabulary: Vocabulary) -> int:
+        """The id of the chosen language's tag."""
+        tag = self.tag.format(self.find(side, None))
+        if (token := vocabulary.id_of(tag)) is None:
+            raise InputError(f"the tokenizer has no token {tag} for its {side} language")
+        return token
+
+    def frame(self, vocabulary: Vocabulary, target: bool) -> tuple[list[int], list[int]] | None:
+        """The ids before and after a source or a target, if a language tag is among them."""
+        if self.target_tag in (None, "text") or (target and self.target_tag == "source"):
+            return None
+        end = [vocabulary.eos_id]
+        if target or self.target_tag == "source":
+            tag = [self.tag_id("target", vocabulary)]
+            return [] if self.target_tag == "start" else tag, end
+        tag = [self.tag_id("source", vocabulary)]
+        return (tag, end) if self.source_tag == "first" else ([], end + tag)
 
     def written_tag(self, text: str) -> str | None:
         """The tag that a user has put at the start of a source."""

@@ -88,18 +88,13 @@ class Tokenizer:
 
     def encode_all(self, texts: Iterable[str], *, target: bool = False) -> list[list[int]]:
         """`encode`, or `encode_target`, for many texts, on all cores."""
-        texts, languages = as_texts(texts, "texts"), self.languages
-        if as_bool(target, "target"):
-            side, vocabulary = self, self.target
-        else:
-            side, vocabulary, prefix = self.source_side, self.source, self.source_prefix
-            if languages.target_tag == "text" and languages.target:
-                prefix = f"{languages.chosen_tag('target')} {prefix}".strip()
-            if prefix:
-                texts = [f"{prefix} {text}" if text.strip() else prefix for text in texts]
-        if not (frame := side._frame(target)):
-            return side._encode(vocabulary, texts, add_special_tokens=True)
-        return [[*frame[0], *ids, *frame[1]] for ids in side._encode(vocabulary, texts)]
+        texts, target = as_texts(texts, "texts"), as_bool(target, "target")
+        vocabulary = self.target if target else self.source
+        if prefix := "" if target else f"{self.languages.tag_in_text} {self.source_prefix}".strip():
+            texts = [f"{prefix} {text}" if text.strip() else prefix for text in texts]
+        if not (frame := self.languages.frame(vocabulary, target)):
+            return self._encode(vocabulary, texts, add_special_tokens=True)
+        return [[*frame[0], *ids, *frame[1]] for ids in self._encode(vocabulary, texts)]
 
     def encode_batch(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
         """Padded ids `[batch, longest]`, and a mask that is false on the padding."""
@@ -133,7 +128,7 @@ class Tokenizer:
 
     def _encode(self, vocabulary: Vocabulary, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         rows = vocabulary.encode(texts, add_special_tokens)
-        for text, ids in zip(texts, rows, strict=True) if self.vocab_size < vocabulary.size else ():
+        for text, ids in zip(texts, rows, strict=True) if self.vocab_size < self.target.size else ():
             if (token := max(ids, default=0)) >= self.vocab_size:
                 raise InputError(
                     f"the text {text!r:.60} has {vocabulary.piece(token)}, whose id {token} is past the model's "
@@ -166,13 +161,13 @@ class Tokenizer:
     def start_id(self) -> int:
         if self.languages.target_tag != "start":
             return self.target.start_id
-        return self._tag_id("target") if self.languages.default("target") else self.eos_id
+        return self.languages.tag_id("target", self.target) if self.languages.default("target") else self.eos_id
 
     @functools.cached_property
     def forced_ids(self) -> tuple[int, ...]:
         if self.languages.target_tag != "forced":
             return self.target.forced_ids
-        return (self._tag_id("target"),) if self.languages.default("target") else ()
+        return (self.languages.tag_id("target", self.target),) if self.languages.default("target") else ()
 
     @property
     def unused_ids(self) -> tuple[int, ...]:
@@ -190,11 +185,7 @@ class Tokenizer:
     @property
     def source_side(self) -> "Tokenizer":
         # A tokenizer whose `vocab_size`, `decode` and `pieces` are the source's.
-        return self if self.is_shared else self._separate_source_side
-
-    @functools.cached_property
-    def _separate_source_side(self) -> "Tokenizer":
-        return self.replace(target=self.source, vocab_size=self.source.size, is_shared=True)
+        return self if self.is_shared else self.replace(target=self.source, vocab_size=self.source.size, is_shared=True)
 
     @property
     def is_pretrained(self) -> bool:
@@ -245,26 +236,9 @@ class Tokenizer:
         # The target language's tag, if the user has put it at the start of the source or of the source prefix.
         return self.languages.written_tag(self.source_prefix or source)
 
-    def _frame(self, target: bool) -> tuple[list[int], list[int]] | None:
-        """The ids before and after a text, if a language tag is among them."""
-        source_tag, target_tag = self.languages.source_tag, self.languages.target_tag
-        if target_tag in (None, "text") or (target and target_tag == "source"):
-            return None
-        if target or target_tag == "source":
-            tag = self._tag_id("target")
-            return [] if target_tag == "start" else [tag], [self.eos_id]
-        tag = self._tag_id("source")
-        return ([tag], [self.eos_id]) if source_tag == "first" else ([], [self.eos_id, tag])
-
-    def _tag_id(self, side: Side) -> int:
-        tag = self.languages.chosen_tag(side)
-        if (token := self.target.id_of(tag)) is None:
-            raise InputError(f"the tokenizer has no token {tag} for its {side} language")
-        return token
-
     @functools.cached_property
     def _tag_ids(self) -> frozenset[int]:
-        """A tag that stands in the source's text counts as text."""
+        """The language tags that `decode` skips. A tag that is part of the source's text is not skipped."""
         tags = () if self.languages.target_tag == "text" else map(self.target.id_of, self.languages.tags)
         return frozenset(token for token in tags if token is not None)
 
