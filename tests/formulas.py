@@ -75,7 +75,9 @@ def mixture(c, p, token):
     probabilities = softmax(linear(p["router"], token))
     total = 0
     for e in np.argsort(-probabilities)[: c.experts_per_token]:
-        expert = {layer: {name: weight[e] for name, weight in own.items()} for layer, own in p["experts"].items()}
+        expert = {
+            layer: {name: weight[e] for name, weight in stacked.items()} for layer, stacked in p["experts"].items()
+        }
         total += probabilities[e] * feed_forward(c, expert, token)
     return total
 

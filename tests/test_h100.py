@@ -34,7 +34,9 @@ def tuned(depth=1, **how):
 
 def placed(tree, mesh, rules=tj.SHARDING_RULES):
     shardings = tj.shardings(tree, mesh, rules)
-    return jax.tree.map(lambda leaf, own: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=own), tree, shardings)
+    return jax.tree.map(
+        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree, shardings
+    )
 
 
 def train_step(model, rows=ROWS, **axes):
@@ -44,8 +46,8 @@ def train_step(model, rows=ROWS, **axes):
     return compile_for_h100(tj.make_train_step(model, optimizer, mesh=mesh), state, tj.Batch(*[ids] * 5)).as_text()
 
 
-def results(found, *kinds):
-    return [(dtype, shape) for kernel in found if kernel.kind in kinds for dtype, shape in kernel.results]
+def results(compiled, *kinds):
+    return [(dtype, shape) for kernel in compiled if kernel.kind in kinds for dtype, shape in kernel.results]
 
 
 @pytest.mark.parametrize("fsdp", [1, 2])
@@ -65,21 +67,23 @@ def test_cudnn_gets_a_bfloat16_gradient_beside_float32_activations():
 
 @pytest.mark.parametrize("remat", [False, True])
 def test_weights_are_gathered_in_bfloat16_a_layer_at_a_time_in_both_passes(remat):
-    found = kernels(train_step(tuned(3, scan_layers=True, remat=remat), fsdp=8))
-    assert {dtype for dtype, shape in results(found, "all-gather") if shape != [ROWS, LENGTH]} == {"bf16"}
+    compiled = kernels(train_step(tuned(3, scan_layers=True, remat=remat), fsdp=8))
+    assert {dtype for dtype, shape in results(compiled, "all-gather") if shape != [ROWS, LENGTH]} == {"bf16"}
     layers, table = 3 * (12 * WIDTH**2 + 4 * WIDTH * 1024), VOCAB * WIDTH
-    in_loops = sum(kernel.runs * kernel.bytes for kernel in found if kernel.kind == "all-gather" and kernel.runs == 3)
-    outside = sum(kernel.bytes for kernel in found if kernel.kind == "all-gather" and kernel.runs == 1)
+    in_loops = sum(
+        kernel.runs * kernel.bytes for kernel in compiled if kernel.kind == "all-gather" and kernel.runs == 3
+    )
+    outside = sum(kernel.bytes for kernel in compiled if kernel.kind == "all-gather" and kernel.runs == 1)
     assert in_loops == 2 * 2 * layers and outside == pytest.approx(2 * table, rel=0.05)
-    assert {dtype for dtype, _ in results(found, "reduce-scatter", "all-reduce")} <= {"f32", "s32"}
-    assert len(results(found, "all-to-all", "collective-permute")) <= 2  # The two embeddings' gradients.
+    assert {dtype for dtype, _ in results(compiled, "reduce-scatter", "all-reduce")} <= {"f32", "s32"}
+    assert len(results(compiled, "all-to-all", "collective-permute")) <= 2  # The two embeddings' gradients.
 
 
 @pytest.mark.parametrize("tensor", [2, 8], ids=["dividing the heads", "not dividing them"])
 def test_a_train_step_compiles_for_a_tensor_axis(tensor):
-    found = kernels(train_step(tuned(), data=8 // tensor, tensor=tensor))
+    compiled = kernels(train_step(tuned(), data=8 // tensor, tensor=tensor))
     rows, heads = ROWS * tensor // 8, 4 // tensor or 4
-    assert ("bf16", [rows, LENGTH, heads, 64]) in results(found, "fusion")
+    assert ("bf16", [rows, LENGTH, heads, 64]) in results(compiled, "fusion")
 
 
 def test_a_decode_step_rounds_no_weight_keeps_a_bfloat16_cache_and_syncs_every_four_tokens():
@@ -104,11 +108,11 @@ def test_a_search_fits_the_memory_that_was_planned_for_it_and_the_card():
     assert 1 < sentences < 256 and planned / 2 < peak <= planned <= decoding_memory.JAX_SHARE * card
 
 
-def test_the_estimate_counts_a_loops_products_and_only_the_slices_that_it_reads():
+def test_the_estimate_counts_a_loops_matmuls_and_only_the_slices_that_it_reads():
     def chain(x, weights):
         return jax.lax.scan(lambda x, weight: (x @ weight, None), x, weights)[0]
 
     arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((64, 512), (20, 512, 512))]
-    found = kernels(compile_for_h100(jax.jit(chain), *placed(arrays, mesh_over(h100s(1)))).as_text())
-    assert sum(kernel.runs * kernel.flop for kernel in found) == 20 * 2 * 64 * 512 * 512
-    assert 1 < sum(kernel.runs * kernel.bytes for kernel in found) / (20 * 512 * 512 * 2) < 4
+    compiled = kernels(compile_for_h100(jax.jit(chain), *placed(arrays, mesh_over(h100s(1)))).as_text())
+    assert sum(kernel.runs * kernel.flop for kernel in compiled) == 20 * 2 * 64 * 512 * 512
+    assert 1 < sum(kernel.runs * kernel.bytes for kernel in compiled) / (20 * 512 * 512 * 2) < 4

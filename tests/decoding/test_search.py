@@ -36,8 +36,8 @@ def compiled_search(max_length, rows, options):
 
 def search(table, rows=1, prefix=None, **options):
     """The tokens, raw score, ranking score and cap flag of every hypothesis."""
-    found = jax.device_get(compiled_search(len(table), rows, tuple(options.items()))(table, prefix))
-    hypotheses = zip(*(array.reshape(-1, *array.shape[2:]) for array in found), strict=True)
+    outputs = jax.device_get(compiled_search(len(table), rows, tuple(options.items()))(table, prefix))
+    hypotheses = zip(*(array.reshape(-1, *array.shape[2:]) for array in outputs), strict=True)
     return [
         (tokens[:n].tolist(), raw.sum(), score, cap) for tokens, raw, n, score, cap in hypotheses if score != -np.inf
     ]
@@ -91,9 +91,9 @@ def test_a_wide_beam_with_exact_stopping_is_exhaustive_search(options, seed):
     allowed = [
         tokens for tokens in allowed if not (settings.no_repeat_ngram and repeats(tokens, settings.no_repeat_ngram))
     ]
-    found = search(table, beam_size=108, n_best=3, exact_stopping=True, **options)
-    assert [tokens for tokens, *_ in found] == sorted(allowed, key=ranking_score, reverse=True)[:3]
-    for tokens, raw, score, hit_cap in found:
+    outputs = search(table, beam_size=108, n_best=3, exact_stopping=True, **options)
+    assert [tokens for tokens, *_ in outputs] == sorted(allowed, key=ranking_score, reverse=True)[:3]
+    for tokens, raw, score, hit_cap in outputs:
         assert (raw, score) == pytest.approx((sum(token_scores(table, tokens)), ranking_score(tokens)), abs=1e-4)
         assert hit_cap == (EOS not in tokens)
 
@@ -147,9 +147,11 @@ def test_an_output_is_not_empty_and_ends_cleanly_when_every_token_is_banned(opti
 
 def test_each_row_starts_with_its_own_prefix():
     table = random_table(3, 6)
-    found = search(table, rows=3, prefix=np.array([[C, C, A], [B, -1, -1], [-1, -1, -1]]), beam_size=2)
-    assert found[0][0][:3] == [C, C, A] and found[1][0][0] == B and found[2][0] == search(table, beam_size=2)[0][0]
-    assert found[0][1] == pytest.approx(sum(token_scores(table, found[0][0])), abs=1e-5)
+    outputs = search(table, rows=3, prefix=np.array([[C, C, A], [B, -1, -1], [-1, -1, -1]]), beam_size=2)
+    assert (
+        outputs[0][0][:3] == [C, C, A] and outputs[1][0][0] == B and outputs[2][0] == search(table, beam_size=2)[0][0]
+    )
+    assert outputs[0][1] == pytest.approx(sum(token_scores(table, outputs[0][0])), abs=1e-5)
 
 
 @pytest.mark.parametrize("options", [{"beam_size": 1}, {"beam_size": 3}, {"top_k": 1}], ids=str)
@@ -182,13 +184,13 @@ def test_renormalised_scores_leave_forbidden_tokens_out():
 )
 def test_samples_follow_the_distribution_that_was_asked_for(options, weights):
     table, expected = constant_table([0.1, 0.2, 0.4, 0.3], 2), np.array(weights) / sum(weights)
-    found = search(table, rows=500, n_best=8, min_length=0, **options)
+    outputs = search(table, rows=500, n_best=8, min_length=0, **options)
     for place in (0, 1):
-        drawn = [tokens[place] for tokens, *_ in found if len(tokens) > place]
+        drawn = [tokens[place] for tokens, *_ in outputs if len(tokens) > place]
         shares = np.bincount(drawn, minlength=4) / len(drawn)
         assert abs(shares - expected).max() < 0.03 and not shares[expected == 0].any()
-    assert len(found) == 4000 and all(
-        raw == pytest.approx(sum(token_scores(table, t)), abs=1e-5) for t, raw, *_ in found
+    assert len(outputs) == 4000 and all(
+        raw == pytest.approx(sum(token_scores(table, t)), abs=1e-5) for t, raw, *_ in outputs
     )
 
 

@@ -86,7 +86,9 @@ def test_a_change_to_both_paths_and_a_block_in_bfloat16_pass():
 
 
 @pytest.mark.parametrize(("blocks", "devices"), [("alibi", 2), ("layers", 1)])
-def test_translations_with_own_blocks_have_the_scores_of_the_full_pass(blocks, devices, tokenizer, pairs, use_devices):
+def test_translations_with_custom_blocks_have_the_scores_of_the_full_pass(
+    blocks, devices, tokenizer, pairs, use_devices
+):
     use_devices(devices)
     model, variables = make(tj.Transformer, **BLOCKS[blocks])
     model = model.clone(dtype=jnp.float32, activation_dtype=jnp.float32)

@@ -43,7 +43,7 @@ def test_alibi_follows_its_formula_in_packed_rows(layer, monkeypatch):
 
 
 @pytest.mark.slow
-def test_own_blocks_train_scanned_and_split_in_bfloat16_and_come_back(use_devices, tmp_path):
+def test_custom_blocks_train_scanned_and_split_in_bfloat16_and_come_back(use_devices, tmp_path):
     use_devices(2)
     options = BLOCKS["layers"] | {"attention": "test_naive", "feed_forward": "test_squared"}
     how = {"dtype": jnp.bfloat16, "activation_dtype": jnp.bfloat16, "remat": True, "scan_layers": True}

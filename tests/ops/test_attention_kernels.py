@@ -82,8 +82,8 @@ def check_against_the_formula(backend, structure, mesh=None):
         )
     np.testing.assert_allclose(output, formula(), atol=tolerance)
     slope = (np.sin(formula(1e-6)).sum() - np.sin(formula(-1e-6)).sum()) / 2e-6
-    found = sum(np.vdot(np.float32(gradient), d) for gradient, d in zip(gradients, direction, strict=True))
-    assert found == pytest.approx(slope, abs=10 * tolerance)
+    actual = sum(np.vdot(np.float32(gradient), d) for gradient, d in zip(gradients, direction, strict=True))
+    assert actual == pytest.approx(slope, abs=10 * tolerance)
 
 
 @KERNELS

@@ -34,8 +34,8 @@ def test_norms_round_only_their_results(ours, flax_norm):
     expected = jax.jit(lambda: with_gradients(flax_norm.apply, variables, jnp.float32))()
     assert output.dtype == x.dtype == jnp.bfloat16
     assert_trees_close(weights, expected[1], atol=1e-4)
-    for found, exact in (output, expected[0]), (x, expected[2]):
-        np.testing.assert_allclose(np.float32(found), exact, rtol=2**-8, atol=1e-5)
+    for actual, exact in (output, expected[0]), (x, expected[2]):
+        np.testing.assert_allclose(np.float32(actual), exact, rtol=2**-8, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", [*ACTIVATIONS, "dropout"])
@@ -45,10 +45,10 @@ def test_dropout_and_activations_round_only_their_results_and_keep_no_float32_ar
             return Dropout(0.1).apply({}, x, train=True, rngs={"dropout": jax.random.key(0)})
         return ACTIVATIONS[name](x)
 
-    found, exact = (
+    actual, exact = (
         jax.jit(with_gradients, static_argnums=(0, 2))(function, {}, d) for d in (jnp.bfloat16, jnp.float32)
     )
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(np.float32(a), b, rtol=2**-8, atol=1e-6), found, exact)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(np.float32(a), b, rtol=2**-8, atol=1e-6), actual, exact)
     kept = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(function, {}, x)[1], X))
     assert sum(leaf.size * leaf.dtype.itemsize for leaf in kept) <= 3 * X.size + 8
 

@@ -25,8 +25,8 @@ def test_a_model_with_relative_positions_has_the_plain_gradients_and_no_square(m
     segments["tgt_segments"] = np.array([[1] * 3 + [2] * 7 + [0], [1] * 11])
 
     def gradient(backend):
-        own = model.clone(attention_backend=backend, **how)
-        logits = lambda variables: own.apply(variables, src, tgt, **segments)  # noqa: E731
+        variant = model.clone(attention_backend=backend, **how)
+        logits = lambda variables: variant.apply(variables, src, tgt, **segments)  # noqa: E731
         return jax.jit(jax.grad(lambda variables: tj.cross_entropy(logits(variables), tgt, segments["tgt_segments"])))
 
     expected = gradient("plain")(variables)
@@ -39,7 +39,7 @@ def test_a_model_with_relative_positions_has_the_plain_gradients_and_no_square(m
 @given(IDS, IDS, st.booleans())
 def test_every_block_with_an_allowed_score_is_visited_and_with_packed_rows_no_other(queries, keys, causal):
     for order in (list, sorted):
-        ids = [np.array(order(own))[None, None, :, None] for own in (queries, keys)]
+        ids = [np.array(order(side))[None, None, :, None] for side in (queries, keys)]
         layout, inputs = block_attention._Layout(causal, False, 3, 4), block_attention._Inputs(*[None] * 4, *ids)
         corners, count = block_attention._visible_blocks(layout, inputs)
         allowed = (ids[0][0, 0] == ids[1][0, 0].T) & (ids[0][0, 0] != 0) & (np.tri(12, dtype=bool) | (not causal))

@@ -8,7 +8,7 @@ from transformer_jax.ops.matmul import Linear
 
 
 @pytest.mark.parametrize("rows", [1, 20, 40])
-def test_a_transposed_kernel_gives_the_same_product_and_is_never_transposed_again(rows):
+def test_a_transposed_kernel_gives_the_same_result_and_is_never_transposed_again(rows):
     x, kernel, bias = random_vectors(rows, 96), random_vectors(96, 50, seed=1), random_vectors(50)
     transpose_kernels(variables := jax.device_put({"params": {"kernel": kernel, "bias": bias}}))
 

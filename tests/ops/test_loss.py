@@ -38,8 +38,8 @@ def test_the_fused_loss_has_the_formulas_value_and_gradients(dtype, chunk, devic
     with traced_on(tj.make_mesh(tensor=min(2, devices))):
         value, gradients = jax.jit(jax.value_and_grad(tripled, (0, 1, 2)))(X.astype(dtype), KERNEL, BIAS)
     assert [gradient.dtype for gradient in (value, *gradients)] == ["float32", dtype, "float32", "float32"]
-    found = jax.tree.map(np.float32, (value, gradients))
-    assert_trees_close(found, formula(), atol=1e-6 if dtype == "float32" else 0.01)
+    actual = jax.tree.map(np.float32, (value, gradients))
+    assert_trees_close(actual, formula(), atol=1e-6 if dtype == "float32" else 0.01)
 
 
 in_one_pass = jax.jit(loss._in_one_pass)

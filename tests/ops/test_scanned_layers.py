@@ -54,7 +54,7 @@ def test_scanned_weights_decode_with_a_cache():
     np.testing.assert_allclose(jax.jit(lambda: model.apply(variables, method=second_step))()[0], expected, atol=5e-5)
 
 
-def test_each_layer_has_its_own_first_weights_and_dropout():
+def test_each_layer_has_its_own_initial_weights_and_dropout():
     encoder = tj.Encoder(tj.TransformerConfig(**SIZES | {"num_encoder_layers": 2, "dropout": 0.5}), scan_layers=True)
     x = np.ones((2, 9, 16), np.float32) + np.arange(16)
     variables = jax.jit(encoder.init)(jax.random.key(0), x)
@@ -101,7 +101,7 @@ def test_a_state_with_empty_entries_for_a_stack_moves_between_both_forms(tmp_pat
         optax.masked(optax.adam(1.0), lambda tree: jax.tree.map(lambda _: False, tree)),
         scanned_model()[1],
     )
-    scanned, unrolled = (tj.TrainState.create(own["params"], optimizer) for own in (params, unstack_layers(params)))
+    scanned, unrolled = (tj.TrainState.create(form["params"], optimizer) for form in (params, unstack_layers(params)))
     tj.save_state(tmp_path, 0, scanned)
     for like in (scanned, unrolled):
         assert_trees_equal(tj.restore_state(tmp_path, like), like)

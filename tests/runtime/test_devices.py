@@ -57,8 +57,8 @@ def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_ca
     assert {leaf.dtype.name for leaf in jax.tree.leaves((slots.caches[0].past, slots.caches[0].memory))} == {"bfloat16"}
     for step in (train, decode):
         text = step.lower(lowering_platforms=(platform,)).as_text()
-        factors = [line.partition("->")[0] for line in text.splitlines() if "dot_general" in line]
-        assert factors and all(line.count("xbf16>") == 2 for line in factors)
+        operands = [line.partition("->")[0] for line in text.splitlines() if "dot_general" in line]
+        assert operands and all(line.count("xbf16>") == 2 for line in factors)
         assert ("tf.aliasing_output" in text or "buffer_donor" in text) and "callback" not in text
 
 
