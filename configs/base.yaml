@@ -10,6 +10,7 @@ tokenizer:
   vocab_size: 37000
 
 model:
+  preset: paper
   d_model: 512
   num_heads: 8
   num_encoder_layers: 6

@@ -10,6 +10,7 @@ tokenizer:
   vocab_size: 37000
 
 model:
+  preset: paper
   d_model: 1024
   num_heads: 16
   num_encoder_layers: 6

@@ -11,6 +11,7 @@ tokenizer:
   vocab_size: 4000
 
 model:
+  preset: modern
   d_model: 128
   num_heads: 4
   num_encoder_layers: 4
@@ -18,14 +19,6 @@ model:
   d_ff: 192
   dropout: 0.05
   token_dropout: 0.1
-  pre_norm: true
-  norm: rms
-  positions: rotary
-  activation: silu
-  gated: true
-  use_bias: false
-  share_embeddings: true
-  tie_output: true
 
 training:
   max_steps: 1900

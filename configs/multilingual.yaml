@@ -14,6 +14,7 @@ tokenizer:
   vocab_size: 8000
 
 model:
+  preset: modern
   d_model: 128
   num_heads: 4
   num_encoder_layers: 4
@@ -21,14 +22,6 @@ model:
   d_ff: 256
   dropout: 0.05
   token_dropout: 0.0  # It would hide the tag too.
-  pre_norm: true
-  norm: rms
-  positions: rotary
-  activation: silu
-  gated: true
-  use_bias: false
-  share_embeddings: true
-  tie_output: true
 
 training:
   max_steps: 4400

@@ -10,8 +10,8 @@ import typer
 
 import transformer_jax as tj
 from transformer_jax.cli.app import app
-from transformer_jax.config import defaults
 from transformer_jax.config.loading import config_keys
+from transformer_jax.config.resolve import CORPUS_KEYS
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference
@@ -125,7 +125,7 @@ def key_sections():
             choices = getattr(field.annotation, "__args__", ())
             choices = [f"`{choice}`" for choice in choices if isinstance(choice, str)]
             meaning = field.description + f" One of {', '.join(choices)}." * bool(choices)
-            rows.append((f"`{key}`", (default + " †" * (key in defaults.KEYS)).strip(), meaning))
+            rows.append((f"`{key}`", (default + " †" * (key in CORPUS_KEYS)).strip(), meaning))
     yield table(("Key", "Default", "Meaning"), rows)
 
 

@@ -96,7 +96,7 @@ data:
   dir: {tmp_path}
   train: {{source: train.en, target: train.de}}
 tokenizer: {{vocab_size: 500}}
-model: {{d_model: 16, num_heads: 4, num_encoder_layers: 1, num_decoder_layers: 1, d_ff: 32, max_len: 64}}
+model: {{preset: paper, d_model: 16, num_heads: 4, num_encoder_layers: 1, num_decoder_layers: 1, d_ff: 32, max_len: 64}}
 training: {{max_steps: 6, batch_tokens: 256, warmup_steps: 5, learning_rate: 1e-2, log_every: 1}}
 decoding: {{beam_size: 1, max_length: 16}}
 """)

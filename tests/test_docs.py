@@ -13,7 +13,7 @@ import yaml
 from docs import make_reference
 from tests.commands import write_pairs
 from transformer_jax.cli.options import settings_from
-from transformer_jax.config import defaults
+from transformer_jax.config import resolve
 from transformer_jax.config.loading import validated
 
 ROOT = Path(__file__).parents[1]
@@ -82,9 +82,7 @@ def test_commands_and_configs_are_valid(page):
 @pytest.mark.parity
 def test_the_tutorial_leads_from_a_csv_to_ctranslate2(tmp_path, pairs, command, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        defaults, "_SIZES", [defaults._SIZES[0]._replace(d_model=32, encoder_layers=1, decoder_layers=1)]
-    )
+    monkeypatch.setattr(resolve, "_SIZES", [resolve._SIZES[0]._replace(d_model=32, encoder_layers=1, decoder_layers=1)])
     with Path("pairs.csv").open("w", encoding="utf-8", newline="") as file:
         file.write(blocks(TUTORIAL, "text")[0])
         csv.writer(file).writerows(pairs)

@@ -43,7 +43,9 @@ def train_step(model, rows=ROWS, **axes):
     mesh, optimizer = mesh_over(h100s(math.prod(axes.values())), **axes), optax.adam(1e-3)
     state = placed(jax.eval_shape(lambda params: tj.TrainState.create(params, optimizer), initial_shapes(model)), mesh)
     ids = jax.ShapeDtypeStruct((rows, LENGTH), jnp.int32, sharding=sharding.batch_sharding(mesh))
-    return compile_for_h100(tj.make_train_step(model, optimizer, mesh=mesh), state, tj.Batch(*[ids] * 5)).as_text()
+    return compile_for_h100(
+        jax.jit(tj.make_train_step(model, optimizer, mesh=mesh), donate_argnums=0), state, tj.Batch(*[ids] * 5)
+    ).as_text()
 
 
 def results(compiled, *kinds):

@@ -2,6 +2,7 @@ from .checkpoints.model_folder import save as save
 from .checkpoints.store import restore_state as restore_state
 from .checkpoints.store import save_state as save_state
 from .data.batching.batches import Batch as Batch
+from .data.batching.batches import GlobalBatch as GlobalBatch
 from .data.batching.in_memory import make_batches as make_batches
 from .data.tokenizers.tokenizer import Tokenizer as Tokenizer
 from .decoding.options import DecodingOptions as DecodingOptions
@@ -45,10 +46,14 @@ from .registry import register as register
 from .runtime.mesh import make_mesh as make_mesh
 from .runtime.sharding import SHARDING_RULES as SHARDING_RULES
 from .runtime.sharding import shardings as shardings
+from .tasks.language_model import LanguageModelTask as LanguageModelTask
+from .tasks.next_token import next_token_loss as next_token_loss
 from .tasks.task import Task as Task
-from .training.state import Run as Run
-from .training.state import restore_run as restore_run
-from .training.step import TrainState as TrainState
+from .tasks.translation import TranslationTask as TranslationTask
+from .training.loss import MicroBatches as MicroBatches
+from .training.run import Run as Run
+from .training.run import restore_run as restore_run
+from .training.state import TrainState as TrainState
 from .training.step import make_train_step as make_train_step
 from .training.trainer import train as train
 

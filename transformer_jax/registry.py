@@ -18,8 +18,8 @@ _KINDS = {
     "feed_forward": ["model.feed_forward", "model.variants.experts"],
     "encoder_layer": ["model.layers"],
     "decoder_layer": ["model.layers"],
-    "model": ["model.transformer", "model.variants.decoder_only", "model.variants.front_ends"],
-    "loss": ["tasks.loss"],
+    "model": ["model.transformer", "model.variants.decoder_only", "model.variants.encoders"],
+    "loss": ["tasks.next_token"],
     "optimizer": ["training.optimizer"],
     "schedule": ["training.optimizer"],
     "task": ["tasks.translation", "tasks.language_model"],
@@ -44,9 +44,9 @@ def register(kind: str, name: str) -> Callable[[Part], Part]:
         if not callable(part):
             raise InputError(f"the {kind} {name!r} must be a class or a function, not {part!r}")
         # While one of our modules is being imported, importing its siblings could make a cycle.
-        holder = (_parts[kind] if _is_ours(part) else _known(kind)).get(name, part)
+        holder = (_parts[kind] if _is_built_in(part) else _known(kind)).get(name, part)
         if holder is not part:
-            if _is_ours(holder) or _definition(holder) != _definition(part):
+            if _is_built_in(holder) or _definition(holder) != _definition(part):
                 raise InputError(f"the {kind} name {name!r} is taken by {_title(holder)}; choose another")
             _replacements += 1
             importlib.import_module("jax").clear_caches()  # Compiled functions know a part only by its name.
@@ -70,17 +70,17 @@ def name_of(kind: str, part: Any) -> str | None:
     return next((name for name, known in _known(kind).items() if known is part), None)
 
 
-def named_by(function: Callable, **settings: Any) -> dict[str, Any]:
-    """Those of the settings that a loss or an optimiser asks for, by having parameters of their names."""
+def accepted_by(function: Callable, **settings: Any) -> dict[str, Any]:
+    """The settings that `function` has parameters for."""
     parameters = inspect.signature(function).parameters
     return {name: value for name, value in settings.items() if name in parameters}
 
 
-def own_parts(model: Any) -> list[str]:
-    """Words for each of a model's parts that a user wrote."""
+def custom_parts(model: Any) -> list[str]:
+    """A description of each part of a model that is not built in."""
     parts = {f"the {kind} {name!r}": look_up(kind, name) for kind, name in model.config.blocks.items()}
     parts[f"the model {type(model).__name__}"] = type(model)
-    return [title for title, part in parts.items() if not _is_ours(part)]
+    return [title for title, part in parts.items() if not _is_built_in(part)]
 
 
 def replacements() -> int:
@@ -94,7 +94,7 @@ def _known(kind: str) -> dict[str, Any]:
     return _parts[kind]
 
 
-def _is_ours(part: Any) -> bool:
+def _is_built_in(part: Any) -> bool:
     return str(getattr(part, "__module__", "")).startswith("transformer_jax.")
 
 
@@ -107,3 +107,6 @@ def _definition(part: Any) -> tuple[str, str]:
 
 def _title(part: Any) -> str:
     return getattr(part, "__qualname__", type(part).__qualname__)
+
+
+named_by, own_parts = accepted_by, custom_parts  # FORWARD

@@ -15,8 +15,8 @@ from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.diagnostics import preflight
 from transformer_jax.model import layers, transformer
 from transformer_jax.model.cache import DecodingCache
-from transformer_jax.ops.masks import StructuredMask
-from transformer_jax.runtime import compiling
+from transformer_jax.ops import masks
+from transformer_jax.training.step import CompiledStep
 
 
 @pytest.mark.slow
@@ -71,7 +71,7 @@ def test_each_fault_in_a_corpus_gives_its_warning_and_no_other(tiny_config, tmp_
 
 def test_each_fault_in_the_settings_gives_its_warning(tiny_config, command, monkeypatch):
     monkeypatch.setattr(preflight, "bytes_available", lambda: 1000)
-    monkeypatch.setattr(compiling.CompiledStep, "__call__", lambda self, state, batch: (state, {"loss": np.nan}))
+    monkeypatch.setattr(CompiledStep, "__call__", lambda self, state, batch: (state, {"loss": np.nan}))
     report = command("check", tiny_config, "training.batch_tokens=4096", "training.warmup_steps=99").ok().out
     warned = re.findall(r"^(\w+): .*\n  warning: ", report, re.M)
     assert warned == ["Validation", "Packing", "Memory", "Schedule", "Speed"] and report.endswith("5 warning(s)\n")
@@ -88,8 +88,8 @@ def test_a_good_model_passes(variant, tmp_path, command):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "topic"),
     [
-        (transformer, "StructuredMask", lambda *_: StructuredMask(), "Padding"),
-        (layers, "with_causality", lambda mask: mask, "Causality"),
+        (transformer, "Mask", lambda *_: tj.Mask(), "Padding"),
+        (layers, "as_mask", lambda *inputs, causal=False: masks.as_mask(*inputs), "Causality"),
         (DecodingCache, "begin_step", lambda cache, *_: cache.replace(history=cache.history | True), "Cache"),
     ],
 )

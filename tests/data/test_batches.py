@@ -11,7 +11,7 @@ from transformer_jax.data.batching import batches
 from transformer_jax.data.batching.batches import Batcher
 from transformer_jax.data.batching.buckets import choose_buckets
 from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences, encode_cached
-from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.corpus import Corpus
 
 
 def numbered_corpus(lengths, first=10):
@@ -119,7 +119,7 @@ def test_the_cache_follows_text_and_tokenizer_and_an_interrupted_build_is_not_us
 @given(st.lists(st.tuples(st.integers(1, 300), st.integers(1, 300)), min_size=1), st.sampled_from([8, 128]))
 def test_row_lengths_are_the_devices_multiples_and_hold_every_pair(lengths, multiple):
     sources, targets = np.array(lengths).T
-    [shape] = choose_buckets(sources, targets, 25_000, multiple, most=1)
+    [shape] = choose_buckets(sources, targets, 25_000, multiple, max_buckets=1)
     assert shape.source_length >= sources.max() and shape.target_length >= targets.max()
     assert shape.source_length % multiple == 0 and shape.rows * shape.target_length <= 25_000
     assert shape.target_length % multiple == 0

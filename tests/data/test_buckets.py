@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.data.test_batches import first_epoch, numbered_corpus, unpack
 from transformer_jax.data.batching.batches import Batcher
-from transformer_jax.data.batching.buckets import MOST_BUCKETS, choose_buckets
+from transformer_jax.data.batching.buckets import MAX_BUCKETS, choose_buckets
 
 
 def drawn(mean, spread, count, ratio=1.0, seed=0):
@@ -18,7 +18,7 @@ def drawn(mean, spread, count, ratio=1.0, seed=0):
 def test_buckets_are_few_nested_within_the_budget_and_hold_every_pair(mean, spread, ratio, multiple):
     sources, targets = drawn(mean, spread, 100, ratio).repeat(40, axis=0).T
     shapes = np.array(choose_buckets(sources, targets, 640, multiple, d_model=32))
-    assert len(shapes) <= MOST_BUCKETS and (np.diff(shapes[:, 1:], axis=0) <= 0).all()
+    assert len(shapes) <= MAX_BUCKETS and (np.diff(shapes[:, 1:], axis=0) <= 0).all()
     assert shapes[0, 1] >= sources.max() and shapes[0, 2] >= targets.max() and not (shapes[:, 1:] % multiple).any()
     assert (shapes[:, 0] * shapes[:, 2] <= 640).all() and (shapes[:, 0] * shapes[:, 1] <= 1280)[shapes[:, 0] > 1].all()
 

@@ -15,7 +15,7 @@ from transformer_jax.inference.loading import read_bundle
 from transformer_jax.inference.translator import _ids_fingerprint
 from transformer_jax.interop import generation_settings
 from transformer_jax.interop.huggingface_export import export_huggingface
-from transformer_jax.training.start import Given, find_start
+from transformer_jax.training.setup import prepare_run
 
 SENTENCES = ["The dog sees a small cat.", "A man.", "The young horse has heard a tired goat again.", "A cat runs."]
 pytestmark = pytest.mark.filterwarnings("ignore:.*(length cap|sacremoses)")
@@ -172,7 +172,7 @@ def test_spaces_are_cleaned_up_as_in_transformers(saved_peer, change_json, tmp_p
 def test_a_fine_tuned_model_keeps_the_spaces_of_its_targets(marian_folder, change_json, tiny_config):
     change_json(marian_folder / "tokenizer_config.json", clean_up_tokenization_spaces=True)
     config = validated(settings_of(tiny_config, {"training.init_from": marian_folder, "model": {}, "tokenizer": {}}))
-    base, tuned = read_bundle(marian_folder).tokenizer, find_start(config, Given())[0].bundle.tokenizer
+    base, tuned = read_bundle(marian_folder).tokenizer, prepare_run(config)[0].bundle.tokenizer
     ids = base.encode_target("Ein Hund .")
     assert (base.decode(ids), tuned.decode(ids)) == ("Ein Hund.", "Ein Hund .")
     assert _ids_fingerprint(base) == _ids_fingerprint(tuned), "they can form an ensemble"

@@ -39,7 +39,7 @@ def traced_step(mesh, dtype=jnp.bfloat16, lengths=(SOURCE, TARGET), how=None, op
         state = jax.tree.map(lambda shape, place: shape.update(sharding=place), state, tj.shardings(state, mesh))
     rows = mesh and sharding.batch_sharding(mesh)
     src, tgt = (jax.ShapeDtypeStruct((ROWS, length), jnp.int32, sharding=rows) for length in lengths)
-    return tj.make_train_step(model, optimizer, mesh=mesh).trace(state, tj.Batch(src, tgt, tgt, src, tgt))
+    return jax.jit(tj.make_train_step(model, optimizer, mesh=mesh)).trace(state, tj.Batch(src, tgt, tgt, src, tgt))
 
 
 def cudnn_calls(traced):

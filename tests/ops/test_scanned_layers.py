@@ -76,7 +76,7 @@ def test_the_train_step_does_not_grow_with_depth(remat):
         config = tj.TransformerConfig(**SIZES | {"num_encoder_layers": depth, "num_decoder_layers": depth})
         model, optimizer = tj.Transformer(config, remat=remat, scan_layers=True), optax.adam(1.0)
         state = jax.eval_shape(lambda params: tj.TrainState.create(params, optimizer), initial_shapes(model))
-        return tj.make_train_step(model, optimizer).lower(state, BATCH).as_text().count("\n")
+        return jax.jit(tj.make_train_step(model, optimizer)).lower(state, BATCH).as_text().count("\n")
 
     assert lines(24) == pytest.approx(lines(2), rel=0.02)
 

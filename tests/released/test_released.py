@@ -16,7 +16,10 @@ from packaging.requirements import Requirement
 
 import transformer_jax as tj
 from tests.commands import assert_trees_equal, losses, saved_state
-from transformer_jax.checkpoints.migrate import FORMAT_VERSION
+from transformer_jax.checkpoints.migrate import FORMAT_VERSION, upgrade_run_record
+from transformer_jax.checkpoints.store import Checkpoint
+from transformer_jax.config.loading import validated
+from transformer_jax.tasks.corpora import Corpora
 
 HERE = Path(__file__).parent
 FIXTURES = sorted(HERE.glob("format-*"))
@@ -66,11 +69,47 @@ def test_a_run_with_long_rows_opens_whole_and_resumes_from_the_start_of_its_wind
     (tmp_path / "pairs.tsv").write_bytes(text + b"One more.\tNoch eins.\n")  # As other reading rules might add.
     settings = ("train", run / "config.yaml", f"output_dir={run}", f"data.dir={tmp_path}", *expected["overrides"])
     assert "from the start of window 1 of epoch 11" in command(*settings).ok().err
-    assert saved_state(run)[1]["position"] == [10, 0, 22]
+    assert saved_state(run)[1]["position"] == {"global": {"json": '{"epoch": 10, "window": 0, "batch": 22}'}}
     assert np.mean(losses(run)[-22:]) == pytest.approx(np.mean(expected["losses"]), abs=0.05)
     assert "start of window" not in command(*settings).ok().err
     (tmp_path / "pairs.tsv").write_bytes(text)
     command(*settings).refused("data.train has changed")
+
+
+def stored_record():
+    return Checkpoint(HERE / "format-1-multilingual/run/checkpoints").read_json("run")
+
+
+@pytest.mark.parametrize(("metric", "mode"), [("bleu", "max"), ("accuracy", "max"), ("wer", "min"), ("loss", "min")])
+def test_a_stored_run_keeps_the_mode_that_its_release_took_from_the_name(metric, mode):
+    record = stored_record()
+    record["config"]["validation"]["metric"] = metric
+    assert upgrade_run_record(record)["config"]["validation"]["mode"] == mode
+
+
+def test_a_stored_gpt2_gets_the_config_that_its_class_used():
+    record = stored_record()
+    record["description"]["family"] = "gpt2"
+    record["description"]["model"] |= {"scale_embeddings": True, "tie_output": False, "output_bias": True}
+    upgraded = upgrade_run_record(record)
+    for model in (upgraded["config"]["model"], upgraded["description"]["model"]):
+        assert (model["scale_embeddings"], model["tie_output"], model["output_bias"]) == (False, True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings"),
+    [
+        ("a.jsonl", '{"en": "A dog.", "de": "Ein Hund."}', {"header": True, "separator": ";", "quoted": True}),
+        ("a.csv", "en,de\nA dog.,Ein Hund.", {"header": False}),
+    ],
+)
+def test_stored_table_settings_that_were_ignored_do_not_stop_a_run(name, content, settings, tmp_path):
+    record = stored_record()
+    (tmp_path / name).write_text(content)
+    record["config"]["data"] |= {"dir": str(tmp_path), "split": {"valid": 0}}
+    record["config"]["data"]["train"] |= {"path": name, "columns": ["en", "de"], **settings}
+    data = validated(upgrade_run_record(record)["config"]).data
+    assert list(Corpora.open(data).train[0]) == [("A dog.", "Ein Hund.")]
 
 
 def test_a_plain_install_is_typed_and_brings_no_pytorch():

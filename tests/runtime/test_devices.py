@@ -10,14 +10,14 @@ import transformer_jax as tj
 from tests.commands import losses, records
 from tests.models import SIZES, random_model
 from transformer_jax.checkpoints.shapes import initial_shapes, weight_shapes
-from transformer_jax.config import defaults
 from transformer_jax.config.loading import read_config
+from transformer_jax.config.resolve import resolve
 from transformer_jax.decoding import steps
 from transformer_jax.decoding.steps import Program
 from transformer_jax.runtime import attention_choice, compiling, precision
 from transformer_jax.runtime.attention_choice import failed_trial
 from transformer_jax.runtime.devices import peak_flops
-from transformer_jax.tasks import flops
+from transformer_jax.training.flops import transformer_flops
 from transformer_jax.training.optimizer import make_optimizer
 
 H100 = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0")
@@ -42,13 +42,13 @@ def lowered_matmuls(step, platform="cuda"):
 def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_callback(platform):
     config = read_config("configs/base.yaml")
     how = {"dtype": jnp.bfloat16, "activation_dtype": jnp.bfloat16, "scan_layers": True}
-    model = tj.Transformer(tj.TransformerConfig(**config.model.model_dump()), **how)
+    model = tj.Transformer(config.architecture(), **how)
     optimizer, params = make_optimizer(config.training, 512), initial_shapes(model)
     state, ids = (
         jax.eval_shape(lambda p: tj.TrainState.create(p, optimizer), params),
         np.zeros((4, 24, 256), np.int32),
     )
-    train = tj.make_train_step(model, optimizer).trace(state, tj.Batch(*[ids] * 5))
+    train = jax.jit(tj.make_train_step(model, optimizer), donate_argnums=0).trace(state, tj.Batch(*[ids] * 5))
 
     program, variables = Program((model,), tj.DecodingOptions(), 3), ({"params": params},)
     sources = steps.encode.eval_shape(program, variables, ids[0], ids[0], ids[0].size)
@@ -68,13 +68,14 @@ def test_float32_matmuls_are_float32_in_training_and_decoding_unless_the_user_sa
     state, batch = jax.eval_shape(lambda: tj.TrainState.create(variables["params"], optimizer)), tj.Batch(*[ids] * 5)
     program = Program((model,), tj.DecodingOptions(), 3)
     for step in (
-        tj.make_train_step(model, optimizer).trace(state, batch),
+        jax.jit(tj.make_train_step(model, optimizer)).trace(state, batch),
         steps.encode.trace(program, (variables,), ids, ids, ids.size),
     ):
         assert {"[HIGHEST, HIGHEST]" in line for line in lowered_matmuls(step)} == {True}
     with jax.default_matmul_precision("tensorfloat32"):
         assert not any(
-            "HIGHEST" in line for line in lowered_matmuls(tj.make_train_step(model, optimizer).trace(state, batch))
+            "HIGHEST" in line
+            for line in lowered_matmuls(jax.jit(tj.make_train_step(model, optimizer)).trace(state, batch))
         )
 
 
@@ -133,7 +134,7 @@ def test_a_cpu_takes_bfloat16_only_with_its_instructions_and_a_wide_model(flags,
 def test_row_lengths_and_scanning_follow_the_device_unless_they_are_given(device, layers, multiple, scans):
     def chosen(*overrides):
         config = read_config("configs/base.yaml", overrides)
-        training = defaults.with_scan_layers(defaults.with_row_lengths(config, device), layers + 6, device).training
+        training = resolve(config, device=device, packs_rows=True, scannable_layers=layers + 6).training
         return training.length_multiple, training.scan_layers
 
     assert chosen() == chosen("training.scan_layers=null") == (multiple, scans)
@@ -182,8 +183,10 @@ def test_the_flop_count_is_close_to_xlas():
         jax.eval_shape(lambda p: tj.TrainState.create(p, optax.sgd(1)), weight_shapes(model)),
         np.ones((64, 16), int),
     )
-    counted = tj.make_train_step(model, optax.sgd(1)).lower(state, tj.Batch(*[ids] * 5)).cost_analysis()["flops"]
-    assert flops.training_flops(model.config, 1024, 1024) == pytest.approx(counted, rel=0.03)
+    counted = (
+        jax.jit(tj.make_train_step(model, optax.sgd(1))).lower(state, tj.Batch(*[ids] * 5)).cost_analysis()["flops"]
+    )
+    assert transformer_flops(model.config, 1024, 1024) == pytest.approx(counted, rel=0.03)
 
 
 @pytest.mark.gpu
@@ -191,7 +194,4 @@ def test_a_gpu_trains_in_bfloat16_with_cudnn_and_resumes(tiny_config, tmp_path, 
     settings = ["model.d_model=64", "training.peak_tflops=100"]
     assert "bfloat16, cuDNN attention" in command("train", tiny_config, *settings).ok().err
     command("train", tiny_config, *settings, "training.max_steps=30").ok()
-    assert (
-        losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
-        and records(tmp_path / "run")[-1]["flops_share"] > 0
-    )
+    assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1 and records(tmp_path / "run")[-1]["mfu"] > 0

@@ -17,7 +17,7 @@ def settings(tmp_path, pairs):
         "task=language_model", f"data.dir={tmp_path}", "data.train=train.txt", "data.valid=valid.txt",
         f"output_dir={tmp_path / 'run'}", "model.d_model=16", "model.num_decoder_layers=1", "model.d_ff=32",
         "model.num_heads=2", "data.max_length=24", "training.max_steps=20", "training.batch_tokens=256",
-        "training.learning_rate=0.02", "training.warmup_steps=3", "training.log_every=1",
+        "training.learning_rate=0.02", "training.warmup_steps=3", "training.log_every=1", "model.preset=paper",
     ]  # fmt: skip
 
 
@@ -44,19 +44,20 @@ def test_perplexity_is_that_of_each_window_alone_and_a_run_resumes_to_the_bit(se
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_gpt2_is_fine_tuned_from_its_own_weights(settings, tmp_path, tokenizer, command, precision):
     sizes = {"d_model": 16, "num_heads": 2, "d_ff": 16, "num_decoder_layers": 2, "max_len": 16, "dropout": 0}
-    model = tj.Gpt2(tj.TransformerConfig(tgt_vocab_size=tokenizer.vocab_size, positions="learned", **sizes))
+    tied = {"scale_embeddings": False, "tie_output": True, "output_bias": False}
+    model = tj.Gpt2(tj.TransformerConfig(tgt_vocab_size=tokenizer.vocab_size, positions="learned", **sizes, **tied))
     tj.save(tmp_path / "gpt2", model, jax.jit(model.init)(jax.random.key(0), *model.example_inputs()), tokenizer)
     tuned = [f"training.init_from={tmp_path / 'gpt2'}", f"training.precision={precision}", "training.scan_layers=true"]
     own = [setting for setting in settings if not setting.startswith("model.")]
     command("train", *own, *tuned, "task=translation", "data.train=null", "data.valid=null").refused("is a Gpt2")
     command("train", *own, *tuned).ok()
-    assert tj.load(tmp_path / "run")[0] == model.clone(config=model.architecture, start_token=True)
+    assert tj.load(tmp_path / "run")[0] == model.clone(start_token=True)
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
 
 
 def test_check_reports_on_plain_text(settings, command):
     report = command("check", *settings).ok().out
-    assert "Texts: " in report and "to validate" in report and "source slots" not in report
+    assert "Texts: " in report and "to validate" in report and "source positions" not in report
 
 
 @pytest.mark.parametrize(

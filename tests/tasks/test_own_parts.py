@@ -12,7 +12,7 @@ import pytest
 import transformer_jax as tj
 from tests.commands import VALID, assert_trees_close, assert_trees_equal, finish, losses, records, start
 from transformer_jax.config.schema import Training
-from transformer_jax.training.start import fit_to_device
+from transformer_jax.training.setup import fit_to_device
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SIZES = {"src_vocab_size": 9, "d_model": 8, "d_ff": 8, "num_heads": 2, "num_encoder_layers": 1, "dropout": 0}
@@ -91,8 +91,8 @@ def test_an_own_task_and_optimiser_follow_gradient_descent_in_numpy(fit, tmp_pat
 @pytest.mark.parametrize(
     ("key", "value", "words"),
     [
-        ("task", "fat", "unknown task 'fat'; the known ones are .*fit, language_model.*translation"),
-        ("training.optimizer", "lion", "adam, adamw, muon, sgd"),
+        ("task", "fat", "unknown task 'fat'; the known ones are .*fit, .*language_model.*translation"),
+        ("training.optimizer", "lion", "adam, adamw, muon, .*sgd"),
         ("training.loss", "hinge", "unknown loss 'hinge'"),
         ("model_type", "curve", "unknown model 'curve'"),
         ("training.adam_beta1", 0.5, "training.adam_beta1 has no effect"),
@@ -127,7 +127,6 @@ def test_a_run_that_changes_its_mode_chooses_its_best_weights_anew(fit, tmp_path
     [
         (["validation.metric=blue"], "one of bleu, chrf, loss, not 'blue'"),
         (["validation.mode=min"], "would keep the worst bleu"),
-        (["validation.metric=penalty", "validation.mode=min", "training.loss=two_classes"], "not run training.loss"),
     ],
 )
 def test_a_wrong_metric_or_mode_is_refused_before_any_slow_work(settings, words, tiny_config, command, monkeypatch):

@@ -41,15 +41,20 @@ def placed(tree, mesh, rules=tj.SHARDING_RULES):
 
 @functools.cache
 def on_one_device():
-    step = tj.make_train_step(MODEL, OPTIMIZER).lower(new_state(), BATCH).compile()
+    step = jax.jit(tj.make_train_step(MODEL, OPTIMIZER)).lower(new_state(), BATCH).compile()
     return jax.device_get(step(new_state(), BATCH)), step.cost_analysis()["flops"]
+
+
+def compile_as_called(step, state, batch):
+    """The step reads the state's shardings outside `jit`, so it must get the real arrays, and not tracers."""
+    return jax.jit(lambda batch: step(state, batch)).lower(batch).compile()
 
 
 def check_step(step, state, batch=BATCH):
     """Each of the four devices does well under half of the work, and together they give one device's results."""
-    compiled = step.lower(state, batch).compile()
-    results = compiled(state, batch)
-    assert compiled.cost_analysis()["flops"] < 0.45 * on_one_device()[1]
+    flops = compile_as_called(step, state, batch).cost_analysis()["flops"]
+    results = step(state, batch)
+    assert flops < 0.45 * on_one_device()[1]
     assert_trees_close(jax.device_get(results), on_one_device()[0])
     return results[0]
 
@@ -109,7 +114,7 @@ def test_an_axis_of_the_users_that_splits_weights_gives_tensor_parallelism():
     mesh = mesh_of(data=2, model=2)
     step = tj.make_train_step(MODEL, OPTIMIZER, mesh=mesh, rules=MEGATRON)
     assert query_kernel(check_step(step, new_state()).params).sharding.spec == P(None, "model")
-    text = step.lower(new_state(), BATCH).compile().as_text()
+    text = compile_as_called(step, new_state(), BATCH).as_text()
     assert "f32[96,12]" in text and "f32[48,24]" not in text  # Half of the tokens by half of the hidden units.
 
 

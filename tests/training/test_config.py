@@ -72,6 +72,15 @@ def test_what_is_given_twice_gets_a_warning():
         assert read_config(None, ["data.train=a.csv", "data.train=b.csv"]).data.train.path == "b.csv"
 
 
+def test_extra_values_get_the_types_that_they_are_written_as(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "extra: {rate: 1e-4, on: true, language: no, code: '5', nested: {sizes: [1, 0.50]}}"
+    )
+    config = read_config(str(tmp_path / "a.yaml"), ["extra.alpha=0.5", "extra.name=007", "extra.more=[false, a]"])
+    in_the_file = {"rate": 1e-4, "on": True, "language": "no", "code": "5", "nested": {"sizes": [1, 0.5]}}
+    assert config.extra == in_the_file | {"alpha": 0.5, "name": "007", "more": [False, "a"]}
+
+
 def test_a_config_saved_on_windows_is_the_same(tiny_config):
     expected = read_config(str(tiny_config))
     tiny_config.write_bytes(b"\xef\xbb\xbf" + tiny_config.read_bytes().replace(b"\n", b"\r\n"))

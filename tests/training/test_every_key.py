@@ -1,7 +1,6 @@
 """In each kind of run, each config key changes something, or gets a message that names it."""
 
 import functools
-import itertools
 import typing
 import warnings
 
@@ -19,14 +18,11 @@ from transformer_jax.config.loading import config_keys, settings_of, validated
 from transformer_jax.config.schema import Section
 from transformer_jax.model.variants.lora import freeze
 from transformer_jax.runtime.mesh import make_mesh
-from transformer_jax.tasks.languages import tokenizer_for
-from transformer_jax.training import start as starting
-from transformer_jax.training.idle_keys import warn_of_idle_keys
 from transformer_jax.training.optimizer import make_optimizer
-from transformer_jax.training.trainer import open_feed
+from transformer_jax.training.setup import prepare_run
 
-# These act while the run goes on. `test_a_run_reads_the_rest` watches that.
-OF_THE_LOOP = {
+# These take effect while the run goes on. `test_a_run_reads_the_rest` watches that.
+LOOP_KEYS = {
     "output_dir", "data.cache_dir", "training.log_every", "training.profile_step", "training.peak_tflops",
     "training.average_decay", "training.precision", "training.attention", "training.scan_layers", "training.remat",
     "training.lora.rank", "training.lora.alpha", "training.lora.layers", "training.lora.unfrozen",
@@ -34,6 +30,7 @@ OF_THE_LOOP = {
     "training.micro_batch_tokens", "validation.every_steps", "validation.metric", "validation.patience",
     "validation.tokenize", "validation.batch_size", "validation.precision", "checkpoint.every_steps",
     "checkpoint.keep", "checkpoint.dir", "checkpoint.every_minutes", "checkpoint.keep_best", "validation.mode",
+    "extra",
 }  # fmt: skip
 # Other keys get the next value of their type. A name that nothing has must be refused.
 VALUES = {
@@ -68,39 +65,45 @@ def other_value(key, value):
 
 
 @functools.cache
-def traced_loss(model, loss, label_smoothing, balance_weight):
+def traced_loss(model, label_smoothing, balance_weight):
     ids = np.ones((1, 3), int)
     sources = (None, None) if isinstance(model, tj.LanguageModel) else (ids, ids)
     batch = tj.Batch(src=sources[0], src_segments=sources[1], tgt=ids, tgt_segments=ids, labels=ids)
     arguments = (batch, jax.random.key(0), label_smoothing, balance_weight)
-    traced = jax.make_jaxpr(lambda params: loss(model, {"params": params}, *arguments))(weight_shapes(model))
+    traced = jax.make_jaxpr(lambda params: tj.next_token_loss(model, {"params": params}, *arguments))(
+        weight_shapes(model)
+    )
     return str(traced), [np.asarray(own).tobytes() for own in traced.consts if isinstance(own, np.ndarray)]
 
 
-def behaviour(settings, cache):
+def behaviour(settings):
     """All that decides the first update, and the model's search. Nothing is compiled."""
-    asked, given = validated(settings), starting.Given()
-    mesh, (start, _) = make_mesh(**asked.mesh.model_dump()), starting.find_start(asked, given)
-    warn_of_idle_keys(asked, start, given)
-    training, model, feed = start.config.training, start.bundle.model, open_feed(start, given, mesh, cache)
-    batches = [feed.batcher.build(*plan[:2]) for plan in itertools.islice(feed.batcher.plan(), 3)]
+    user = validated(settings)
+    mesh, (setup, _) = make_mesh(**user.mesh.model_dump()), prepare_run(user)
+    training, model, (loader, _) = setup.config.training, setup.bundle.model, setup.open_data(mesh)
+    batches = [loaded.batch for loaded in loader.stream(3)]
     weights, optimizer = {"encoder": {"query": {"kernel": np.eye(2)}}}, make_optimizer(training, 16)
-    for corpus in start.task.text_corpora.valid.values():
-        tokenizer_for(corpus, start.bundle.tokenizer)
     return (
-        [array.tobytes() for array in jax.tree.leaves(batches)],
-        start.task.text_corpora.fingerprints,
-        start.bundle.decoding,
-        start.bundle.tokenizer.languages,
-        traced_loss(model, start.task.loss, training.label_smoothing, training.balance_weight),
+        [np.asarray(array).tobytes() for array in jax.tree.leaves(batches)],
+        setup.task.fingerprints(),
+        setup.bundle.decoding,
+        setup.bundle.tokenizer.languages,
+        traced_loss(model, training.label_smoothing, training.balance_weight),
         str(jax.make_jaxpr(lambda: optimizer.update(weights, optimizer.init(weights), weights))()),
         jax.tree.structure(freeze(weight_shapes(model), training.freeze)),
     )
 
 
+def names(message, key, value):
+    """Whether a message is about this key: it has the key's name, or the value that it was given."""
+    return key.rpartition(".")[2] in message or (isinstance(value, str) and value in message)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["new", "init_from", "language_model", "resume"])
-def test_each_key_acts_or_gets_a_message(mode, tiny_config, trained_run, pairs, tmp_path, command):
+def test_each_key_takes_effect_or_gets_a_message_that_names_it(
+    mode, tiny_config, trained_run, pairs, tmp_path, command
+):
     write_pairs(tmp_path / "train", [*pairs[:101], pairs[0], ("A piñata.", "Eine Piñata."), ("A▁dog.", "Ein")])
     base = settings_of(tiny_config, {"data.valid": {"source": "valid.en", "target": "valid.de"}})
     if mode == "init_from":
@@ -111,20 +114,21 @@ def test_each_key_acts_or_gets_a_message(mode, tiny_config, trained_run, pairs, 
     elif mode == "resume":
         command("train", tiny_config, *VALID, "training.max_steps=2").ok()
     with warnings.catch_warnings(action="error", category=UserWarning):
-        usual = behaviour(base, tmp_path / "cache")
-    recorded = starting.find_start(validated(base), starting.Given())[0].record()["config"]
+        usual = behaviour(base)
+    recorded = prepare_run(validated(base))[0].record["config"]
     values, ignored = flatten_dict(validated(recorded).model_dump(), sep="."), []
-    for key in (key for key in leaf_keys() if key not in OF_THE_LOOP):
+    for key in (key for key in leaf_keys() if key not in LOOP_KEYS):
         if key == "training.balance_weight":
             traced_loss.cache_clear()  # Its warning comes from tracing.
         value = other_value(key, values.get(key))
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
-                acts, messages = behaviour(settings_of(base, {key: value}), tmp_path / "cache") != usual, []
+                takes_effect, refusal = behaviour(settings_of(base, {key: value})) != usual, ""
             except tj.InputError as error:
-                acts, messages = False, [str(error)]
-        if not (acts or messages or any(key.rpartition(".")[2] in str(own.message) for own in caught)):
-            ignored.append(key)
+                takes_effect, refusal = False, str(error)
+        messages = [refusal, *(str(warning.message) for warning in caught)]
+        if not (takes_effect or any(names(message, key, value) for message in messages)):
+            ignored.append((key, refusal))
     assert ignored == []
 
 
@@ -142,16 +146,16 @@ def test_a_run_reads_the_rest(tiny_config, trained_run, tmp_path, monkeypatch):
     own = {"model": {}, "tokenizer": {}, "training.init_from": trained_run, "training.lora": {}}
     own |= {"data.valid": {"source": "valid.en", "target": "valid.de"}, "validation.metric": "chrf"}
     config = validated(settings_of(tiny_config, own | {"validation.every_steps": 2}))
-    monkeypatch.setattr("transformer_jax.training.trainer.warn_of_idle_keys", lambda *_: None)
+    monkeypatch.setattr("transformer_jax.config.ignored.warn_about_ignored_keys", lambda *_, **__: None)
     with monkeypatch.context() as patch:
         patch.setattr(Section, "__getattribute__", watched)
         run = tj.train(config.model_dump(exclude_unset=True))
-    assert [key for key in OF_THE_LOOP if (section_of(key), key.rpartition(".")[2]) not in read] == []
+    assert [key for key in LOOP_KEYS if (section_of(key), key.rpartition(".")[2]) not in read] == []
     assert run.scores["valid_chrf"] == max(record["valid_chrf"] for record in records(tmp_path / "run", "valid_chrf"))
 
 
 @pytest.mark.slow
-def test_idle_keys_are_named_once_and_are_not_recorded(tiny_config, trained_run, tmp_path, command):
+def test_ignored_keys_are_named_once_and_are_not_recorded(tiny_config, trained_run, tmp_path, command):
     settings = [f"training.init_from={trained_run}", "model={src_vocab_size: 77}", "training.profile_step=50"]
     result = command("train", tiny_config, *settings, "data.split.valid=0", "validation.every_steps=3").ok()
     for key in ("model.src_vocab_size", "tokenizer.vocab_size", "training.profile_step", "validation.every_steps"):

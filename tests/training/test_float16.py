@@ -9,7 +9,7 @@ import pytest
 import transformer_jax as tj
 from tests.commands import assert_trees_equal, losses, records, saved_state
 from tests.models import random_ids, random_model, random_vectors
-from transformer_jax.checkpoints.run_checkpoints import newest_sound_record
+from transformer_jax.checkpoints.run_folder import latest_intact_record
 from transformer_jax.ops.loss import output_cross_entropy
 from transformer_jax.runtime import memory
 from transformer_jax.training.loss_scale import LossScale, with_loss_scale
@@ -125,7 +125,7 @@ def test_a_run_that_overflows_continues_in_float32(float32_fits, tiny_config, tm
     found = records(tmp_path / "run")
     assert run.step == 6 and found[0]["loss"] is None and all(record["loss"] > 0 for record in found[1:])
     assert (tj.restore_run(tmp_path / "run").state.loss_scale, found[-1]["epoch"]) == (None, 1)
-    stored = newest_sound_record(str(tmp_path / "run/checkpoints"))["config"]["training"]
-    assert (stored["micro_batch_tokens"] == 256) == float32_fits
+    stored = latest_intact_record(str(tmp_path / "run/checkpoints"))["config"]["training"]
+    assert (stored["micro_batch_tokens"] is None) == float32_fits
     tj.train(tiny_config, overrides=settings | {"training.max_steps": 7})
     assert records(tmp_path / "run")[-1]["loss"] > 0

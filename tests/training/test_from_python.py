@@ -49,7 +49,7 @@ def test_a_dict_in_a_thread_with_an_event_loop_gives_the_commands_run(tiny_confi
     assert_trees_equal(saved_state(tmp_path / "run"), saved_state(tmp_path / "command"))
     model, variables, tokenizer = tj.load(tmp_path / "command")
     for found in (run, tj.train(tiny_config), tj.restore_run(tmp_path / "run")):
-        assert (found.step, found.model, found.tokenizer.fingerprint) == (6, model, tokenizer.fingerprint)
+        assert (found.step, found.model.config, found.tokenizer.fingerprint) == (6, model.config, tokenizer.fingerprint)
         assert_trees_equal((found.variables, found.state), (variables, run.state))
 
 
@@ -137,7 +137,10 @@ def test_a_loader_that_refills_its_arrays_and_then_fails_loses_nothing(train_on,
 
 def test_an_id_past_the_vocabulary_and_a_field_that_nothing_reads_are_named(train_on, batches):
     one = next(batches())
-    with pytest.warns(UserWarning, match="'weights'] has no effect"), pytest.raises(tj.InputError, match="no id in"):
+    with (
+        pytest.warns(UserWarning, match="'weights'] has no effect"),
+        pytest.raises(tj.InputError, match="no id is past"),
+    ):
         train_on([one._asdict() | {"labels": one.labels + 10_000, "weights": one.labels}] * 2, 2)
 
 

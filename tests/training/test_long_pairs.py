@@ -4,20 +4,21 @@ import pytest
 from tests.commands import losses, write_pairs
 from transformer_jax.config.loading import validated
 from transformer_jax.ops import attention_kernels, block_attention
-from transformer_jax.runtime.mesh import make_mesh
-from transformer_jax.training.start import Given, find_start
-from transformer_jax.training.trainer import open_feed
+from transformer_jax.training.setup import prepare_run
 
 
 def test_the_defaults_keep_pairs_shaped_like_summaries_and_count_both_sides(tmp_path, pairs):
     articles = [(" ".join(pair[0] for pair in pairs[n : n + 62]), " ".join(pairs[n][1:] * 3)) for n in range(40)]
     write_pairs(tmp_path / "train", articles)
     data = {"dir": str(tmp_path), "train": {"source": "train.en", "target": "train.de"}, "max_length": 700}
-    start, _ = find_start(validated({"output_dir": str(tmp_path / "run"), "data": data}), Given())
-    feed = open_feed(start, Given(), make_mesh(), tmp_path / "cache")
-    [kept], [shape] = (corpus.kept for corpus in feed.corpora), feed.batcher.shapes
-    assert len(kept) == 40 and 512 < kept.source.lengths.max() <= shape.source_length <= 700
-    assert shape.rows * shape.source_length <= 2 * start.config.training.batch_tokens
+    setup, _ = prepare_run(validated({"output_dir": str(tmp_path / "run"), "data": data}))
+    [(kept, *_)], batch = (
+        setup.task.training_corpora(setup.bundle.tokenizer),
+        next(setup.task.batches(setup.bundle.tokenizer, 0)),
+    )
+    sources = batch.take(np.arange(batch.rows)).src
+    assert len(kept) == 40 and 512 < kept.source.lengths.max() <= sources.shape[1] <= 700
+    assert sources.size <= 2 * setup.config.training.batch_tokens
 
 
 @pytest.mark.slow

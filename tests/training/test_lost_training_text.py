@@ -20,10 +20,8 @@ from transformer_jax.config.loading import read_config
 from transformer_jax.config.schema import Training
 from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.progress import log
-from transformer_jax.runtime.mesh import make_mesh
 from transformer_jax.training.optimizer import make_optimizer
-from transformer_jax.training.start import Given, find_start
-from transformer_jax.training.trainer import open_feed
+from transformer_jax.training.setup import Inputs, prepare_run
 
 PAIRS = synthetic_pairs(1000, seed=1)
 TEXTS = [text for pair in PAIRS for text in pair]
@@ -55,36 +53,36 @@ def pretrained(tmp_path):
 
 @pytest.fixture
 def prepare(tmp_path):
-    """A run's start and what it would train on, with no setting but those given. Nothing is compiled."""
+    """A run's setup, and what it would train on, with no setting but those given. Nothing is compiled."""
 
     def run(pairs, *settings, tokenizer=None):
         source, target = write_pairs(tmp_path / "train", pairs)
         files = [f"data.train.source={source}", f"data.train.target={target}", "data.split.valid=0"]
         config = read_config(None, [f"output_dir={tmp_path / 'run'}", *files, *settings])
-        start, _ = find_start(config, given := Given(tokenizer=tokenizer))
-        return start, open_feed(start, given, make_mesh(), tmp_path / "cache").corpora[0]
+        setup, _ = prepare_run(config, Inputs(tokenizer=tokenizer))
+        return setup, setup.task.training_corpora(setup.bundle.tokenizer, limit_dropped=True)[0]
 
     return run
 
 
-def targets_of(start, trainable):
+def targets_of(setup, trainable):
     side = trainable.kept.target
     rows = (side.ids[first : first + length] for first, length in zip(side.starts, side.lengths, strict=True))
-    return [start.bundle.tokenizer.decode(row) for row in rows]
+    return [setup.bundle.tokenizer.decode(row) for row in rows]
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe", "marian"])
 def test_fine_tuning_extends_the_tokenizer_for_over_a_thousandth_of_the_pairs(prepare, pretrained, kind):
     pairs = [CHRISTMAS, CHRISTMAS, *PAIRS]
-    start, trainable = prepare(pairs, pretrained(kind))
-    assert targets_of(start, trainable) == [pair[1] for pair in pairs]
-    assert start.record()["config"]["tokenizer"]["extend"] is True
+    setup, trainable = prepare(pairs, pretrained(kind))
+    assert targets_of(setup, trainable) == [pair[1] for pair in pairs]
+    assert setup.record["config"]["tokenizer"]["extend"] is True
 
 
 def test_fewer_lossy_pairs_are_left_out_and_counted(prepare, pretrained):
-    start, trainable = prepare([CHRISTMAS, STRUCK_OUT, *PAIRS], pretrained())
-    assert start.bundle.tokenizer.files() == learned("unigram").files()
-    assert targets_of(start, trainable) == [pair[1] for pair in PAIRS]
+    setup, trainable = prepare([CHRISTMAS, STRUCK_OUT, *PAIRS], pretrained())
+    assert setup.bundle.tokenizer.files() == learned("unigram").files()
+    assert targets_of(setup, trainable) == [pair[1] for pair in PAIRS]
     assert "kept 1000 pairs; dropped 2 with text that the tokenizer loses" in str(trainable)
 
 
@@ -100,8 +98,8 @@ def test_fewer_lossy_pairs_are_left_out_and_counted(prepare, pretrained):
 )
 def test_what_no_new_piece_saves_is_dropped_up_to_two_percent(prepare, pretrained, kind, pair, settings, words):
     settings, many = [pretrained(kind), *settings], [pair] * 3 + PAIRS[:97]
-    start, trainable = prepare([pair] * 2 + PAIRS[:98], *settings)
-    assert len(trainable.kept) == 98 and start.bundle.tokenizer.files() == learned(kind).files()
+    setup, trainable = prepare([pair] * 2 + PAIRS[:98], *settings)
+    assert len(trainable.kept) == 98 and setup.bundle.tokenizer.files() == learned(kind).files()
     with pytest.raises(tj.InputError, match=rf"would drop 3 of 100 .*{words}.*data\.drop_lossy=true"):
         prepare(many, *settings)
     assert [len(prepare(many, *settings, f"data.drop_lossy={own}")[1].kept) for own in (True, False)] == [97, 100]
@@ -111,8 +109,8 @@ def test_a_tokenizer_file_is_extended_and_a_tokenizer_from_python_is_not(prepare
     (tmp_path / "own.model").write_bytes(sentencepiece_model(TEXTS, 120))
     pairs = [CHRISTMAS, *PAIRS[:99]]
     assert targets_of(*prepare(pairs, f"tokenizer.path={tmp_path / 'own.model'}"))[0] == CHRISTMAS[1]
-    start, trainable = prepare(pairs, pretrained(), tokenizer=learned("unigram"))
-    assert len(trainable.kept) == 99 and start.bundle.tokenizer.files() == learned("unigram").files()
+    setup, trainable = prepare(pairs, pretrained(), tokenizer=learned("unigram"))
+    assert len(trainable.kept) == 99 and setup.bundle.tokenizer.files() == learned("unigram").files()
 
 
 def test_a_language_model_gains_characters_and_drops_a_control_token(tmp_path):
@@ -120,20 +118,20 @@ def test_a_language_model_gains_characters_and_drops_a_control_token(tmp_path):
     texts = ["Noël", "The </s> dog.", *["The dog."] * 98]
     (tmp_path / "train.txt").write_text("\n".join(texts), encoding="utf-8")
     settings = [f"training.init_from={tmp_path / 'lm'}", f"data.train={tmp_path / 'train.txt'}"]
-    start, _ = find_start(read_config(None, ["task=language_model", f"output_dir={tmp_path}/run", *settings]), Given())
-    [trainable] = open_feed(start, Given(), make_mesh(), tmp_path / "cache").corpora
-    assert targets_of(start, trainable) == [texts[0], *texts[2:]]
+    setup, _ = prepare_run(read_config(None, ["task=language_model", f"output_dir={tmp_path}/run", *settings]))
+    [trainable] = setup.task.training_corpora(setup.bundle.tokenizer)
+    assert targets_of(setup, trainable) == [texts[0], *texts[2:]]
 
 
 @pytest.mark.parametrize("fine_tunes", [True, False])
 def test_the_length_limit_follows_the_corpus_but_not_an_outlier(prepare, pretrained, fine_tunes):
     settings = [pretrained()] * fine_tunes
-    start, trainable = prepare([*dialogues(60, 75), *PAIRS[:140]], *settings)
+    setup, trainable = prepare([*dialogues(60, 75), *PAIRS[:140]], *settings)
     longest = trainable.kept.source.lengths.max()
-    assert len(trainable.kept) == 200 and 512 < longest <= start.config.data.max_length < longest + 256
-    assert start.record()["config"]["training"]["batch_tokens"] >= longest
-    start, trainable = prepare([*dialogues(1, 75), *PAIRS[:199]], *settings)
-    assert len(trainable.kept) == 199 and start.config.data.max_length == 256
+    assert len(trainable.kept) == 200 and 512 < longest <= setup.config.data.max_length < longest + 256
+    assert setup.record["config"]["training"]["batch_tokens"] >= longest
+    setup, trainable = prepare([*dialogues(1, 75), *PAIRS[:199]], *settings)
+    assert len(trainable.kept) == 199 and setup.config.data.max_length == 256
 
 
 @pytest.mark.parametrize(
@@ -156,16 +154,16 @@ def test_a_limit_that_drops_over_two_percent_must_be_asked_for(prepare, pretrain
 def test_the_stored_decoding_limits_hold_the_training_pairs(prepare, pretrained):
     pairs = [*dialogues(5, 10), *(pair[::-1] for pair in dialogues(5, 12))]
     origin = pretrained(decoding={"max_source_tokens": 30, "min_length": 30, "max_length": 40})
-    start, trainable = prepare(pairs, origin)
-    found, sources, targets = start.bundle.decoding, trainable.kept.source.lengths, trainable.kept.target.lengths
+    setup, trainable = prepare(pairs, origin)
+    found, sources, targets = setup.bundle.decoding, trainable.kept.source.lengths, trainable.kept.target.lengths
     assert (found.max_source_tokens, found.min_length + 1, found.max_length) == (
         max(sources),
         min(targets),
         max(targets),
     )
     assert prepare(pairs, origin, "decoding.max_length=35")[0].bundle.decoding.max_length == 35
-    start, trainable = prepare(pairs)
-    assert start.bundle.decoding.max_length == max(trainable.kept.target.lengths)
+    setup, trainable = prepare(pairs)
+    assert setup.bundle.decoding.max_length == max(trainable.kept.target.lengths)
     assert prepare(PAIRS[:100])[0].bundle.decoding.max_length is None
 
 
@@ -174,7 +172,7 @@ def test_the_stored_decoding_limits_hold_the_training_pairs(prepare, pretrained)
 def test_only_the_new_rows_of_a_frozen_table_train(pretrained, tiny_config, tmp_path, command, part):
     write_pairs(tmp_path / "train", [*PAIRS[:20], *[("The ñ.", "Der Noël.")] * 20])
     settings = ("train", tiny_config, "model={}", "tokenizer={}", pretrained(), part)
-    first = flatten_dict(find_start(read_config(str(tiny_config), settings[2:]), Given())[1], sep="/")
+    first = flatten_dict(prepare_run(read_config(str(tiny_config), settings[2:]))[1], sep="/")
     assert "warning" not in command(*settings, "training.max_steps=2").ok().err
     assert "Resuming" in command(*settings, "training.max_steps=3").ok().err
     assert "finished" in command("train", tmp_path / "run").ok().err
@@ -206,18 +204,19 @@ def test_adam_moves_new_vectors_in_proportion_to_their_norm():
 
 def test_validation_text_gains_characters_too_and_keeps_every_pair(prepare, pretrained, tmp_path, monkeypatch):
     source, target = write_pairs(tmp_path / "valid", [("The ß.", "Der Łund."), STRUCK_OUT])
-    start, _ = prepare([CHRISTMAS, *PAIRS[:20]], pretrained(), f"data.valid={{source: {source}, target: {target}}}")
+    setup, _ = prepare([CHRISTMAS, *PAIRS[:20]], pretrained(), f"data.valid={{source: {source}, target: {target}}}")
     said = []
     monkeypatch.setattr(log, "warning", lambda message, finding: said.append(finding))
-    [[batch]] = start.task.validation_set(start.bundle, make_mesh(), 256).values()
-    assert np.sum(batch.labels == start.bundle.tokenizer.eos_id) == 2
+    [[rows]] = setup.task.valid_batches(setup.bundle.tokenizer).values()
+    batch = rows.take(np.arange(rows.rows))
+    assert np.sum(batch.labels == setup.bundle.tokenizer.eos_id) == 2
     assert len(said) == 1 and "1 of 2 sources (50%) have '<s>', '</s>'" in said[0]
 
 
 @pytest.mark.slow
 def test_a_run_resumes_with_the_limits_that_its_corpus_gave_it(tmp_path, command):
     source, target = write_pairs(tmp_path / "train", [*dialogues(4, 40), *(pair[::-1] for pair in dialogues(4, 12))])
-    sizes = "model={d_model: 8, num_heads: 2, d_ff: 8, num_encoder_layers: 1, num_decoder_layers: 1}"
+    sizes = "model={preset: paper, d_model: 8, num_heads: 2, d_ff: 8, num_encoder_layers: 1, num_decoder_layers: 1}"
     settings = ("train", f"data.train={{source: {source}, target: {target}}}", f"output_dir={tmp_path / 'run'}", sizes)
     assert "kept 8 pairs" in command(*settings, "training.max_steps=1").ok().err
     stored = (tmp_path / "run/config.yaml").read_text()
@@ -230,7 +229,7 @@ def test_an_earlier_run_keeps_its_lossy_pairs_and_its_trained_tables(tmp_path):
     fixture = Path(__file__).parents[1] / "released/format-1-lora"
     run = shutil.copytree(fixture / "run", tmp_path / "run")
     settings = [f"output_dir={run}", f"data.dir={fixture}", "training.lora.unfrozen=null"]
-    config = find_start(read_config(str(run / "config.yaml"), settings), Given())[0].config
+    config = prepare_run(read_config(str(run / "config.yaml"), settings))[0].config
     assert config.data.drop_lossy is False and config.training.lora.unfrozen and not config.training.first_new_ids
 
 

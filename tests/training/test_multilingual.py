@@ -15,9 +15,7 @@ from transformer_jax.config.loading import settings_of, validated
 from transformer_jax.data.batching.batches import Batcher
 from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
 from transformer_jax.data.synthetic import synthetic_pairs
-from transformer_jax.runtime.mesh import make_mesh
-from transformer_jax.training.start import Given, find_start
-from transformer_jax.training.trainer import open_feed
+from transformer_jax.training.setup import prepare_run
 
 GERMAN = {"source": "train.en", "target": "train.de", "source_lang": "en", "target_lang": "de"}
 LOUD = {"source": "loud.en", "target": "loud.de", "source_lang": "en", "target_lang": "loud"}
@@ -29,33 +27,32 @@ def settings(tiny_config, tmp_path, pairs):
     return lambda **own: settings_of(tiny_config, {key.replace("__", "."): value for key, value in own.items()})
 
 
-def started(settings, tmp_path):
-    start, _ = find_start(validated(settings), Given())
-    return start, open_feed(start, Given(), make_mesh(), tmp_path / "cache")
+def prepared(settings):
+    return prepare_run(validated(settings))[0]
 
 
-def first_tokens(start, feed, batches):
+def first_tokens(setup, count):
     """How often each piece opens a source."""
     found = collections.Counter()
-    for plan in itertools.islice(feed.batcher.plan(), batches):
-        batch = feed.batcher.build(*plan[:2])
+    for rows in itertools.islice(setup.task.batches(setup.bundle.tokenizer, 0), count):
+        batch = rows.take(np.arange(rows.rows))
         opens = np.diff(batch.src_segments, prepend=0) > 0
-        found.update(start.bundle.tokenizer.source_side.pieces(batch.src[opens]))
+        found.update(setup.bundle.tokenizer.source_side.pieces(batch.src[opens]))
     return found
 
 
 @pytest.mark.parametrize(("temperature", "share"), [(None, 25 / 227), (2, 5 / (5 + 2 * 101**0.5)), (1000, 1 / 3)])
 def test_directions_are_drawn_by_size_and_temperature(settings, tmp_path, temperature, share):
     train = [GERMAN | {"both_ways": True}, LOUD]
-    start, feed = started(settings(data__train=train, data__sampling_temperature=temperature), tmp_path)
-    tags = first_tokens(start, feed, 100)
+    setup = prepared(settings(data__train=train, data__sampling_temperature=temperature))
+    tags = first_tokens(setup, 100)
     assert tags.keys() == {">>de<<", ">>en<<", ">>loud<<"}
     assert tags[">>loud<<"] / tags.total() == pytest.approx(share, abs=0.02)
 
 
 def test_held_out_pairs_are_trained_on_in_neither_direction(settings, tmp_path):
-    start, _ = started(settings(data__train=[GERMAN | {"both_ways": True}, LOUD], data__split__valid=30), tmp_path)
-    corpora = start.task.text_corpora
+    setup = prepared(settings(data__train=[GERMAN | {"both_ways": True}, LOUD], data__split__valid=30))
+    corpora = setup.task.corpora
     assert list(corpora.valid) == ["en-de", "de-en", "en-loud"]
     assert list(corpora.valid["de-en"]) == [pair[::-1] for pair in corpora.valid["en-de"]]
     held, trained = (set(itertools.chain(*own)) for own in (corpora.valid.values(), corpora.train))
@@ -64,14 +61,12 @@ def test_held_out_pairs_are_trained_on_in_neither_direction(settings, tmp_path):
 
 def test_one_direction_needs_no_tag_and_languages_choose_the_columns(settings, tmp_path, pairs):
     (tmp_path / "pairs.tsv").write_text("de\ten\n" + "".join(f"{target}\t{source}\n" for source, target in pairs[:50]))
-    start, feed = started(
-        settings(data__train={"path": "pairs.tsv", "source_lang": "en", "target_lang": "de"}), tmp_path
-    )
-    assert start.task.text_corpora.train[0].first == pairs[0]
-    assert not any(piece.startswith(">>") for piece in first_tokens(start, feed, 2))
-    assert start.bundle.tokenizer.with_languages("eng", None).target_languages == ("de",)
+    setup = prepared(settings(data__train={"path": "pairs.tsv", "source_lang": "en", "target_lang": "de"}))
+    assert setup.task.corpora.train[0].first == pairs[0]
+    assert not any(piece.startswith(">>") for piece in first_tokens(setup, 2))
+    assert setup.bundle.tokenizer.with_languages("eng", None).target_languages == ("de",)
     with pytest.raises(tj.InputError, match="no target language 'fr'; it has de"):
-        start.bundle.tokenizer.with_languages(None, "fr")
+        setup.bundle.tokenizer.with_languages(None, "fr")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +82,7 @@ def test_one_direction_needs_no_tag_and_languages_choose_the_columns(settings, t
 )
 def test_what_is_unclear_is_refused(settings, tmp_path, own, words):
     with pytest.raises(tj.InputError, match=words):
-        started(settings(**own), tmp_path)
+        prepared(settings(**own))
 
 
 def test_each_corpus_may_start_the_decoder_with_its_own_id():
@@ -150,7 +145,7 @@ def test_our_own_model_gains_characters_and_a_second_target_with_lora(settings, 
     with pytest.raises(tj.InputError, match=r"no tags .* tokenizer\.extend"):
         tj.train(config)
     config = settings_of(config, {"tokenizer.extend": True, "training.lora.rank": 2, "data.split.valid": 0})
-    first, (_, old_weights, old) = find_start(validated(config), Given())[1], tj.load(trained_run)
+    first, (_, old_weights, old) = prepare_run(validated(config))[1], tj.load(trained_run)
     run = tj.train(config)
     [cat], [new] = old.encode_plain(["cat"]), run.tokenizer.encode_plain(["猫"])
     old_table, start, table = (

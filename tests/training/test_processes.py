@@ -12,8 +12,7 @@ import pytest
 import transformer_jax as tj
 from tests.commands import VALID, assert_trees_equal, finish, losses, records, saved_state, start, wait_until
 from transformer_jax.checkpoints import model_folder
-from transformer_jax.checkpoints.steps import saved_steps
-from transformer_jax.checkpoints.store import CheckpointWriter
+from transformer_jax.checkpoints.store import CheckpointWriter, saved_steps
 
 pytestmark = pytest.mark.slow
 

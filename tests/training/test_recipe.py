@@ -1,17 +1,32 @@
+import operator
+
 import pytest
 import yaml
 
 import transformer_jax as tj
 from tests.commands import records
-from transformer_jax.config import defaults
-from transformer_jax.config.loading import config_keys, read_config
-from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.config import resolve
+from transformer_jax.config.loading import config_keys, read_config, validated
+from transformer_jax.config.resolve import CorpusStatistics, corpus_defaults
+from transformer_jax.data.corpus import Corpus
 
 
 def completed(tokens, *overrides, path=None, letters="a"):
     """The config for a corpus of about that many target tokens."""
-    pairs = [(letters, "x" * 3996)] * (tokens // 1000)
-    return defaults.for_corpora(read_config(path, ["data.train=a.csv", *overrides]), [Corpus.of("a", lambda: pairs)])
+    pairs, user = [(letters, "x" * 3996)] * (tokens // 1000), read_config(path, ["data.train=a.csv", *overrides])
+    statistics = CorpusStatistics.of([Corpus.of("a", lambda: pairs)])
+    return resolve.resolve(user, data=corpus_defaults(resolve.resolve(user), statistics))
+
+
+def test_each_source_of_defaults_gives_way_to_the_next():
+    keys = ["training.max_steps", "training.warmup_steps", "training.batch_tokens", "model.d_ff"]
+    user = validated({"model": {"d_ff": 4, "preset": "modern"}})
+    stored = {"training": {"batch_tokens": 3, "log_every": 3}, "model": {"d_ff": 3}}
+    task, data = dict.fromkeys(keys, 1) | {"model.gated": False}, dict.fromkeys(keys[1:], 2)
+    config = resolve.resolve(user, task=task, data=data, stored=stored)
+    assert [operator.attrgetter(key)(config) for key in keys] == [1, 2, 3, 4]
+    assert (config.model.norm, config.model.gated) == ("rms", False)
+    assert config.training.log_every == 100, "nothing chose it, so removing it from a config restores its default"
 
 
 def test_vocabulary_size_and_schedule_grow_with_the_corpus():
@@ -37,10 +52,12 @@ def test_given_keys_win_and_the_others_fit_them():
     assert completed(500_000, "training.optimizer=adam").training.weight_decay == 0
 
 
-def test_a_model_whose_width_and_depths_are_given_is_the_papers_in_all_else():
+def test_the_preset_and_not_the_sizes_decides_the_architecture():
     sizes = {"d_model": 64, "num_encoder_layers": 2, "num_decoder_layers": 1}
-    config = completed(500_000, *(f"model.{name}={size}" for name, size in sizes.items()), "training.warmup_steps=9")
-    assert tj.TransformerConfig(**config.model.model_dump()) == tj.TransformerConfig(**sizes)
+    overrides = [*(f"model.{name}={size}" for name, size in sizes.items()), "training.warmup_steps=9"]
+    modern, config = completed(500_000, *overrides), completed(500_000, *overrides, "model.preset=paper")
+    assert (modern.model.preset, modern.model.positions, modern.training.optimizer) == ("modern", "rotary", "muon")
+    assert config.architecture() == tj.TransformerConfig(**sizes)
     assert (config.training.optimizer, config.training.learning_rate) == ("adam", None)
 
 
@@ -57,15 +74,13 @@ def test_a_whole_recipe_does_not_depend_on_the_corpus(name):
 
 @pytest.mark.parametrize("tokens", [10_000, 100_000_000])
 def test_every_chosen_key_is_one_that_a_resumed_run_keeps(tokens):
-    assert set(defaults._given(completed(tokens))) - {"data.train.path"} <= set(defaults.KEYS) <= set(config_keys())
+    assert resolve.set_keys(completed(tokens)).keys() - {"data.train.path"} <= resolve._KEPT_KEYS <= set(config_keys())
 
 
 @pytest.mark.slow
 def test_a_path_alone_trains_and_the_run_keeps_its_defaults(tmp_path, pairs, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        defaults, "_SIZES", [defaults._SIZES[0]._replace(d_model=16, encoder_layers=1, decoder_layers=1)]
-    )
+    monkeypatch.setattr(resolve, "_SIZES", [resolve._SIZES[0]._replace(d_model=16, encoder_layers=1, decoder_layers=1)])
     (tmp_path / "pairs.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in pairs[:150]))
     command("train", "pairs.tsv").refused("data.train=pairs.tsv")
     command("train", "data.train=pairs.tsv", "training.max_steps=2").ok()
@@ -73,7 +88,7 @@ def test_a_path_alone_trains_and_the_run_keeps_its_defaults(tmp_path, pairs, com
     settings = yaml.safe_load(resolved)
     assert (settings["model"]["d_model"], settings["training"]["warmup_steps"]) == (16, 30)
 
-    monkeypatch.setattr(defaults, "_SIZES", [defaults._SIZES[0]._replace(d_model=32, muon_rate=1.0)])
+    monkeypatch.setattr(resolve, "_SIZES", [resolve._SIZES[0]._replace(d_model=32, muon_learning_rate=1.0)])
     command("train", "data.train=pairs.tsv", "training.max_steps=3").ok()
     assert records(tmp_path / "runs/default")[-1]["step"] == 3
     assert (tmp_path / "runs/default/config.yaml").read_text() == resolved.replace("max_steps: 2", "max_steps: 3")

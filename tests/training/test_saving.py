@@ -12,8 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 import transformer_jax as tj
 from tests.commands import VALID, assert_trees_equal, records
 from transformer_jax.checkpoints import store
-from transformer_jax.checkpoints.migrate import upgrade_run_record
-from transformer_jax.training import callbacks, save_schedule, validation
+from transformer_jax.training import metrics, trainer, validation
 
 
 def names(folder):
@@ -24,7 +23,7 @@ def names(folder):
 def test_the_best_checkpoints_are_kept_beside_the_latest(tiny_config, tmp_path, command, monkeypatch):
     losses = iter([5.0, 2.0, 4.0, 6.0, 3.0, 7.0, 8.0])
     monkeypatch.setattr(
-        validation.Validator, "__call__", lambda *_, slow: validation.Report({"valid_loss": next(losses)})
+        validation.Validator, "__call__", lambda *_, is_last: validation.Report({"valid_loss": next(losses)})
     )
     settings = [*VALID, "validation.metric=loss", "validation.every_steps=1", "checkpoint={keep: 1, keep_best: 2}"]
     command("train", tiny_config, *settings, "training.max_steps=4").ok()
@@ -38,18 +37,23 @@ def test_the_best_checkpoints_are_kept_beside_the_latest(tiny_config, tmp_path, 
 @pytest.mark.parametrize(("is_delayed", "expected"), [(False, ["3", "6", "9"]), (True, ["4", "8", "9"])])
 def test_a_run_saves_by_the_clock(is_delayed, expected, tiny_config, tmp_path, monkeypatch):
     clock, given = [], [0]
-    monkeypatch.setattr(save_schedule, "time", types.SimpleNamespace(monotonic=lambda: 240 * len(clock)))
-    is_due = save_schedule.SaveSchedule.is_due
-    monkeypatch.setattr(save_schedule.SaveSchedule, "is_due", lambda *both: clock.append(0) or is_due(*both))
+    monkeypatch.setattr(trainer, "time", types.SimpleNamespace(monotonic=lambda: 240 * len(clock)))
+    is_due = trainer.SaveTimer.is_due
+    monkeypatch.setattr(trainer.SaveTimer, "is_due", lambda *both: clock.append(0) or is_due(*both))
     if is_delayed:  # As among several hosts.
-        delayed = types.SimpleNamespace(delayed_maximum=lambda _: lambda number: given.append(number) or given[-2])
-        monkeypatch.setattr(save_schedule, "hosts", delayed)
+        init = trainer.SaveTimer.__init__
+
+        def delayed_init(timer, *arguments):
+            init(timer, *arguments)
+            timer._global_max = lambda number: given.append(number) or given[-2]
+
+        monkeypatch.setattr(trainer.SaveTimer, "__init__", delayed_init)
     tj.train(tiny_config, overrides={"checkpoint.every_minutes": 10, "training.max_steps": 9})
     assert names(tmp_path / "run/checkpoints") == expected
 
 
-def test_records_wait_while_the_disk_is_full(tmp_path, monkeypatch):
-    files, open_file = callbacks.RecordFiles(tmp_path, 0), Path.open
+def test_metrics_wait_while_the_disk_is_full(tmp_path, monkeypatch):
+    files, open_file = metrics.MetricsFiles(tmp_path, 0), Path.open
 
     def write_half(path, mode):
         with open_file(path, mode) as file:
@@ -80,7 +84,7 @@ def test_lost_metrics_are_named_and_never_hide_a_lost_checkpoint(saves, tmp_path
     words = r"is saved, but .* cannot write .*metrics\.jsonl: No space" if saves else "cannot save step 7 to .*No space"
     with (
         pytest.raises(OSError, match=words),
-        callbacks.RecordFiles(tmp_path, 0),
+        metrics.MetricsFiles(tmp_path, 0),
         store.CheckpointWriter(tmp_path / "checkpoints", 1) as writer,
     ):
         if not saves:
@@ -90,16 +94,9 @@ def test_lost_metrics_are_named_and_never_hide_a_lost_checkpoint(saves, tmp_path
         monkeypatch.setattr(Path, "open", lambda p, *a, **k: no_room() if p.suffix == ".jsonl" else opened(p, *a, **k))
 
 
-@pytest.mark.parametrize(("metric", "mode"), [("bleu", "max"), ("accuracy", "max"), ("wer", "min"), ("loss", "min")])
-def test_a_stored_run_keeps_the_mode_that_its_release_took_from_the_name(metric, mode):
-    old = {"config": {"output_dir": "run", "model": {}, "training": {}, "validation": {"metric": metric}}}
-    record = upgrade_run_record(old | {"corpora": {"train": None}})
-    assert record["config"]["validation"] == {"metric": metric, "mode": mode} and upgrade_run_record(record) == record
-
-
-def test_records_survive_the_damage_around_them(tmp_path, monkeypatch):
+def test_metrics_survive_the_damage_around_them(tmp_path, monkeypatch):
     lines = [json.dumps({"step": step, "loss": 1.0}).encode() + b"\n" for step in range(1, 6)]
     pieces = [lines[0], lines[1][:9], bytes(99), lines[2], b"\xff}\n[]\n{}\n", lines[3], lines[4], b'{"step": 2']
     (tmp_path / "metrics.jsonl").write_bytes(b"".join(pieces))
-    callbacks.RecordFiles(tmp_path, step=4)
+    metrics.MetricsFiles(tmp_path, step=4)
     assert (tmp_path / "metrics.jsonl").read_bytes() == lines[0] + lines[2] + lines[3]

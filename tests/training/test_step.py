@@ -10,7 +10,7 @@ from tests.commands import assert_trees_close, assert_trees_equal
 from tests.models import random_ids, random_model, random_variables, random_vectors
 from transformer_jax.config.schema import Training
 from transformer_jax.ops.muon import scale_by_muon
-from transformer_jax.training.optimizer import learning_rate, make_optimizer
+from transformer_jax.training.optimizer import Schedule, make_optimizer
 
 SEGMENTS = (np.arange(200) < np.array([[2], [200]])) * (1 + np.arange(200) // 25)
 BATCH = tj.Batch(random_ids(2, 200), random_ids(2, 200, seed=1), random_ids(2, 200, seed=2), SEGMENTS, SEGMENTS)
@@ -77,12 +77,17 @@ def test_the_balancing_loss_reaches_the_router_but_not_the_logged_loss():
 
 
 def test_the_schedules():
+    def rates(steps, **settings):
+        schedule = Schedule(Training(**settings), 512)
+        return [schedule.rate_after(step - 1) for step in steps]
+
     steps = np.array([1, 100, 4000, 4001, 100_000])
-    paper = 512**-0.5 * np.minimum(steps**-0.5, steps * 4000**-1.5)
-    np.testing.assert_allclose(learning_rate(Training(), 512, steps), paper)
-    linear = Training(schedule="linear", learning_rate=1, warmup_steps=2, max_steps=5)
-    np.testing.assert_allclose(learning_rate(linear, 512, np.arange(1, 7)), [0.5, 1, 0.75, 0.5, 0.25, 0])
-    assert learning_rate(linear.model_copy(update={"warmup_steps": 100}), 512, 5) == 0.05
+    np.testing.assert_allclose(rates(steps), 512**-0.5 * np.minimum(steps**-0.5, steps * 4000**-1.5), rtol=1e-5)
+    short = {"learning_rate": 1, "warmup_steps": 2, "max_steps": 5}
+    cosine = [0.5, *map(float, map(optax.cosine_decay_schedule(1, 4), range(5)))]
+    for name, expected in ("linear", [0.5, 1, 0.75, 0.5, 0.25, 0]), ("cosine", cosine), ("constant", [0.5, *[1] * 5]):
+        np.testing.assert_allclose(rates(range(1, 7), schedule=name, **short), expected, atol=1e-6)
+        assert rates([5], schedule=name, **short | {"warmup_steps": 100}) == pytest.approx([0.05])
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "muon"])

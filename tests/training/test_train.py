@@ -12,8 +12,7 @@ from tests import formulas
 from tests.commands import VALID, assert_trees_equal, losses, records, saved_state, write_pairs
 from tests.models import VARIANTS
 from transformer_jax.runtime import memory
-from transformer_jax.tasks.packed_feed import PackedFeed
-from transformer_jax.training import trainer, validation
+from transformer_jax.training import loader, trainer, validation
 
 
 def test_a_run_folder_has_what_the_manual_says(trained_run):
@@ -118,7 +117,7 @@ def test_bad_pairs_are_dropped_from_training_but_not_from_validation(tiny_config
 def test_patience_stops_the_run_and_the_model_is_the_best(tiny_config, tmp_path, command, monkeypatch):
     scores = iter([1.0, 3.0, 2.0, 3.0, 3.0])
 
-    def scripted(self, variables, slow):
+    def scripted(self, *_, is_last):
         return validation.Report(
             {"valid_loss": 1.0, "valid_bleu": next(scores), "valid_bleu_signature": ""}, [("", "", "")]
         )
@@ -160,14 +159,14 @@ def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monk
 
 
 def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(tiny_config, tmp_path, command, monkeypatch):
-    stream = PackedFeed.stream
+    stream = loader.DataLoader.stream
 
-    def poisoned(self, start):
-        for step, loaded in enumerate(stream(self, start), start=1):
+    def poisoned(self, limit):
+        for step, loaded in enumerate(stream(self, limit), start=1):
             bad = loaded.batch._replace(src=loaded.batch.src + 9999)
             yield loaded._replace(batch=bad) if step == 2 or step > 4 else loaded
 
-    monkeypatch.setattr(PackedFeed, "stream", poisoned)
+    monkeypatch.setattr(loader.DataLoader, "stream", poisoned)
     command("train", tiny_config, "training.max_steps=50", "checkpoint.every_steps=6").refused(
         "NaN", "step 14", "training.learning_rate"
     )

@@ -53,7 +53,7 @@ def test_scanned_layers_train_the_same_part_of_a_model(part, tiny_config, tmp_pa
 def test_a_micro_batch_that_fits_is_chosen_recorded_and_kept(tiny_config, tmp_path, command, monkeypatch):
     run, settings = tmp_path / "run", ["training.batch_tokens=4096", "model.dropout=0", "training.max_steps=2"]
     command("train", tiny_config, *settings, f"output_dir={tmp_path / 'roomy'}").ok()
-    assert recorded(tmp_path / "roomy", "micro_batch_tokens") == 4096
+    assert recorded(tmp_path / "roomy", "micro_batch_tokens") is None
 
     with monkeypatch.context() as patch:
         patch.setattr(memory.resource, "getrlimit", lambda _: (15 * 10**7, 15 * 10**7))
@@ -68,7 +68,7 @@ def test_a_micro_batch_that_fits_is_chosen_recorded_and_kept(tiny_config, tmp_pa
 
 
 def test_a_run_keeps_the_row_lengths_that_it_started_with(tiny_config, command):
-    shape = "2 rows of 128 source and 128 target slots"
+    shape = "2 rows of 128 source and 128 target positions"
     assert shape in command("train", tiny_config, "training.length_multiple=128").ok().err
     assert shape in command("train", tiny_config, "training.max_steps=7").ok().err
     command("train", tiny_config, "training.length_multiple=8").refused("training.length_multiple was 128, not 8")

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import hashlib
+import json
 import re
 from collections.abc import Mapping
 
@@ -20,7 +21,7 @@ FORMER_DEFAULTS = {"validation.batch_size": 64}
 
 # What a run had in place of the keys that its release did not know.
 _MISSING_TRAINING_KEYS = {"micro_batch_tokens": None, "length_multiple": 4, "scan_layers": False}
-_MISSING_MODEL_KEYS = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
+_MISSING_MODEL_KEYS = {field.name: field.default for field in dataclasses.fields(TransformerConfig)} | {"preset": None}
 # Up to version 0.2.0, the metric's name decided `validation.mode`.
 _MINIMIZED_METRICS = re.compile(r".*(loss|perplexity|error(_rate)?|mse|mae)|(.*[^a-z])?[wct]er")
 # Up to version 0.2.0, the class `Gpt2` used these values whatever its config said.
@@ -67,6 +68,7 @@ def upgrade_run_record(record: dict) -> dict:
     record.setdefault("folder", config["output_dir"])
     record["description"] = upgrade_description(record["description"])
     config.setdefault("task", "translation")
+    record["row_lengths"] = []
     config["model"] = _MISSING_MODEL_KEYS | config["model"] | record["description"]["model"]
     config["training"] = _MISSING_TRAINING_KEYS | config["training"]
     is_minimized = _MINIMIZED_METRICS.fullmatch(config["validation"]["metric"])
@@ -78,6 +80,10 @@ def upgrade_run_record(record: dict) -> dict:
         config["data"].setdefault("drop_lossy", False)  # Such runs trained on pairs of which the tokenizer lost text.
         if config["training"].get("batching") != "buckets":
             _leave_long_rows(record)
+        position = dict(zip(("epoch", "window", "batch"), record["progress"]["position"], strict=True))
+        record["progress"]["position"] = {"global": {"json": json.dumps(position)}}
+    elif not record["corpora"]["valid"] and (config["data"]["train"] or config["data"]["valid"]):
+        record["corpora"] = None  # The data files of a user's task had no fingerprints.
     return record | {"config": upgrade_config(config)}
 
 

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from transformer_jax.cli.options import settings_from
-from transformer_jax.cli.plugins import Plugins, load_plugin
+from transformer_jax.cli.options import Plugins, load_plugin, settings_from
 from transformer_jax.cli.process import tune_for_training
 from transformer_jax.progress import log
 
@@ -21,7 +20,7 @@ def train(
     ] = False,
     coordinator: Annotated[str | None, Option(help="HOST:PORT of process 0, to start processes by hand.")] = None,
     num_processes: Annotated[int | None, Option(help="How many there are.")] = None,
-    process_id: Annotated[int | None, Option(help="This one's number, from 0.")] = None,
+    process_id: Annotated[int | None, Option(help="This process's number, from 0.")] = None,
     plugin: Plugins = None,
 ) -> None:
     """Train a model; run it again to resume.
@@ -35,18 +34,19 @@ def train(
     if distributed or (coordinator, num_processes, process_id) != (None, None, None):
         hosts.join_cluster(coordinator, num_processes, process_id)
         log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
-    for name in plugin or ():  # Only now, for one that makes an array starts JAX's back end.
+    for name in plugin or ():  # Only now, because a plugin that makes an array starts JAX's back end.
         load_plugin(name)
 
-    from transformer_jax.tasks.task import Report
     from transformer_jax.training import trainer
+    from transformer_jax.training.validation import format_metrics
 
     run = trainer.train(settings_from(arguments or []))
     if run.scores and hosts.is_leader():
         for source, output, reference in run.samples:
             print(f"source:      {source}\ntranslation: {output}\nreference:   {reference}\n")
         bleu = "BLEU {valid_bleu:.2f} ({valid_bleu_signature})"
-        print("Validation", bleu.format(**run.scores) if run.samples else Report(run.scores).describe())
+        has_bleu = "valid_bleu_signature" in run.scores
+        print("Validation", bleu.format(**run.scores) if has_bleu else format_metrics(run.scores))
         of_sets = {key: value for key, value in run.scores.items() if key.endswith("_bleu") and key != "valid_bleu"}
-        if of_sets and run.samples:
-            print("That is the mean of", Report(of_sets).describe())
+        if of_sets and has_bleu:
+            print("That is the mean of", format_metrics(of_sets))

@@ -9,6 +9,7 @@ tokenizer:
   vocab_size: 500
 
 model:
+  preset: paper
   d_model: 64
   num_heads: 4
   num_encoder_layers: 2

@@ -1,24 +1,30 @@
-"""From a YAML file or a dict, and `key=value` overrides to a validated config."""
+"""From a YAML file or a dict, and `key=value` overrides, to a validated config."""
 
 import collections
+import copy
 import difflib
+import itertools
+import json
 import os
+import re
 import reprlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
+import yaml
 
 from transformer_jax.checkpoints.migrate import upgrade_config
-from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, newest_sound_record
+from transformer_jax.checkpoints.run_folder import latest_intact_record
+from transformer_jax.checkpoints.run_layout import checkpoint_dir_of
 from transformer_jax.config.schema import RunConfig
-from transformer_jax.config.strict_yaml import MAX_BYTES, MAX_DEPTH, parse_yaml
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, is_remote, read_bytes
 
 DEMO = Path(__file__).with_name("demo.yaml")
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1_000_000, 32, 50_000
 
 
 def read_config(path: str | None, overrides: Sequence[str] = ()) -> RunConfig:
@@ -26,16 +32,17 @@ def read_config(path: str | None, overrides: Sequence[str] = ()) -> RunConfig:
 
 
 def read_settings(path: str | None, overrides: Sequence[str] = ()) -> dict:
-    """From a command line. With no path, the overrides are the whole config if they name a corpus or a task, and
-    otherwise change the demo."""
+    """The settings of a command line.
+
+    With no path, the overrides are the whole config if they name a corpus or a task, and otherwise change the demo.
+    """
     stands_alone = any(text.startswith(("data.train", "data=", "task=")) for text in overrides)
     values: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not (equals and key):
             raise InputError(f"{override!r} is not an override; write key=value, as in training.max_steps=100")
-        # Scalars stay text for pydantic to convert: YAML would take "task: " for a mapping.
-        value = parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text
+        value = _override_value(key, text)
         if values.get(key, value) != value:
             warnings.warn(f"{key} is given twice, and only the last counts; a list is written [a,b]", stacklevel=1)
         values[key] = value
@@ -43,13 +50,14 @@ def read_settings(path: str | None, overrides: Sequence[str] = ()) -> dict:
 
 
 def settings_of(config: Mapping | PathLike, overrides: Mapping[str, Any] | None = None) -> dict:
-    """A copy of a mapping; or those of a YAML file, or of a run or its checkpoints. Keys may be dotted."""
+    """The nested settings of a mapping, a YAML file, or a run or its checkpoints. Keys may be dotted."""
     if isinstance(config, Mapping):
         settings = upgrade_config(_nested(config))
     elif isinstance(config, str | os.PathLike):
         name, path = os.fspath(config), Path(config).expanduser()
         if is_remote(name) or path.is_dir():
-            settings = _stored_settings(name if is_remote(name) else str(path))
+            run = name if is_remote(name) else str(path)
+            settings = stored_settings(run, latest_intact_record(checkpoint_dir_of(run)))
         else:
             settings = upgrade_config(_nested(_file_settings(path)))
     else:
@@ -80,6 +88,13 @@ def config_keys(section: type[pydantic.BaseModel] = RunConfig, prefix: str = "")
     return keys
 
 
+def _override_value(key: str, text: str) -> Any:
+    if text.startswith(("[", "{")) or text == "null":
+        return parse_yaml(f"extra: {text}", key)["extra"] if _is_extra(key) else parse_yaml(text, key)
+    # Other scalars stay text for the schema to convert: YAML would take "task: " for a mapping.
+    return _number_bool_or_text(text) if _is_extra(key) else text
+
+
 def _file_settings(file: Path) -> dict:
     if {".csv", ".tsv", ".jsonl"} & set(map(str.lower, file.suffixes)):
         raise InputError(f"{file} is not a config; to train on its pairs, write data.train={file}")
@@ -89,9 +104,9 @@ def _file_settings(file: Path) -> dict:
     return settings
 
 
-def _stored_settings(path: str) -> dict:
-    directory = checkpoints_of(path)
-    settings = newest_sound_record(directory)["config"]
+def stored_settings(path: str, record: dict) -> dict:
+    """The config in a checkpoint's `record`, for the run or checkpoint folder at `path`, which may have moved."""
+    directory, settings = checkpoint_dir_of(path), copy.deepcopy(record["config"])
     if not is_remote(path) and (is_remote(directory) or not Path(directory).samefile(path)):
         settings["output_dir"] = path
     else:
@@ -155,7 +170,83 @@ def _explain(error: Any) -> str:
         case "missing":
             return f"the config needs {key}"
         case "value_error":
-            return f"{key}: {error['ctx']['error']}"
+            return f"{key}: " * bool(key) + str(error["ctx"]["error"])
         case "model_type":
             return f"{key} must hold keys and values, not {given}"
     return f"{key}: {error['msg'][0].lower()}{error['msg'][1:]}, not {given}"
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    """YAML that has no key twice, that changes no text, and that cannot exhaust time or memory."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{origin}, line {line}: {error.problem}") from error
+    except (yaml.YAMLError, ValueError) as error:  # A number of thousands of digits is a ValueError.
+        raise InputError(f"{origin} is not valid YAML in UTF-8: {str(error).splitlines()[0]}") from error
+
+
+class _Loader(yaml.SafeLoader):
+    _depth = _values = 0
+    _untyped: Collection[yaml.Node] = ()  # Those under `extra`, which has no schema to convert them.
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth, self._values = self._depth + 1, self._values + 1
+        _check_size(self._depth, self._values, self.peek_event().start_mark)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """What YAML would change, such as `no`, `007`, `1.10` or a date, stays text for the schema to convert."""
+        kind = node.tag.rpartition(":")[2]
+        if isinstance(node, yaml.ScalarNode) and node in self._untyped and node.style is None and kind != "null":
+            return _number_bool_or_text(node.value)
+        if not isinstance(node, yaml.ScalarNode) or kind not in ("bool", "timestamp", "int", "float"):
+            return super().construct_object(node, deep)
+        number = super().construct_object(node, deep) if kind in ("int", "float") else None
+        return number if str(number) == node.value or (number and re.search("[exE]", node.value)) else node.value
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        # An alias is one node in the text, but it may stand for any number of them, or for its own parent.
+        for count, (depth, inner) in enumerate(_expanded(node), start=1):
+            _check_size(depth, count, inner.start_mark)
+            if isinstance(inner, yaml.MappingNode):
+                _check_keys(inner)
+        sections = node.value if isinstance(node, yaml.MappingNode) else ()
+        extras = (value for key, value in sections if _is_extra(str(key.value)))
+        self._untyped = {inner for value in extras for _, inner in _expanded(value)}
+        return super().construct_document(node)
+
+
+def _expanded(node: yaml.Node, depth: int = 1) -> Iterator[tuple[int, yaml.Node]]:
+    yield depth, node
+    if isinstance(node, yaml.CollectionNode):
+        for child in itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            yield from _expanded(child, depth + 1)
+
+
+def _check_size(depth: int, values: int, mark: Any) -> None:
+    if depth > MAX_DEPTH:
+        raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=mark)
+    if values > MAX_VALUES:
+        raise yaml.MarkedYAMLError(problem=f"more than {MAX_VALUES:,} values, aliases included", problem_mark=mark)
+
+
+def _check_keys(mapping: yaml.MappingNode) -> None:
+    """PyYAML would keep the last of two equal keys, and silently lose a whole section."""
+    seen = set()
+    for key in (key for key, _ in mapping.value if isinstance(key, yaml.ScalarNode)):
+        if key.value in seen:
+            raise yaml.MarkedYAMLError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
+        seen.add(key.value)
+
+
+def _is_extra(key: str) -> bool:
+    return key.partition(".")[0] == "extra"
+
+
+def _number_bool_or_text(text: str) -> Any:
+    """By JSON's rules, under which `1e-4` is a number, and `no` and `007` are text."""
+    return json.loads(text) if re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", text, re.A) else text

@@ -1,83 +1,87 @@
-"""Whether a config and its text still describe the run that wrote a checkpoint."""
+"""What may change when a run resumes, and what may not."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from flax.traverse_util import flatten_dict
-
+from transformer_jax.config.resolve import flatten
 from transformer_jax.config.schema import TokenizerSection
 from transformer_jax.errors import InputError
 
 # Changing one of these would make the saved state, data position or best score mean something else.
 _FIXED_KEYS = (
-    "model_type",
-    "seed",
-    "model.",
-    "tokenizer.",
-    "data.max_length",
-    "data.max_length_ratio",
-    "data.drop_duplicates",
-    "data.drop_lossy",
-    "data.split.",
-    "data.source_prefix",
-    "data.sampling_temperature",
-    "training.batch_tokens",
-    "training.length_multiple",
-    "training.optimizer",
-    "training.init_from",
-    "training.freeze",
-    "training.lora",
-    "training.first_new_ids",
-    "validation.metric",
-    "validation.tokenize",
-)
-_FREE_KEYS = ("model.dropout", "model.attention_dropout", "model.token_dropout")
-# A record holds only those keys of the tokenizer that took effect.
-_UNSET = {f"tokenizer.{name}": value for name, value in TokenizerSection()}
+    "task", "model_type", "seed", "model.", "tokenizer.", "data.max_length", "data.max_length_ratio",
+    "data.drop_duplicates", "data.drop_lossy", "data.split.", "data.source_prefix", "data.sampling_temperature",
+    "training.batch_tokens", "training.length_multiple", "training.optimizer", "training.init_from", "training.freeze",
+    "training.lora", "training.first_new_ids", "validation.metric", "validation.tokenize",
+)  # fmt: skip
+_DROPOUT_KEYS = ("model.dropout", "model.attention_dropout", "model.token_dropout")
+# A stored config holds only those keys of the tokenizer that took effect.
+_TOKENIZER_DEFAULTS = {f"tokenizer.{name}": value for name, value in TokenizerSection()}
 
 
-def require_same_task(record: dict, task: str, output_dir: str) -> None:
-    """Apart from the rest, because another task would first complain of the config and the text."""
-    _require_equal({"task": record["config"]["task"]}, {"task": task}, output_dir)
+def require_same_task(stored: Mapping[str, Any], task: str, output_dir: str) -> None:
+    """Checked before the rest, because another task would first complain about the config and the data."""
+    _require_equal({"task": stored["task"]}, {"task": task}, output_dir)
 
 
-def require_same_run(record: dict, new_record: dict) -> None:
-    """Both are a checkpoint's: the stored one, and the one that the run would write now."""
-    if record["corpora"] is None:  # It has no fingerprints that today's could be compared with.
-        record = record | {"corpora": new_record["corpora"]}
-    then, now = _identity(record), _identity(new_record)
-    if "tokenizer" not in new_record["config"]:  # Release 1 stored these keys even where they did nothing.
-        then |= {key: value for key, value in now.items() if key.startswith("tokenizer.")}
-    _require_equal(then, now, new_record["config"]["output_dir"])
+def require_same_settings(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    """Both are configs as a checkpoint stores them."""
+    before, now = _fixed_settings(stored), _fixed_settings(current)
+    if "tokenizer" not in current:  # The run did not make its tokenizer.
+        before |= {key: value for key, value in now.items() if key.startswith("tokenizer.")}
+    if before["model.preset"] is None:  # The fields of the model are compared in any case.
+        now["model.preset"] = None
+    _require_equal(before, now, current["output_dir"])
 
 
-def _require_equal(then: dict, now: dict, output_dir: str) -> None:
-    # Causes come before effects: keys, then the training text, then the validation set that may be split off it.
-    for key in sorted(then.keys() | now.keys(), key=lambda key: (key.startswith("the "), key)):
-        if then.get(key) != now.get(key):
-            change = "has changed" if key.startswith("the ") else f"was {then.get(key)}, not {now.get(key)}"
+def require_same_model(stored: Mapping[str, Any], current: Mapping[str, Any], output_dir: str) -> None:
+    """Both are descriptions of a model, as in a model folder's `config.json`."""
+
+    def identity(description: Mapping[str, Any]) -> dict[str, Any]:
+        model = json.dumps([description["family"], description["front_end"]], sort_keys=True)
+        tokenizer = description["tokenizer"] and description["tokenizer"]["sha256"]
+        return {"the model's class or its fields": model, "the tokenizer": tokenizer}
+
+    _require_equal(identity(stored), identity(current), output_dir)
+
+
+def require_same_data(stored: Mapping[str, Any] | None, current: Mapping[str, Any], output_dir: str) -> None:
+    """Both are a task's fingerprints. With None, the run has none to compare."""
+    if stored is not None:
+        before, now = ({f"the corpus in data.{name}": value for name, value in d.items()} for d in (stored, current))
+        _require_equal(before, now, output_dir)
+
+
+def changed_settings(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each changed key that affects training, validation or decoding."""
+    before, now = flatten(stored), flatten(current)
+    keys = [key for key in now if key in before and key.startswith(("model.", "training.", "validation.", "decoding."))]
+    keys += [key for key in before | now if key.startswith("extra.")]
+    return {key: (before.get(key), now.get(key)) for key in keys if before.get(key) != now.get(key)}
+
+
+def _require_equal(before: dict, now: dict, output_dir: str) -> None:
+    """An entry is a config key, whose values are shown, or a phrase that starts with "the"."""
+    for name in sorted(before.keys() | now.keys(), key=lambda name: (name.startswith("the "), name)):
+        if before.get(name) != now.get(name):
+            change = "has changed" if name.startswith("the ") else f"was {before.get(name)}, not {now.get(name)}"
             raise InputError(
-                f"cannot resume {output_dir}: {key} {change}; undo that, or choose a new output_dir "
+                f"cannot resume {output_dir}: {name} {change}; undo that, or choose a new output_dir "
                 "(training.init_from can take the weights along)"
             )
 
 
-def _identity(record: dict) -> dict[str, Any]:
-    settings, corpora, description = record["config"], record["corpora"], record["description"]
-    flat = _UNSET | flatten_dict(settings, sep=".")
-    flat["tokenizer.extend"] = bool(flat["tokenizer.extend"])  # It is recorded as true wherever it took effect.
-    identity = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _FREE_KEYS}
-    train, valid = (own if isinstance(own, list) else [own] for own in map(settings["data"].get, ("train", "valid")))
-    return identity | {
-        "the model's class or its fields": json.dumps(
-            [description["family"], description["front_end"]], sort_keys=True
-        ),
-        "the tokenizer": description["tokenizer"] and description["tokenizer"]["sha256"],
+def _fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    flat = _TOKENIZER_DEFAULTS | flatten(settings)
+    flat["tokenizer.extend"] = bool(flat["tokenizer.extend"])  # It is stored as true wherever it took effect.
+    fixed = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _DROPOUT_KEYS}
+    entries = (settings["data"]["train"], settings["data"]["valid"])
+    train, valid = (entry if isinstance(entry, list) else [entry] for entry in entries)
+    return fixed | {
         "the use of training.average_decay": settings["training"]["average_decay"] is None,
         "the choice of languages in data.train": _languages(train),
         "the choice of languages in data.valid": _languages(valid),
-        "the corpus in data.train": corpora["train"],
-        "the corpus in data.valid": corpora["valid"],
         "the weights in data.train": [files["weight"] for files in train] if len(train) > 1 else None,
     }
 

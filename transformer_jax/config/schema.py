@@ -2,15 +2,17 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from transformer_jax.data.tokenizers.language_codes import CODE
-from transformer_jax.data.tokenizers.learned import MIN_VOCAB_SIZE, Algorithm
+from transformer_jax.data.tokenizers.languages import CODE
+from transformer_jax.data.tokenizers.sentencepiece_vocabulary import MIN_VOCAB_SIZE, Algorithm
 from transformer_jax.decoding.options import DecodingOptions
+from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, is_remote, local_or_remote
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.runtime.attention_choice import AttentionChoice
@@ -21,7 +23,38 @@ BleuTokenizer = Literal[
 ]
 Column = pydantic.StrictInt | str
 Code = Annotated[str, Field(pattern=f"^{CODE}$", max_length=40)]
-Share = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Mode = Literal["min", "max"]
+
+# Whether a lower or a higher value is better, for the metrics that need no `validation.mode`.
+METRIC_MODES: dict[str, Mode] = {"loss": "min", "perplexity": "min", "bleu": "max", "chrf": "max"}
+
+
+class Preset(NamedTuple):
+    """A named architecture.
+
+    Attributes:
+        fields: Where it differs from the defaults of `TransformerConfig`.
+        optimizer: The default of `training.optimizer`.
+        grows_with_corpus: Whether the default width and depth follow the size of the corpus.
+    """
+
+    fields: Mapping[str, Any]
+    optimizer: str
+    grows_with_corpus: bool
+
+
+PRESETS = {
+    "paper": Preset({}, "adam", grows_with_corpus=False),
+    "modern": Preset(
+        {
+            "pre_norm": True, "norm": "rms", "positions": "rotary", "activation": "silu", "gated": True,
+            "use_bias": False, "share_embeddings": True, "tie_output": True,
+        },
+        "muon",
+        grows_with_corpus=True,
+    ),
+}  # fmt: skip
 
 
 class Section(pydantic.BaseModel):
@@ -39,14 +72,26 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _section_for(dataclass: type) -> Any:
+def _section_for(dataclass: type, **more_fields: Any) -> Any:
     """A section with a dataclass's fields, which remembers the ones that were given."""
     fields: dict[str, Any] = {field.name: (field.type, field.default) for field in dataclasses.fields(dataclass)}
-    return pydantic.create_model(dataclass.__name__, __base__=Section, **fields)
+    return pydantic.create_model(dataclass.__name__, __base__=Section, **more_fields, **fields)
 
 
-ModelSection = _section_for(TransformerConfig)
-DecodingSection = _section_for(DecodingOptions)
+_PRESET_HELP = (
+    "The architecture that the other model keys change. `paper` is the base model of 2017, trained with Adam. `modern` "
+    "has pre-norm RMSNorm, rotary positions, SwiGLU, no biases and tied embeddings, is trained with Muon, and is sized "
+    "to the corpus. Unset, `modern` for a built-in task with a corpus, and otherwise `paper`."
+)
+
+if TYPE_CHECKING:  # The classes are made at run time, so their fields are unknown to a type checker.
+    ModelSection = Any
+    DecodingSection = Any
+else:
+    ModelSection = _section_for(
+        TransformerConfig, preset=(Literal[*PRESETS] | None, Field(default=None, description=_PRESET_HELP))
+    )
+    DecodingSection = _section_for(DecodingOptions)
 
 
 class Files(Section):
@@ -198,7 +243,7 @@ class TokenizerSection(Section):
     path: str | tuple[str, str] | None = None
     """A SentencePiece model to take in place of learning one; or two, the source's and the target's."""
     shared: bool = True
-    """One vocabulary for both sides. If false, each learns its own."""
+    """One vocabulary for both sides. If false, each side learns a vocabulary."""
     reserved: list[str] = []
     """Texts that are one token wherever they stand, such as `<br>`."""
     extend: bool | None = None
@@ -232,44 +277,47 @@ class Lora(Section):
     layers: list[str] = Field(default=["*attention/query", "*attention/value"], min_length=1)
     """Patterns for the paths of the linear layers to update."""
     unfrozen: list[str] | None = None
-    """Patterns for weights to train whole beside them."""
+    """Patterns for weights that are trained in full as well."""
 
 
 class Training(Section):
     max_steps: PositiveInt = 100_000
-    """How many updates to make. Raise it to go on with a finished run."""
+    """How many updates to make. Raise it to continue a finished run."""
     batch_tokens: PositiveInt = 4096
-    """Target-token slots in one update, over all devices. Fewer where the sources would take over twice as many."""
+    """Target positions in one update, over all devices and with padding. A batch has fewer if its sources would take
+    over twice as many."""
     micro_batch_tokens: PositiveInt | None = None
-    """The most slots that one device takes at once, though never less than a row. Unset, as many as fit."""
+    """The most target positions that one device computes at once, though never less than a row; gradients are
+    accumulated over such micro-batches. For batches without `tgt_segments`, it counts rows. Unset, as many as fit."""
     length_multiple: PositiveInt | None = None
     """Row lengths are multiples of this. Unset, 4 on a CPU, 8 on a GPU and 128 on a TPU, where the run starts."""
     loss: str | None = None
-    """A registered loss to train with. Unset, the task's, which validation always takes."""
+    """A registered loss to train with. Unset, the task's. `valid_loss` is always the task's loss."""
     optimizer: str = "adam"
-    """`adam`, `adamw`, `muon`, `adafactor` or a registered one. Muon takes the layers' kernels, and leaves the rest to
-    AdamW. Adafactor's rate is relative to each weight's size, which suits T5."""
+    """`adam`, `adamw`, `muon`, `adafactor` or a registered optimizer. Muon updates the layers' kernels, and leaves the
+    other weights to AdamW. Adafactor's learning rate is relative to each weight's size, which suits T5."""
     learning_rate: PositiveFloat | None = None
-    """The rate at the end of the warm-up. With null, the paper's: `(d_model * warmup_steps)^-0.5`."""
-    schedule: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"
-    """After the warm-up the rate falls as in the paper, or in a line to zero after `max_steps`."""
+    """The peak learning rate, at the end of the warm-up. With null, the paper's: `(d_model * warmup_steps)^-0.5`."""
+    schedule: str = "inverse_sqrt"
+    """The learning rate after the warm-up: `inverse_sqrt` as in the paper, `linear` or `cosine` decay to zero at
+    `max_steps`, `constant`, or a registered schedule."""
     warmup_steps: NonNegativeInt = 4000
-    """Updates in which the rate rises in a line from zero."""
-    adam_beta1: Share = 0.9
+    """Updates in which the learning rate rises linearly from zero."""
+    adam_beta1: Fraction = 0.9
     """Adam's decay of the mean gradient."""
-    adam_beta2: Share = 0.98
+    adam_beta2: Fraction = 0.98
     """Adam's decay of the mean squared gradient."""
     adam_epsilon: PositiveFloat = 1e-9
     """Added to Adam's denominator."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled decay of kernels and tables, for AdamW and Muon."""
+    """Decoupled weight decay of kernels and embeddings, for AdamW and Muon."""
     clip_norm: PositiveFloat | None = None
     """The largest norm of an update's whole gradient."""
-    label_smoothing: Share = 0.1
+    label_smoothing: Fraction = 0.1
     """The probability that is spread evenly over the vocabulary. Unset, a language model has 0."""
     balance_weight: NonNegativeFloat = 0.01
     """The weight of a mixture of experts' load-balancing loss."""
-    average_decay: Share | None = None
+    average_decay: Fraction | None = None
     """Keep a moving average of the weights with this decay, and validate and save that."""
     precision: Precision = "auto"
     """The dtype of matmuls and activations. `auto` is bfloat16 where the device is faster with it, and float16 on a T4
@@ -290,11 +338,11 @@ class Training(Section):
     """From this source id and this target id on, embeddings train even under `freeze` or `lora`, and Adam's steps are
     multiplied by their norm. A run that extends its tokenizer sets them."""
     log_every: PositiveInt = 100
-    """Updates between records in `metrics.jsonl`."""
+    """Updates between lines of `metrics.jsonl`."""
     profile_step: PositiveInt | None = None
     """Record a profiler trace of five updates from this one on, in the run's `profile` folder."""
     peak_tflops: PositiveFloat | None = None
-    """One device's peak, against which `flops_share` is logged. Common accelerators' are known."""
+    """One device's peak throughput in TFLOP/s, from which `mfu` is computed. It is known for common accelerators."""
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -310,11 +358,11 @@ class Training(Section):
 class Validation(Section):
     every_steps: PositiveInt = 1000
     """Updates between validations. There is one at the end too."""
-    metric: str = "bleu"
-    """The score that chooses the best weights, such as `bleu`, `chrf` or `loss`, which is the default of other tasks
-    than translation. With `loss`, nothing is translated until the end. Of several sets it is the mean, or one's, as in
-    `en-de_bleu`."""
-    mode: Literal["min", "max"] | None = None
+    metric: str = "loss"
+    """The validation metric that chooses the best weights, such as `loss`, `chrf` or `bleu`, which is the default for
+    translation. With `loss`, nothing is translated until the end. With several validation sets it is their mean, or
+    one set's, as in `en-de_bleu`. It may be a metric that a task or `training.loss` returns."""
+    mode: Mode | None = None
     """Whether a lower or a higher `metric` is better. Any but `loss`, `perplexity`, `bleu` and `chrf` needs it."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
@@ -342,32 +390,35 @@ class Checkpointing(Section):
 
 class MeshSection(Section):
     data: PositiveInt | None = None
-    """Devices that each hold all weights. Unset, all that the other two axes leave."""
+    """The size of the data-parallel axis, over which the weights are replicated. Unset, all remaining devices."""
     fsdp: PositiveInt = 1
-    """Devices that share out the batch, and the storage of weights and optimiser state too."""
+    """The size of the axis that shards the batch, the weights and the optimizer state."""
     tensor: PositiveInt = 1
-    """Devices that share out each layer's heads and hidden units."""
+    """The size of the tensor-parallel axis, which shards each layer's heads and hidden units."""
 
 
 class RunConfig(Section):
     output_dir: str = Field(default="runs/default", min_length=1)
     """The run folder."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """Decides the first weights, the order of the data and dropout."""
+    """Decides the initial weights, the order of the data and dropout."""
     task: str = "translation"
     """`translation`, `language_model` or a registered one."""
     model_type: str | None = None
     """A registered model class to train in place of the task's, such as a subclass of `Transformer`."""
-    model: ModelSection = ModelSection()  # type: ignore[valid-type]
-    """The fields of `TransformerConfig`. The vocabulary sizes follow the tokenizer, if there is one."""
+    model: ModelSection = ModelSection()
+    """A `preset`, and the fields of `TransformerConfig`. The vocabulary sizes follow the tokenizer, if there is one."""
     tokenizer: TokenizerSection = TokenizerSection()
     data: Data = Data()
     training: Training = Training()
     validation: Validation = Validation()
-    decoding: DecodingSection = DecodingSection()  # type: ignore[valid-type]
+    decoding: DecodingSection = DecodingSection()
     """The fields of `DecodingOptions`, for validation and as the model's defaults."""
     checkpoint: Checkpointing = Checkpointing()
     mesh: MeshSection = MeshSection()
+    extra: dict[str, pydantic.JsonValue] = {}
+    """Your own values, such as `extra.kd_alpha=0.5`. They are saved with the run. A task reads them as
+    `config.extra["kd_alpha"]`, and a loss gets the dict if it has a parameter named `extra`."""
 
     @pydantic.field_validator("output_dir")
     @classmethod
@@ -376,6 +427,20 @@ class RunConfig(Section):
             raise ValueError("it must be a local folder; a remote path goes in checkpoint.dir")
         return name
 
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.model.share_embeddings and self.tokenizer.is_separate and not self.training.init_from:
+            raise ValueError("model.share_embeddings needs one vocabulary, and the tokenizer has one for each side")
+        return self
+
+    def architecture(self, **fields: Any) -> TransformerConfig:
+        """The model section as a `TransformerConfig`, in which `fields` take precedence."""
+        return _build("model", TransformerConfig, self.model.model_dump(exclude={"preset"}) | fields)
+
+    @property
+    def decoding_options(self) -> DecodingOptions:
+        return _build("decoding", DecodingOptions, self.decoding.model_dump())
+
     @property
     def folder(self) -> Path:
         return Path(self.output_dir).expanduser()
@@ -383,3 +448,10 @@ class RunConfig(Section):
     @property
     def checkpoint_dir(self) -> str:
         return self.checkpoint.dir or str(self.folder / "checkpoints")
+
+
+def _build(section: str, dataclass: type, fields: dict[str, Any]) -> Any:
+    try:
+        return dataclass(**fields)
+    except InputError as error:
+        raise InputError(f"{section}.{error}") from error

@@ -9,11 +9,10 @@ from flax.traverse_util import flatten_dict
 
 from transformer_jax.checkpoints.description import Bundle, Model
 from transformer_jax.checkpoints.model_folder import has_checksums, is_model_folder
-from transformer_jax.checkpoints.run_checkpoints import checkpoints_of, read_record
-from transformer_jax.checkpoints.run_layout import MODEL, RECORD
+from transformer_jax.checkpoints.run_folder import read_record
+from transformer_jax.checkpoints.run_layout import MODEL, RECORD, checkpoint_dir_of
 from transformer_jax.checkpoints.shapes import count_weights
-from transformer_jax.checkpoints.steps import saved_steps
-from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint
+from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint, saved_steps
 from transformer_jax.data.tokenizers import language_codes
 from transformer_jax.files import AnyPath, local_or_remote
 from transformer_jax.findings import Finding
@@ -28,7 +27,7 @@ def verify(path: str) -> Iterator[Finding]:
     saved = folder if is_a_model(folder) else folder / MODEL
     yield _weights(bundle, saved if is_model_folder(saved) else None)
     if saved != folder:
-        yield from _checkpoints(checkpoints_of(folder))
+        yield from _checkpoints(checkpoint_dir_of(folder))
     yield _tokenizer(bundle)
     model, variables = bundle.model, jax.device_put(bundle.variables)
     outputs = jax.tree.leaves(jax.jit(model.apply)(variables, *model.example_inputs()))
@@ -36,17 +35,17 @@ def verify(path: str) -> Iterator[Finding]:
     yield Finding("Output", "computed for the model's example inputs", problem)
     topics = probes.topics_for(model)
     for topic in topics:
-        yield _behaviour(model, variables, topic)
+        yield _behavior(model, variables, topic)
     if not topics:
         reason = "the model is neither a Transformer nor a LanguageModel"
         yield Finding("Behaviour", f"padding, causality and the cache are not checked, because {reason}")
 
 
-def _behaviour(model: Model, variables: dict, topic: str) -> Finding:
+def _behavior(model: Model, variables: dict, topic: str) -> Finding:
     what = probes.TOPICS[topic]
     try:
         change, is_rounding = probes.measure(jax.jit(functools.partial(probes.change, model, topic, None)), variables)
-    except probes.MISFITS as error:
+    except probes.USER_CODE_ERRORS as error:
         return Finding(topic, f"not checked, because the model does not take the probe: {probes.summary(error)}")
     text = f"{what} changes the logits by {change:.1e} of the largest"
     return Finding(topic, text, None if is_rounding else f"{what} changes the logits")

@@ -1,1 +1,1 @@
-"""What is learnt: each task has its model, its batches, its loss and its scores."""
+"""What is learned: each task has its model, its batches, its loss and its scores."""

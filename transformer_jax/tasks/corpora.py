@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from transformer_jax.config.schema import Data, Files, ValidationFiles
-from transformer_jax.data.readers.archives import format_of
-from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.corpus import Corpus, split_by_source, without_duplicates
+from transformer_jax.data.readers.compression import format_of
 from transformer_jax.data.readers.tables import FORMATS, Table
 from transformer_jax.data.readers.text import read_lines
-from transformer_jax.data.selection import split_by_source, without_duplicates
 from transformer_jax.data.synthetic import synthetic_pairs
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, is_stream
@@ -122,7 +121,7 @@ def _table(data: Data, files: Files, key: str) -> Table:
 def _each_way(corpora: Sequence[Corpus], settings: Sequence[Files]) -> list[Corpus]:
     found = []
     for corpus, files in zip(corpora, itertools.chain(settings, [None]), strict=False):  # The synthetic one has none.
-        found += [corpus, corpus.turned_round()] if files and files.both_ways else [corpus]
+        found += [corpus, corpus.reverse()] if files and files.both_ways else [corpus]
     return found
 
 

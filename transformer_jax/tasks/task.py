@@ -1,136 +1,186 @@
-"""What the trainer asks of a task."""
+"""`Task`: everything that the trainer asks about what is being learned. The built-in tasks use only this interface."""
 
-import dataclasses
-import itertools
+import hashlib
+import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
-from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.config.defaults import completed
-from transformer_jax.config.schema import RunConfig
+from transformer_jax.config.schema import Files, Mode, RunConfig
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
+from transformer_jax.files import AnyPath
+from transformer_jax.findings import Finding
+from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
-from transformer_jax.tasks.corpora import Corpora
-from transformer_jax.tasks.feed import Feed, IteratorFeed
-
-_TITLES = {"bleu": "BLEU", "chrf": "chrF"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """A validation. `samples` are a few sources, each with its translation and its reference."""
-
-    record: dict[str, Any]
-    samples: Sequence[tuple[str, str, str]] = ()
-    lacks_slow_scores: bool = False
-
-    def describe(self) -> str:
-        """As in "loss 1.561, BLEU 39.75"."""
-        scores = {name.removeprefix("valid_"): value for name, value in self.record.items() if isinstance(value, float)}
-        return ", ".join(itertools.starmap(_described, scores.items()))
-
-
-def _described(name: str, value: float) -> str:
-    own_set, _, score = name.rpartition("_")
-    return f"{own_set} {_TITLES[score]} {value:.2f}".lstrip() if score in _TITLES else f"{name} {value:.3f}"
-
-
-class NamedSets(dict[str, Iterable]):
-    """The batches of each of several validation sets."""
-
-
-def with_means(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """The record of validation sets' scores: each one's mean over the sets, and with several, each set's own."""
-    record: dict[str, Any] = {}
-    for score in next(iter(scores.values())):
-        values = [own[score] for own in scores.values()]
-        if isinstance(values[0], str):
-            record[f"valid_{score}"] = " and ".join(dict.fromkeys(values))
-        else:  # Counts are added up.
-            record[f"valid_{score}"] = sum(values) if isinstance(values[0], int) else sum(values) / len(values)
-    if len(scores) > 1:
-        record |= {f"valid_{name}_{score}": value for name, own in scores.items() for score, value in own.items()}
-    return record
 
 
 class Task:
-    """What is learnt. Subclass it with a `model`, `batches` and a `loss`, and register it as a "task".
+    """What is learned. Subclass it with a `model`, `batches` and a `loss`, and register it as a "task".
+
+    Every other method is optional.
 
     Attributes:
-        config: The run's config, whose keys are attributes, as in `config.training.batch_tokens`.
-        reads: Those of the keys about text and batches that the task follows, such as `("data.train", "tokenizer")`.
-            A config that sets another is refused.
+        config: The run's config, whose keys are attributes, as in `config.training.batch_tokens`. The trainer
+            replaces it as more defaults become known. It is complete by the time that `batches` is called.
+        reads: The keys about text and batches that the task follows, such as `("data.train", "tokenizer")`.
+            A config that sets any other such key is refused.
         defaults: Values for dotted keys that a config leaves unset.
+        slow_scores: If true, `scores` runs only at the end of training, unless `validation.metric` is one of them.
     """
 
     reads: ClassVar[Sequence[str]] = ()
     defaults: ClassVar[Mapping[str, Any]] = {}
-
-    # This and the methods with no docstring are for our own tasks.
-    text_corpora = Corpora([], {}, {}, 0)
+    slow_scores: ClassVar[bool] = False
 
     def __init__(self, config: RunConfig) -> None:
-        # Named, the optimiser is checked against its settings now, and not first when the run resumes.
-        self.config = completed(config, {"validation.metric": "loss", "training.optimizer": config.training.optimizer})
+        self.config = config
 
-    def tokenizer(self) -> Any:
-        """The tokenizer of a new run that has no `training.init_from`. It is saved, and sets the vocabulary sizes."""
-        return None
+    # Training.
 
-    def model(self, config: TransformerConfig) -> Any:
+    def model(self, config: TransformerConfig) -> Model:
         """An instance of a class that is registered as a "model"."""
         raise InputError(f"the task {self.config.task} has no model method; add one, or set model_type")
 
-    def batches(self, tokenizer: Any, step: int) -> Iterable:
-        """Trees of arrays for the steps after `step`, which an iterator with `get_state` and `set_state` may ignore."""
+    def batches(self, tokenizer: Tokenizer | None, step: int) -> Iterable:
+        """The batches for the steps after `step`: trees of arrays whose first axis is the rows.
+
+        The trainer reads them ahead in another thread, shards them, and splits them into micro-batches if they do not
+        fit. On several hosts, each host yields its share of the rows, or all yield the same `GlobalBatch`.
+
+        The iterator may have `get_state` and `set_state`, which save its position so that it can ignore `step`;
+        `example_batches`, one of each shape, to compile before the first step; and `epoch`, which is logged.
+        """
         raise InputError(f"the task {self.config.task} has no batches method; add one, or pass batches to train")
 
-    def valid_batches(self, tokenizer: Any) -> Iterable | None:
-        """The validation set, once through."""
-        return None
-
-    def loss(self, model: Any, variables: dict, batch: Any, key: jax.Array | None) -> Any:
+    def loss(self, model: Model, variables: dict, batch: Any, key: jax.Array | None) -> Any:
         """As in `make_train_step`. In validation, `key` is None, and each metric is logged as `valid_NAME`."""
         raise InputError(f"the task {self.config.task} has no loss method")
 
-    def scores(self, model: Any, variables: dict, tokenizer: Any) -> Mapping[str, float]:
-        """More validation scores by name, such as those that need a search."""
+    def teacher(self) -> Any:
+        """Fixed weights that the loss needs, such as a teacher's variables. It takes them as a parameter `teacher`.
+
+        They are sharded like the model's weights, passed to the step as an argument, and not saved with the run.
+        """
+        return None
+
+    # Validation.
+
+    def valid_batches(self, tokenizer: Tokenizer | None) -> Iterable | Mapping[str, Iterable] | None:
+        """One pass over the validation set; or a dict with the batches of each of several sets, by name."""
+        return None
+
+    def scores(self, model: Model, variables: dict, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
+        """More validation metrics by name, such as those that need decoding.
+
+        The entry "samples" may hold a few `(input, output, reference)` texts, which become `Run.samples`.
+        """
         return {}
 
-    def model_to_fine_tune(self, pretrained: Any, config: TransformerConfig) -> Any:
-        return self.model(config)
+    def derived_metrics(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        """Metrics that are computed from the validation means of the loss's metrics, as perplexity is."""
+        return {}
 
-    def with_languages(self, tokenizer: Any) -> Any:
+    def metric_modes(self) -> Mapping[str, Mode]:
+        """Validation metrics that the task reports, each with "min" or "max" for the direction that is better.
+
+        They need no `validation.mode`, and the trainer need not run `scores` before training to learn their names.
+        """
+        return {}
+
+    # Preparing a run.
+
+    def data_defaults(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
+        """Like `defaults`, for values that follow from the data, such as the number of steps.
+
+        It is called with None before the tokenizer and the model are made, and for a new run that has a tokenizer,
+        once more afterwards.
+        """
+        return {}
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer of a new run that has no `training.init_from`. It is saved, and sets the vocabulary sizes."""
+        return None
+
+    def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Changes the result of `tokenizer`, or the tokenizer that `train` was given, as by adding language tags."""
         return tokenizer
 
     def adapt_pretrained(self, pretrained: Bundle, may_extend: bool) -> Bundle:
+        """Changes what `training.init_from` loaded: a named tuple of `model`, `variables`, `tokenizer` and `decoding`.
+
+        `may_extend` is false if the tokenizer was passed to `train`, and so must keep its vocabulary.
+        """
         return pretrained
 
-    def fit_lengths(self, bundle: Bundle) -> Bundle:
-        return bundle
+    def fine_tuned_model(self, pretrained: Model, config: TransformerConfig) -> Model:
+        """The model of a run with `training.init_from`. It takes those weights of `pretrained` whose paths it has."""
+        return self.model(config)
 
-    def count_layers(self, config: TransformerConfig) -> int:
-        return config.num_encoder_layers + config.num_decoder_layers
+    def check_model(self, model: Model, variables: dict) -> None:
+        """Raises `InputError` before the first step if the model cannot serve this task."""
 
-    def open_feed(self, bundle: Bundle, mesh: Mesh, step: int, cache_dir: Path) -> Feed:
-        return IteratorFeed(self.batches(bundle.tokenizer, step), mesh, starts_at_the_step=True)
+    def fingerprints(self) -> dict[str, Any]:
+        """JSON values that identify the "train" and the "valid" data. A run refuses to resume if they change.
 
-    def validation_set(self, bundle: Bundle, mesh: Mesh, slots: int) -> Iterable | None:
-        return self.valid_batches(bundle.tokenizer)
+        By default, hashes of the files in `data.train` and `data.valid`. For a folder, its files' names and sizes.
+        """
+        data = self.config.data
 
-    def score_names(self, bundle: Bundle) -> Iterable[str]:
-        return self.scores(*bundle[:3])
+        def hashes(corpora: Sequence[Files]) -> list[str]:
+            names = (name for files in corpora for name in (files.path, files.source, files.target) if name)
+            return [_hash(data.path(name)) or name for name in names]
 
-    def validation_report(self, bundle: Bundle, losses: dict[str, float], slow: bool) -> Report:
-        scores = self.scores(*bundle[:3])
-        return Report(losses | {f"valid_{name}": float(value) for name, value in scores.items()})
+        return {"train": hashes(data.corpora), "valid": hashes(data.validation_sets) or None}
 
-    def require_usable(self, bundle: Bundle) -> None:
-        pass
-
-    def files(self) -> dict[str, bytes]:
+    def files(self) -> Mapping[str, bytes]:
+        """Files to write into the run folder, by relative path."""
         return {}
+
+    # The `check` command.
+
+    def report(self, tokenizer: Tokenizer | None) -> Iterable[Finding]:
+        """Lines about the data, each a tuple of a topic, a text, and a problem or None."""
+        return ()
+
+    def scoring_sample(self, model: Model, variables: dict, tokenizer: Tokenizer | None) -> float:
+        """Does some of the work of `scores`, and returns which fraction. `check` times it to forecast validation."""
+        self.scores(model, variables, tokenizer)
+        return 1.0
+
+
+def average_sets(metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Each metric's mean over the named validation sets; with several sets, also each set's value as `SET_METRIC`.
+
+    Counts are summed, and texts are joined.
+    """
+    combined: dict[str, Any] = {}
+    for metric in next(iter(metrics.values())):
+        values = [of_set[metric] for of_set in metrics.values()]
+        if isinstance(values[0], str):
+            combined[metric] = " and ".join(dict.fromkeys(values))
+        else:
+            combined[metric] = sum(values) if isinstance(values[0], int) else sum(values) / len(values)
+    if len(metrics) > 1:
+        combined |= {f"{name}_{metric}": value for name, of_set in metrics.items() for metric, value in of_set.items()}
+    return combined
+
+
+def _hash(path: AnyPath) -> str | None:
+    """None if `path` is neither a file nor a folder: a task may give the key another meaning, such as a hub name."""
+    if path.is_file():
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    return hashlib.sha256(json.dumps(_listing(path)).encode()).hexdigest() if path.is_dir() else None
+
+
+def _listing(folder: AnyPath) -> list:
+    def size(file: AnyPath) -> int:
+        stat = file.stat()
+        return stat.st_size if isinstance(stat, os.stat_result) else stat.length
+
+    entries = sorted((entry for entry in folder.iterdir() if not entry.name.startswith(".")), key=lambda e: e.name)
+    return [(entry.name, _listing(entry) if entry.is_dir() else size(entry)) for entry in entries]

@@ -1,1 +1,1 @@
-"""The optimiser, the step, and the loop that the `train` command runs around them."""
+"""The training step, and the loop that the `train` command runs around it."""

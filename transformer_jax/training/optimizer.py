@@ -1,9 +1,11 @@
-"""The learning rate and the optimiser (section 5.3 of the paper)."""
+"""The learning rate schedules and the optimizers (section 5.3 of the paper)."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -12,34 +14,79 @@ from transformer_jax import registry
 from transformer_jax.config.schema import Training
 from transformer_jax.errors import InputError
 from transformer_jax.model.variants.lora import NEW_IDS, new_entries, table_paths
+from transformer_jax.ops.layer_stack import SCANNED
 from transformer_jax.ops.muon import scale_by_muon
-from transformer_jax.ops.scanned_weights import SCANNED
 
 _SETTINGS = ("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
-_IN_A_STACK = ("encoder", "decoder", "layers_", SCANNED)
+_STACK_NAMES = ("encoder", "decoder", "layers_", SCANNED)
+_RATES_PER_BLOCK = 4096
 
 
-def learning_rate(training: Training, d_model: int, step: Any, xp: Any = np) -> Any:
-    """The rate of update number `step`, counted from 1. `xp` is NumPy for the log and `jax.numpy` in the step."""
-    warmup = max(1, training.warmup_steps)
-    peak = training.learning_rate or (d_model * warmup) ** -0.5
-    if training.schedule == "linear":
-        decay = xp.maximum(training.max_steps + 1 - step, 0) / max(1, training.max_steps + 1 - warmup)
-    else:
-        decay = (warmup / step) ** 0.5
-    return peak * xp.minimum(step / warmup, decay)
+class Schedule:
+    """The run's learning rate, as an Optax schedule of the number of updates so far.
+
+    Attributes:
+        is_used: Whether a traced optimizer update has called it. A registered optimizer may have another schedule.
+    """
+
+    def __init__(self, training: Training, d_model: int) -> None:
+        make = registry.look_up("schedule", training.schedule)
+        peak = training.learning_rate or (d_model * max(1, training.warmup_steps)) ** -0.5
+        settings = {"learning_rate": peak, "warmup_steps": training.warmup_steps, "max_steps": training.max_steps}
+        self._function, self.is_used = make(**registry.accepted_by(make, **settings)), False
+        if not callable(self._function):
+            raise InputError(f"the schedule {training.schedule} must return a function of the number of updates")
+        self._block: tuple[int, np.ndarray] | None = None
+        self._rates = jax.jit(jax.vmap(lambda count: jnp.float32(self._function(count))))
+
+    def __call__(self, count: Any) -> Any:
+        self.is_used |= isinstance(count, jax.core.Tracer)
+        return self._function(count)
+
+    def rate_after(self, updates: int) -> float:
+        """For the log. Many rates are computed at once, because each computation waits for the queued steps."""
+        block, index = divmod(updates, _RATES_PER_BLOCK)
+        if self._block is None or self._block[0] != block:
+            self._block = block, np.asarray(self._rates(np.arange(_RATES_PER_BLOCK) + block * _RATES_PER_BLOCK))
+        return float(self._block[1][index])
 
 
-def make_optimizer(training: Training, d_model: int) -> optax.GradientTransformation:
-    """A registered function gets the schedule, and those of the settings that it names."""
+def _register_with_warmup(name: str, decay: Callable[[jax.Array, int, int], Any]) -> None:
+    """`decay(step, warmup, last)` is the fraction of the peak at update number `step`, counted from 1."""
+
+    @registry.register("schedule", name)
+    def make(learning_rate: float, warmup_steps: int, max_steps: int) -> optax.Schedule:
+        def schedule(count: Any) -> jax.Array:
+            step, warmup = count + 1, max(1, warmup_steps)
+            return learning_rate * jnp.minimum(step / warmup, decay(step, warmup, max_steps))
+
+        return schedule
+
+
+def _linear(step: jax.Array, warmup: int, last: int) -> jax.Array:
+    """1 at the end of the warm-up, and 0 just after the last update."""
+    return jnp.maximum(last + 1 - step, 0) / max(1, last + 1 - warmup)
+
+
+def _cosine(step: jax.Array, warmup: int, last: int) -> jax.Array:
+    return jnp.sin(jnp.pi / 2 * jnp.minimum(_linear(step, warmup, last), 1)) ** 2
+
+
+_register_with_warmup("inverse_sqrt", lambda step, warmup, _: (warmup / step) ** 0.5)
+_register_with_warmup("linear", _linear)
+_register_with_warmup("cosine", _cosine)
+_register_with_warmup("constant", lambda *_: 1.0)
+
+
+def make_optimizer(training: Training, d_model: int, schedule: Schedule | None = None) -> optax.GradientTransformation:
+    """A registered function gets the schedule, and those settings that it has parameters for."""
     make = registry.look_up("optimizer", training.optimizer)
-    settings = registry.named_by(
-        make, **{name: getattr(training, name) for name in (*_SETTINGS, "clip_norm", "first_new_ids")}
-    )
+    available = {name: getattr(training, name) for name in (*_SETTINGS, "clip_norm", "first_new_ids")}
+    settings = registry.accepted_by(make, **available)
     for name in _SETTINGS:
         if name not in settings and getattr(training, name) != Training.model_fields[name].default:
             raise InputError(f"training.{name} has no effect: the optimizer {training.optimizer} has no such parameter")
-    optimizer = make(lambda count: learning_rate(training, d_model, count + 1, jax.numpy), **settings)
+    optimizer = make(schedule or Schedule(training, d_model), **settings)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise InputError(f"the optimizer {training.optimizer} must return an Optax transformation, not {optimizer!r}")
     return optimizer if "clip_norm" in settings else optax.chain(_clip(training.clip_norm), optimizer)
@@ -60,11 +107,11 @@ def _adam(
     if muon:
         direction = optax.partition({"muon": scale_by_muon(), "adam": direction}, _muon_or_adam)
     if first_new_ids:
-        direction = optax.chain(direction, optax.stateless(functools.partial(_scaled_for_new_ids, first_new_ids)))
+        direction = optax.chain(direction, optax.stateless(functools.partial(_scale_new_embeddings, first_new_ids)))
     return optax.chain(
         _clip(clip_norm),
         direction,
-        optax.add_decayed_weights(weight_decay, lambda params: jax.tree.map_with_path(_decays, params)),
+        optax.add_decayed_weights(weight_decay, lambda params: jax.tree.map_with_path(_has_weight_decay, params)),
         optax.scale_by_learning_rate(schedule),
     )
 
@@ -76,20 +123,22 @@ registry.register("optimizer", "muon")(functools.update_wrapper(functools.partia
 
 @registry.register("optimizer", "adafactor")
 def _adafactor(schedule: optax.Schedule) -> optax.GradientTransformation:
-    """T5's tables hold values near 20, which Adam's steps hardly move."""
+    """T5's embeddings hold values near 20, which Adam's steps hardly move."""
     return optax.adafactor(schedule)
 
 
-def _scaled_for_new_ids(first_ids: tuple[int, int], updates: dict, params: Any) -> dict:
-    """Adam's steps suit embeddings with a norm of about 1. T5's have one of several hundred, so new ones would stay as
-    they start. Their steps are therefore multiplied by their mean norm."""
+def _scale_new_embeddings(first_ids: tuple[int, int], updates: dict, params: Any) -> dict:
+    """Multiplies the updates of new ids' embeddings by their mean norm.
+
+    Adam's steps suit embeddings with a norm of about 1. T5's norm is several hundred, so new rows would barely move.
+    """
     flat, weights = flatten_dict(updates, sep="/"), flatten_dict(params, sep="/")
     for path in flat:
         if table_paths([path.removesuffix(NEW_IDS)]) and weights[path].ndim == 2:
             part = (slice(None),) if path.endswith(NEW_IDS) else new_entries(path, first_ids)
             if (new := weights[path][part]).size:
-                norms = jax.numpy.linalg.norm(new, axis=0 if "kernel" in path else 1)
-                flat[path] = flat[path].at[part].multiply(jax.numpy.maximum(1, norms.mean()))
+                norms = jnp.linalg.norm(new, axis=0 if "kernel" in path else 1)
+                flat[path] = flat[path].at[part].multiply(jnp.maximum(1, norms.mean()))
     return unflatten_dict(flat, sep="/")
 
 
@@ -97,13 +146,13 @@ def _clip(norm: float | None) -> optax.GradientTransformation:
     return optax.clip_by_global_norm(norm) if norm else optax.identity()
 
 
-def _decays(path: tuple, _: jax.Array) -> bool:
+def _has_weight_decay(path: tuple, _: jax.Array) -> bool:
     return path[-1].key in ("kernel", "embedding", "lora_down", "lora_up")
 
 
 def _muon_or_adam(params: dict) -> dict:
     def label(path: tuple, _: jax.Array) -> str:
-        in_a_layer = any(part.key.startswith(_IN_A_STACK) for part in path[:-1]) and path[-2].key != "router"
+        in_a_layer = any(part.key.startswith(_STACK_NAMES) for part in path[:-1]) and path[-2].key != "router"
         return "muon" if in_a_layer and path[-1].key == "kernel" else "adam"
 
     return jax.tree.map_with_path(label, params)

@@ -1,35 +1,73 @@
-"""Making a run's state, already split over the devices, and taking it to and from a checkpoint."""
+"""The training state: creating it already sharded, and taking it to and from a checkpoint."""
 
-import copy
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NoReturn
+import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from flax import struct
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
-from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.checkpoints.run_checkpoints import bundle_of, checkpoints_of, read_record
 from transformer_jax.checkpoints.shapes import initial_shapes, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.store import Checkpoint
-from transformer_jax.config.loading import validated
 from transformer_jax.config.schema import Training
-from transformer_jax.errors import InputError
-from transformer_jax.files import PathLike
+from transformer_jax.model.base import Model
 from transformer_jax.model.variants.lora import add_lora, combine, freeze, unfreeze_new_ids
-from transformer_jax.ops.scanned_weights import stack_layers, stack_layers_like, unstack_layers
+from transformer_jax.ops.layer_stack import stack_layers, stack_layers_like, unstack_layers
 from transformer_jax.runtime import sharding
-from transformer_jax.runtime.axis_types import context_mesh
-from transformer_jax.runtime.mesh import mesh_over
 from transformer_jax.runtime.precision import with_fields
-from transformer_jax.tasks.task import Report
 from transformer_jax.training.loss_scale import LossScale
-from transformer_jax.training.optimizer import make_optimizer
-from transformer_jax.training.step import TrainState
 
 _TREES = ("params", "opt_state", "average", "frozen", "loss_scale")
+
+
+class TrainState(struct.PyTreeNode):
+    """All that changes in training. It is a tree of arrays, so `save_state` takes it.
+
+    Attributes:
+        step: How many batches it has seen.
+        params: The weights being trained.
+        opt_state: The optimizer's state.
+        average: The exponential moving average of `params`, if one is kept.
+        frozen: The model's other weights, if only some are trained.
+        loss_scale: The state of dynamic loss scaling, which a float16 model needs.
+    """
+
+    step: jax.Array
+    params: dict
+    opt_state: Any
+    average: dict | None = None
+    frozen: dict | None = None
+    loss_scale: LossScale | None = None
+
+    @classmethod
+    def create(
+        cls,
+        params: dict,
+        optimizer: optax.GradientTransformation,
+        *,
+        average: bool = False,
+        frozen: dict | None = None,
+        loss_scale: bool = False,
+    ) -> "TrainState":
+        """The state before the first update. It copies the weights, because a step donates its state's buffers."""
+        copy = functools.partial(jax.tree.map, jnp.array)
+        return cls(
+            step=jnp.zeros((), jnp.int32),
+            params=copy(params),
+            opt_state=optimizer.init(params),
+            average=copy(params) if average else None,
+            frozen=copy(frozen or None),
+            loss_scale=LossScale.create() if loss_scale else None,
+        )
+
+    @property
+    def variables(self) -> dict:
+        """What `model.apply`, `Translator` and `save` take: the average if there is one, else the latest."""
+        return {"params": combine(self.average or self.params, self.frozen)}
 
 
 @dataclasses.dataclass
@@ -37,17 +75,17 @@ class Progress:
     """The part of a run's state that is not on the devices.
 
     Attributes:
-        position: The next batch's, as the feed tells it.
+        position: Where the data loader continues.
         skipped: How many updates were not finite.
-        best_score: Of the scheduled validations; higher is better.
-        ranking: The step and the score of the best few of those, best first, for `checkpoint.keep_best`.
-        stale: How many of those have come since the best.
-        best_is_model: Whether the run's model is the best weights, and not the latest.
+        best_score: The best of the scheduled validations; higher is better.
+        ranking: The step and the score of the best few validations, best first, for `checkpoint.keep_best`.
+        stale: How many validations have come since the best.
+        best_is_model: Whether the run's model has the best weights, and not the latest.
         overflowed: Whether float16 has overflowed at every loss scale, so that float32 takes its place.
     """
 
     step: int = 0
-    position: Any = None
+    position: dict | None = None
     skipped: int = 0
     best_score: float | None = None
     best_step: int | None = None
@@ -59,7 +97,7 @@ class Progress:
 
 @dataclasses.dataclass(frozen=True)
 class StateMaker:
-    model: Any
+    model: Model
     training: Training
     seed: int
     optimizer: optax.GradientTransformation
@@ -73,8 +111,8 @@ class StateMaker:
         placement = sharding.shardings(shapes, self.mesh, self.rules)
         return jax.tree.map(lambda shape, place: shape.update(sharding=place), shapes, placement)
 
-    def fresh(self, like: TrainState, given: dict | None = None) -> TrainState:
-        """`given` has pretrained weights. Those that it lacks are initialised."""
+    def initialize(self, like: TrainState, pretrained: dict | None = None) -> TrainState:
+        """A new state with the shardings of `like`. Weights that `pretrained` lacks are initialized."""
         model = self._model
 
         def initialize(given: dict | None) -> TrainState:
@@ -86,7 +124,7 @@ class StateMaker:
                 weights = stack_layers_like(initial_shapes(model), merged)
             return self._from_weights(weights)
 
-        placed = given and jax.device_put(given, sharding.shardings(given, self.mesh, self.rules))
+        placed = pretrained and jax.device_put(pretrained, sharding.shardings(pretrained, self.mesh, self.rules))
         return jax.jit(initialize, out_shardings=jax.tree.map(lambda shape: shape.sharding, like))(placed)
 
     def _from_weights(self, weights: dict) -> TrainState:
@@ -103,8 +141,8 @@ class StateMaker:
         return TrainState.create(trained, self.optimizer, average=average, frozen=frozen, loss_scale=self.loss_scale)
 
     @property
-    def _model(self) -> Any:
-        """What makes the first weights. Patterns name single layers, so they need the unrolled form."""
+    def _model(self) -> Model:
+        """The model that makes the initial weights. Patterns name single layers, so they need the unrolled form."""
         training = self.training
         return with_fields(
             self.model, scan_layers=bool(training.scan_layers and not (training.freeze or training.lora))
@@ -118,7 +156,7 @@ class StateMaker:
 
     def _key(self, purpose: int) -> jax.Array:
         # Dropout folds the step into the same seed, so these count down from the other end.
-        return jax.random.fold_in(jax.random.key(self.seed), jax.numpy.uint32(2**32 - 1 - purpose))
+        return jax.random.fold_in(jax.random.key(self.seed), jnp.uint32(2**32 - 1 - purpose))
 
 
 def checkpoint_parts(state: TrainState, best: dict | None) -> dict[str, Any]:
@@ -126,93 +164,16 @@ def checkpoint_parts(state: TrainState, best: dict | None) -> dict[str, Any]:
     return {name: tree for name, tree in parts.items() if tree is not None}
 
 
-def restore(checkpoint: Checkpoint, like: TrainState) -> tuple[TrainState, dict | None]:
+def read_state(checkpoint: Checkpoint, like: TrainState) -> tuple[TrainState, dict | None]:
     """The state and the best weights so far, on the devices of `like`."""
     parts, new = checkpoint_parts(like, like.params if checkpoint.has("best") else None), {}
     if like.loss_scale and not checkpoint.has("loss_scale"):  # The run has changed to float16.
         new["loss_scale"] = jax.device_put(LossScale.create(), parts.pop("loss_scale").scale.sharding)
     trees = checkpoint.read_trees(parts) | new
     best = trees.pop("best", None)
-    return like.replace(step=jax.device_put(jax.numpy.int32(checkpoint.step), like.step.sharding), **trees), best
+    return like.replace(step=jax.device_put(jnp.int32(checkpoint.step), like.step.sharding), **trees), best
 
 
 def model_variables(state: TrainState, best: dict | None, progress: Progress) -> dict:
+    """The variables of the run's model: the best by validation, or else the latest."""
     return {"params": combine(best, state.frozen)} if best and progress.best_is_model else state.variables
-
-
-@dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Run:
-    """What `train` and `restore_run` return.
-
-    Attributes:
-        step: How many batches it has trained on.
-        model, variables, tokenizer: As `load` gives them: the best weights by validation, else the last.
-        state: The `TrainState` at `step`, on the devices. Its layers are scanned if the run's were.
-        optimizer: The run's, with its schedule, which `state` goes on from. It refuses once a linear one has ended.
-        scores: The validation record of `variables`, if this call made it.
-        samples: With those scores, a few sources, each with its translation and its reference.
-    """
-
-    step: int
-    model: Any
-    variables: dict
-    tokenizer: Any
-    state: TrainState
-    optimizer: optax.GradientTransformation
-    scores: dict[str, Any]
-    samples: Sequence[tuple[str, str, str]]
-
-    def __repr__(self) -> str:
-        return f"Run(step={self.step}, model={type(self.model).__name__}, scores={self.scores})"
-
-
-def make_run(
-    bundle: Bundle, maker: StateMaker, state: TrainState, best: dict | None, progress: Progress, report: Report | None
-) -> Run:
-    # A copy, because a step of the user's will use the state's memory up.
-    variables = unstack_layers(jax.tree.map(jax.numpy.copy, model_variables(state, best, progress)))
-    tokenizer = copy.copy(bundle.tokenizer)
-    if tokenizer:
-        tokenizer.decoding = bundle.decoding
-    has_ended = maker.training.schedule == "linear" and progress.step >= maker.training.max_steps
-    return Run(
-        step=progress.step,
-        model=with_fields(bundle.model, scan_layers=bool(maker.training.scan_layers)),
-        variables=variables,
-        tokenizer=tokenizer,
-        state=state,
-        optimizer=maker.optimizer._replace(update=_refuse_update) if has_ended else maker.optimizer,
-        scores=report.record if report else {},
-        samples=report.samples if report else (),
-    )
-
-
-def _refuse_update(*_: Any, **__: Any) -> NoReturn:
-    raise InputError(
-        "the run's linear schedule has ended at a learning rate of 0, so its optimizer would change nothing; "
-        "use one of your own with TrainState.create, or restore an earlier step"
-    )
-
-
-def restore_run(
-    path: PathLike, *, step: int | None = None, mesh: Mesh | None = None, rules: sharding.Rules | None = None
-) -> Run:
-    """A run's whole state, for your own loop to go on from. It writes nothing.
-
-    Args:
-        path: A run, or its checkpoints.
-        step: A checkpoint to take in place of the last. `variables` are then that step's too.
-        mesh: The devices to split the state over, whichever the run had. Unset, those of `jax.set_mesh`, or one.
-        rules: How to split it, as in `shardings`.
-    """
-    if rules is not None and mesh is None:
-        raise InputError("rules say how to split the state over a mesh, so pass mesh too")
-    checkpoint = Checkpoint(checkpoints_of(path), step)
-    record = read_record(checkpoint)
-    config, bundle = validated(record["config"]), bundle_of(record, str(checkpoint.path))
-    optimizer = make_optimizer(config.training, bundle.model.config.d_model)
-    mesh = mesh or context_mesh() or mesh_over(jax.local_devices()[:1])
-    rules = sharding.SHARDING_RULES if rules is None else rules
-    maker = StateMaker(bundle.model, config.training, config.seed, optimizer, mesh, rules, checkpoint.has("loss_scale"))
-    state, best = restore(checkpoint, maker.abstract())
-    return make_run(bundle, maker, state, best if step is None else None, Progress(**record["progress"]), None)

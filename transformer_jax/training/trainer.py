@@ -1,50 +1,50 @@
-"""From a config to a trained model: steps, and at their intervals records, validations and checkpoints."""
+"""From a config to a trained model: the loop of steps, logging, validation and checkpoints."""
 
 import contextlib
 import dataclasses
-import hashlib
-import json
 import math
 import signal
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import optax
 from jax.sharding import Mesh
 
-from transformer_jax import registry
-from transformer_jax.checkpoints import ownership, run_folder
-from transformer_jax.checkpoints.run_checkpoints import from_newest_sound, read_record
+from transformer_jax.checkpoints import run_folder
 from transformer_jax.checkpoints.run_layout import MODEL, RECORD
 from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.checkpoints.store import CheckpointWriter
+from transformer_jax.config import ignored, resuming
 from transformer_jax.config.loading import settings_of, validated
-from transformer_jax.config.schema import RunConfig
+from transformer_jax.config.schema import Checkpointing
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
+from transformer_jax.model.transformer import Transformer
+from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.progress import log, progress_bar
-from transformer_jax.runtime import hosts, memory
-from transformer_jax.runtime.axis_types import no_context_mesh
-from transformer_jax.runtime.compiling import CompiledStep, no_cache_across_gpu_processes
+from transformer_jax.runtime import hosts, memory, sharding
+from transformer_jax.runtime.allocator import ask_for_huge_pages
+from transformer_jax.runtime.compiling import no_cache_across_gpu_processes
 from transformer_jax.runtime.devices import peak_flops
-from transformer_jax.runtime.mesh import make_mesh
-from transformer_jax.runtime.precision import is_float16
+from transformer_jax.runtime.mesh import auto_mesh, make_mesh, no_context_mesh
+from transformer_jax.runtime.precision import with_fields, without_float16
 from transformer_jax.runtime.profiling import profiler
-from transformer_jax.tasks.feed import Feed, IteratorFeed, Loaded
-from transformer_jax.tasks.loss import has_tokens
-from transformer_jax.tasks.task import Report, Task
-from transformer_jax.training.callbacks import Callback, Callbacks, Meter, RecordFiles
-from transformer_jax.training.idle_keys import warn_of_idle_keys
-from transformer_jax.training.optimizer import learning_rate, make_optimizer
-from transformer_jax.training.save_schedule import SaveSchedule
-from transformer_jax.training.start import Given, Start, find_start, fit_to_device, is_finished
-from transformer_jax.training.state import Run, StateMaker, checkpoint_parts, make_run, model_variables, restore
-from transformer_jax.training.step import make_train_step
-from transformer_jax.training.validation import Validator
+from transformer_jax.training.flops import matmul_flops, transformer_flops
+from transformer_jax.training.loader import LoadedBatch, can_split, place_batch
+from transformer_jax.training.loss import has_tokens, micro_batch_shape, num_micro_batches, segments_of
+from transformer_jax.training.metrics import Callback, Meter, MetricsFiles, MetricsLogger
+from transformer_jax.training.run import Run, make_run, read_run
+from transformer_jax.training.setup import Inputs, RunSetup, StepFactory, is_finished, prepare_run
+from transformer_jax.training.state import checkpoint_parts, model_variables, read_state
+from transformer_jax.training.step import batch_signature
+from transformer_jax.training.validation import Report, Validator, format_metrics
 
-_MOST_SKIPS_IN_A_ROW = 10
-_MODEL_IS_BEHIND = "model_is_behind"  # In the record of a step whose model could not be written.
+_MAX_SKIPS_IN_A_ROW = 10
+_DEFAULT_STEPS_PER_CHECKPOINT = 1000
+_MODEL_IS_BEHIND = "model_is_behind"  # In the record of a checkpoint whose model folder could not be written.
 
 
 @no_context_mesh()
@@ -55,7 +55,9 @@ def train(
     callbacks: Sequence[Callback] = (),
     batches: Iterable | None = None,
     valid_batches: Iterable | None = None,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer | None = None,
+    mesh: Mesh | None = None,
+    rules: sharding.Rules | None = None,
 ) -> Run:
     """Does what the `train` command does, and returns the `Run`. Call it again to resume.
 
@@ -64,49 +66,38 @@ def train(
     Args:
         config: A dict of config keys; or a YAML file, a run or its checkpoints.
         overrides: Values for dotted keys, such as `{"training.max_steps": 100}`.
-        callbacks: Each gets every record of `metrics.jsonl` as a dict, on the first host. One that returns `True`
-            ends the run at that step; one that raises does so too, and its exception follows the last save.
-        batches: Trees of arrays to train on, in place of the task's. The run ends if they do. An iterator's
-            position is saved if it has `get_state` and `set_state`.
-        valid_batches: The same to validate on, once through.
-        tokenizer: One to use and to save, in place of learning one.
+        callbacks: Each gets every line of `metrics.jsonl` as a dict, on the first host. If one returns `True`, the run
+            ends at that step. If one raises, the run ends too, and the exception follows the last save.
+        batches: Batches to train on in place of the task's, as `Task.batches` describes them. The run ends if they do.
+        valid_batches: Batches to validate on, as `Task.valid_batches` describes them.
+        tokenizer: A tokenizer to use and to save, in place of learning one.
+        mesh: The devices to train on, with any axis names, in place of the config's `mesh` section.
+        rules: How to shard the weights and the optimizer state, as in `shardings`.
     """
-    own = list(callbacks) if isinstance(callbacks, Iterable) else None
-    if own is None or not all(map(callable, own)):
+    if not isinstance(callbacks, Iterable) or not all(map(callable, callbacks := list(callbacks))):
         raise InputError("callbacks must be a list of functions, such as [print]")
-    asked, given = validated(settings_of(config, overrides)), Given(batches, valid_batches, tokenizer)
-    mesh = make_mesh(**asked.mesh.model_dump())
+    user, inputs = validated(settings_of(config, overrides)), Inputs(batches, valid_batches, tokenizer)
+    if mesh is not None:
+        ignored.refuse_keys(user, ["mesh"], "train was given a mesh")
+    mesh = make_mesh(**user.mesh.model_dump()) if mesh is None else auto_mesh(mesh)
+    rules = sharding.SHARDING_RULES if rules is None else rules
+    sharding.check_rules(rules, mesh)
+
+    def prepare(step: int | None) -> Trainer | Run:
+        setup, weights = prepare_run(user, inputs, step)
+        if is_finished(setup.config, setup.progress):
+            return _finished_run(setup, mesh, rules)
+        run_folder.refuse_taken_step_numbers(user.checkpoint_dir, setup.progress.step, setup.config.training.max_steps)
+        return Trainer(setup, weights, mesh, rules)
+
     with no_cache_across_gpu_processes(), hosts.StopRequests(mesh) as stop:
         if jax.process_count() > 1:
-            stop.listen()  # One process that died while they start would leave the others waiting.
-        with run_folder.claimed(asked.folder, asked.checkpoint_dir), memory.explained_failures():
-            # Arrays are read only once, after compiling, so damage in them means preparing again.
-            prepared, faults = from_newest_sound(asked.checkpoint_dir, lambda step: _prepare(asked, given, mesh, step))
-            run_folder.set_aside_steps(asked.checkpoint_dir, faults)
-            return prepared if isinstance(prepared, Run) else prepared.run(own, stop)
-
-
-def _prepare(asked: RunConfig, given: Given, mesh: Mesh, step: int | None) -> "Trainer | Run":
-    """A trainer that goes on from `step`; or the run, if it is finished there."""
-    start, weights = find_start(asked, given, step)
-    warn_of_idle_keys(asked, start, given)
-    if start.is_finished:
-        return _finished_run(start, mesh)
-    run_folder.refuse_taken_step_numbers(asked.checkpoint_dir, start.progress.step, start.config.training.max_steps)
-    return Trainer(start, weights, open_feed(start, given, mesh, asked.folder / "cache"), given, mesh)
-
-
-def open_feed(start: Start, given: Given, mesh: Mesh, cache_dir: Path) -> Feed:
-    """`cache_dir` serves if the config names none."""
-    record = start.record()
-    shared = [record["description"], record["corpora"], *(record["config"][name] for name in ("seed", "training"))]
-    hosts.require_agreement(hashlib.sha256(json.dumps(shared).encode()).hexdigest(), "config, text or tokenizer")
-    if given.batches is not None:
-        return IteratorFeed(given.batches, mesh)
-    named = start.config.data.cache_dir
-    return start.task.open_feed(
-        start.bundle, mesh, start.progress.step, Path(named).expanduser() if named else cache_dir
-    )
+            stop.listen()  # A process that died while they start would leave the others waiting.
+        with run_folder.lock_run(user.folder, user.checkpoint_dir), memory.explain_runtime_errors():
+            # Arrays are read only once, after compiling, so damage in them means preparing again from an earlier step.
+            prepared, damaged = run_folder.from_latest_intact_step(user.checkpoint_dir, prepare)
+            run_folder.set_aside_steps(user.checkpoint_dir, damaged)
+            return prepared if isinstance(prepared, Run) else prepared.run(callbacks, stop)
 
 
 class Trainer:
@@ -114,237 +105,308 @@ class Trainer:
 
     Attributes:
         best: The best weights so far.
-        summary: A line for the model, and one for each shape of the batches.
+        summary: A line about the model, and one about each batch shape.
     """
 
-    def __init__(self, start: Start, weights: dict | None, feed: Feed, given: Given, mesh: Mesh) -> None:
-        self.start, self.config, self.progress = start, start.config, dataclasses.replace(start.progress)
-        self.mesh, self.feed, checkpoint = mesh, feed, start.checkpoint
-        self._record = start.record()
-        self._compile(_share_of_memory(start, is_new=not checkpoint))
-        like = self.step.like
-        self.state, self.best = restore(checkpoint, like) if checkpoint else (self.maker.fresh(like, weights), None)
-        if self.progress.best_step is None:
-            self.best = None
+    def __init__(self, setup: RunSetup, weights: dict | None, mesh: Mesh, rules: sharding.Rules) -> None:
+        self.setup, self.config, self.progress = setup, setup.config, dataclasses.replace(setup.progress)
+        self.mesh, self.rules, task = mesh, rules, setup.task
+        self.loader, validation_sets = setup.open_data(mesh)
+        self.factory = self._make_factory()
+        self.teacher = self.factory.place_teacher(task)
+        self._compile(is_new=not setup.checkpoint)
 
-        start.task.require_usable(start.bundle._replace(variables=self.state.variables))
-        self.validator = self._validator(given)
-        self._skips_in_a_row, self._note, self._model_step = 0, "", -1
-        self._saved_step, self._validated_step = self.progress.step, self.progress.step
+        if setup.checkpoint:
+            self.state, best = read_state(setup.checkpoint, self.step.like)
+        else:
+            self.state, best = self.factory.state_maker.initialize(self.step.like, weights), None
+        self.best = None if self.progress.best_step is None else best
+        task.check_model(setup.bundle.model, self.state.variables)
+        self.validator = self._make_validator(validation_sets)
+
+        self._saved_step = self._validated_step = self.progress.step
+        self._skips_in_a_row, self._status, self._model_step = 0, "", -1
         self._report: Report | None = None
-        self._feed_failure: Exception | None = None
+        self._data_failure: Exception | None = None
 
-    def _compile(self, share_of_memory: float | None) -> None:
-        """Chooses how the model runs, compiles its step, and sizes the micro-batches."""
-        start, mesh, training = self.start, self.mesh, self.config.training
-        model, how = fit_to_device(start.bundle.model, training, mesh, self.feed.lengths, self.progress.overflowed)
-        self.maker = _state_maker(start, mesh, loss_scale=is_float16(model))
-        axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
-        devices = f"{mesh.size} x {jax.devices()[0].device_kind} ({axes})"
-        self.summary = {"Model": f"{count_weights(model):,} parameters on {devices}; {how}"}
+    # Compiling.
+
+    def _make_factory(self) -> StepFactory:
+        model, lengths = self.setup.bundle.model, self.loader.row_lengths
+        return StepFactory(self.config, model, self.mesh, self.rules, lengths, self.progress.overflowed)
+
+    def _compile(self, is_new: bool) -> None:
+        """Makes the step, and compiles it for the batch shapes that are known ahead."""
+        axes = ", ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items())
+        devices = f"{self.mesh.size} x {jax.devices()[0].device_kind} ({axes})"
+        parameters = count_weights(self.factory.model)
+        self.summary = {"Model": f"{parameters:,} parameters on {devices}; {self.factory.description}"}
         log.info("Model: %s", self.summary["Model"])
 
-        like = self.maker.abstract()
-        if training.scan_layers:  # The state and the best weights are copied into the other form to be saved.
-            needed = 2 * memory.bytes_on_a_device((like, like.params))
+        self.step = self.factory.compiled_step(self.setup.task, self.teacher)
+        if self.config.training.scan_layers:  # The state and the best weights are unstacked into copies to be saved.
+            needed = 2 * memory.bytes_per_device((self.step.like, self.step.like.params))
             memory.check_memory(needed, "saving scanned layers", "set training.scan_layers=false, or raise mesh.fsdp")
-        step = make_train_step(
-            model,
-            self.maker.optimizer,
-            label_smoothing=training.label_smoothing,
-            seed=start.config.seed,
-            average_decay=training.average_decay or 0.0,
-            balance_weight=training.balance_weight,
-            mesh=mesh,
-            loss=registry.look_up("loss", training.loss) if training.loss else start.task.loss,
-        )
-        log.info("Compiling the step")
-        with progress_bar("Compiling", None):
-            self.step = CompiledStep(step, model, like)
-            self.feed = self.feed.compiled_for(self.step, share_of_memory)
-        self._record["config"]["training"]["micro_batch_tokens"] = self.feed.micro_batch_tokens
-        for name, text in self.feed.summary().items():
-            self.summary[name] = text
-            log.info("%s: %s", name, text)
+        # A new run leaves room for the best weights, validation and saving; on a CPU, also for the data and the system.
+        # A resumed run keeps its micro-batches if they fit at all, because its dropout masks depend on them.
+        self._memory_fraction = 1.0 if not is_new else 0.5 if jax.default_backend() == "cpu" else 0.75
+        self._traced_flops: dict[tuple, float] = {}
+        if self.loader.example_batches:
+            self._compile_for(self.loader.example_batches)
 
-    def _validator(self, given: Given) -> Validator | None:
-        start, batches = self.start, given.valid_batches
-        if batches is None:
-            batches = start.task.validation_set(start.bundle, self.mesh, self.feed.slots_in_a_micro_batch)
-        if batches is None:
+    def _compile_for(self, sources: Sequence[Any]) -> None:
+        """Compiles the step for these batches, with smaller micro-batches until all fit in memory."""
+        is_first = len(self.summary) == 1
+        if self.setup.user.training.micro_batch_tokens and not self.setup.stored and not all(map(can_split, sources)):
+            raise InputError(
+                "training.micro_batch_tokens needs batches in which every array is a scalar or has the rows on its "
+                "first axis"
+            )
+        log.info("Compiling the step")
+        compiled: list[tuple[Any, jax.stages.Compiled]] = []
+        with progress_bar("Compiling", None):
+            while len(compiled) < len(sources):
+                result = self._compile_or_shrink(sources[len(compiled)])
+                compiled = [*compiled, result] if result else []
+        for batch, program in reversed(compiled):
+            self.step.add(batch, program)
+            name = "Batches" if is_first and len(sources) == 1 else f"Batches {len(self.summary)}"
+            self.summary[name] = _describe_batch(batch)
+            log.info("%s: %s", name, self.summary[name])
+            if not (has_tokens(batch) and isinstance(self.factory.model, Transformer | LanguageModel)):
+                self._traced_flops[batch_signature(batch)] = self._trace_flops(batch)
+        if is_first and jax.default_backend() == "cpu":
+            # Other arrays come to lie between one step's buffers and the next's, so the heap outgrows one step.
+            ask_for_huge_pages(3 * self.step.bytes_needed)
+        if is_first and not self.factory.schedule.is_used:
+            log.warning(
+                "the optimizer %s does not use the run's schedule, so training.learning_rate, training.warmup_steps "
+                "and training.schedule have no effect, and no learning rate is logged",
+                self.config.training.optimizer,
+            )
+
+    def _compile_or_shrink(self, source: Any) -> tuple[Any, jax.stages.Compiled] | None:
+        """A batch on the devices with its program; or None, after lowering the loader's micro-batch size."""
+        batch, like = place_batch(source, self.mesh, self.loader.micro_batch_size), self.step.like
+        total_rows, length = micro_batch_shape(batch)
+        rows = math.ceil(total_rows / sharding.num_batch_shards(self.mesh))
+        may_shrink = rows > 1 and can_split(source) and self.setup.user.training.micro_batch_tokens is None
+        # The state, the teacher, a gradient and the sum of the gradients do not shrink with the batch.
+        fixed, available = (
+            memory.bytes_per_device((like, self.teacher, like.params, like.params)),
+            memory.bytes_available(),
+        )
+        room = self._memory_fraction * (available - fixed) if available else math.inf
+        try:
+            program = self.step.compile(batch)
+            fraction_that_fits = room / max(1, memory.bytes_needed(program) - fixed)
+        except jax.errors.JaxRuntimeError as error:  # A compiler may refuse what cannot fit.
+            if not (may_shrink and memory.is_out_of_memory(error)):
+                raise
+            fraction_that_fits = 0.5
+        # Not all of a step shrinks with its rows, so aim a little lower. All hosts must take the same size.
+        fitting = hosts.global_min(rows if fraction_that_fits >= 1 else max(1, int(0.9 * fraction_that_fits * rows)))
+        if not (may_shrink and fitting < rows):
+            return batch, program
+        self.loader.micro_batch_size = fitting * length
+        unit = "positions" if has_tokens(batch) else "rows"
+        log.info("%d %s at once do not fit a device; trying up to %d", rows * length, unit, fitting * length)
+        return None
+
+    def _trace_flops(self, batch: Any) -> float:
+        """The matmuls of the forward and backward pass, without rematerialization and without the optimizer's."""
+        model = with_fields(without_float16(self.factory.model), remat=False, attention_backend="plain")
+        optimizer, state = optax.identity(), self.step.like.replace(opt_state=optax.EmptyState(), loss_scale=None)
+        step = self.factory.make_step(self.setup.task, model, optimizer)
+        return matmul_flops(jax.make_jaxpr(step)(state, batch, self.teacher).jaxpr)
+
+    def _make_validator(self, sets: dict[str, list]) -> Validator | None:
+        task, bundle = self.setup.task, self.setup.bundle._replace(variables=self.state.variables)
+        if not sets:
             if self.config.validation.patience:
                 raise InputError("validation.patience needs data.valid or data.split.valid, or validation batches")
-            if type(start.task).scores is not Task.scores:
+            if task.scores(bundle.model, bundle.variables, bundle.tokenizer):
                 raise InputError(f"the task {self.config.task} has scores, which need valid_batches too")
             return None
-        validator = Validator(start.task, start.bundle, batches, self.mesh, self.config.validation)
-        validator.require_the_metric(self.state.variables)
+        validator = Validator(task, bundle, sets, self.mesh, self.rules, self.teacher)
         end = "lowest" if validator.mode == "min" else "highest"
         log.info("The model will be the weights with the %s valid_%s", end, validator.metric)
         return validator
 
+    # The loop.
+
     def run(self, callbacks: Sequence[Callback], stop: hosts.StopRequests) -> Run:
-        config, progress = self.config, self.progress
-        if self.start.checkpoint:
-            log.info("Resuming from step %d", progress.step)
+        config, setup, progress = self.config, self.setup, self.progress
+        if setup.stored:
+            _log_resuming(setup)
         if config.training.warmup_steps > config.training.max_steps:
             log.info("The run ends before its warm-up does, so the learning rate will not reach its peak")
-        hosts.on_the_leader(lambda: run_folder.write_setup(config.folder, self._record["config"], self.start.files()))
-        self._inherited = ownership.claim(config.folder, config.checkpoint_dir, self.start.saved_by)
+        hosts.run_on_leader(lambda: run_folder.write_setup(config.folder, self._record["config"], setup.files()))
+        saved_by = setup.stored and setup.stored["folder"]
+        self._inherited_steps = run_folder.claim_checkpoints(config.folder, config.checkpoint_dir, saved_by or None)
         with contextlib.ExitStack() as stack:
-            self._callbacks, self._has_callbacks = Callbacks(None, callbacks), hosts.leader_says(bool(callbacks))
+            self._logger, self._has_callbacks = MetricsLogger(callbacks), hosts.broadcast_flag(bool(callbacks))
 
             def open_files() -> None:
-                self._callbacks.files = RecordFiles(config.folder, progress.step)
-                stack.enter_context(self._callbacks.files)
+                self._logger.files = stack.enter_context(MetricsFiles(config.folder, progress.step))
 
-            hosts.on_the_leader(open_files)
-            # It closes before the records, whose failure must not hide that of the last checkpoint.
+            hosts.run_on_leader(open_files)
+            # It closes before the metrics files, whose failure must not hide a failure of the last checkpoint.
             self._writer = stack.enter_context(CheckpointWriter(config.checkpoint_dir, config.checkpoint.keep))
             peak = peak_flops(jax.local_devices()[0], config.training.peak_tflops)
             self._meter = Meter(peak and peak * self.mesh.size)
-            self._schedule = SaveSchedule(config.checkpoint, self.mesh)
+            self._save_timer = SaveTimer(config.checkpoint, self.mesh)
             stop.listen()
-            received = self._take_steps(stop)
-        if received:
+            received_signal = self._loop(stop)
+        if received_signal:
             log.info("Saved step %d. The same command resumes from there.", progress.step)
-            raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
-        if failure := self._feed_failure or self._callbacks.failure:
+            raise KeyboardInterrupt if received_signal == signal.SIGINT else SystemExit(128 + received_signal)
+        if failure := self._data_failure or self._logger.failure:
             raise failure
         log.info("The model is in %s", config.folder / MODEL)
-        return make_run(self.start.bundle, self.maker, self.state, self.best, progress, self._report)
+        setup.task.config = self.factory.config = validated(self._record["config"])
+        return make_run(
+            self.factory, self._record, setup.bundle, self.state, self.best, progress, setup.task, self._report
+        )
 
-    def _take_steps(self, stop: hosts.StopRequests) -> int | None:
-        """Until the run ends or a signal comes, which it returns."""
+    def compiled_for(self, loaded: LoadedBatch) -> LoadedBatch:
+        """Compiles the step if the batch has a new shape. The result may be split into smaller micro-batches."""
+        if not self.step.has_program_for(loaded.batch):
+            self._compile_for([loaded.source])
+        return self.loader.refresh(loaded)
+
+    def _loop(self, stop: hosts.StopRequests) -> int | None:
+        """Trains until the run ends or a signal comes, and returns the signal."""
         config, progress, unread = self.config, self.progress, None
-        # Such a step is done when it returns. Read later, it would be timed with the next.
+        # Such a step is done when it returns. If its metrics were read later, it would be timed with the next step.
         is_synchronous = jax.default_backend() == "cpu" and not jax.config.values["jax_cpu_enable_async_dispatch"]
         with (
             progress_bar("Training", config.training.max_steps, progress.step) as show,
-            contextlib.closing(self._batches()) as stream,
-            profiler(config.folder / "profile", config.training.profile_step) as before_update,
+            contextlib.closing(self.loader.stream(config.training.max_steps - progress.step)) as stream,
+            profiler(config.folder / "profile", config.training.profile_step) as before_step,
         ):
             for loaded in self._until_a_failure(stream):
-                self._loaded: Loaded = loaded
-                before_update(progress.step + 1, self.state)
+                before_step(progress.step + 1, self.state)
                 with self._meter.paused():
-                    self.step.program_for(loaded.batch)
+                    self._latest = loaded = self.compiled_for(loaded)
                 self.state, metrics = self.step(self.state, loaded.batch)
                 progress.step += 1
-                # The last step's metrics are read only now, so the devices always have work queued.
+                # The previous step's metrics are read only now, so that the devices always have work queued.
                 if unread:
-                    self._read(*unread)
+                    self._read_metrics(*unread)
                 unread = (progress.step, metrics, loaded)
-                show(progress.step, self._note)
+                show(progress.step, self._status)
 
-                received = stop.signal()
+                received_signal = stop.signal()
                 calls_back = self._has_callbacks and progress.step % config.training.log_every == 0
                 validates = self.validator and progress.step % config.validation.every_steps == 0
-                saves = self._schedule.is_due(progress.step)
-                pauses = received or calls_back or validates or saves or self._needs_float32
-                if is_synchronous or pauses or is_finished(config, progress):
-                    self._read(*unread)
-                    unread = None
-                    with self._meter.paused():
-                        if validates:
-                            self._validate_on_schedule()
-                            saves |= any(step == progress.step for step, _ in progress.ranking)
-                        if is_finished(config, progress) or self._is_asked_to_stop():
-                            self._finish()
-                            return None
-                        if saves or received or self._needs_float32:
-                            self._save()
-                        if received:
-                            return received
-                        if self._needs_float32:
-                            log.warning(
-                                "no loss scale makes that step finite in float16, so the run continues in float32"
-                            )
-                            self.state = self.state.replace(loss_scale=None)
-                            self._compile(_share_of_memory(self.start, is_new=True))
-        if progress.step == self.start.progress.step:
-            raise InputError(f"there is no batch for step {progress.step + 1}: the iterator is empty or used up")
+                saves = self._save_timer.is_due(progress.step)
+                pauses = received_signal or calls_back or validates or saves or self._needs_float32
+                if not (is_synchronous or pauses or is_finished(config, progress)):
+                    continue
+                self._read_metrics(*unread)
+                unread = None
+                with self._meter.paused():
+                    if validates:
+                        self._validate_on_schedule()
+                        saves |= any(step == progress.step for step, _ in progress.ranking)
+                    if is_finished(config, progress) or self._is_asked_to_stop():
+                        self._finish()
+                        return None
+                    if saves or received_signal or self._needs_float32:
+                        self._save()
+                    if received_signal:
+                        return received_signal
+                    if self._needs_float32:
+                        self._switch_to_float32()
+
+        if progress.step == self.setup.progress.step:
+            raise InputError(f"there is no batch for step {progress.step + 1}: the iterator is empty or exhausted")
         if unread:
-            self._read(*unread)
+            self._read_metrics(*unread)
         if self._meter.has_steps:
-            self._log_training(progress.step, self._loaded)
-        if not self._feed_failure:
+            self._log_training(progress.step, self._latest)
+        if not self._data_failure:
             log.warning("the batches have ended at step %d, before training.max_steps", progress.step)
         self._finish()
         return None
 
-    @property
-    def _needs_float32(self) -> bool:
-        return self.progress.overflowed and self.maker.loss_scale
-
-    def _batches(self) -> Generator[Loaded, None, None]:
-        """The feed's. If smaller micro-batches replace the feed, the new one goes on from the same position."""
-        feed, position = None, self.progress.position
-        while feed is not self.feed:
-            feed = self.feed
-            with contextlib.closing(feed.stream(position)) as stream:
-                for loaded in stream:
-                    yield loaded
-                    if feed is not self.feed:
-                        position = feed.to_save(loaded.position)
-                        break
-
-    def _until_a_failure(self, stream: Iterator[Loaded]) -> Iterator[Loaded]:
-        """That is kept, to be raised once the steps before it are saved. One host of several cannot save alone."""
+    def _until_a_failure(self, stream: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
+        """Keeps the failure, to raise it once the earlier steps are saved. One host of several cannot save alone."""
         try:
             yield from stream
         except Exception as error:
-            if jax.process_count() > 1 or self.progress.step == self.start.progress.step:
+            if jax.process_count() > 1 or self.progress.step == self.setup.progress.step:
                 raise
-            self._feed_failure = error
+            self._data_failure = error
 
     def _is_asked_to_stop(self) -> bool:
-        return self._has_callbacks and hosts.leader_says(self._callbacks.asked_to_stop)
+        return self._has_callbacks and hosts.broadcast_flag(self._logger.asked_to_stop)
 
-    def _read(self, step: int, metrics: dict, loaded: Loaded) -> None:
-        training = self.config.training
-        skipped = self._meter.add(metrics, loaded.flops)
+    @property
+    def _needs_float32(self) -> bool:
+        return self.progress.overflowed and self.factory.state_maker.loss_scale
+
+    def _switch_to_float32(self) -> None:
+        log.warning("no loss scale makes that step finite in float16, so the run continues in float32")
+        self.state, self.factory = self.state.replace(loss_scale=None), self._make_factory()
+        self._compile(is_new=True)
+
+    # Logging.
+
+    def _read_metrics(self, step: int, metrics: dict, loaded: LoadedBatch) -> None:
+        """Waits for that step."""
+        training, metrics = self.config.training, jax.device_get(metrics)
+        skipped, tokens = bool(metrics["skipped"]), int(metrics["tokens"])
+        flops = self._traced_flops.get(batch_signature(loaded.batch)) if self._traced_flops else None
+        if flops is None:
+            flops = transformer_flops(self.factory.model.config, loaded.source_ratio * tokens, tokens)
+        self._meter.add(metrics, flops)
         self.progress.skipped += skipped
-        self.progress.overflowed |= skipped and self.maker.loss_scale
+        self.progress.overflowed |= skipped and self.factory.state_maker.loss_scale
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
-        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or (step == training.max_steps and self._skips_in_a_row > 1):
-            ids = "check that no id in the batches is past the vocabulary, " * isinstance(self.feed, IteratorFeed)
+        if self._skips_in_a_row >= _MAX_SKIPS_IN_A_ROW or (step == training.max_steps and self._skips_in_a_row > 1):
             raise InputError(
-                f"the loss or the update was NaN or infinite in {self._skips_in_a_row} steps in a row, "
-                f"up to step {step}, and those were skipped; {ids}lower training.learning_rate, "
-                "raise training.warmup_steps, set training.clip_norm, or try training.precision=float32"
+                f"the loss or the update was NaN or infinite in {self._skips_in_a_row} steps in a row, up to step "
+                f"{step}, and those were skipped; lower training.learning_rate, raise training.warmup_steps, set "
+                "training.clip_norm, or try training.precision=float32. In batches of your own making, check that "
+                "no id is past the vocabulary"
             )
         if skipped:
             log.warning("step %d: the loss or the update is not finite, so it is skipped", step)
         if step % training.log_every == 0 or step == training.max_steps:
             self._log_training(step, loaded)
 
-    def _log_training(self, step: int, loaded: Loaded) -> None:
-        training, unit = self.config.training, "tokens" if has_tokens(loaded.batch) else "rows"
-        record, seconds = self._meter.record(unit)
-        rate = learning_rate(training, self.start.bundle.model.config.d_model, max(1, step - self.progress.skipped))
-        record |= {"learning_rate": float(rate)} | ({} if loaded.epoch is None else {"epoch": loaded.epoch})
-        self._note = f"loss {record['loss']:.3f}, {record[f'{unit}_per_second']:,.0f} {unit}/s"
-        minutes = (training.max_steps - step) * seconds / 60
-        log.info("step %d of %d: %s, about %.0f min left", step, training.max_steps, self._note, minutes)
-        self._callbacks(step, record)
+    def _log_training(self, step: int, loaded: LoadedBatch) -> None:
+        max_steps, unit = self.config.training.max_steps, "tokens" if has_tokens(loaded.batch) else "rows"
+        metrics, seconds_per_step = self._meter.take_means(unit)
+        if self.factory.schedule.is_used:
+            metrics["learning_rate"] = self.factory.schedule.rate_after(max(0, step - 1 - self.progress.skipped))
+        if loaded.epoch is not None:
+            metrics["epoch"] = loaded.epoch
+        self._status = f"loss {metrics['loss']:.3f}, {metrics[f'{unit}_per_second']:,.0f} {unit}/s"
+        minutes = (max_steps - step) * seconds_per_step / 60
+        log.info("step %d of %d: %s, about %.0f min left", step, max_steps, self._status, minutes)
+        self._logger(step, metrics)
 
-    def _validate(self, *, last: bool) -> tuple[Report, bool]:
-        """The latest weights' report, and whether they beat the best."""
-        assert self.validator
-        progress, report = self.progress, self.validator(self.state.variables, slow=last)
-        self._callbacks(progress.step, report.record)
-        self._validated_step = progress.step
-        log.info("step %d: validation %s", progress.step, report.describe())
-        score = self.validator.score(report)
-        return report, math.isfinite(score) and (progress.best_score is None or score > progress.best_score)
+    # Validation.
 
-    def _validate_on_schedule(self) -> None:
+    def _validate(self, *, is_last: bool) -> tuple[Report, float, bool]:
+        """The latest weights' report and score, and whether they beat the best."""
         assert self.validator
         progress = self.progress
-        report, improved = self._validate(last=progress.step == self.config.training.max_steps)
+        report = self.validator(self.state.variables, progress.step, self.loader.micro_batch_size, is_last=is_last)
+        self._logger(progress.step, report.metrics)
+        self._validated_step = progress.step
+        log.info("step %d: validation %s", progress.step, format_metrics(report.metrics))
+        score = self.validator.score(report)
+        return report, score, math.isfinite(score) and (progress.best_score is None or score > progress.best_score)
+
+    def _validate_on_schedule(self) -> None:
+        progress = self.progress
+        report, score, improved = self._validate(is_last=progress.step == self.config.training.max_steps)
         progress.stale = 0 if improved else progress.stale + 1
-        if math.isfinite(score := self.validator.score(report)):
+        if math.isfinite(score):
             ranking = sorted([*progress.ranking, [progress.step, score]], key=lambda entry: -entry[1])
             progress.ranking = ranking[: self.config.checkpoint.keep_best]
         if improved:
@@ -356,22 +418,36 @@ class Trainer:
         if progress.stale >= (self.config.validation.patience or math.inf):
             log.info("Stopping early: the best of the validations is still that of step %s", progress.best_step)
         if self.validator and self._validated_step != progress.step:
-            # This one leaves the best and the patience alone, so a run that goes on equals one that never stopped.
-            report, latest_wins = self._validate(last=True)
+            # It leaves the best weights and the patience alone, so a run that continues equals one that never stopped.
+            report, _, latest_wins = self._validate(is_last=True)
             self._report = report if latest_wins else self._report
-        if latest_wins or self._saved_step != progress.step:  # Batches may end just after a save.
+        if latest_wins or self._saved_step != progress.step:  # The batches may end just after a save.
             self._save(latest_wins)
-        if self.validator and (self._report is None or self._report.lacks_slow_scores):
-            self._report = self.validator(model_variables(self.state, self.best, progress), slow=True)
+        if self.validator and not (self._report and self._report.has_scores):
+            variables, step = model_variables(self.state, self.best, progress), self._step_of_model
+            self._report = self.validator(variables, step, self.loader.micro_batch_size, is_last=True)
+
+    # Saving.
+
+    @property
+    def _record(self) -> dict:
+        """The setup's record, with what compiling has decided."""
+        settings = self.setup.record["config"]
+        training = settings["training"] | {"micro_batch_tokens": self.loader.micro_batch_size}
+        return self.setup.record | {"config": settings | {"training": training}, "row_lengths": self.loader.row_lengths}
+
+    @property
+    def _step_of_model(self) -> int:
+        return (self.progress.best_is_model and self.progress.best_step) or self.progress.step
 
     def _save(self, latest_wins: bool = False) -> None:
         progress, has_checkpoint = self.progress, self._saved_step > 0
         progress.best_is_model = self.best is not None and not latest_wins
-        progress.position = self.feed.to_save(self._loaded.position)
+        progress.position = self.loader.position_after(self._latest)
         record = self._record | {"progress": dataclasses.asdict(progress)}
         parts = checkpoint_parts(self.state, self.best)
-        also_keep = [*self._inherited, *(step for step, _ in progress.ranking)]
-        # The model folder never exists without a checkpoint, and is older than the latest only if that says so.
+        also_keep = [*self._inherited_steps, *(step for step, _ in progress.ranking)]
+        # The model folder never exists without a checkpoint, and is older than the latest only if the record says so.
         try:
             if has_checkpoint:
                 self._save_model()
@@ -384,41 +460,69 @@ class Trainer:
             self._writer.wait()
             self._save_model()
         self._saved_step = progress.step
-        self._schedule.restart()
+        self._save_timer.restart()
 
     def _save_model(self) -> None:
-        step = self.progress.best_step if self.progress.best_is_model else self.progress.step
-        if step != self._model_step or not run_folder.has_model_files(self.config.folder):
+        if self._step_of_model != self._model_step or not run_folder.has_model_files(self.config.folder):
             variables = model_variables(self.state, self.best, self.progress)
-            run_folder.save_model(self.config.folder, self.start.bundle._replace(variables=variables))
-            self._model_step = step or 0
+            run_folder.save_model(self.config.folder, self.setup.bundle._replace(variables=variables))
+            self._model_step = self._step_of_model
 
 
-def _state_maker(start: Start, mesh: Mesh, loss_scale: bool) -> StateMaker:
-    config, model = start.config, start.bundle.model
-    optimizer = make_optimizer(config.training, model.config.d_model)
-    return StateMaker(model, config.training, config.seed, optimizer, mesh, loss_scale=loss_scale)
+class SaveTimer:
+    """Says when a checkpoint is due, by steps or by time. Hosts' clocks differ, so all must make the same calls."""
+
+    def __init__(self, settings: Checkpointing, mesh: Mesh) -> None:
+        self._minutes = settings.every_minutes
+        self._steps = settings.every_steps or (None if self._minutes else _DEFAULT_STEPS_PER_CHECKPOINT)
+        self._global_max, self._interval = hosts.delayed_global_max(mesh), 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Call it after every save, whatever its reason."""
+        self._started, self._interval = time.monotonic(), self._interval + 1
+
+    def is_due(self, step: int) -> bool:
+        if self._minutes:
+            has_elapsed = time.monotonic() - self._started >= 60 * self._minutes
+            # The answer comes a step late, so it names its interval, which a save may have ended meanwhile.
+            if self._global_max(self._interval * has_elapsed) == self._interval:
+                return True
+        return self._steps is not None and step % self._steps == 0
 
 
-def _share_of_memory(start: Start, is_new: bool) -> float | None:
-    """A size that is given stands. One that a run has trained with stands if it can, for dropout follows it."""
-    if start.micro_batch_is_given:
-        return None
-    # A new run leaves room for the best weights, validation and saving; on a CPU, for the corpus and the system too.
-    return 1.0 if not is_new else 0.5 if jax.default_backend() == "cpu" else 0.75
+def _describe_batch(batch: Any) -> str:
+    parts, (rows, length) = num_micro_batches(batch), micro_batch_shape(batch)
+    source = "" if segments_of(batch, "src") is None else f"{segments_of(batch, 'src').shape[-1]} source and "
+    positions = f" of {source}{length} target positions" if has_tokens(batch) else ""
+    return f"{parts * rows} rows{positions}, in {parts} micro-batch(es)"
 
 
-def _finished_run(start: Start, mesh: Mesh) -> Run:
-    assert start.checkpoint
-    config, step = start.config, start.progress.step
-    maker = _state_maker(start, mesh, start.checkpoint.has("loss_scale"))
-    key = "training.max_steps" if step >= config.training.max_steps else "validation.patience"
-    run = make_run(start.bundle, maker, *restore(start.checkpoint, maker.abstract()), start.progress, None)
-    log.info("%s is already finished, at step %d; raise %s to go on", config.output_dir, step, key)
-    if not hosts.on_the_leader(lambda: run_folder.has_whole_setup(config.folder, start.tokenizer_files)):
-        hosts.on_the_leader(lambda: run_folder.write_setup(config.folder, start.record()["config"], start.files()))
-    ownership.claim(config.folder, config.checkpoint_dir, start.saved_by)
-    run_folder.set_aside_a_damaged_model(config.folder)
-    if not run_folder.has_model_files(config.folder) or read_record(start.checkpoint).get(_MODEL_IS_BEHIND):
-        run_folder.save_model(config.folder, start.bundle._replace(variables=run.variables))
+def _log_resuming(setup: RunSetup) -> None:
+    assert setup.stored
+    log.info("Resuming from step %d", setup.progress.step)
+    if "notice" in setup.stored:
+        log.warning("%s", setup.stored["notice"])
+    for key, (before, now) in resuming.changed_settings(setup.stored["config"], setup.record["config"]).items():
+        changes_the_objective = key == "training.loss" or key.startswith("extra.")
+        (log.warning if changes_the_objective else log.info)("%s was %s, and is %s from now on", key, before, now)
+
+
+def _finished_run(setup: RunSetup, mesh: Mesh, rules: sharding.Rules) -> Run:
+    """The run as it is stored. Any of its files that are missing or damaged are written again."""
+    assert setup.checkpoint and setup.stored
+    config, stored, folder = setup.config, setup.stored, setup.config.folder
+    changed = resuming.changed_settings(stored["config"], setup.record["config"]).keys() - {
+        "training.micro_batch_tokens"
+    }
+    ignored.warn_of_no_effect(sorted(changed), "the run is finished")
+    run = read_run(setup.checkpoint, stored, config, setup.bundle, mesh, rules, task=setup.task)
+    key = "training.max_steps" if run.step >= config.training.max_steps else "validation.patience"
+    log.info("%s is already finished, at step %d; raise %s to continue", config.output_dir, run.step, key)
+    if not hosts.run_on_leader(lambda: run_folder.has_intact_setup(folder, setup.tokenizer_files)):
+        hosts.run_on_leader(lambda: run_folder.write_setup(folder, setup.record["config"], setup.files()))
+    run_folder.claim_checkpoints(folder, config.checkpoint_dir, stored["folder"])
+    run_folder.set_aside_a_damaged_model(folder)
+    if not run_folder.has_model_files(folder) or stored.get(_MODEL_IS_BEHIND):
+        run_folder.save_model(folder, setup.bundle._replace(variables=run.variables))
     return run

@@ -1,140 +1,189 @@
-"""Scoring weights on the validation set."""
+"""Scoring weights on the validation sets."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from transformer_jax import registry
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.config.schema import RunConfig, Validation
+from transformer_jax.config.schema import METRIC_MODES, Mode
 from transformer_jax.errors import InputError
-from transformer_jax.ops.products import true_precision
-from transformer_jax.progress import log
+from transformer_jax.model.base import Model
+from transformer_jax.ops.matmul import true_precision
 from transformer_jax.runtime import hosts, sharding
-from transformer_jax.runtime.gathering import gathered_on_use
-from transformer_jax.runtime.mesh import traced_on
-from transformer_jax.runtime.precision import with_precision, without_float16
-from transformer_jax.tasks.feed import copied, iterate, place
-from transformer_jax.tasks.loss import count, map_micro_batched, micro_batch_axes, next_token_loss, with_metrics
-from transformer_jax.tasks.task import NamedSets, Report, Task, with_means
-from transformer_jax.tasks.text import TextTask
-from transformer_jax.training.state import Progress
+from transformer_jax.runtime.mesh import use_auto_mesh
+from transformer_jax.runtime.precision import dtypes_of, with_precision, without_float16
+from transformer_jax.tasks.task import Task, average_sets
+from transformer_jax.training.loader import copy_batch, iterate, place_batch
+from transformer_jax.training.loss import Metrics, compute_loss, count, micro_batch, num_micro_batches, with_extra
 
-MOST_OWN_BATCHES = 10_000
-_MODES = {"loss": "min", "perplexity": "min", "bleu": "max", "chrf": "max"}
+_MAX_BATCHES = 10_000
+_TITLES = {"bleu": "BLEU", "chrf": "chrF"}
 
 
-class Validator:
-    """Works with the precision that `evaluate` takes, and without label smoothing."""
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """One validation.
 
-    def __init__(self, task: Task, bundle: Bundle, batches: Iterable, mesh: Mesh, settings: Validation) -> None:
-        model = with_precision(bundle.model, settings.precision, jax.local_devices()[0])
-        self.bundle, self._task, self._mesh = bundle._replace(model=model), task, mesh
-        model = without_float16(model)  # For the loss alone, where an overflow would hide the best weights.
-        named = batches if isinstance(batches, NamedSets) else {"": batches}
-        self.sets = {name: _all(own) for name, own in named.items()}
-        self.metric, self.mode = settings.metric, _mode(settings, self.sets)
-        loss = functools.partial(task.loss, **registry.named_by(task.loss, label_smoothing=0.0, balance_weight=0.0))
+    Attributes:
+        metrics: By name, each with the prefix `valid_`.
+        samples: A few inputs, each with its output and its reference.
+        has_scores: False if the task's slow scores were left out.
+    """
 
-        @jax.jit
-        def sums(params: dict, batch: Any) -> tuple[dict, jax.Array]:
-            axes = micro_batch_axes(batch)
-            rows = map_micro_batched(lambda array: array.reshape(-1, *array.shape[axes + 1 :]), batch)
-            with traced_on(mesh), true_precision(getattr(model, "dtype", jnp.float32)):
-                weights = gathered_on_use(model, params, sharding.shardings(params, mesh))
-                _, means = with_metrics(loss)(model, {"params": weights}, rows, None)
-            return sharding.replicate(({name: mean * count(rows) for name, mean in means.items()}, count(rows)), mesh)
-
-        self._sums = sums
-
-    @property
-    def needs_slow_scores(self) -> bool:
-        return self.metric not in ("loss", *(f"{name}_loss" for name in self.sets))
-
-    def __call__(self, variables: dict, *, slow: bool) -> Report:
-        """With `slow`, the report has the scores that need a search too."""
-        slow = slow or self.needs_slow_scores
-        return self._task.validation_report(self.bundle._replace(variables=variables), self.losses(variables), slow)
-
-    def losses(self, variables: dict) -> dict[str, float]:
-        """The loss and its metrics, as means over each set's batches."""
-
-        def means(batches: list) -> dict[str, float]:
-            found = jax.device_get([self._sums(variables["params"], place(batch, self._mesh)) for batch in batches])
-            total = sum(int(size) for _, size in found)
-            return {name: sum(float(own[name]) for own, _ in found) / max(1, total) for name in found[0][0]}
-
-        return with_means({name: means(batches) for name, batches in self.sets.items()})
-
-    def score(self, report: Report) -> float:
-        """Higher is better."""
-        return report.record[f"valid_{self.metric}"] * (-1 if self.mode == "min" else 1)
-
-    def require_the_metric(self, variables: dict) -> None:
-        """Before the first step, and not after the first thousand."""
-        batch = place(next(iter(self.sets.values()))[0], self._mesh)
-        metrics = dict.fromkeys(self._sums.eval_shape(variables["params"], batch)[0], 0.0)
-        names = [name.removeprefix("valid_") for name in with_means(dict.fromkeys(self.sets, metrics))]
-        if self.metric not in names:
-            names += self._task.score_names(self.bundle._replace(variables=variables))
-        _require_among(names, self._task.config)
+    metrics: dict[str, Any]
+    samples: Sequence[tuple[str, str, str]] = ()
+    has_scores: bool = True
 
 
-def check_settings(task: Task) -> None:
-    """Refuses what it can before the slow start of a run. Only the model can tell the metrics of a user's own task."""
-    sets = task.text_corpora.valid
-    if sets and isinstance(task, TextTask) and task.loss is next_token_loss:
-        _require_among([*task.names_of("loss"), *task.score_names(Bundle(None, {}, None))], task.config)
-    _mode(task.config.validation, sets)
+def format_metrics(metrics: Mapping[str, Any]) -> str:
+    """As in "loss 1.561, BLEU 39.75"."""
+
+    def one(name: str, value: float) -> str:
+        set_name, _, metric = name.rpartition("_")
+        return f"{set_name} {_TITLES[metric]} {value:.2f}".lstrip() if metric in _TITLES else f"{name} {value:.3f}"
+
+    floats = {name.removeprefix("valid_"): value for name, value in metrics.items() if isinstance(value, float)}
+    return ", ".join(itertools.starmap(one, floats.items()))
 
 
-def resumed_progress(progress: Progress, stored_mode: str | None, config: RunConfig) -> Progress:
-    """If `validation.mode` has changed, the best weights so far are the worst, and the others are gone."""
-    if {stored_mode, config.validation.mode} != {"min", "max"}:
-        return progress
-    if progress.step >= config.training.max_steps:
-        raise InputError(
-            f"validation.mode was {stored_mode}, and a finished run cannot choose its model again; raise "
-            "training.max_steps to choose among later validations, or load one of its checkpoints with --step"
-        )
-    log.info("validation.mode has changed, so the model is chosen among the validations after step %d", progress.step)
-    return Progress(progress.step, progress.position, progress.skipped, overflowed=progress.overflowed)
-
-
-def _mode(settings: Validation, sets: Iterable[str]) -> str:
-    modes = _MODES | {f"{name}_{metric}": mode for name in sets for metric, mode in _MODES.items()}
-    mode = modes.get(settings.metric, settings.mode)
+def metric_mode(task: Task) -> Mode:
+    """Whether a lower or a higher `validation.metric` is better."""
+    settings, declared = task.config.validation, task.metric_modes()
+    mode = {**METRIC_MODES, **declared}.get(settings.metric, settings.mode)
     if mode is None:
         raise InputError(
-            f"set validation.mode to min or max, to say whether a lower or a higher {settings.metric} is better"
+            f"validation.metric must be one of {', '.join(sorted({'loss', *declared}))}, not {settings.metric!r}; "
+            "for a metric of your loss or task, set validation.mode to min or max"
         )
     if settings.mode not in (None, mode):
         raise InputError(f"validation.mode={settings.mode} would keep the worst {settings.metric}; leave it unset")
     return mode
 
 
-def _require_among(names: Collection[str], config: RunConfig) -> None:
-    if (metric := config.validation.metric) not in names:
-        hint = "; validation does not run training.loss, so return the metric from the loss or the scores of a Task"
-        raise InputError(
-            f"validation.metric must be one of {', '.join(sorted(set(names)))}, not {metric!r}"
-            + hint * bool(config.training.loss)
-        )
-
-
-def _all(batches: Iterable) -> list:
-    found = (
-        batches
-        if isinstance(batches, list)
-        else list(map(copied, itertools.islice(iterate(batches, "valid_batches"), MOST_OWN_BATCHES + 1)))
-    )
-    if not found or (found is not batches and len(found) > MOST_OWN_BATCHES):
-        raise InputError(f"valid_batches must give at least one batch, and end within {MOST_OWN_BATCHES:,}")
-    if len(set(hosts.from_each(len(found)))) > 1:
+def read_sets(batches: Iterable | None) -> dict[str, list]:
+    """The batches of each validation set, in memory. A single set has the name ""."""
+    if batches is None:
+        return {}
+    is_named = isinstance(batches, Mapping) and all(isinstance(value, list | Iterator) for value in batches.values())
+    sets = {}
+    for name, of_set in batches.items() if is_named else [("", batches)]:  # type: ignore[attr-defined]
+        limit = len(of_set) if isinstance(of_set, list) else _MAX_BATCHES
+        sets[name] = [copy_batch(batch) for batch in itertools.islice(iterate(of_set, "valid_batches"), limit + 1)]
+        if not 0 < len(sets[name]) <= limit:
+            raise InputError(f"valid_batches must give at least one batch, and end within {_MAX_BATCHES:,}")
+    sizes = hosts.all_gather([len(of_set) for of_set in sets.values()])
+    if any(other != sizes[0] for other in sizes):
         raise InputError("the processes differ in their number of validation batches")
-    return found
+    return sets
+
+
+class Validator:
+    """Validates with the precision that `evaluate` takes, and without dropout or label smoothing.
+
+    Making one refuses an unknown `validation.metric`: before the first step, and not after the first thousand.
+    """
+
+    def __init__(
+        self, task: Task, bundle: Bundle, sets: dict[str, list], mesh: Mesh, rules: sharding.Rules, teacher: Any
+    ) -> None:
+        settings = task.config.validation
+        self.model: Model = with_precision(bundle.model, settings.precision, jax.local_devices()[0])
+        self.metric, self.mode, self.sets = settings.metric, metric_mode(task), sets
+        self._task, self._tokenizer, self._mesh, self._rules = task, bundle.tokenizer, mesh, rules
+        self._teacher, self._sums = teacher, self._compile_sums(with_training_loss=False)
+
+        variables = bundle.variables
+        from_loss, from_scores = self._loss_metric_names(variables), set(task.metric_modes())
+        if self.metric not in from_loss | from_scores and not task.slow_scores:
+            from_scores |= self._scores(variables)[0].keys()
+        if self.metric not in from_loss | from_scores and task.config.training.loss:
+            self._sums = self._compile_sums(with_training_loss=True)
+            from_loss = self._loss_metric_names(variables)
+        if self.metric not in from_loss | from_scores and task.slow_scores:
+            from_scores |= self._scores(variables)[0].keys()
+        if self.metric not in from_loss | from_scores:
+            names = ", ".join(sorted(from_loss | from_scores))
+            raise InputError(f"validation.metric must be one of {names}, not {self.metric!r}")
+        self.always_scores = not task.slow_scores or self.metric not in from_loss
+
+    def __call__(self, variables: dict, step: int, micro_batch_size: int | None, *, is_last: bool) -> Report:
+        metrics = self._with_derived(self.loss_metrics(variables, step, micro_batch_size, self.sets))
+        scores, samples = self._scores(variables) if is_last or self.always_scores else ({}, ())
+        named = {f"valid_{name}": value for name, value in (metrics | scores).items()}
+        return Report(named, samples, has_scores=is_last or self.always_scores)
+
+    def score(self, report: Report) -> float:
+        """Higher is better."""
+        return report.metrics[f"valid_{self.metric}"] * (-1 if self.mode == "min" else 1)
+
+    def loss_metrics(
+        self, variables: dict, step: int, micro_batch_size: int | None, sets: Mapping[str, list]
+    ) -> dict[str, float]:
+        """The loss and its metrics, as means over the batches of each set."""
+
+        def means(batches: list) -> dict[str, float]:
+            placed = (place_batch(batch, self._mesh, micro_batch_size) for batch in batches)
+            results = jax.device_get(
+                [self._sums(variables["params"], b, np.int32(step), self._teacher) for b in placed]
+            )
+            total = max(1, sum(int(size) for _, size in results))
+            return {name: sum(float(sums[name]) for sums, _ in results) / total for name in results[0][0]}
+
+        return average_sets({name: means(batches) for name, batches in sets.items()})
+
+    def _compile_sums(self, with_training_loss: bool) -> Any:
+        """A jitted function that gives each metric's sum over a batch, and the count that the sums are over."""
+        config, mesh = self._task.config, self._mesh
+        model = without_float16(self.model)  # An overflow in the loss would hide the best weights.
+        calls = [(self._task.loss, model, False)]
+        if with_training_loss:
+            # A training loss always expects a key, so it gets a fixed one and a model without dropout.
+            plain = dataclasses.replace(model.config, dropout=0.0, attention_dropout=0.0, token_dropout=0.0)
+            calls.insert(0, (registry.look_up("loss", config.training.loss or ""), model.clone(config=plain), True))
+
+        def of_micro_batch(params: dict, batch: Any, step: jax.Array, teacher: Any, index: Any) -> Metrics:
+            weights = sharding.all_gather_on_use(model, params, sharding.shardings(params, mesh, self._rules))
+            part = micro_batch(batch, index)
+            means: Metrics = {}
+            settings = {"label_smoothing": 0.0, "balance_weight": 0.0, "step": step, "teacher": teacher}
+            for loss, module, needs_key in calls:  # The task's metrics come last, and take precedence.
+                key = jax.random.key(0) if needs_key else None
+                means |= compute_loss(
+                    with_extra(loss, config.extra), module, {"params": weights}, part, key, **settings
+                )[1]
+            return {name: jnp.where(count(part) > 0, mean * count(part), 0) for name, mean in means.items()}
+
+        @jax.jit
+        def validation_step(params: dict, batch: Any, step: jax.Array, teacher: Any) -> tuple[Metrics, jax.Array]:
+            with use_auto_mesh(mesh), true_precision(dtypes_of(model)[0]):
+                sums_at, parts = (
+                    functools.partial(of_micro_batch, params, batch, step, teacher),
+                    num_micro_batches(batch),
+                )
+                sums = sums_at(0) if parts == 1 else jax.tree.map(jnp.sum, jax.lax.map(sums_at, jnp.arange(parts)))
+            return sharding.replicate((sums, count(batch)), mesh)
+
+        return validation_step
+
+    def _loss_metric_names(self, variables: dict) -> set[str]:
+        batch = place_batch(next(iter(self.sets.values()))[0], self._mesh)
+        sums, _ = self._sums.eval_shape(variables["params"], batch, np.int32(0), self._teacher)
+        return set(self._with_derived(average_sets(dict.fromkeys(self.sets, dict.fromkeys(sums, 1.0)))))
+
+    def _with_derived(self, metrics: dict[str, float]) -> dict[str, float]:
+        return metrics | {name: float(value) for name, value in self._task.derived_metrics(metrics).items()}
+
+    def _scores(self, variables: dict) -> tuple[dict[str, Any], Sequence[tuple[str, str, str]]]:
+        scores = dict(self._task.scores(self.model, variables, self._tokenizer))
+        samples = scores.pop("samples") if isinstance(scores.get("samples"), list | tuple) else ()
+        return {
+            name: value if isinstance(value, int | str) else float(value) for name, value in scores.items()
+        }, samples

@@ -1,9 +1,10 @@
 """An endless, seeded stream of packed batches that can start again from any point."""
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,26 @@ class Batch(NamedTuple):
     tgt_segments: np.ndarray
 
 
+def field_of(batch: Any, name: str) -> Any:
+    """An entry of a dict or an attribute of any other batch. None if it has no such field."""
+    return batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class GlobalBatch:
+    """A batch that is the same on every host, and of which each host builds only the rows for its devices.
+
+    A run that trains on such batches can resume on another number of hosts.
+
+    Attributes:
+        rows: How many rows the whole batch has.
+        take: `take(indices)` returns a tree of NumPy arrays with those rows.
+    """
+
+    rows: int
+    take: Callable[[np.ndarray], Any]
+
+
 class Position(NamedTuple):
     """Where the next batch is."""
 
@@ -50,11 +71,11 @@ class Plan(NamedTuple):
 class Batcher:
     """Decides which pairs go in which row of which batch, and builds rows on request.
 
-    The plan is cheap and the same on every host; each host builds only its own rows. Without
+    The plan is cheap and the same on every host; each host builds only the rows for its devices. Without
     `weights`, an epoch has every pair once. With them, it has as many pairs, shared out by weight.
 
-    `shapes[0]` holds any pair. With the `d_model` of a model to train, shapes with shorter rows may follow.
-    `start_id` may be one for each corpus.
+    `shapes[0]` holds any pair. Given the `d_model` of a model to train, the batcher may add shapes with shorter rows;
+    given a `shape`, it uses no other. `start_id` may be a sequence, with an id for each corpus.
     """
 
     def __init__(
@@ -67,6 +88,7 @@ class Batcher:
         d_model: int | None = None,
         length_multiple: int = LENGTH_MULTIPLE,
         decoder_only: bool = False,
+        shape: BatchShape | None = None,
     ) -> None:
         self.decoder_only = decoder_only
         self._corpora, self._seed = corpora, seed
@@ -77,12 +99,15 @@ class Batcher:
         self._source_lengths = np.concatenate([corpus.source.lengths for corpus in corpora])
         self._target_lengths = np.concatenate([corpus.target.lengths for corpus in corpora])
         choose = functools.partial(choose_buckets, self._source_lengths, self._target_lengths, batch_tokens)
-        self.shapes = choose(length_multiple, d_model) if d_model else choose(length_multiple, most=1)
+        if shape:
+            self.shapes: tuple[BatchShape, ...] = (shape,)
+        else:
+            self.shapes = choose(length_multiple, d_model) if d_model else choose(length_multiple, max_buckets=1)
         window = max(_WINDOW_PAIRS, _WINDOW_BATCHES * batch_tokens / self._target_lengths.mean())
         self._windows = max(1, int(self._draws.sum() / window))
 
     def plan(self, start: Position | None = None) -> Iterator[Plan]:
-        """Batches for ever."""
+        """An endless sequence of batches, from `start` on."""
         epoch, first_window, first_batch = start or Position()
         while True:
             windows = np.array_split(self._order(epoch), self._windows)
@@ -110,6 +135,9 @@ class Batcher:
         start_ids = np.take_along_axis(of_pairs, tgt_segments - 1, axis=-1)
         tgt = np.where(continues, np.roll(labels, 1, axis=-1), start_ids) * (tgt_segments != 0)
         return Batch(src, tgt, labels, src_segments, tgt_segments)
+
+    def global_batch(self, pairs: np.ndarray, shape: BatchShape) -> GlobalBatch:
+        return GlobalBatch(len(pairs), lambda rows: self.build(pairs[rows], shape))
 
     def count_tokens(self, pairs: np.ndarray) -> tuple[int, int]:
         """The real source and target tokens in some rows of a plan."""
@@ -166,10 +194,42 @@ class Batcher:
             row, place = np.nonzero((rows >= first) & (rows < first + len(side.lengths)))
             counts = lengths[row, place]
             within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-            slots = np.repeat(offsets[row, place], counts) + within
-            ids[slots] = side.ids[np.repeat(side.starts[rows[row, place] - first], counts) + within]
-            segments[slots] = np.repeat(place + 1, counts)
+            indices = np.repeat(offsets[row, place], counts) + within
+            ids[indices] = side.ids[np.repeat(side.starts[rows[row, place] - first], counts) + within]
+            segments[indices] = np.repeat(place + 1, counts)
         return ids.reshape(*pairs.shape[:-1], width), segments.reshape(*pairs.shape[:-1], width)
+
+
+class PackedBatches(Iterator[Any]):
+    """A batcher's batches, as an endless iterator whose position can be saved.
+
+    Attributes:
+        example_batches: An empty batch of each shape, the longest rows first, to compile before training.
+    """
+
+    def __init__(self, batcher: Batcher, *, is_global: bool = False) -> None:
+        self._batcher, self._plans, self._position = batcher, batcher.plan(), Position()
+        self._build: Callable = batcher.global_batch if is_global else batcher.build
+        self.example_batches = [self._build(np.full((shape.rows, 1), -1), shape) for shape in batcher.shapes]
+
+    def __next__(self) -> Any:
+        pairs, shape, self._position = next(self._plans)
+        return self._build(pairs, shape)
+
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
+
+    def skip(self, count: int) -> None:
+        for plan in itertools.islice(self._plans, count):
+            self._position = plan.after
+
+    def get_state(self) -> dict[str, int]:
+        return self._position._asdict()
+
+    def set_state(self, state: dict[str, int]) -> None:
+        self._position = Position(**state)
+        self._plans = self._batcher.plan(self._position)
 
 
 def _look_up(values: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -180,9 +240,9 @@ def _look_up(values: np.ndarray, places: np.ndarray) -> np.ndarray:
 def _deal(rows: np.ndarray, shape: BatchShape, random: np.random.RandomState) -> list[tuple[np.ndarray, BatchShape]]:
     """Spare rows are spread over all batches: a nearly empty last one would make a noisy update."""
     batches = np.array_split(random.permutation(rows), math.ceil(len(rows) / shape.rows)) if len(rows) else []
-    return [(top_up(batch, shape.rows), shape) for batch in batches]
+    return [(_pad_rows(batch, shape.rows), shape) for batch in batches]
 
 
-def top_up(pairs: np.ndarray, rows: int) -> np.ndarray:
+def _pad_rows(pairs: np.ndarray, rows: int) -> np.ndarray:
     """Some rows of a plan, then empty ones up to `rows`."""
     return np.pad(pairs, [(0, rows - len(pairs)), (0, 0)], constant_values=-1)

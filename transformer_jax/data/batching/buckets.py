@@ -13,9 +13,9 @@ import numpy as np
 
 from transformer_jax.data.batching.packing import LENGTH_MULTIPLE, BatchShape, pack, require_room, round_up
 
-MOST_BUCKETS = 4
+MAX_BUCKETS = 4
 # A batch has at most so many source slots for each of its `batch_tokens`.
-SOURCE_SLOTS = 2
+MAX_SOURCE_RATIO = 2
 # Each further bucket is a further compilation. It needs so many batches in an epoch, and must save this share.
 _BATCHES_A_BUCKET, _LEAST_GAIN = 32, 0.02
 # Attention equals the rest of a layer's work in rows of this many times `d_model`, by the profile of a CPU's step.
@@ -32,7 +32,7 @@ def choose_buckets(
     batch_tokens: int,
     multiple: int = LENGTH_MULTIPLE,
     d_model: int = 512,
-    most: int = MOST_BUCKETS,
+    max_buckets: int = MAX_BUCKETS,
 ) -> tuple[BatchShape, ...]:
     """The longest first. It holds any pair, and each holds whatever the next one does."""
     require_room(target_lengths, batch_tokens, multiple)
@@ -47,7 +47,7 @@ def choose_buckets(
     tops = sorted({longest, *((max(s, longest[0]), t) for s, t in candidates if t >= longest[1])})
     best = min(([_shape(*top, batch_tokens)] for top in tops), key=costs.of)
     batches = lengths.sum() / (best[0].rows * (best[0].source_length + best[0].target_length))
-    for count in range(1, min(most, 1 + int(batches / _BATCHES_A_BUCKET))):
+    for count in range(1, min(max_buckets, 1 + int(batches / _BATCHES_A_BUCKET))):
         choices = []
         for top in {longest, best[0][1:]}:
             shorter = sorted({(min(s, top[0]), min(t, top[1])) for s, t in candidates} - {top}, reverse=True)
@@ -76,7 +76,7 @@ def _candidates(lengths: np.ndarray, batch_tokens: int, multiple: int) -> set[tu
 
 
 def _shape(source_length: int, target_length: int, batch_tokens: int) -> BatchShape:
-    rows = min(batch_tokens // target_length, SOURCE_SLOTS * batch_tokens // source_length)
+    rows = min(batch_tokens // target_length, MAX_SOURCE_RATIO * batch_tokens // source_length)
     return BatchShape(max(1, rows), source_length, target_length)
 
 
@@ -103,7 +103,7 @@ class _Costs:
     def _of_a_row(self, shape: BatchShape) -> float:
         rows, source, target = shape
         attention = 2 / 3 * (source**2 + source * target + target**2) / (_ROW_OF_EQUAL_WORK * self._d_model)
-        used = min(1, rows * max(target, source / SOURCE_SLOTS) / self._batch_tokens)
+        used = min(1, rows * max(target, source / MAX_SOURCE_RATIO) / self._batch_tokens)
         return (source + target + attention) * (1 + _COST_OF_UNUSED * (1 - used))
 
     def _measure(self, shape: BatchShape) -> tuple[int, float]:

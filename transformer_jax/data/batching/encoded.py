@@ -15,13 +15,13 @@ import filelock
 import numpy as np
 
 from transformer_jax.data.batching.packing import round_up
-from transformer_jax.data.readers.corpus import Corpus
-from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.files import staged
 from transformer_jax.progress import log
 
-USUAL_MAX_LENGTH = 256
-MOST_DROPPED = 0.02  # The share of a corpus that default settings may leave out.
+DEFAULT_MAX_LENGTH = 256
+MAX_DROPPED = 0.02  # The share of a corpus that default settings may leave out.
 _CACHE_VERSION = 1
 _PAIRS_A_CHUNK = 20_000
 _CHECKSUMS = "checksums.json"
@@ -64,7 +64,7 @@ class EncodedCorpus:
 
     @classmethod
     def from_text(
-        cls, pairs: Iterable[tuple[str, str]], tokenizer: BaseTokenizer, decoder_only: bool = False
+        cls, pairs: Iterable[tuple[str, str]], tokenizer: Tokenizer, decoder_only: bool = False
     ) -> "EncodedCorpus":
         pairs = list(pairs)
         if decoder_only:
@@ -87,12 +87,12 @@ class EncodedCorpus:
     def length_limit(self) -> int:
         """The default `max_length`. It leaves out only outliers, which would make every batch large."""
         usual, longest = np.quantile(self.lengths, [0.99, 1], method="higher") if len(self) else (1, 1)
-        return round_up(max(1, min(2 * usual, longest)), USUAL_MAX_LENGTH)
+        return round_up(max(1, min(2 * usual, longest)), DEFAULT_MAX_LENGTH)
 
     def trainable(
         self,
         max_length: int,
-        tokenizer: BaseTokenizer | None,
+        tokenizer: Tokenizer | None,
         max_ratio: float | None = None,
         lossy: Collection[int] = (),
     ) -> "Trainable":
@@ -123,7 +123,7 @@ class EncodedCorpus:
             dropped[reason], kept = int((kept & faulty).sum()), kept & ~faulty
         return EncodedCorpus(self.source.select(kept), self.target.select(kept)), dropped
 
-    def cut(self, max_length: int) -> "EncodedCorpus":
+    def truncate(self, max_length: int) -> "EncodedCorpus":
         """Every pair, with no side longer than `max_length`."""
         sides = (self.source, self.target)
         return EncodedCorpus(*(dataclasses.replace(s, lengths=np.minimum(s.lengths, max_length)) for s in sides))
@@ -144,7 +144,7 @@ class Trainable(NamedTuple):
 
 def encode_cached(
     corpus: Corpus,
-    tokenizer: BaseTokenizer,
+    tokenizer: Tokenizer,
     cache_dir: Path,
     on_progress: Callable[[int], None] = lambda done: None,
     decoder_only: bool = False,

@@ -1,15 +1,14 @@
 """Packed batches of texts or ids that the user holds in memory."""
 
-import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from transformer_jax.data.batching.batches import Batch, Batcher, Position
-from transformer_jax.data.batching.encoded import MOST_DROPPED, USUAL_MAX_LENGTH, EncodedCorpus, Sentences
-from transformer_jax.data.tokenizers.arguments import as_ids, as_switch, as_texts, as_whole_number, each, item_name
-from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.arguments import as_bool, as_ids, as_int, as_iterable, as_texts, item_name
+from transformer_jax.data.batching.batches import Batch, Batcher, PackedBatches
+from transformer_jax.data.batching.encoded import DEFAULT_MAX_LENGTH, MAX_DROPPED, EncodedCorpus, Sentences
 from transformer_jax.data.tokenizers.spelling import Losses, find_losses
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 
 Side = Iterable[str] | Iterable[Sequence[int]]
@@ -18,7 +17,7 @@ Side = Iterable[str] | Iterable[Sequence[int]]
 def make_batches(
     sources: Side | None,
     targets: Side,
-    tokenizer: BaseTokenizer | None,
+    tokenizer: Tokenizer | None,
     *,
     batch_tokens: int = 4096,
     max_length: int | None = None,
@@ -27,10 +26,10 @@ def make_batches(
     start_id: int | None = None,
     start_step: int = 0,
 ) -> Iterator[Batch]:
-    """Packed batches of one shape, for ever, shuffled anew in each epoch.
+    """An endless iterator of packed batches of one shape, reshuffled in each epoch.
 
-    A batch has at most `batch_tokens` target slots. Pairs with an empty side are left out. A warning counts all that
-    are left out. The iterator has `get_state` and `set_state`, so `train` saves its position.
+    A batch has at most `batch_tokens` target positions. Pairs with an empty side are left out, and a warning counts
+    them. The iterator has `get_state` and `set_state`, so `train` saves its position.
 
     Args:
         sources, targets: Texts, or rows of ids, which are taken as they are and so need their end token. With
@@ -45,10 +44,10 @@ def make_batches(
     """
     if start_id is None and tokenizer is None:
         raise InputError("without a tokenizer, pass start_id, the decoder's first input")
-    batch_tokens = as_whole_number(batch_tokens, "batch_tokens", least=1)
-    max_length = None if max_length is None else as_whole_number(max_length, "max_length", least=1)
-    seed, start_step = as_whole_number(seed, "seed", least=0), as_whole_number(start_step, "start_step", least=0)
-    drops_lossy = drop_lossy is None or as_switch(drop_lossy, "drop_lossy")
+    batch_tokens = as_int(batch_tokens, "batch_tokens", least=1)
+    max_length = None if max_length is None else as_int(max_length, "max_length", least=1)
+    seed, start_step = as_int(seed, "seed", least=0), as_int(start_step, "start_step", least=0)
+    drops_lossy = drop_lossy is None or as_bool(drop_lossy, "drop_lossy")
     if sources is None:
         texts, losses = _encoded(targets, tokenizer, "targets", decoder_only=True)
         pairs = EncodedCorpus(texts, texts)
@@ -60,12 +59,12 @@ def make_batches(
             raise InputError(f"there are {len(pairs)} sources but {len(pairs.target.lengths)} targets")
     lossy = losses.places if drops_lossy else ()
     if sources is None:
-        max_length = min(max_length or USUAL_MAX_LENGTH, batch_tokens)
+        max_length = min(max_length or DEFAULT_MAX_LENGTH, batch_tokens)
         trainable = pairs.in_windows(max_length, shortest=1, lossy=lossy)
     else:
         trainable = pairs.trainable(max_length or pairs.length_limit(), None, lossy=lossy)
     by_default = len(lossy) * (drop_lossy is None) + trainable.too_long * (max_length is None)
-    if by_default > MOST_DROPPED * len(pairs):  # Outliers in length are at most 1%, so some pairs are lossy.
+    if by_default > MAX_DROPPED * len(pairs):  # Outliers in length are at most 1%, so some pairs are lossy.
         raise InputError(
             f"{losses}; pass drop_lossy=True to leave them out or False to keep them, "
             "or use train, which extends the tokenizer"
@@ -74,33 +73,15 @@ def make_batches(
         raise InputError(f"no pair is left to train on: make_batches {trainable}")
     if any(trainable.dropped.values()):
         warnings.warn(f"make_batches {trainable}" + f"; {losses}" * bool(lossy), stacklevel=2)
-    first_id = tokenizer.start_id if tokenizer and start_id is None else as_whole_number(start_id, "start_id", least=0)
-    return _Batches(Batcher([corpus], batch_tokens, first_id, seed, decoder_only=sources is None), start_step)
+    first_id = tokenizer.start_id if tokenizer and start_id is None else as_int(start_id, "start_id", least=0)
+    batches = PackedBatches(Batcher([corpus], batch_tokens, first_id, seed, decoder_only=sources is None))
+    batches.skip(start_step)
+    return batches
 
 
-class _Batches(Iterator[Batch]):
-    def __init__(self, batcher: Batcher, start_step: int) -> None:
-        self._batcher, self._plans, self._position = batcher, batcher.plan(), Position()
-        for plan in itertools.islice(self._plans, start_step):
-            self._position = plan.after
-
-    def __next__(self) -> Batch:
-        pairs, shape, self._position = next(self._plans)
-        return self._batcher.build(pairs, shape)
-
-    def get_state(self) -> dict[str, int]:
-        return self._position._asdict()
-
-    def set_state(self, state: dict[str, int]) -> None:
-        self._position = Position(**state)
-        self._plans = self._batcher.plan(self._position)
-
-
-def _encoded(
-    side: Any, tokenizer: BaseTokenizer | None, name: str, decoder_only: bool = False
-) -> tuple[Sentences, Losses]:
+def _encoded(side: Any, tokenizer: Tokenizer | None, name: str, decoder_only: bool = False) -> tuple[Sentences, Losses]:
     """A blank text has no ids, not even the special ones."""
-    rows = list(each(side, name))
+    rows = list(as_iterable(side, name))
     first = next((row for row in rows if isinstance(row, Iterable)), "")
     if not isinstance(first, str | bytes):
         checked = [_checked_ids(row, tokenizer, item_name(side, name, n)) for n, row in enumerate(rows)]
@@ -117,7 +98,7 @@ def _encoded(
     return Sentences.from_lists([row if len(row) > len(blank) else [] for row in ids]), losses
 
 
-def _checked_ids(row: Any, tokenizer: BaseTokenizer | None, name: str) -> list[int]:
+def _checked_ids(row: Any, tokenizer: Tokenizer | None, name: str) -> list[int]:
     if isinstance(row, str):
         raise InputError(f"{name} is text, but others are not; give each side as all texts or all ids")
     ids, limit = as_ids(row, name), tokenizer.vocab_size if tokenizer else 2**31

@@ -1,4 +1,4 @@
-"""A run's records: made from the steps' metrics, and given to `metrics.jsonl`, TensorBoard and the user's callbacks."""
+"""A run's metrics: averaged over steps, and passed to `metrics.jsonl`, TensorBoard and the user's callbacks."""
 
 import collections
 import contextlib
@@ -8,107 +8,102 @@ import math
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from transformer_jax.checkpoints.run_folder import METRICS
-from transformer_jax.files import reason_of, write_whole
+from transformer_jax.files import reason_of, write_atomically
 from transformer_jax.progress import log
 
-Record = dict[str, Any]
-Callback = Callable[[Record], Any]
+Callback = Callable[[dict[str, Any]], Any]
 
 
 @dataclasses.dataclass
-class _Window:
-    """Sums since the last record."""
+class _Totals:
+    """Sums since the metrics were last logged. `finite_tokens` leaves out the steps that were skipped."""
 
     started: float = dataclasses.field(default_factory=time.perf_counter)
     steps: int = 0
     tokens: int = 0
-    counted_tokens: int = 0
+    finite_tokens: int = 0
     flops: float = 0.0
-    sums: dict[str, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(float))
+    metrics: dict[str, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(float))
     gradient_norm: float = math.nan
     loss_scale: float | None = None
 
 
 class Meter:
-    """Sums the steps' metrics into records."""
+    """Averages the steps' metrics, and measures throughput. `peak_flops` is that of all devices together."""
 
     def __init__(self, peak_flops: float | None) -> None:
-        self._peak_flops, self._window = peak_flops, _Window()
+        self._peak_flops, self._totals = peak_flops, _Totals()
 
-    def add(self, metrics: dict[str, jax.Array], flops: float | None) -> bool:
-        """Waits for the step that gave `metrics`. Returns whether its update was skipped."""
-        means, window = jax.device_get(metrics), self._window
+    def add(self, metrics: Mapping[str, Any], flops: float) -> None:
+        means, totals = dict(metrics), self._totals
         tokens, skipped, norm = int(means.pop("tokens")), bool(means.pop("skipped")), float(means.pop("gradient_norm"))
-        window.loss_scale = float(means.pop("loss_scale")) if "loss_scale" in means else None
-        window.steps, window.tokens, window.flops = (
-            window.steps + 1,
-            window.tokens + tokens,
-            window.flops + (flops or 0),
-        )
+        totals.loss_scale = float(means.pop("loss_scale")) if "loss_scale" in means else None
+        totals.steps += 1
+        totals.tokens += tokens
+        totals.flops += flops
         for name, mean in means.items():
-            window.sums[name] += 0 if skipped else float(mean) * tokens
+            totals.metrics[name] += 0 if skipped else float(mean) * tokens
         if not skipped:
-            window.counted_tokens, window.gradient_norm = window.counted_tokens + tokens, norm
-        return skipped
+            totals.finite_tokens += tokens
+            totals.gradient_norm = norm
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Compiling, validation and saving do not count as training time."""
         start = time.perf_counter()
         yield
-        self._window.started += time.perf_counter() - start
+        self._totals.started += time.perf_counter() - start
 
     @property
     def has_steps(self) -> bool:
-        return self._window.steps > 0
+        return self._totals.steps > 0
 
-    def record(self, unit: str) -> tuple[Record, float]:
-        """The means since the last record, and the seconds that a step took."""
-        window, self._window = self._window, _Window()
-        seconds = self._window.started - window.started
-        record = {name: total / (window.counted_tokens or math.nan) for name, total in window.sums.items()}
-        record |= {"gradient_norm": window.gradient_norm, f"{unit}_per_second": window.tokens / seconds}
-        if window.loss_scale:
-            record["loss_scale"] = window.loss_scale
-        if window.flops:
-            record["tflops"] = window.flops / seconds / 1e12
+    def take_means(self, unit: str) -> tuple[dict[str, Any], float]:
+        """The metrics since the last call, and the seconds per step."""
+        totals, self._totals = self._totals, _Totals()
+        seconds = self._totals.started - totals.started
+        means = {name: total / (totals.finite_tokens or math.nan) for name, total in totals.metrics.items()}
+        means |= {"gradient_norm": totals.gradient_norm, f"{unit}_per_second": totals.tokens / seconds}
+        if totals.loss_scale:
+            means["loss_scale"] = totals.loss_scale
+        if totals.flops:
+            means["tflops"] = totals.flops / seconds / 1e12
             if self._peak_flops:
-                record["flops_share"] = window.flops / seconds / self._peak_flops
-        return record, seconds / window.steps
+                means["mfu"] = totals.flops / seconds / self._peak_flops
+        return means, seconds / totals.steps
 
 
-class RecordFiles:
-    """A callback that appends to the records up to `step`. Later ones belong to updates that will be redone.
+class MetricsFiles:
+    """Appends to the metrics up to `step`. Later lines are dropped, because their updates will be redone.
 
-    While the disk is full, records wait in memory. tensorboardX's own writer would lose its thread, and then block.
+    While the disk is full, metrics wait in memory. The writer of tensorboardX would lose its thread, and then block.
     """
 
     def __init__(self, folder: Path, step: int) -> None:
         path = folder / METRICS
-        write_whole(path, b"".join(_lines_up_to(step, path)) if path.exists() else b"")
+        write_atomically(path, b"".join(_lines_up_to(step, path)) if path.exists() else b"")
         events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
-        write_whole(events, b"")
+        write_atomically(events, b"")
         self._metrics, self._events, self._is_behind = _Appender(path), _Appender(events), False
         self._events.pending += _event(file_version="brain.Event:2")
         # TensorBoard drops what it has from this step on.
         self._events.pending += _event(step=step + 1, session_log={"status": "START"})
 
-    def __call__(self, record: Record) -> None:
+    def __call__(self, metrics: dict[str, Any]) -> None:
         scalars = [
             {"tag": name, "simple_value": value}
-            for name, value in record.items()
+            for name, value in metrics.items()
             if name not in ("step", "time") and isinstance(value, int | float)
         ]
-        self._metrics.pending += json.dumps(record).encode() + b"\n"
-        self._events.pending += _event(step=record["step"], summary={"value": scalars})
+        self._metrics.pending += json.dumps(metrics).encode() + b"\n"
+        self._events.pending += _event(step=metrics["step"], summary={"value": scalars})
         try:
             self.flush()
             self._is_behind = False
@@ -133,7 +128,7 @@ class RecordFiles:
 
 
 class _Appender:
-    """A write that fails half way is repeated from its start, so the file never has a broken record in the middle."""
+    """A write that fails half way is repeated from its start, so the file never has a broken entry in the middle."""
 
     def __init__(self, path: Path) -> None:
         self.pending, self._path, self._size = b"", path, path.stat().st_size
@@ -143,7 +138,7 @@ class _Appender:
             with self._path.open("ab") as file:
                 self._size = file.truncate(min(self._size, file.tell()))
                 file.write(self.pending)
-        except OSError as error:  # That of a write has no path.
+        except OSError as error:  # The error of a write does not name the file.
             raise OSError(f"cannot write {self._path}: {reason_of(error)}") from error
         self.pending, self._size = b"", self._size + len(self.pending)
 
@@ -162,7 +157,7 @@ def _event(**fields: Any) -> bytes:
 def _lines_up_to(step: int, path: Path) -> Iterator[bytes]:
     damaged = 0
     for line in path.read_bytes().splitlines():
-        whole = line.rpartition(b"\0")[2]  # A power cut leaves NULs, and whole records may follow them.
+        whole = line.rpartition(b"\0")[2]  # A power cut leaves NULs, and intact lines may follow them.
         try:
             is_kept = json.loads(whole)["step"] <= step
             damaged += whole != line
@@ -175,28 +170,28 @@ def _lines_up_to(step: int, path: Path) -> Iterator[bytes]:
 
 
 @dataclasses.dataclass
-class Callbacks:
-    """Gives each record to the run's files and then to the user's functions, one of which may ask to stop.
+class MetricsLogger:
+    """Passes metrics to the run's files and then to the user's callbacks, which may ask to stop.
 
-    A failure of the user's also asks for that. It is kept, to be raised once the run is saved.
+    A callback's exception stops the run too. It is kept, to be raised once the run is saved.
     """
 
-    files: RecordFiles | None
-    own: Sequence[Callback]
+    callbacks: Sequence[Callback]
+    files: MetricsFiles | None = None  # Only the first host has them, and only it logs.
     asked_to_stop: bool = False
     failure: Exception | None = None
 
-    def __call__(self, step: int, values: Record) -> None:
-        if self.files is None:  # Only the first host has records.
+    def __call__(self, step: int, values: Mapping[str, Any]) -> None:
+        if self.files is None:
             return
         # JSON has no NaN.
         values = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}
-        record = {"step": step, "time": time.time(), **values}
-        self.files(record)
-        for callback in self.own if self.failure is None else ():
+        metrics = {"step": step, "time": time.time(), **values}
+        self.files(metrics)
+        for callback in self.callbacks if self.failure is None else ():
             try:
-                answer = callback(dict(record))
+                answer = callback(dict(metrics))
             except Exception as error:
                 self.failure, answer = self.failure or error, True
-            # Not any true value: a logger's `write` returns a count.
+            # Not any true value: a file's `write` returns a count.
             self.asked_to_stop |= isinstance(answer, bool | np.bool_) and bool(answer)

@@ -1,0 +1,305 @@
+"""The data loader: from any iterable of batches to sharded arrays on the devices, ahead of the step."""
+
+import base64
+import collections
+import concurrent.futures
+import contextlib
+import itertools
+import json
+import math
+import numbers
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer_jax.data.batching.batches import GlobalBatch
+from transformer_jax.errors import InputError
+from transformer_jax.runtime import hosts, sharding
+from transformer_jax.training.loss import MicroBatches, has_tokens, micro_batch_shape, row_axis, segments_of
+
+_MIN_PREFETCH, _MAX_PREFETCH, _MAX_PREFETCH_BYTES = 2, 16, 2**27
+_SECONDS_TO_WAIT_FOR_THE_ITERATOR = 10
+
+
+class LoadedBatch(NamedTuple):
+    """
+    Attributes:
+        batch: The arrays on the devices.
+        source: The batch as the iterator gave it.
+        micro_batch_size: The size that `batch` was split for.
+        source_ratio: Real source tokens per real target token, among this host's rows.
+        state: The iterator's state after this batch, if it has one.
+    """
+
+    batch: Any
+    source: Any
+    micro_batch_size: int | None
+    source_ratio: float
+    state: dict[str, str] | None
+    epoch: int | None
+
+
+class DataLoader:
+    """Reads batches in another thread, splits them into micro-batches, and shards their rows over the mesh.
+
+    Args:
+        position: Where to continue, from `position_after`.
+        micro_batch_size: As `training.micro_batch_tokens`. It may be changed at any time.
+        starts_at_position: Whether an iterator without a state was made to start at the right batch.
+    """
+
+    def __init__(
+        self,
+        batches: Iterable,
+        mesh: Mesh,
+        position: dict | None = None,
+        micro_batch_size: int | None = None,
+        *,
+        starts_at_position: bool = False,
+    ) -> None:
+        self.mesh, self.micro_batch_size = mesh, micro_batch_size
+        self._iterator: Any = iterate(batches, "batches")
+        self._has_state = hasattr(self._iterator, "get_state") and hasattr(self._iterator, "set_state")
+        self.example_batches = [copy_batch(batch) for batch in getattr(self._iterator, "example_batches", ())]
+        if position is not None:
+            self._restore(position, starts_at_position)
+
+    @property
+    def row_lengths(self) -> list[tuple[int, int]]:
+        """The source and target length of each example batch. Empty if the iterator declares no shapes."""
+        rows = [_sample(batch) for batch in self.example_batches]
+        sides = [(segments_of(row, "src"), segments_of(row)) for row in rows if has_tokens(row)]
+        return [((target if source is None else source).shape[-1], target.shape[-1]) for source, target in sides]
+
+    def stream(self, limit: int | None = None) -> Generator[LoadedBatch, None, None]:
+        """Up to `limit` batches. The iterator is never read beyond that. Closing the generator ends its thread."""
+        with contextlib.closing(_prefetch(itertools.islice(self._read(), limit))) as batches:
+            for loaded in _until_any_host_ends(batches, self.mesh) if jax.process_count() > 1 else batches:
+                yield self.refresh(loaded)
+
+    def refresh(self, loaded: LoadedBatch) -> LoadedBatch:
+        """Splits a batch again if `micro_batch_size` has changed since it was loaded."""
+        if loaded.micro_batch_size == self.micro_batch_size:
+            return loaded
+        return self._load(loaded.source, loaded.state, loaded.epoch)
+
+    def position_after(self, loaded: LoadedBatch) -> dict:
+        """As JSON. With several hosts, all must call it."""
+        if isinstance(loaded.source, GlobalBatch):
+            return {"global": loaded.state}
+        return {"iterators": hosts.all_gather(loaded.state)}
+
+    def _restore(self, position: dict, starts_at_position: bool) -> None:
+        states = [position["global"]] * jax.process_count() if "global" in position else position["iterators"]
+        if self._has_state and None not in states:
+            if len(states) != jax.process_count():
+                raise InputError(
+                    f"the run has the positions of {len(states)} processes' batches, not {jax.process_count()}"
+                )
+            self._iterator.set_state(_decode_state(states[jax.process_index()]))
+        elif not starts_at_position:
+            lack = (
+                "the run has no position for the batches"
+                if self._has_state
+                else "the batches have no get_state and set_state"
+            )
+            warnings.warn(f"{lack}, so it resumes with whichever batch comes next", stacklevel=1)
+
+    def _read(self) -> Iterator[LoadedBatch]:
+        # A `for` loop would call `__iter__` again, which rewinds some iterators.
+        while (batch := next(self._iterator, None)) is not None:
+            state = _encode_state(self._iterator.get_state()) if self._has_state else None
+            epoch = getattr(self._iterator, "epoch", None)
+            yield self._load(copy_batch(batch), state, epoch if isinstance(epoch, int) else None)
+
+    def _load(self, source: Any, state: dict[str, str] | None, epoch: int | None) -> LoadedBatch:
+        size = self.micro_batch_size
+        local = _local_arrays(source, self.mesh, size)
+        return LoadedBatch(_to_devices(local, self.mesh), source, size, _source_ratio(local), state, epoch)
+
+
+def iterate(batches: Any, name: str) -> Iterator:
+    if isinstance(batches, dict | str) or hasattr(batches, "_fields") or not isinstance(batches, Iterable):
+        raise InputError(f"{name} must be an iterator or a list of batches, not a {type(batches).__name__}")
+    return iter(batches)
+
+
+def copy_batch(batch: Any) -> Any:
+    """JAX reads NumPy's memory later, and by then the iterator may have filled it with the next batch."""
+    if isinstance(batch, GlobalBatch):
+        return batch
+    return jax.tree.map_with_path(_copy_array, batch, is_leaf=_is_list_of_values)
+
+
+def place_batch(batch: Any, mesh: Mesh, micro_batch_size: int | None = None) -> Any:
+    """A result of `copy_batch` on the devices: as `MicroBatches`, if it is larger than `micro_batch_size`."""
+    return _to_devices(_local_arrays(batch, mesh, micro_batch_size), mesh)
+
+
+def can_split(batch: Any) -> bool:
+    """Whether the batch's rows can be regrouped: every array but the scalars has them on its first axis."""
+    if isinstance(batch, GlobalBatch):
+        return True
+    arrays = [array for array in jax.tree.leaves(batch) if array.ndim]
+    is_on_this_host = all(getattr(array, "is_fully_addressable", True) for array in arrays)
+    return is_on_this_host and not row_axis(batch) and len({len(array) for array in arrays}) == 1
+
+
+# Splitting and sharding one batch.
+
+
+def _local_arrays(batch: Any, mesh: Mesh, micro_batch_size: int | None) -> Any:
+    """This host's rows, grouped into micro-batches."""
+    if not can_split(batch):
+        return batch
+    sample, local_shards = _sample(batch), _local_shards(mesh)
+    if isinstance(batch, GlobalBatch):
+        take, shards = batch.take, sharding.num_batch_shards(mesh)
+        indices = _group_rows(batch.rows, sample, shards, micro_batch_size)
+        if len(local_shards) < shards:
+            _require_divisible(indices.shape[1], shards)
+            indices = indices.reshape(len(indices), shards, -1)[:, local_shards].reshape(len(indices), -1)
+    else:
+        rows = micro_batch_shape(batch)[0]
+        indices = _group_rows(rows, sample, len(local_shards), micro_batch_size)
+        if indices.shape == (1, rows):
+            return batch
+
+        def take(rows: np.ndarray) -> Any:
+            return jax.tree.map(lambda array: array[rows] if array.ndim else array, batch)
+
+    is_real = indices.ravel() >= 0
+
+    def pad_and_stack(array: Any) -> Any:
+        if array.ndim and not is_real.all():
+            array = array * is_real.reshape(-1, *[1] * (array.ndim - 1))
+        return array.reshape(*indices.shape, *array.shape[1:]) if array.ndim and len(indices) > 1 else array
+
+    arrays = jax.tree.map(pad_and_stack, take(indices.ravel().clip(min=0)))
+    return MicroBatches(arrays) if len(indices) > 1 else arrays
+
+
+def _group_rows(rows: int, sample: Any, shards: int, micro_batch_size: int | None) -> np.ndarray:
+    """Row indices of shape `[micro_batches, rows]`, with -1 for a row of zeros.
+
+    Such a row has no tokens, so it adds nothing to the loss. A batch without `tgt_segments` cannot be padded, and is
+    split into equal parts.
+    """
+    length = micro_batch_shape(sample)[1]
+    count = math.ceil(rows / (max(1, micro_batch_size // length) * shards)) if micro_batch_size else 1
+    if not has_tokens(sample):
+        rows_per_shard = rows if rows % shards else rows // shards
+        return np.arange(rows).reshape(next(n for n in itertools.count(count) if rows_per_shard % n == 0), -1)
+    width = math.ceil(rows / count / shards) * shards
+    parts = np.array_split(np.arange(rows), count)
+    return np.stack([np.pad(part, (0, width - len(part)), constant_values=-1) for part in parts])
+
+
+def _to_devices(batch: Any, mesh: Mesh) -> Any:
+    axis, shards = row_axis(batch), len(_local_shards(mesh))
+
+    def put(array: Any) -> jax.Array:
+        target = sharding.batch_sharding(mesh, axis) if array.ndim > axis else sharding.replicated(mesh)
+        is_local = jax.process_count() > 1 and getattr(array, "is_fully_addressable", True)
+        if is_local:
+            _require_divisible(array.shape[axis] if array.ndim > axis else 0, shards)
+            return jax.make_array_from_process_local_data(target, array)
+        if array.ndim > axis and (rows := array.shape[axis]) % (devices := sharding.num_batch_shards(mesh)):
+            warnings.warn(f"{rows} rows cannot be split over {devices} devices, so each takes them all", stacklevel=1)
+            target = sharding.replicated(mesh)
+        return jax.device_put(array, target)
+
+    return jax.tree.map(put, batch)
+
+
+def _local_shards(mesh: Mesh) -> list[int]:
+    """Which of a batch's shards are on this host's devices."""
+    indices = sharding.batch_sharding(mesh).addressable_devices_indices_map((sharding.num_batch_shards(mesh),))
+    return sorted({index[0].start or 0 for index in indices.values() if index})
+
+
+def _require_divisible(rows: int, devices: int) -> None:
+    if rows % devices:
+        raise InputError(f"{rows} rows cannot be split over {devices} devices; pad or drop some")
+
+
+def _sample(batch: Any) -> Any:
+    """A tree of arrays with the batch's fields and lengths."""
+    return batch.take(np.zeros(1, int)) if isinstance(batch, GlobalBatch) else batch
+
+
+def _source_ratio(batch: Any) -> float:
+    """Arrays that are already on a device are not fetched, so their padding counts too."""
+    source, target = (
+        0 if segments is None else np.count_nonzero(segments) if isinstance(segments, np.ndarray) else segments.size
+        for segments in (segments_of(batch, "src"), segments_of(batch))
+    )
+    return float(source / max(1, target))
+
+
+def _is_list_of_values(node: Any) -> bool:
+    """As a tree, a list of numbers would be as many arrays."""
+    if not (isinstance(node, list) and node):
+        return False
+    return isinstance(node[0], numbers.Number | str) or _is_list_of_values(node[0])
+
+
+def _copy_array(path: tuple, value: Any) -> Any:
+    name = f"batch{jax.tree_util.keystr(path)}"
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value).copy()
+    except ValueError as error:
+        raise InputError(f"{name} has rows of different lengths; pad them") from error
+    if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":
+        raise InputError(f"{name} holds text or objects, and a batch can hold only numbers")
+    return array
+
+
+# Reading ahead.
+
+
+def _prefetch(batches: Iterator[LoadedBatch]) -> Generator[LoadedBatch, None, None]:
+    worker = concurrent.futures.ThreadPoolExecutor(1, "data loader")
+    pending = collections.deque([worker.submit(next, batches, None)])
+    try:
+        while loaded := pending[0].result():
+            pending.popleft()
+            size = sum(array.nbytes for array in jax.tree.leaves(loaded.batch))
+            while len(pending) < np.clip(_MAX_PREFETCH_BYTES // max(1, size), _MIN_PREFETCH, _MAX_PREFETCH):
+                pending.append(worker.submit(next, batches, None))
+            yield loaded
+    finally:
+        running = [future for future in pending if not future.cancel()]
+        # An iterator that waits for data that never comes must not keep the run from ending.
+        worker.shutdown(wait=not concurrent.futures.wait(running, _SECONDS_TO_WAIT_FOR_THE_ITERATOR).not_done)
+
+
+def _until_any_host_ends(batches: Iterator[LoadedBatch], mesh: Mesh) -> Iterator[LoadedBatch]:
+    """The hosts exchange whether they have a batch one step before they need it, so the devices never wait."""
+    any_has_ended = hosts.delayed_global_max(mesh)
+    current = next(batches, None)
+    any_has_ended(current is None)
+    while True:
+        following = next(batches, None)
+        if any_has_ended(following is None) or current is None:  # The answer is about `current`.
+            return
+        yield current
+        current = following
+
+
+def _encode_state(state: Any) -> dict[str, str]:
+    """Also a copy, because the iterator may go on changing what it returned."""
+    if isinstance(state, bytes):
+        return {"bytes": base64.b64encode(state).decode()}
+    try:
+        return {"json": json.dumps(state, default=np.generic.item)}
+    except TypeError as error:
+        raise InputError(f"the batches' get_state must give bytes or what JSON can hold, not {state!r:.80}") from error
+
+
+def _decode_state(state: dict[str, str]) -> Any:
+    return base64.b64decode(state["bytes"]) if "bytes" in state else json.loads(state["json"])

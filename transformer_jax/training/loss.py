@@ -1,0 +1,122 @@
+"""What a loss function takes and returns, and what its mean is over."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from transformer_jax import registry
+from transformer_jax.data.batching.batches import field_of
+from transformer_jax.errors import InputError
+from transformer_jax.model.base import Model
+from transformer_jax.ops.cross_entropy import counted
+
+Loss = Callable[..., Any]
+Metrics = dict[str, jax.Array]
+
+_RESERVED_METRICS = {
+    "step", "time", "epoch", "tokens", "skipped", "gradient_norm", "learning_rate", "tokens_per_second",
+    "rows_per_second", "tflops", "mfu", "loss_scale",
+}  # fmt: skip
+
+
+class MicroBatches(NamedTuple):
+    """A batch that a step computes one micro-batch at a time, accumulating the gradients.
+
+    Attributes:
+        arrays: Any tree of arrays of shape `[micro_batches, rows, ...]`. Every micro-batch gets the scalars.
+    """
+
+    arrays: Any
+
+
+def compute_loss(
+    loss: Loss, model: Model, variables: dict, batch: Any, key: jax.Array | None, **available: Any
+) -> tuple[jax.Array, Metrics]:
+    """Calls `loss` with those of the `available` values that it has parameters for, and checks its result.
+
+    The metrics are float32. Their `loss` is the loss's value, unless it returned another under that name.
+    """
+    arguments = registry.accepted_by(loss, **{name: value for name, value in available.items() if value is not None})
+    try:
+        inspect.signature(loss).bind(model, variables, batch, key, **arguments)
+    except TypeError as error:
+        raise InputError(
+            f"the loss cannot be called ({error}). It takes model, variables, batch and key; it may also name "
+            "label_smoothing, balance_weight, step, teacher (if there is one) and extra (in a run with a config)"
+        ) from None
+    result = loss(model, variables, batch, key, **arguments)
+    value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(metrics, Mapping):
+        raise InputError("a loss must return a scalar, or a scalar and a dict of metrics")
+    if taken := sorted(_RESERVED_METRICS & metrics.keys()):
+        raise InputError(f"a loss cannot name a metric {taken[0]}, because the trainer logs one of that name")
+    for name, scalar in (("the loss", value), *metrics.items()):
+        if not isinstance(scalar, (jax.Array, np.ndarray, np.generic, float, int)) or jnp.shape(scalar):
+            actual = f"of shape {list(scalar.shape)}" if hasattr(scalar, "shape") else f"a {type(scalar).__name__}"
+            raise InputError(f"{name} must be a scalar, the batch's mean, not {actual}")
+    return jax.tree.map(jnp.float32, (value, {"loss": value, **metrics}))
+
+
+def with_extra(loss: Loss, extra: Mapping[str, Any]) -> Loss:
+    """Gives the config's `extra` section to a loss that has a parameter for it."""
+    return functools.partial(loss, **registry.accepted_by(loss, extra=extra))
+
+
+def segments_of(batch: Any, side: str = "tgt") -> Any:
+    """The batch's `tgt_segments` or `src_segments`, or None."""
+    return field_of(_arrays(batch), f"{side}_segments")
+
+
+def has_tokens(batch: Any) -> bool:
+    return segments_of(batch) is not None
+
+
+def count(batch: Any) -> jax.Array:
+    """What a batch's mean loss is over: its real target tokens, or without `tgt_segments`, its rows."""
+    if not has_tokens(batch):
+        return jnp.int32(num_micro_batches(batch) * micro_batch_shape(batch)[0])
+    segments, labels = segments_of(batch), field_of(_arrays(batch), "labels")
+    has_ids = getattr(labels, "shape", None) == jnp.shape(segments) and jnp.issubdtype(labels.dtype, jnp.integer)
+    return jnp.count_nonzero(counted(labels, segments) if has_ids else segments)
+
+
+def row_axis(batch: Any) -> int:
+    """How many micro-batch axes come before the rows. `tgt_segments` with more than two axes imply some."""
+    return 1 if isinstance(batch, MicroBatches) else max(0, np.ndim(segments_of(batch)) - 2)
+
+
+def num_micro_batches(batch: Any) -> int:
+    return math.prod(_shape(batch)[: row_axis(batch)])
+
+
+def micro_batch_shape(batch: Any) -> tuple[int, int]:
+    """The rows in a micro-batch, and the target positions in a row: 1 without `tgt_segments`."""
+    shape = _shape(batch)[row_axis(batch) :]
+    return shape[0], math.prod(shape[1:]) if has_tokens(batch) else 1
+
+
+def micro_batch(batch: Any, index: Any) -> Any:
+    """An array without the micro-batch axes, such as a scalar, is the same in every micro-batch."""
+    axes = row_axis(batch)
+    leading = _shape(batch)[:axes]
+
+    def select(array: Any) -> Any:
+        is_stacked = axes and np.ndim(array) > axes and array.shape[:axes] == leading
+        return array.reshape(math.prod(leading), *array.shape[axes:])[index] if is_stacked else array
+
+    return jax.tree.map(select, _arrays(batch))
+
+
+def _arrays(batch: Any) -> Any:
+    return batch.arrays if isinstance(batch, MicroBatches) else batch
+
+
+def _shape(batch: Any) -> tuple[int, ...]:
+    """That of `tgt_segments`, or else of the first array that is not a scalar."""
+    return next(filter(None, map(np.shape, [segments_of(batch), *jax.tree.leaves(batch)])), (1,))

@@ -1,0 +1,410 @@
+"""Preparing a run: its complete config, its task, its model, and how that model runs on these devices."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
+
+from transformer_jax import registry
+from transformer_jax.checkpoints import run_folder
+from transformer_jax.checkpoints.description import Bundle, describe
+from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
+from transformer_jax.checkpoints.store import Checkpoint, saved_steps
+from transformer_jax.config import ignored, resuming
+from transformer_jax.config.loading import validated
+from transformer_jax.config.resolve import Settings, resolve
+from transformer_jax.config.schema import RunConfig, Training
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+from transformer_jax.errors import InputError
+from transformer_jax.files import is_remote
+from transformer_jax.inference.loading import read_bundle
+from transformer_jax.model.base import Model
+from transformer_jax.model.config import TransformerConfig
+from transformer_jax.progress import log
+from transformer_jax.runtime import hosts, sharding
+from transformer_jax.runtime.attention_choice import choose_attention
+from transformer_jax.runtime.mesh import auto_mesh
+from transformer_jax.runtime.precision import (
+    is_float16,
+    precision_name,
+    with_fields,
+    with_training_precision,
+    without_float16,
+)
+from transformer_jax.tasks.task import Task
+from transformer_jax.training import validation
+from transformer_jax.training.loader import DataLoader
+from transformer_jax.training.loss import with_extra
+from transformer_jax.training.optimizer import Schedule, make_optimizer
+from transformer_jax.training.state import Progress, StateMaker
+from transformer_jax.training.step import CompiledStep, TrainStep, make_train_step
+
+# The model's execution settings, each with the key of the training section that decides it.
+_EXECUTION_KEYS = {
+    "dtype": "precision",
+    "activation_dtype": "precision",
+    "attention_backend": "attention",
+    "remat": "remat",
+    "scan_layers": "scan_layers",
+}
+
+
+class Inputs(NamedTuple):
+    """What a caller of `train` passes in place of the task's."""
+
+    batches: Iterable | None = None
+    valid_batches: Iterable | None = None
+    tokenizer: Tokenizer | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSetup:
+    """
+    Attributes:
+        user: The config as it was given.
+        bundle: The model, the tokenizer and the decoding defaults, without variables.
+        record: What every checkpoint stores besides the arrays and the progress.
+        checkpoint, stored: The checkpoint that the run resumes from, and its record.
+    """
+
+    user: RunConfig
+    inputs: Inputs
+    task: Task
+    bundle: Bundle
+    record: dict
+    progress: Progress
+    checkpoint: Checkpoint | None
+    stored: dict | None
+
+    @property
+    def config(self) -> RunConfig:
+        return self.task.config
+
+    @property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return self.bundle.tokenizer.files() if self.bundle.tokenizer else {}
+
+    def files(self) -> dict[str, bytes]:
+        """The files of the run folder that never change, by relative path."""
+        return self.tokenizer_files | dict(self.task.files())
+
+    def open_data(self, mesh: Mesh) -> tuple[DataLoader, dict[str, list]]:
+        """The training batches from the run's position, and the batches of each validation set."""
+        record, tokenizer, step = self.record, self.bundle.tokenizer, self.progress.step
+        shared = [record["description"], record["corpora"], record["config"]["seed"], record["config"]["training"]]
+        hosts.require_agreement(hashlib.sha256(json.dumps(shared).encode()).hexdigest(), "config, data or tokenizer")
+        loader = open_loader(self.task, tokenizer, self.inputs.batches, self.progress, mesh)
+        given = self.inputs.valid_batches
+        sets = validation.read_sets(self.task.valid_batches(tokenizer) if given is None else given)
+        ignored.warn_about_ignored_keys(
+            self.user,
+            self.stored["config"] if self.stored else {},
+            self.config,
+            self.bundle,
+            step=step,
+            validation_sets=len(sets),
+            tokenizer_keys=record["config"].get("tokenizer", ()),
+        )
+        return loader, sets
+
+
+def is_finished(config: RunConfig, progress: Progress) -> bool:
+    return progress.step >= config.training.max_steps or progress.stale >= (config.validation.patience or math.inf)
+
+
+def open_loader(
+    task: Task, tokenizer: Tokenizer | None, batches: Iterable | None, progress: Progress, mesh: Mesh
+) -> DataLoader:
+    """For `batches`, or else for the task's."""
+    source = task.batches(tokenizer, progress.step) if batches is None else batches
+    size = task.config.training.micro_batch_tokens
+    return DataLoader(source, mesh, progress.position, size, starts_at_position=batches is None)
+
+
+def prepare_run(
+    user: RunConfig, inputs: Inputs | None = None, step: int | None = None, defaults: Settings | None = None
+) -> tuple[RunSetup, dict | None]:
+    """Sets up a run that resumes from checkpoint `step` or the latest, or else a new one. It writes nothing.
+
+    The second result has the pretrained weights of a new run. `defaults` are added to the task's.
+    """
+    inputs = inputs or Inputs()
+    checkpoint = Checkpoint(user.checkpoint_dir, step) if saved_steps(user.checkpoint_dir) else None
+    stored = run_folder.read_record(checkpoint) if checkpoint else None
+    if stored:
+        run_folder.refuse_another_runs_checkpoints(user.folder, user.checkpoint_dir, stored["folder"])
+        resuming.require_same_task(stored["config"], user.task, user.output_dir)
+    else:
+        run_folder.refuse_to_replace_a_model(user.folder, user.checkpoint_dir)
+    task_class = _task_class(user.task)
+    _refuse_unread_keys(user, task_class, inputs, is_new=not stored)
+
+    # The data decides the tokenizer, and the tokenizer further defaults, so the sources of the config come in stages.
+    resolve_with = functools.partial(
+        resolve,
+        user,
+        task={**(defaults or {}), **task_class.defaults},
+        device=jax.local_devices()[0],
+        packs_rows=ignored.is_under("training.length_multiple", task_class.reads),
+        stored=stored and stored["config"],
+    )
+    task = make_task(resolve_with())
+    data_defaults, pretrained = task.data_defaults(None), None
+    saved = run_folder.bundle_of(stored, user.checkpoint_dir) if stored else None
+    if origin := task.config.training.init_from:
+        pretrained = saved or _read_pretrained(origin, inputs.tokenizer)
+    task.config = resolve_with(data=data_defaults, pretrained=pretrained)
+    _check_names(task)
+
+    if saved:
+        tokenizer = task.adapt_tokenizer(inputs.tokenizer) if inputs.tokenizer else saved.tokenizer
+    else:
+        depth = _scannable_layers(task, pretrained, inputs)  # It also finds mistakes before a tokenizer is learned.
+        if pretrained:
+            pretrained = task.adapt_pretrained(pretrained, may_extend=not inputs.tokenizer)
+            tokenizer = pretrained.tokenizer
+        elif tokenizer := inputs.tokenizer or task.tokenizer():
+            tokenizer = task.adapt_tokenizer(tokenizer)
+        if tokenizer:
+            prefix = task.config.data.source_prefix
+            data_defaults = task.data_defaults(tokenizer if prefix is None else tokenizer.with_source_prefix(prefix))
+        task.config = resolve_with(data=data_defaults, pretrained=pretrained, scannable_layers=depth)
+
+    model, config = _make_model(task, pretrained, _vocabulary_sizes(pretrained, tokenizer)), task.config
+    bundle = Bundle(model, {}, tokenizer, config.decoding_options).with_source_prefix(config.data.source_prefix)
+    task.config = config.model_copy(update={"model": config.model.model_copy(update=dataclasses.asdict(model.config))})
+    makes_tokenizer = not origin and ("tokenizer" in stored["config"] if stored else not inputs.tokenizer)
+    record = run_folder.new_record(
+        bundle,
+        config=_settings_to_store(task.config, bundle, makes_tokenizer),
+        corpora=task.fingerprints(),
+        folder=str(config.folder.resolve()),
+        row_lengths=stored["row_lengths"] if stored else [],
+    )
+    record = json.loads(json.dumps(record))  # As it will be read back, with lists for tuples.
+    progress = _resumed_progress(stored, record, config) if stored else Progress()
+    weights = _pretrained_weights(pretrained, model, origin) if pretrained and not stored else None
+    return RunSetup(user, inputs, task, bundle, record, progress, checkpoint, stored), weights
+
+
+# The task.
+
+
+def _task_class(name: str) -> type[Task]:
+    task_class = registry.look_up("task", name)
+    if not (isinstance(task_class, type) and issubclass(task_class, Task)):
+        raise InputError(f"the task {name} must be a subclass of Task")
+    return task_class
+
+
+def make_task(config: RunConfig) -> Task:
+    task = _task_class(config.task)(config)
+    if not hasattr(task, "config"):
+        raise InputError(f"the __init__ of the task {config.task} must call super().__init__(config)")
+    return task
+
+
+def _refuse_unread_keys(user: RunConfig, task_class: type[Task], inputs: Inputs, is_new: bool) -> None:
+    ignored.refuse_keys(user, ignored.TASK_KEYS, f"the task {user.task} does not read it", but=task_class.reads)
+    if inputs.batches is not None:
+        ignored.refuse_keys(user, ignored.BATCH_KEYS, "train was given batches")
+    if inputs.valid_batches is not None and task_class.reads:
+        reason = "train was given valid_batches; give both sets in one way"
+        ignored.refuse_keys(user, ["data.train", "data.synthetic", "data.valid"], reason)
+    if inputs.tokenizer is not None and is_new:
+        ignored.refuse_keys(user, ["tokenizer"], "train was given a tokenizer")
+    if not isinstance(inputs.tokenizer, Tokenizer | None):
+        raise InputError(f"tokenizer must be a Tokenizer, not a {type(inputs.tokenizer).__name__}")
+
+
+def _check_names(task: Task) -> None:
+    """Finds mistakes in the optimizer, the schedule, the loss and the metric before any slow work."""
+    make_optimizer(task.config.training, task.config.model.d_model)
+    if task.config.training.loss:
+        registry.look_up("loss", task.config.training.loss)
+    validation.metric_mode(task)
+
+
+# The model.
+
+
+def _read_pretrained(origin: str, given: Tokenizer | None) -> Bundle:
+    pretrained = read_bundle(origin)
+    if not pretrained.tokenizer:
+        return pretrained._replace(tokenizer=given)
+    if given and given.files() != pretrained.tokenizer.files():
+        raise InputError(f"training.init_from ({origin}) has its own tokenizer, and train was given another")
+    # The model learns its spaces from its targets, and French, for example, has a space before "?".
+    return pretrained._replace(tokenizer=pretrained.tokenizer.replace(clean_up_spaces=False))
+
+
+def _vocabulary_sizes(pretrained: Bundle | None, tokenizer: Tokenizer | None) -> dict[str, int]:
+    """They override the config."""
+    if pretrained:
+        return {name: getattr(pretrained.model.config, name) for name in ("src_vocab_size", "tgt_vocab_size")}
+    return (
+        {"src_vocab_size": tokenizer.source_side.vocab_size, "tgt_vocab_size": tokenizer.vocab_size}
+        if tokenizer
+        else {}
+    )
+
+
+def _make_model(task: Task, pretrained: Bundle | None, vocabulary_sizes: dict[str, int]) -> Model:
+    config = task.config
+    architecture = config.architecture(**vocabulary_sizes)
+    if config.model_type:
+        model = registry.look_up("model", config.model_type)(architecture)
+    else:
+        model = task.fine_tuned_model(pretrained.model, architecture) if pretrained else task.model(architecture)
+    describe(model, None, config.decoding_options)  # It refuses a model that could not be saved.
+    return model
+
+
+def _scannable_layers(task: Task, pretrained: Bundle | None, inputs: Inputs) -> int:
+    sizes = _vocabulary_sizes(pretrained, inputs.tokenizer)
+    if not sizes and (task.config.data.train or task.config.data.synthetic):  # The tokenizer is yet to be learned.
+        sizes = dict.fromkeys(("src_vocab_size", "tgt_vocab_size"), TransformerConfig.tgt_vocab_size)
+    model = _make_model(task, pretrained, sizes)
+    encoder_layers = model.config.num_encoder_layers if getattr(model, "has_encoder", True) else 0
+    return encoder_layers + model.config.num_decoder_layers if hasattr(model, "scan_layers") else 0
+
+
+def _pretrained_weights(pretrained: Bundle, model: Model, origin: str | None) -> dict:
+    """A model of another class may have new weights, such as a head, and may leave old weights out."""
+    weights, expected = flatten_dict(pretrained.variables["params"], sep="/"), shapes_by_path(weight_shapes(model))
+    if type(model) is not type(pretrained.model):
+        new, unused = sorted(expected.keys() - weights.keys()), sorted(weights.keys() - expected.keys())
+        if len(new) == len(expected):
+            raise InputError(
+                f"no weight of {origin}, such as {unused[0]}, has the path of one of the model's, such as {new[0]}"
+            )
+        for paths, fate in ((new, f"are not in {origin}, and are initialized"), (unused, f"of {origin} are not used")):
+            if paths:
+                log.warning("%d weights %s: %s", len(paths), fate, ", ".join(paths[:4]) + ", ..." * (len(paths) > 4))
+        weights = {path: weight for path, weight in weights.items() if path in expected}
+        expected = {path: expected[path] for path in weights}
+    check_tensors(shapes_by_path(weights), expected, f"the config's model.* does not fit training.init_from ({origin})")
+    return unflatten_dict(weights, sep="/")
+
+
+# What is stored.
+
+
+def _settings_to_store(config: RunConfig, bundle: Bundle, makes_tokenizer: bool) -> dict:
+    """Every key, except tokenizer keys without effect. Paths to data and checkpoints hold in any working directory."""
+    settings = config.model_dump(mode="json") | {"decoding": dataclasses.asdict(bundle.decoding)}
+    tokenizer = config.tokenizer
+    names = (
+        set() if tokenizer.extend is None else {"extend", "new_pieces", "reserved"} if tokenizer.extend else {"extend"}
+    )
+    if makes_tokenizer and tokenizer.path:
+        names |= {"path", "shared", "reserved"}
+    elif makes_tokenizer:
+        names = {"vocab_size", "algorithm", "sample_size", "shared", "reserved"}
+    elif not config.training.init_from:
+        names = set()
+    settings["tokenizer"] = {name: value for name, value in settings["tokenizer"].items() if name in names}
+    if not names:
+        del settings["tokenizer"]
+    for section, key in (("data", "dir"), ("data", "cache_dir"), ("checkpoint", "dir")):
+        if (path := settings[section][key]) and not is_remote(path):
+            settings[section][key] = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+    validated(settings)  # Some contradictions involve a default, and would otherwise show only when the run resumes.
+    return settings
+
+
+def _resumed_progress(stored: dict, record: dict, config: RunConfig) -> Progress:
+    """Refuses to resume what has become another run."""
+    resuming.require_same_settings(stored["config"], record["config"])
+    resuming.require_same_model(stored["description"], record["description"], config.output_dir)
+    resuming.require_same_data(stored["corpora"], record["corpora"], config.output_dir)
+    progress, stored_mode = Progress(**stored["progress"]), stored["config"]["validation"]["mode"]
+    if {stored_mode, config.validation.mode} != {"min", "max"}:
+        return progress
+    # The best weights so far are now the worst, and the others are gone.
+    if progress.step >= config.training.max_steps:
+        raise InputError(
+            f"validation.mode was {stored_mode}, and a finished run cannot choose its model again; raise "
+            "training.max_steps to choose among later validations, or load one of its checkpoints with --step"
+        )
+    log.info("validation.mode has changed, so the model is chosen among the validations after step %d", progress.step)
+    return Progress(progress.step, progress.position, progress.skipped, overflowed=progress.overflowed)
+
+
+# How the model runs.
+
+
+def fit_to_device(
+    model: Model, training: Training, mesh: Mesh, lengths: Sequence[tuple[int, int]], overflowed: bool = False
+) -> tuple[Model, str]:
+    """The model with the run's dtype, attention back end, rematerialization and scan; and a description of those."""
+    switches, device = {"remat": training.remat, "scan_layers": bool(training.scan_layers)}, jax.local_devices()[0]
+    if lacking := [name for name, is_on in switches.items() if is_on and not hasattr(model, name)]:
+        raise InputError(f"training.{lacking[0]} needs a field of that name, which {type(model).__name__} lacks")
+    fitted = with_training_precision(model, training.precision, device)
+    fitted = without_float16(fitted) if overflowed else fitted
+    backend, attention = choose_attention(fitted, training.attention, mesh, device, lengths)
+    fitted = with_fields(fitted, attention_backend=backend, **switches)
+    for field, key in _EXECUTION_KEYS.items():
+        if hasattr(model, field) and getattr(model, field) not in (getattr(Model, field), getattr(fitted, field)):
+            warnings.warn(f"the model's {field} has no effect in this run; set training.{key}", stacklevel=1)
+    return fitted, f"{precision_name(fitted)}, {attention}" + ", scanned layers" * switches["scan_layers"]
+
+
+class StepFactory:
+    """Builds a run's optimizer, state and step. `train` and `Run.train_step` share it, so their steps are the same.
+
+    Attributes:
+        model: The model as it runs.
+        description: Its precision and attention back end, in words.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        model: Model,
+        mesh: Mesh,
+        rules: sharding.Rules,
+        row_lengths: Sequence[tuple[int, int]],
+        overflowed: bool,
+    ) -> None:
+        self.config, self.mesh, self.rules, training = config, mesh, rules, config.training
+        self.model, self.description = fit_to_device(model, training, auto_mesh(mesh), row_lengths, overflowed)
+        self.schedule = Schedule(training, model.config.d_model)
+        self.optimizer = make_optimizer(training, model.config.d_model, self.schedule)
+        self.state_maker = StateMaker(model, training, config.seed, self.optimizer, mesh, rules, is_float16(self.model))
+
+    def place_teacher(self, task: Task) -> Any:
+        teacher = task.teacher()
+        return jax.device_put(teacher, sharding.shardings(teacher, self.mesh, self.rules))
+
+    def make_step(
+        self, task: Task, model: Model, optimizer: optax.GradientTransformation, **placement: Any
+    ) -> TrainStep:
+        training = self.config.training
+        return make_train_step(
+            model,
+            optimizer,
+            label_smoothing=training.label_smoothing,
+            seed=self.config.seed,
+            average_decay=training.average_decay or 0.0,
+            balance_weight=training.balance_weight,
+            loss=with_extra(registry.look_up("loss", training.loss) if training.loss else task.loss, self.config.extra),
+            **placement,
+        )
+
+    def compiled_step(
+        self, task: Task, teacher: Any, optimizer: optax.GradientTransformation | None = None
+    ) -> CompiledStep:
+        step = self.make_step(task, self.model, optimizer or self.optimizer, mesh=self.mesh, rules=self.rules)
+        return CompiledStep(step, self.model, self.state_maker.abstract(), teacher)
