@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -107,3 +108,11 @@ def test_a_stored_description_keeps_its_ids_and_its_fingerprint():
     assert tokenizer.fingerprint == "a0c3d9e65e762e55be53def3b0741be4eb4414c17374daa2946fc94bde31caa9"
     assert (tokenizer.encode("a ."), tokenizer.decode([260, 100, 35, 49, 1])) == ([259, 100, 35, 49, 1], "a.")
     assert (tokenizer.with_languages("de", "en").forced_ids, tokenizer.forced_ids) == ((259,), (260,))
+
+
+def test_a_tokenizer_is_immutable(tokenizer):
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        tokenizer.source_prefix = "go:"
+    with pytest.raises(TypeError, match="no field prefix"):
+        tokenizer.replace(prefix="go:")
+    assert (tokenizer.replace(source_prefix="go:").source_prefix, tokenizer.source_prefix) == ("go:", "")

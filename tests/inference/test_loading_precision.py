@@ -30,13 +30,13 @@ def test_a_device_gets_each_weight_in_the_dtype_that_the_model_uses(
         export_huggingface(Bundle(model, variables, tokenizer), path := tmp_path / source)
     use_devices(devices)
     mesh = tj.make_mesh(fsdp=2) if devices == 2 else None
-    full, sent, cast = loading.load_bundle(path, mesh=mesh), {}, loading.on_the_host
+    full, sent, cast = loading.load_bundle(path, mesh=mesh), {}, loading.copy_to_host
 
     def watched(name, *arguments):
         sent[name] = cast(name, *arguments)
         return sent[name]
 
-    monkeypatch.setattr(loading, "on_the_host", watched)
+    monkeypatch.setattr(loading, "copy_to_host", watched)
     model, variables, *_ = loading.load_bundle(path, mesh=mesh, precision="bfloat16")
     assert model.dtype == sent["encoder/layers_0/self_attention/query/kernel"].dtype == jnp.bfloat16
     expected = {"params": rounded_weights(model, full.variables["params"])}

@@ -1,6 +1,5 @@
 # FORWARD
 # ruff: noqa
 # fmt: off
-from transformer_jax.data.tokenizers.languages import CODE as CODE
 from transformer_jax.data.tokenizers.languages import format_codes as listed
-__all__ = ['CODE', 'listed']
+__all__ = ['listed']

@@ -41,7 +41,7 @@ TOKENIZER_FILES = frozenset(name for names in _FILES_BY_KIND.values() for name i
 _CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
-@dataclasses.dataclass(eq=False, repr=False)  # FORWARD: frozen=True
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tokenizer:
     """Turns text into ids and back. It is immutable. Get one from `train`, `load` or `transformer_jax.load`.
 
@@ -341,14 +341,6 @@ class Tokenizer:
     def fingerprint(self) -> str:
         # A hash that tells two tokenizers of one size apart.
         return hashlib.sha256(json.dumps(self.description(), sort_keys=True).encode()).hexdigest()
-
-    def speaking(self, languages: Languages) -> "Tokenizer":  # FORWARD
-        return self.replace(languages=languages)
-
-    def without_clean_up(self) -> "Tokenizer":  # FORWARD
-        return self.replace(clean_up_spaces=False)
-
-    cut = truncate  # FORWARD
 
 
 def _as_vocabulary(model: bytes | Vocabulary) -> Vocabulary:
