@@ -58,7 +58,7 @@ def test_the_steps_of_base_lower_for_accelerators_with_donated_buffers_and_no_ca
     for step in (train, decode):
         text = step.lower(lowering_platforms=(platform,)).as_text()
         operands = [line.partition("->")[0] for line in text.splitlines() if "dot_general" in line]
-        assert operands and all(line.count("xbf16>") == 2 for line in factors)
+        assert operands and all(line.count("xbf16>") == 2 for line in operands)
         assert ("tf.aliasing_output" in text or "buffer_donor" in text) and "callback" not in text
 
 
