@@ -21,15 +21,19 @@ def measure(length, tokens, backend):
     return np.asarray(runs[0][0]), np.median([seconds for _, seconds in runs[1:]]) * 1000
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=25_000)
     parser.add_argument("--lengths", nargs="+", type=int, default=[64, 256, 1024])
-    arguments, rows = parser.parse_args(), []
+    args, rows = parser.parse_args(), []
     backend = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    for length in arguments.lengths:
-        (plain, plain_ms), (fused, fused_ms) = (measure(length, arguments.tokens, name) for name in ("plain", backend))
+    for length in args.lengths:
+        (plain, plain_ms), (fused, fused_ms) = (measure(length, args.tokens, name) for name in ("plain", backend))
         difference = np.linalg.norm(fused - plain) / np.linalg.norm(plain)
         assert difference < 0.02, difference
         rows.append((length, f"{plain_ms:.2f}", f"{fused_ms:.2f}", f"{difference:.1e}"))
     print_table(["Row length", "Plain, ms", f"Fused ({backend}), ms", "Relative difference"], rows)
+
+
+if __name__ == "__main__":
+    main()

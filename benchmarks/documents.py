@@ -1,7 +1,7 @@
-"""How often a bold word's tag lands on its translation, and how placeholders come through. English to German.
+"""How often a bold word's tag lands on its translation, and how often placeholders survive. English to German.
 
-The word pairs are model-labelled. A sentence counts if it has one of the words once, and its translation has the other
-once. Placeholders take the place of those words.
+The word pairs are model-labeled. A sentence counts if it has one of the words once, and its translation has the other
+once. Placeholders replace those words.
 """
 
 import argparse
@@ -27,13 +27,13 @@ def main():
     parser.add_argument("source", type=Path)
     parser.add_argument("--source-prefix")
     parser.add_argument("--sentences", type=int, default=200)
-    given = parser.parse_args()
+    args = parser.parse_args()
     warnings.simplefilter("ignore")
-    translator, cases = tj.Translator.load(given.model, source_prefix=given.source_prefix), []
-    for line in read_lines(given.source):
+    translator, cases = tj.Translator.load(args.model, source_prefix=args.source_prefix), []
+    for line in read_lines(args.source):
         words = [word for word in re.findall(r"\w+", line) if word in STEMS and line.count(word) == 1]
         cases += [(line, words[len(cases) % len(words)])] if words else []
-    cases = cases[: given.sentences]
+    cases = cases[: args.sentences]
     translate = translator.translate
 
     outputs = translate([line.replace(word, f"<b>{word}</b>") for line, word in cases], format="html")
@@ -46,11 +46,14 @@ def main():
         ("the tag holds the word", sum(stem in text for stem, text in bold), len(bold)),
         ("and no other", sum(stem in text and " " not in text for stem, text in bold), len(bold)),
     ]
-    kept = [PLACEHOLDERS[index % len(PLACEHOLDERS)] for index in range(len(cases))]
-    sources = [line.replace(word, own) for (line, word), own in zip(cases, kept, strict=True)]
+    placeholders = [PLACEHOLDERS[index % len(PLACEHOLDERS)] for index in range(len(cases))]
+    sources = [line.replace(word, placeholder) for (line, word), placeholder in zip(cases, placeholders, strict=True)]
     for raw in (True, False):
-        once = sum(text.count(own) == 1 for text, own in zip(translate(sources, raw=raw), kept, strict=True))
-        rows.append((f"a placeholder comes through once, raw={raw}", once, len(cases)))
+        once = sum(
+            text.count(placeholder) == 1
+            for text, placeholder in zip(translate(sources, raw=raw), placeholders, strict=True)
+        )
+        rows.append((f"a placeholder appears once, raw={raw}", once, len(cases)))
     print_table(("", "Sentences", "Of"), rows)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def export(model, folder, formats):
-    """Returns the source prefix that the model has stored."""
+    """Exports the model in each format, and returns its source prefix."""
     from transformer_jax.inference.loading import read_bundle
     from transformer_jax.interop.ctranslate2_export import export_ctranslate2
     from transformer_jax.interop.huggingface_export import export_huggingface
@@ -45,7 +45,7 @@ def ours(model, folder, prefix, length=None):
         translator.warm_up(beam_size=beams, **{"max_source_tokens": 112, "max_length": 128} | fixed)
 
     def translate(sentences, beams, batch):
-        if jax.default_backend() == "cpu":  # A GPU's check has no time for shapes that it will not need.
+        if jax.default_backend() == "cpu":  # gpu_check.py has no time to compile shapes that it will not need.
             warm_up(beams)
         return translator.translate(sentences, raw=True, beam_size=beams, batch_size=batch, **fixed)
 
@@ -57,24 +57,24 @@ def ctranslate2(model, folder, prefix, length=None, compute_type=None, workers=1
     import sentencepiece
 
     folder = Path(folder, "ctranslate2")
-    pieces = sentencepiece.SentencePieceProcessor(str(next(folder.glob("*.model"))))
+    tokenizer = sentencepiece.SentencePieceProcessor(str(next(folder.glob("*.model"))))
     threads = {"inter_threads": workers, "intra_threads": os.cpu_count() // workers}
     device, usual_type = ("cuda", "float16") if ctranslate2.get_cuda_device_count() else ("cpu", "float32")
     translator = ctranslate2.Translator(str(folder), device, compute_type=compute_type or usual_type, **threads)
 
     def translate(sentences, beams, batch):
-        sources = pieces.encode([f"{prefix} {sentence}".strip() for sentence in sentences], out_type=str)
+        sources = tokenizer.encode([f"{prefix} {sentence}".strip() for sentence in sentences], out_type=str)
         cap = length or max(map(len, sources)) * 3 // 2 + 50
         limits = {"min_decoding_length": length or 1, "max_decoding_length": cap}
-        # It sorts by length itself.
+        # CTranslate2 sorts by length itself.
         results = translator.translate_batch(sources, beam_size=beams, max_batch_size=batch, **limits)
-        return [pieces.decode(result.hypotheses[0]) for result in results]
+        return [tokenizer.decode(result.hypotheses[0]) for result in results]
 
     return translate
 
 
 def ctranslate2_workers(*arguments):
-    """A batch on each core, in place of all cores on one batch."""
+    """A batch on each core, instead of all cores on one batch."""
     return ctranslate2(*arguments, workers=os.cpu_count())
 
 

@@ -1,4 +1,4 @@
-"""How many seeded faults `score --keep` finds in clean pairs that the model has not trained on."""
+"""How many corrupted pairs `score --keep` finds among clean pairs that the model has not trained on."""
 
 import argparse
 from pathlib import Path
@@ -7,13 +7,13 @@ import numpy as np
 from measuring import print_table
 
 import transformer_jax as tj
-from transformer_jax.data.readers.corpus import read_aligned
-from transformer_jax.inference.filtering import best_pairs, mean_scores
+from transformer_jax.data.readers.text import read_aligned
+from transformer_jax.inference.scoring import best_pairs, mean_scores
 
-FAULTS = {
-    "the next line's target": lambda sources, targets, place: targets[(place + 1) % len(targets)],
-    "the source, copied": lambda sources, targets, place: sources[place],
-    "the first half of the target": lambda sources, targets, place: _first_half(targets[place].split()),
+CORRUPTIONS = {
+    "the next line's target": lambda sources, targets, index: targets[(index + 1) % len(targets)],
+    "the source, copied": lambda sources, targets, index: sources[index],
+    "the first half of the target": lambda sources, targets, index: _first_half(targets[index].split()),
 }
 
 
@@ -26,15 +26,15 @@ def main():
     parser.add_argument("model")
     parser.add_argument("source", type=Path)
     parser.add_argument("target", type=Path)
-    options = parser.parse_args()
-    translator, (sources, targets) = tj.Translator.load(options.model), read_aligned(options.source, options.target)
+    args = parser.parse_args()
+    translator, (sources, targets) = tj.Translator.load(args.model), read_aligned(args.source, args.target)
     wrong, rows = set(np.random.RandomState(0).permutation(len(sources))[: len(sources) // 10].tolist()), []
-    for name, fault in FAULTS.items():
-        noisy = [fault(sources, targets, place) if place in wrong else text for place, text in enumerate(targets)]
+    for name, corrupt in CORRUPTIONS.items():
+        noisy = [corrupt(sources, targets, index) if index in wrong else text for index, text in enumerate(targets)]
         means = mean_scores(translator, sources, noisy)
-        found = (len(wrong - set(best_pairs(means, share, None).tolist())) for share in (0.9, 0.8))
-        rows.append((name, len(wrong), *found))
-    print_table(("The target is", "Seeded", "Dropped by `--keep 0.9`", "By `--keep 0.8`"), rows)
+        dropped = (len(wrong - set(best_pairs(means, keep, None).tolist())) for keep in (0.9, 0.8))
+        rows.append((name, len(wrong), *dropped))
+    print_table(("The target is", "Corrupted", "Dropped by `--keep 0.9`", "By `--keep 0.8`"), rows)
 
 
 if __name__ == "__main__":

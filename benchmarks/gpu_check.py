@@ -3,7 +3,7 @@
     PYTHONPATH=. python benchmarks/gpu_check.py data/multi30k
 
 It needs no network, and the package need not be installed. A stage that fails or runs out of time does not stop the
-others, and a peer that is missing leaves out only its own row. Without a GPU, it runs at a small size.
+others, and a missing peer skips only its row. Without a GPU, it runs at a small size.
 """
 
 import argparse
@@ -45,7 +45,7 @@ class Failure(Exception):
 
 @dataclasses.dataclass
 class Check:
-    """What the stages share. `rows` are the table's: what was checked, the result, and the aim."""
+    """What the stages share. Each of `rows` has what was checked, the result, and the target."""
 
     data: Path
     folder: Path
@@ -55,8 +55,8 @@ class Check:
     deadline: float | None = None
     output: str = ""
 
-    def add(self, name, result, aim=""):
-        self.rows.append((name, " ".join(str(result).replace("|", "/").split()), aim))
+    def add(self, name, result, target=""):
+        self.rows.append((name, " ".join(str(result).replace("|", "/").split()), target))
 
     def sized(self, gpu, cpu):
         return (gpu if self.on_gpu else cpu).split()
@@ -76,7 +76,7 @@ class Check:
             128 + signal.SIGTERM if stop_at else 0,
             "",
         )
-        # A group of its own, so that the processes which it starts end with it and free the GPU.
+        # A new process group, so that the command's children are killed with it and free the GPU.
         with subprocess.Popen(command, cwd=ROOT, env=environment, process_group=0, **pipes) as process:
 
             def read(stop_at):
@@ -108,8 +108,8 @@ def python_path():
 
 def describe_machine(check):
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    if lacking := [name for line in required if not is_installed(name := re.match(r"[\w.-]+", line)[0])]:
-        check.add("Dependencies that are not installed", ", ".join(lacking), "none; add them to PYTHONPATH")
+    if absent := [name for line in required if not is_installed(name := re.match(r"[\w.-]+", line)[0])]:
+        check.add("Dependencies that are not installed", ", ".join(absent), "none; add them to PYTHONPATH")
     ours = re.search(r'__version__ = "(.*)"', (ROOT / "transformer_jax" / "__init__.py").read_text())[1]
     others = versions("jax", "flax", "torch", "transformers", "ctranslate2")
     check.add("Versions", f"transformer-jax {ours}, Python {platform.python_version()}, {others}")
@@ -118,7 +118,7 @@ def describe_machine(check):
     check.on_gpu = device["platform"] == "gpu"
     check.has_cudnn_attention = bool(re.fullmatch(r"([89]|\d\d)\.\d+", str(device["capability"])))
     check.add(
-        "Device", device["name"] + ("" if check.on_gpu else "; no GPU, so the sizes are small and no aim applies")
+        "Device", device["name"] + ("" if check.on_gpu else "; no GPU, so the sizes are small and no target applies")
     )
 
 
@@ -129,7 +129,8 @@ def is_installed(distribution):
 def main_job(check):
     """Trains multi30k-quick.yaml, stops it with SIGTERM, resumes it, and scores it on the 2016 test set."""
     run, start = check.folder / "run", time.monotonic()
-    small = "training.max_steps=30 training.log_every=5 training.batch_tokens=512 model.num_encoder_layers=1"
+    small = "training.max_steps=30 training.log_every=5 training.batch_tokens=256 training.optimizer=adam"
+    small += " model.num_encoder_layers=1 model.num_decoder_layers=1"
     train = ["-m", "transformer_jax", "train", "configs/multi30k-quick.yaml", f"data.dir={check.data}"]
     train += [f"output_dir={run}", *check.sized("", f"{small} data.valid=null data.split.valid=0")]
     try:
@@ -143,13 +144,13 @@ def main_job(check):
         raise Failure(f"the run did not resume from step {stopped}, where it had stopped")
     last = check.find(r"^step (\d+) of")
     check.add("Multi30k: stopped and resumed", f"at step {stopped} of {last}")
-    check.add("Multi30k: target tokens a second", check.find(r"([\d,]+) tokens/s"))
+    check.add("Multi30k: target tokens/s", check.find(r"([\d,]+) tokens/s"))
     check.add("Multi30k: seconds for both commands", f"{time.monotonic() - start:.0f}")
     sides = [check.folder / f"test.{language}" for language in ("en", "de")]
     for path in sides:
         lines = gzip.decompress((check.data / f"test_2016_flickr{path.suffix}.gz").read_bytes()).splitlines(True)
         path.write_bytes(b"".join(lines if check.on_gpu else lines[:4]))
-    files = ["--source", sides[0], "--reference", sides[1], "--json", *check.sized("", "--max-length 8")]
+    files = ["--source", sides[0], "--reference", sides[1], "--json", *check.sized("", "--max-length 8 --beam-size 1")]
     check.python("-m", "transformer_jax", "evaluate", run, *files)
     bleu = json.loads(check.find(r"^(\{.*\})$"))["bleu"]
     check.add("Multi30k: BLEU on test 2016", f"{bleu:.1f}", "about 38.4, as in float32 on a CPU")
@@ -164,12 +165,12 @@ def training_speed(check):
     )
     try:
         check.python("benchmarks/training_speed.py", "--wmt-lengths", "--precision", "auto", *sizes, "--peers", *peers)
-    finally:  # Ours has a figure before the peers have compiled.
+    finally:  # Our result is available before the peers have compiled.
         if ours := speed(check, "ours") or check.find(r"^Ours, while the peers start: ([\d,]+)"):
             how = check.find(r"^Ours: (.*)")
-            check.add("Training base: target tokens a second", f"{ours} ({how})", "700,000 on an H100")
-    found = [add_peer(check, "Training base", name) for name in peers.values()]
-    add_ratio(check, "Training base: ours over the faster PyTorch peer", found, "1.2")
+            check.add("Training base: target tokens/s", f"{ours} ({how})", "700,000 on an H100")
+    speeds = [add_peer(check, "Training base", name) for name in peers.values()]
+    add_ratio(check, "Training base: ours over the faster PyTorch peer", speeds, "1.2")
 
 
 def decoding_speed(check):
@@ -182,26 +183,26 @@ def decoding_speed(check):
         *("--engines", "ours", "transformers", "ctranslate2", "--beams", 4, "--singles", 0),
         *check.sized("--sentences 1000 --rounds 2", "--sentences 16 --rounds 1"),
     )
-    check.add("Decoding base: sentences a second", speed(check, "ours"))
+    check.add("Decoding base: sentences/s", speed(check, "ours"))
     transformers, _ = (add_peer(check, "Decoding base", name) for name in ("transformers", "ctranslate2"))
     add_ratio(check, "Decoding base: ours over transformers", [transformers], "3")
 
 
 def speed(check, name):
-    """From that row of a benchmark's table, where the range of the rounds follows it."""
+    """The speed in the row `name` of a benchmark's table, where its range follows it."""
     return check.find(rf"^\| {name} \|.*? ([\d,.]+) \([\d,.]+ to ")
 
 
 def add_peer(check, stage, name):
-    found, reason = speed(check, name), check.find(rf"^{name},? is left out: (.{{,200}})")
-    check.add(f"{stage}: {name}", found or f"skipped: {reason}")
-    return found
+    result, reason = speed(check, name), check.find(rf"^{name},? is left out: (.{{,200}})")
+    check.add(f"{stage}: {name}", result or f"skipped: {reason}")
+    return result
 
 
-def add_ratio(check, name, peers, aim):
-    ours, *others = (float(found.replace(",", "")) for found in (speed(check, "ours"), *peers) if found)
+def add_ratio(check, name, peers, target):
+    ours, *others = (float(result.replace(",", "")) for result in (speed(check, "ours"), *peers) if result)
     partly = " (without the skipped peer)" if len(others) < len(peers) else ""
-    check.add(name, f"{ours / max(others):.2f}{partly}" if others else "no peer ran", aim)
+    check.add(name, f"{ours / max(others):.2f}{partly}" if others else "no peer ran", target)
 
 
 def attention(check):
@@ -210,22 +211,22 @@ def attention(check):
         return check.add("Attention", "skipped: cuDNN's kernel needs an NVIDIA GPU from Ampere on")
     check.python("benchmarks/attention_speed.py", *check.sized("", "--tokens 256 --lengths 64"))
     for length, plain, fused in re.findall(r"^\| (\d+) \| ([\d.]+) \| ([\d.]+) \|", check.output, re.MULTILINE):
-        check.add(f"Attention on rows of {length}: fused, and plain", f"{fused} ms, and {plain} ms")
+        check.add(f"Attention at length {length}: fused, and plain", f"{fused} ms, and {plain} ms")
 
 
 def tests(check):
-    """Those of the suite that need a GPU."""
+    """The tests that need a GPU."""
     if reason := missing("pytest", "hypothesis") or (
         not check.has_cudnn_attention and "they need an Ampere GPU or later"
     ):
         return check.add("Tests", f"skipped: {reason}")
-    # The suite would otherwise choose the CPU, and not optimise.
+    # The suite would otherwise choose the CPU, and not optimize.
     os.environ |= {"JAX_PLATFORMS": "cuda,cpu", "XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}
     check.python("-m", "pytest", "-q", "-m", "gpu", "tests/ops", "tests/runtime")
     check.add("Tests", check.find(r"(\d+ passed.*)"), "all pass")
 
 
-# In order of importance, each with the share of all the time after which it is stopped.
+# In order of importance, each with the fraction of the total time after which it is stopped.
 STAGES = {
     "multi30k": (main_job, 0.7),
     "training": (training_speed, 0.45),
@@ -258,8 +259,8 @@ def run_stages(check, names, seconds):
     passed = [attempt(check, "machine", describe_machine, 120)]
     seconds = seconds or (GPU_SECONDS if check.on_gpu else None)
     for name in names:
-        stage, share = STAGES[name]
-        limit = seconds and min(start + seconds - time.monotonic(), seconds * (share if len(names) > 1 else 1))
+        stage, fraction = STAGES[name]
+        limit = seconds and min(start + seconds - time.monotonic(), seconds * (fraction if len(names) > 1 else 1))
         passed.append(attempt(check, name, stage, limit))
     return all(passed)
 
@@ -267,19 +268,19 @@ def run_stages(check, names, seconds):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder that `transformer-jax download multi30k` writes")
-    parser.add_argument("--seconds", type=float, help=f"for all stages; unset, {GPU_SECONDS} on a GPU, else no limit")
+    parser.add_argument("--seconds", type=float, help=f"for all stages; default: {GPU_SECONDS} on a GPU, else no limit")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
-    given = parser.parse_args(arguments)
-    if not (given.data / "train.en.gz").exists():
-        parser.error(f"{given.data} has no Multi30k; run `transformer-jax download multi30k` where there is a network")
+    args = parser.parse_args(arguments)
+    if not (args.data / "train.en.gz").exists():
+        parser.error(f"{args.data} has no Multi30k; run `transformer-jax download multi30k` where there is a network")
     with tempfile.TemporaryDirectory() as folder:
-        check, passed = Check(given.data.resolve(), Path(folder)), False
+        check, passed = Check(args.data.resolve(), Path(folder)), False
         try:
-            passed = run_stages(check, [name for name in STAGES if name in given.stages], given.seconds)
+            passed = run_stages(check, [name for name in STAGES if name in args.stages], args.seconds)
         except KeyboardInterrupt:
             check.add("The remaining stages", "INTERRUPTED")
         print("\n## Report\n")
-        print_table(["Check", "Result", "Aim"], check.rows)
+        print_table(["Check", "Result", "Target"], check.rows)
     return 0 if passed else 1
 
 

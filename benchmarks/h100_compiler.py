@@ -6,7 +6,7 @@ import jax
 from jax.experimental import topologies
 
 # An H100 SXM, in the terms of XLA's `GpuTargetConfigProto`.
-_CARD = {
+_H100 = {
     "core_count": 132,
     "fpus_per_core": 128,
     "clock_rate_ghz": 1.98,
@@ -26,7 +26,7 @@ _CARD = {
     "block_dim_limit_z": 2**16 - 1,
     "cuda_compute_capability": "{major: 9}",
 }
-# Choosing among a product's kernels takes a card to time them on, so all products go to cuBLAS.
+# Autotuning a matmul needs a real GPU, so all matmuls go to cuBLAS.
 _OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 # The compiler only checks that the plugin knows a kernel's name.
 STAND_IN = "cu_threefry2x32_ffi"
@@ -34,19 +34,19 @@ STAND_IN = "cu_threefry2x32_ffi"
 
 def h100s(count):
     """Devices that a program can be compiled for, but not run on."""
-    card = " ".join(f"{name}: {value}" for name, value in _CARD.items())
-    target = f'platform_name: "CUDA" dnn_version_info {{major: 9 minor: 12}} gpu_device_info {{{card}}}'
+    device_info = " ".join(f"{name}: {value}" for name, value in _H100.items())
+    target = f'platform_name: "CUDA" dnn_version_info {{major: 9 minor: 12}} gpu_device_info {{{device_info}}}'
     return topologies.get_topology_desc("h100", "cuda", target_config=target, topology=f"1x1x{count}").devices
 
 
 def compile_for_h100(function, *arguments):
-    """`function` is jitted, and `arguments` lie on a mesh of `h100s`."""
+    """`function` is jitted, and `arguments` are sharded over a mesh of `h100s`."""
     with without_cudnn():
         return function.lower(*arguments).compile(_OPTIONS)
 
 
 def without_cudnn():
-    """cuDNN builds its kernels on the card. Inside this, an opaque one reads and writes what they would."""
+    """cuDNN builds its kernels on a real GPU. In this context, an opaque call with the same I/O replaces them."""
     real = jax.nn.dot_product_attention
 
     def attention(query, key, value, bias=None, mask=None, *, implementation=None, **options):
@@ -71,8 +71,8 @@ def _forward(*inputs):
     return output, (inputs, output)
 
 
-def _backward(kept, cotangent):
-    (*heads, biases), output = kept
+def _backward(residuals, cotangent):
+    (*heads, biases), output = residuals
     if cotangent.dtype != output.dtype:
         raise TypeError(f"cuDNN's backward pass takes {output.dtype}, and would get {cotangent.dtype}")
     return *_kernel(heads, *heads, *biases, output, cotangent), None

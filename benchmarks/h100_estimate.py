@@ -17,8 +17,8 @@ from measuring import print_table, timed
 import transformer_jax as tj
 from transformer_jax.config.loading import read_config
 from transformer_jax.runtime.memory import bytes_needed
-from transformer_jax.runtime.mesh import mesh_over
-from transformer_jax.runtime.sharding import batch_devices, batch_sharding
+from transformer_jax.runtime.mesh import mesh_from_devices
+from transformer_jax.runtime.sharding import batch_sharding, num_batch_shards
 from transformer_jax.training.optimizer import make_optimizer
 from transformer_jax.training.state import StateMaker
 
@@ -26,42 +26,46 @@ CONFIGS = Path(__file__).parents[1] / "configs"
 ROW_LENGTH = 96  # About what packing gives WMT's sentences.
 
 
-def compile_step(config, axes, shape=None):
-    """The tuned step on one micro-batch: of this `BatchShape`, or of all the config's `batch_tokens`."""
-    training, mesh = config.training, mesh_over(h100s(math.prod(axes.values())), **axes)
-    model = tj.Transformer(tj.TransformerConfig(**config.model.model_dump()))
+def compile_step(config, axes):
+    """The train step with an H100's settings, on one batch of the config's `batch_tokens`."""
+    training, mesh = config.training, mesh_from_devices(h100s(math.prod(axes.values())), **axes)
+    dtype = jnp.float32 if training.precision == "float32" else jnp.bfloat16
+    model = tj.Transformer(
+        config.architecture(),
+        dtype=dtype,
+        attention_backend="plain" if training.attention == "plain" or dtype == jnp.float32 else "cudnn",
+        remat=training.remat,
+        scan_layers=bool(training.scan_layers),
+    )
     optimizer = make_optimizer(training, model.config.d_model)
     state = StateMaker(model, training, config.seed, optimizer, mesh).abstract()
-    rows, *lengths = shape or (training.batch_tokens // ROW_LENGTH, ROW_LENGTH, ROW_LENGTH)
-    rows = math.ceil(rows / batch_devices(mesh)) * batch_devices(mesh)
-    src, tgt = (jax.ShapeDtypeStruct((rows, length), jnp.int32, sharding=batch_sharding(mesh)) for length in lengths)
-    dtype = jnp.float32 if training.precision == "float32" else jnp.bfloat16
-    backend = "plain" if training.attention == "plain" or dtype == jnp.float32 else "cudnn"
-    model = tj.Transformer(model.config, dtype, backend, training.remat, dtype, bool(training.scan_layers))
-    return compile_for_h100(tj.make_train_step(model, optimizer, mesh=mesh), state, tj.Batch(src, tgt, tgt, src, tgt))
+    rows = math.ceil(training.batch_tokens // ROW_LENGTH / num_batch_shards(mesh)) * num_batch_shards(mesh)
+    ids = jax.ShapeDtypeStruct((rows, ROW_LENGTH), jnp.int32, sharding=batch_sharding(mesh))
+    step = jax.jit(tj.make_train_step(model, optimizer, mesh=mesh), donate_argnums=0)
+    return compile_for_h100(step, state, tj.Batch(*[ids] * 5))
 
 
 def summary(compiled):
-    found = kernels(compiled.as_text())
+    all_kernels = kernels(compiled.as_text())
 
     def total(quantity, *kinds):
-        return sum(quantity(kernel) for kernel in found if kernel.kind in kinds)
+        return sum(quantity(kernel) for kernel in all_kernels if kernel.kind in kinds)
 
     def moved(kernel):
         return kernel.runs * kernel.bytes / 1e9
 
     collectives = [f"{kind} {total(moved, kind):.2f}" for kind in COLLECTIVES if total(moved, kind) >= 0.005]
     return (
-        f"{sum(kernel.seconds for kernel in found) * 1e3:.1f}",
-        f"{total(lambda kernel: kernel.seconds, 'product') * 1e3:.1f}",
-        f"{total(moved, 'product', 'fusion'):.0f}",
+        f"{sum(kernel.seconds for kernel in all_kernels) * 1e3:.1f}",
+        f"{total(lambda kernel: kernel.seconds, 'matmul') * 1e3:.1f}",
+        f"{total(moved, 'matmul', 'fusion'):.0f}",
         f"{compiled.memory_analysis().argument_size_in_bytes / 1e9:.2f}",
         f"{bytes_needed(compiled) / 1e9:.1f}",
         ", ".join(collectives) or "none",
     )
 
 
-def print_costliest(compiled, count):
+def print_slowest(compiled, count):
     groups = collections.defaultdict(list)
     for kernel in kernels(compiled.as_text()):
         groups[kernel.name, " ".join(f"{dtype}{shape}" for dtype, shape in kernel.results[:2])].append(kernel)
@@ -75,17 +79,17 @@ def main():
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as training.remat=true")
     parser.add_argument("--configs", nargs="+", default=["base", "big"])
     parser.add_argument("--meshes", nargs="+", default=["data=1", "data=8", "fsdp=8", "tensor=8"])
-    parser.add_argument("--kernels", type=int, default=0, help="list this many of the costliest")
-    arguments, rows = parser.parse_args(), []
-    for name in arguments.configs:
-        for mesh in arguments.meshes:
+    parser.add_argument("--kernels", type=int, default=0, help="list this many of the slowest kernels")
+    args, rows = parser.parse_args(), []
+    for name in args.configs:
+        for mesh in args.meshes:
             axes = {axis: int(size) for axis, size in (part.split("=") for part in mesh.split(","))}
-            compiled, seconds = timed(compile_step, read_config(str(CONFIGS / f"{name}.yaml"), arguments.set), axes)
+            compiled, seconds = timed(compile_step, read_config(str(CONFIGS / f"{name}.yaml"), args.set), axes)
             rows.append((name, mesh, *summary(compiled), f"{seconds:.0f}"))
-            if arguments.kernels:
-                print_costliest(compiled, arguments.kernels)
-    header = ["Model", "Mesh", "Estimated ms", "In products", "GB moved", "State, GB", "Held, GB", "Collectives, GB"]
-    print_table([*header, "Compiling, s"], rows)
+            if args.kernels:
+                print_slowest(compiled, args.kernels)
+    header = ["Model", "Mesh", "Estimated ms", "In matmuls", "GB moved", "State, GB", "Peak GB", "Collectives, GB"]
+    print_table([*header, "Compile time, s"], rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What each kernel and collective of a compiled GPU program would cost, read from its HLO text.
 
-A kernel takes a launch, and then the longer of two times: its bytes at the memory's rate, and its
-products at the tensor cores'. The L2 cache, all other arithmetic and the time of collectives are left out.
+This is a roofline model: a kernel costs its launch, plus the longer of its memory traffic and its
+matmul FLOPs. The L2 cache, all other arithmetic and the time of collectives are left out.
 """
 
 import dataclasses
@@ -9,8 +9,8 @@ import json
 import math
 import re
 
-# About four fifths of an H100's memory rate, and three fifths of its bfloat16 peak. TF32 has half of that.
-BYTES_A_SECOND, FLOP_A_SECOND, SECONDS_A_LAUNCH = 2.6e12, 600e12, 2e-6
+# About four fifths of an H100's memory bandwidth, and three fifths of its bfloat16 peak. TF32 has half of that.
+BYTES_PER_SECOND, FLOP_PER_SECOND, LAUNCH_SECONDS = 2.6e12, 600e12, 2e-6
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 
 
@@ -32,7 +32,7 @@ class Instruction:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """`kind` is "product", "fusion" or a collective's name; `runs` is how often it runs in one call of the program."""
+    """`kind` is "matmul", "fusion" or a collective's name; `runs` is how often it runs in one call of the program."""
 
     kind: str
     name: str
@@ -45,7 +45,7 @@ class Kernel:
     def seconds(self):
         if self.kind in COLLECTIVES:
             return 0
-        return self.runs * (SECONDS_A_LAUNCH + max(self.bytes / BYTES_A_SECOND, self.flop / FLOP_A_SECOND))
+        return self.runs * (LAUNCH_SECONDS + max(self.bytes / BYTES_PER_SECOND, self.flop / FLOP_PER_SECOND))
 
 
 def kernels(hlo):
@@ -67,52 +67,50 @@ def _parse(body):
 
 
 def _walk(computations, name, runs):
-    for step in computations[name]:
-        title, opcode = re.sub(r"[.\d]+$", "", step.name), step.opcode.removesuffix("-start")
+    for op in computations[name]:
+        title, opcode = re.sub(r"[.\d]+$", "", op.name), op.opcode.removesuffix("-start")
         if opcode == "while":
-            length = re.search(r"known_trip_count\D*(\d+)", step.attributes)
-            yield from _walk(computations, step.called("body"), runs * (int(length[1]) if length else 1))
+            length = re.search(r"known_trip_count\D*(\d+)", op.attributes)
+            yield from _walk(computations, op.called("body"), runs * (int(length[1]) if length else 1))
         elif opcode in ("async", "call"):
-            yield from _walk(computations, step.called("(?:calls|to_apply)"), runs)
+            yield from _walk(computations, op.called("(?:calls|to_apply)"), runs)
         elif opcode in COLLECTIVES:
-            # The whole array, which a gather has as its result and a scatter as its operand.
-            inputs = [array for operand in step.operands for array in operand.arrays]
-            whole = step.arrays[-len(inputs) :] if opcode == "all-gather" else inputs
-            yield Kernel(opcode, title, whole, runs, dataclasses.replace(step, arrays=whole).bytes)
-        elif "__cublas" in step.attributes:
-            yield _product(step, title, runs)
+            # The unsharded array is the result of an all-gather, and the operand of the other collectives.
+            inputs = [array for operand in op.operands for array in operand.arrays]
+            unsharded = op.arrays[-len(inputs) :] if opcode == "all-gather" else inputs
+            yield Kernel(opcode, title, unsharded, runs, dataclasses.replace(op, arrays=unsharded).bytes)
+        elif "__cublas" in op.attributes:
+            yield _matmul(op, title, runs)
         elif opcode == "fusion":
-            yield Kernel("fusion", title, step.arrays, runs, _fusion_bytes(computations[step.called("calls")]))
-        elif opcode in ("custom-call", "copy") and "AllocateBuffer" not in step.attributes:
-            yield Kernel(
-                "fusion", title, step.arrays, runs, step.bytes + sum(operand.bytes for operand in step.operands)
-            )
+            yield Kernel("fusion", title, op.arrays, runs, _fusion_bytes(computations[op.called("calls")]))
+        elif opcode in ("custom-call", "copy") and "AllocateBuffer" not in op.attributes:
+            yield Kernel("fusion", title, op.arrays, runs, op.bytes + sum(operand.bytes for operand in op.operands))
 
 
-def _product(step, title, runs):
-    result = dataclasses.replace(step, arrays=step.arrays[:1])  # The other is cuBLAS's workspace.
-    dtype, shape = step.operands[0].arrays[0]
-    summed = shape[int(re.search(r"lhs_contracting_dimensions\D*(\d+)", step.attributes)[1])]
-    flop = 2 * summed * math.prod(result.arrays[0][1]) * (2 if dtype == "f32" else 1)
-    return Kernel("product", title, result.arrays, runs, sum(part.bytes for part in (result, *step.operands)), flop)
+def _matmul(op, title, runs):
+    result = dataclasses.replace(op, arrays=op.arrays[:1])  # The other is cuBLAS's workspace.
+    dtype, shape = op.operands[0].arrays[0]
+    contracted = shape[int(re.search(r"lhs_contracting_dimensions\D*(\d+)", op.attributes)[1])]
+    flop = 2 * contracted * math.prod(result.arrays[0][1]) * (2 if dtype == "f32" else 1)
+    return Kernel("matmul", title, result.arrays, runs, sum(part.bytes for part in (result, *op.operands)), flop)
 
 
 def _fusion_bytes(body):
     """A slice or a gather reads only what it takes, and an update in place writes only what it changes."""
 
-    def source(step):
-        return source(step.operands[0]) if step.opcode == "bitcast" else step
+    def source(op):
+        return source(op.operands[0]) if op.opcode == "bitcast" else op
 
     def read(parameter):
         users = [
-            (user, place)
+            (user, position)
             for user in body
-            for place, operand in enumerate(user.operands)
+            for position, operand in enumerate(user.operands)
             if user.opcode != "bitcast" and source(operand) is parameter
         ]
-        if all(place == 0 and user.opcode in ("dynamic-update-slice", "scatter") for user, place in users):
+        if all(position == 0 and user.opcode in ("dynamic-update-slice", "scatter") for user, position in users):
             return 0
-        if all(place == 0 and user.opcode in ("slice", "dynamic-slice", "gather") for user, place in users):
+        if all(position == 0 and user.opcode in ("slice", "dynamic-slice", "gather") for user, position in users):
             return min(parameter.bytes, sum(user.bytes for user, _ in users))
         return parameter.bytes
 
@@ -122,4 +120,4 @@ def _fusion_bytes(body):
         return (result.operands[1] if result.opcode == "dynamic-update-slice" else result).bytes
 
     results = body[-1].operands if body[-1].opcode == "tuple" else body[-1:]
-    return sum(read(step) for step in body if step.opcode == "parameter") + sum(written(source(r)) for r in results)
+    return sum(read(op) for op in body if op.opcode == "parameter") + sum(written(source(r)) for r in results)

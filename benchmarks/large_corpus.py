@@ -1,13 +1,13 @@
-"""Time and memory to prepare a synthetic corpus of WMT's size under `base.yaml`, and the loader's speed after."""
+"""Time and memory to prepare a synthetic corpus of WMT's size under `base.yaml`, and the data loader's speed."""
 
 import argparse
-import itertools
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import in_own_process, peak_gigabytes, print_machine, print_table, timed
+from measuring import in_new_process, peak_gigabytes, print_machine, print_table, timed
 
+BASE_CONFIG = Path(__file__).parents[1] / "configs/base.yaml"
 WORD_FORMS = 500_000
 
 
@@ -29,44 +29,43 @@ def write_corpus(folder, pairs):
                 )
 
 
-def prepare_and_load(folder):
-    from transformer_jax.checkpoints.description import Bundle
+def prepare_and_load(folder, vocab_size, num_batches):
     from transformer_jax.config.loading import read_config
-    from transformer_jax.model.config import TransformerConfig
     from transformer_jax.runtime.allocator import keep_freed_memory
     from transformer_jax.runtime.mesh import make_mesh
-    from transformer_jax.tasks.translation import Translation
+    from transformer_jax.training.setup import prepare_run
 
     keep_freed_memory()
-    base = Path(__file__).parents[1] / "configs/base.yaml"
-    no_validation = ["data.valid=null", "data.split.valid=0"]
-    config = read_config(str(base), [f"data.dir={folder}", *no_validation, f"output_dir={folder}/run"])
-    task, reading = timed(Translation, config)
-    tokenizer, learning = timed(task.tokenizer)
-    bundle = Bundle(task.model(TransformerConfig()), {}, tokenizer)
-    feed, encoding = timed(task.feed, bundle, make_mesh(), 0, config.folder / "cache")
-    stream = feed.stream(None)
-    segments, loading = timed(lambda: [loaded.batch.tgt_segments for loaded in itertools.islice(stream, 1000)])
-    tokens, slots = np.sum([(np.count_nonzero(own), own.size) for own in segments], axis=0)
-    stream.close()
+    settings = [f"data.dir={folder}", "data.valid=null", "data.split.valid=0", "validation={}"]
+    settings += [f"tokenizer.vocab_size={vocab_size}", f"output_dir={folder}/run"]
+    (setup, _), preparing = timed(prepare_run, read_config(str(BASE_CONFIG), settings))
+    (loader, _), tokenizing = timed(setup.open_data, make_mesh())
+    segments, loading = timed(lambda: [loaded.batch.tgt_segments for loaded in loader.stream(num_batches)])
+    tokens, positions = np.sum([(np.count_nonzero(array), array.size) for array in segments], axis=0)
     return (
-        f"{feed.corpora[0].kept.target.lengths.mean():.1f}",
-        *(f"{seconds:.0f}" for seconds in (reading, learning, encoding, reading + learning + encoding)),
+        *(f"{seconds:.0f}" for seconds in (preparing, tokenizing, preparing + tokenizing)),
         f"{peak_gigabytes():.2f}",
         f"{tokens / loading:,.0f}",
-        f"{tokens / slots:.1%}",
+        f"{tokens / positions:.1%}",
     )
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", nargs="*", type=int, default=[450_000, 4_500_000])
-    rows = []
+    parser.add_argument("--vocab-size", type=int, default=37_000)
+    parser.add_argument("--batches", type=int, default=1000, help="to take from the data loader")
+    args, rows = parser.parse_args(), []
     print_machine("sentencepiece")
-    for pairs in parser.parse_args().pairs:
+    for pairs in args.pairs:
         with tempfile.TemporaryDirectory() as folder:
-            in_own_process(write_corpus, Path(folder), pairs)
+            in_new_process(write_corpus, Path(folder), pairs)
             megabytes = sum(path.stat().st_size for path in Path(folder).iterdir()) // 10**6
-            rows.append((f"{pairs:,}", megabytes, *in_own_process(prepare_and_load, folder)))
-    header = ["Pairs", "MB", "Tokens a target", "Checking, s", "Learning pieces, s", "Tokenizing, s", "In all, s"]
-    print_table([*header, "Peak GB", "Loader, target tokens a second", "Slots filled"], rows)
+            results = in_new_process(prepare_and_load, folder, args.vocab_size, args.batches)
+            rows.append((f"{pairs:,}", megabytes, *results))
+    header = ["Pairs", "MB", "Reading and training the tokenizer, s", "Tokenizing, s", "Total, s", "Peak GB"]
+    print_table([*header, "Data loader, target tokens/s", "Packing efficiency"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from measuring import in_own_process, peak_gigabytes, print_table
+from measuring import in_new_process, new_process, peak_gigabytes, print_table
 
 MODELS = {
     "mT5-small": ("mt5", {}),
@@ -11,7 +11,7 @@ MODELS = {
 }
 
 
-def write_theirs(folder, model_type, settings):
+def write_with_transformers(folder, model_type, settings):
     import torch
     import transformers
 
@@ -35,30 +35,38 @@ def write_ours(folder):
     tj.save(folder / "ours", *tj.load(folder / "safetensors"))
 
 
-def measure(folder, devices):
+def measure(folder):
     import jax
 
-    jax.config.update("jax_num_cpu_devices", devices)
     import transformer_jax as tj
 
     if folder.name == "pickled":
         import torch  # noqa: F401
-    load, mesh = tj.load, tj.make_mesh(fsdp=devices) if devices > 1 else None
+    load, mesh = tj.load, tj.make_mesh(fsdp=jax.device_count()) if jax.device_count() > 1 else None
     jax.numpy.zeros(1).block_until_ready()
     before = peak_gigabytes()
     weights = sum(weight.nbytes for weight in jax.tree.leaves(load(folder, mesh=mesh)[1])) / 1e9
     return weights, (peak_gigabytes() - before) / weights
 
 
+def measure_on(devices, folder):
+    with new_process({"JAX_NUM_CPU_DEVICES": str(devices)}) as process:
+        return process.submit(measure, folder).result()
+
+
 def rows():
     for name, model in MODELS.items():
         with tempfile.TemporaryDirectory() as scratch:
-            in_own_process(write_theirs, Path(scratch), *model)
-            in_own_process(write_ours, Path(scratch))
+            in_new_process(write_with_transformers, Path(scratch), *model)
+            in_new_process(write_ours, Path(scratch))
             cases = (("safetensors", 1), ("pickled", 1), ("ours", 1), ("safetensors", 4))
-            found = [in_own_process(measure, Path(scratch, form), devices) for form, devices in cases]
-        yield name, f"{found[0][0]:.2f}", *(f"{ratio:.2f}" for _, ratio in found)
+            results = [measure_on(devices, Path(scratch, layout)) for layout, devices in cases]
+        yield name, f"{results[0][0]:.2f}", *(f"{ratio:.2f}" for _, ratio in results)
+
+
+def main():
+    print_table(("Shape", "Weights, GB", "safetensors", "`pytorch_model.bin`", "Our folder", "`fsdp=4`"), rows())
 
 
 if __name__ == "__main__":
-    print_table(("Shape", "Weights, GB", "safetensors", "`pytorch_model.bin`", "Our folder", "`fsdp=4`"), rows())
+    main()

@@ -1,6 +1,5 @@
-"""What the benchmarks share: a process for each contestant, peak memory, and a description of the machine."""
+"""What the benchmarks share: a separate process for each library, peak memory, and a description of the machine."""
 
-import concurrent.futures
 import importlib.metadata
 import importlib.util
 import multiprocessing
@@ -8,26 +7,31 @@ import os
 import platform
 import re
 import resource
+import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+CPU_MATMUL_SIZE = 2048
+worker = threading.local()  # What a process from `new_process` keeps between the functions that are submitted to it.
 
-def own_process(environment=None):
-    """An executor with one fresh process, so that libraries share neither threads nor a memory count."""
-    process = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+def new_process(environment=None):
+    """An executor with one fresh process, so that libraries share neither threads nor their peak memory."""
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with mock.patch.dict(os.environ, environment or {}):
-        process.submit(int).result()  # It starts with its first task.
+        process.submit(int).result()  # The process starts only with its first task.
     return process
 
 
-def in_own_process(function, *arguments):
-    with own_process() as process:
+def in_new_process(function, *arguments):
+    with new_process() as process:
         return process.submit(function, *arguments).result()
 
 
 def peak_gigabytes():
-    """Of this process's host memory."""
+    """The peak host memory of this process."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024) / 1e9
 
 
@@ -43,7 +47,7 @@ def backend():
 
 
 def missing(*modules):
-    """Why something that needs these modules cannot run, if one is not installed."""
+    """Names the first of `modules` that is not installed, or returns None."""
     return next((f"{name} is not installed" for name in modules if not importlib.util.find_spec(name)), None)
 
 
@@ -57,24 +61,26 @@ def versions(*packages):
     return ", ".join(map(version, packages))
 
 
-def product_rate():
+def matmul_throughput():
     """The device's name, and its GFLOP/s on large matmuls: float32 on a CPU, and 16 bits elsewhere."""
     import jax
 
     # Every GPU with tensor cores has float16, and those that have bfloat16 run both at one rate.
-    size, dtype = {"cpu": (2048, "float32"), "gpu": (8192, "float16")}.get(jax.default_backend(), (8192, "bfloat16"))
+    size = CPU_MATMUL_SIZE if backend() == "cpu" else 8192
+    dtype = {"cpu": "float32", "gpu": "float16"}.get(backend(), "bfloat16")
     matrix, square = jax.random.normal(jax.random.key(0), (size, size), dtype), jax.jit(lambda a: a @ a)
     seconds = sorted(timed(lambda: square(matrix).block_until_ready())[1] for _ in range(11))[5]
     return jax.devices()[0].device_kind, 2 * size**3 / seconds / 1e9
 
 
 def print_machine(*packages):
+    """Also returns the matmul throughput, in GFLOP/s."""
     cpuinfo = Path("/proc/cpuinfo")
     name = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
-    device, rate = in_own_process(product_rate)
+    device, gflops = in_new_process(matmul_throughput)
     processor = name[1] if name else platform.machine()
-    print(f"{processor}, {os.cpu_count()} cores; {device} at {rate:,.0f} GFLOP/s; {versions('jax', *packages)}\n")
-    return rate
+    print(f"{processor}, {os.cpu_count()} cores; {device} at {gflops:,.0f} GFLOP/s; {versions('jax', *packages)}\n")
+    return gflops
 
 
 def print_table(header, rows):

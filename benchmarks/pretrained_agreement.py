@@ -1,4 +1,4 @@
-"""Real pretrained weights against transformers: the largest difference over the largest output, and the text."""
+"""Real pretrained weights against transformers: the largest difference relative to the largest output, and the text."""
 
 import sys
 import warnings
@@ -51,19 +51,19 @@ def gpt2(name, model, variables, tokenizer, inputs):
 
 
 def vit(name, model, variables, tokenizer, inputs):
-    images = np.random.RandomState(0).uniform(-1, 1, (2, 224, 224, 3)).astype(np.float32)
+    images = np.random.RandomState(0).uniform(-1, 1, (2, model.image_size, model.image_size, 3)).astype(np.float32)
     peer = transformers.AutoModelForImageClassification.from_pretrained(name)
     return (jax.jit(model.apply)(variables, images), peer(torch.tensor(images).permute(0, 3, 1, 2)).logits, [], [])
 
 
-MODELS = {
-    "google-t5/t5-small": encoder_decoder,
-    "google/flan-t5-small": encoder_decoder,
-    "facebook/bart-base": encoder_decoder,
-    "google-bert/bert-base-uncased": bert,
-    "openai-community/gpt2": gpt2,
-    "google/vit-base-patch16-224": vit,
-}
+MODELS = (
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+    "facebook/bart-base",
+    "google-bert/bert-base-uncased",
+    "openai-community/gpt2",
+    "google/vit-base-patch16-224",
+)
 
 
 @torch.no_grad()
@@ -74,13 +74,18 @@ def compare(name):
         assert tokenizer.encode_all(TEXTS) == transformers.AutoTokenizer.from_pretrained(name)(TEXTS).input_ids
         ids, mask = (torch.tensor(array).long() for array in tokenizer.encode_batch(TEXTS))
         inputs = transformers.BatchEncoding({"input_ids": ids, "attention_mask": mask})
-    ours, theirs, written, expected = MODELS.get(name, encoder_decoder)(name, model, variables, tokenizer, inputs)
+    run = {"bert": bert, "gpt2": gpt2, "vit": vit}.get(transformers.AutoConfig.from_pretrained(name).model_type)
+    ours, theirs, written, expected = (run or encoder_decoder)(name, model, variables, tokenizer, inputs)
     same = f"{sum(a == b for a, b in zip(written, expected, strict=True))} of {len(written)}" if written else ""
     return name, f"{abs(np.asarray(ours) - theirs.numpy()).max() / theirs.abs().max():.1e}", same
 
 
-if __name__ == "__main__":
+def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print_table(["Model", "Difference", "Equal greedy texts"], [compare(name) for name in sys.argv[1:] or MODELS])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Time and peak memory to read synthetic pairs once from each format, and time to refuse files that inflate."""
+"""Time and peak memory to read synthetic pairs once from each format, and time to refuse decompression bombs."""
 
 import argparse
 import bz2
@@ -11,7 +11,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from measuring import in_own_process, peak_gigabytes, print_machine, print_table, timed
+from measuring import in_new_process, peak_gigabytes, print_machine, print_table, timed
 
 FORMATS = ("tsv", "csv", "jsonl", "json", "parquet", "tmx", "tmx.zip", "xlf", "xlsx")
 XML = {
@@ -30,7 +30,7 @@ BOMB_MEGABYTES = 1000
 
 
 def synthetic(count):
-    """Twelve random words a side."""
+    """Twelve random words on each side."""
     draw = random.Random(0)
     words = ["".join(draw.choices("abcdefghiklmnoprstuü", k=draw.randint(2, 9))) for _ in range(20_000)]
     for _ in range(count):
@@ -38,16 +38,16 @@ def synthetic(count):
 
 
 def write(path, count):
-    pairs, ending = synthetic(count), path.suffix[1:]
+    pairs, extension = synthetic(count), path.suffix[1:]
     records = ({"source": source, "target": target} for source, target in pairs)
-    if ending == "zip":
+    if extension == "zip":
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.write(path.with_suffix(""), path.stem)
-    elif ending == "parquet":
+    elif extension == "parquet":
         import pyarrow.parquet
 
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(records)), path)
-    elif ending == "xlsx":
+    elif extension == "xlsx":
         import openpyxl
 
         workbook = openpyxl.Workbook(write_only=True)
@@ -57,15 +57,15 @@ def write(path, count):
         workbook.save(path)
     else:
         with path.open("w", encoding="utf-8", newline="") as file:
-            if ending in XML:
-                start, unit, end = XML[ending]
+            if extension in XML:
+                start, unit, end = XML[extension]
                 file.writelines([start, *(unit.format(*pair) for pair in pairs), end])
-            elif ending == "json":
+            elif extension == "json":
                 json.dump(list(records), file)
-            elif ending == "jsonl":
+            elif extension == "jsonl":
                 file.writelines(json.dumps(record) + "\n" for record in records)
             else:
-                csv.writer(file, delimiter="," if ending == "csv" else "\t").writerows(pairs)
+                csv.writer(file, delimiter="," if extension == "csv" else "\t").writerows(pairs)
 
 
 def write_bomb(path):
@@ -80,7 +80,7 @@ def write_bomb(path):
 
 
 def read(path):
-    """How many pairs, or the refusal; the seconds; and the process's peak megabytes."""
+    """Returns the number of pairs or the error message, the seconds, and the peak megabytes."""
     from transformer_jax.data.readers.tables import Table
     from transformer_jax.errors import InputError
 
@@ -93,26 +93,30 @@ def read(path):
     return *timed(count), peak_gigabytes() * 1000
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", nargs="*", type=int, default=[100_000, 1_000_000])
     counts = parser.parse_args().pairs
     print_machine("pyarrow", "python-calamine")
     with tempfile.TemporaryDirectory() as folder:
         rows = []
-        for ending in FORMATS:
+        for extension in FORMATS:
             peaks = []
             for count in counts:
-                in_own_process(write, path := Path(folder, f"{count}.{ending}"), count)
-                found, seconds, peak = in_own_process(read, path)
-                assert found == count, found
+                in_new_process(write, path := Path(folder, f"{count}.{extension}"), count)
+                result, seconds, peak = in_new_process(read, path)
+                assert result == count, result
                 peaks.append(f"{peak:.0f}")
-            rows.append((f"`.{ending}`", path.stat().st_size // 10**6, f"{seconds:.1f}", *peaks))
+            rows.append((f"`.{extension}`", path.stat().st_size // 10**6, f"{seconds:.1f}", *peaks))
         print_table(["Format", "File, MB", "Seconds", *(f"Peak MB at {count:,} pairs" for count in counts)], rows)
         rows = []
-        for ending in ("tsv.gz", "tsv.bz2", "tsv.xz", "zip", "xlsx"):
-            write_bomb(path := Path(folder, f"bomb.{ending}"))
-            refusal, seconds, peak = in_own_process(read, path)
-            assert "inflates" in refusal
-            rows.append((f"`.{ending}`", f"{seconds:.1f}", f"{peak:.0f}"))
+        for extension in ("tsv.gz", "tsv.bz2", "tsv.xz", "zip", "xlsx"):
+            write_bomb(path := Path(folder, f"bomb.{extension}"))
+            refusal, seconds, peak = in_new_process(read, path)
+            assert "decompresses to" in refusal
+            rows.append((f"`.{extension}`", f"{seconds:.1f}", f"{peak:.0f}"))
         print_table([f"{BOMB_MEGABYTES:,} MB of empty rows in", "Seconds to refuse", "Peak MB"], rows)
+
+
+if __name__ == "__main__":
+    main()

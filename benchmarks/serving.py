@@ -20,26 +20,24 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from measuring import in_own_process, print_machine, print_table, timed
+from measuring import in_new_process, print_machine, print_table, timed
 
 from transformer_jax.data.readers.text import read_lines
 
-MOST_REQUESTS = 64
+MAX_REQUESTS, LONG_REQUEST_CHARACTERS = 64, 20_000
 
 
-def on_a_file(given, sentences):
-    """The translations, and sentences a second once all is compiled."""
+def translate_in_process(args, sentences):
+    """The translations, and sentences/s once all is compiled."""
     import transformer_jax as tj
     from transformer_jax.cli.process import tune_process
 
     tune_process()
     warnings.simplefilter("ignore")
-    translator = tj.Translator.load(given.model, source_prefix=given.source_prefix)
-    options = {
-        "beam_size": given.beam_size,
-    }
-    translator.warm_up(max_source_tokens=64, **options)
-    translator.translate(sentences, **options)  # For what a failed check compiles.
+    translator = tj.Translator.load(args.model, source_prefix=args.source_prefix)
+    options = {"beam_size": args.beam_size, "max_source_tokens": args.max_source_tokens}
+    translator.warm_up(**options | {"max_source_tokens": args.max_source_tokens or 64})
+    translator.translate(sentences, **options)  # Compiles the searches that a failed output check starts.
     outputs, seconds = timed(lambda: translator.translate(sentences, **options))
     return dict(zip(sentences, outputs, strict=True)), len(sentences) / seconds
 
@@ -55,7 +53,7 @@ class Client:
         head = "POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
         self.streams[1].write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
-    async def ask(self, body):
+    async def post(self, body):
         await self.send(body)
         head = (await self.streams[0].readuntil(b"\r\n\r\n")).decode()
         size = int(head.partition("content-length: ")[2].split()[0])
@@ -77,7 +75,7 @@ async def steady(port, expected, clients, count):
     async def work(client):
         for sentence in sentences:
             start = time.perf_counter()
-            _, answer = await client.ask(request(sentence))
+            _, answer = await client.post(request(sentence))
             latencies.append(time.perf_counter() - start)
             wrong.append(answer.get("translatedText") != expected[sentence])
         client.hang_up()
@@ -89,8 +87,8 @@ async def steady(port, expected, clients, count):
 
 async def beside_long_requests(port, expected, count):
     """The latencies of one client's sentences, while long requests fill their queue."""
-    text = " ".join(itertools.islice(itertools.cycle(expected), 1000))[:20_000]
-    others = [Client(port) for _ in range(MOST_REQUESTS)]
+    text = " ".join(itertools.islice(itertools.cycle(expected), 1000))[:LONG_REQUEST_CHARACTERS]
+    others = [Client(port) for _ in range(MAX_REQUESTS)]
     for other in others:
         await other.send(request(text))
     result = await steady(port, expected, 1, count)
@@ -99,7 +97,7 @@ async def beside_long_requests(port, expected, count):
     return result
 
 
-def settled(measure, server, cache):
+def after_compiling(measure, server, cache):
     """The result of the first pass in which the server has compiled nothing."""
     while True:
         files, result = len([*Path(cache).iterdir()]), asyncio.run(measure())
@@ -110,7 +108,7 @@ def settled(measure, server, cache):
 
 
 async def overload(port, expected, minutes, server):
-    """Twice as many clients as the queue holds. Some hang up, and some send what is bad or too large."""
+    """Twice as many clients as the queue holds. Some hang up, and some send a bad or oversized request."""
     counts, sentences, end = collections.Counter(), list(expected), time.monotonic() + 60 * minutes
 
     async def work(client, draw):
@@ -124,7 +122,7 @@ async def overload(port, expected, minutes, server):
                 continue
             body, right = ("{", 400) if kind < 0.12 else (request("a" * 30_000), 413) if kind < 0.14 else (None, 200)
             try:
-                status, answer = await asyncio.wait_for(client.ask(body or request(texts)), 120)
+                status, answer = await asyncio.wait_for(client.post(body or request(texts)), 120)
             except (OSError, EOFError):
                 counts["LOST"] += 1
                 client.hang_up()
@@ -135,11 +133,11 @@ async def overload(port, expected, minutes, server):
         client.hang_up()
 
     async def watch():
-        for minute in range(1, minutes + 1):
+        for minute in range(1, int(minutes) + 1):
             await asyncio.sleep(60)
             print(f"minute {minute}: {psutil.Process(server.pid).memory_info().rss / 1e9:.3f} GB", flush=True)
 
-    await asyncio.gather(watch(), *(work(Client(port), random.Random(seed)) for seed in range(2 * MOST_REQUESTS)))
+    await asyncio.gather(watch(), *(work(Client(port), random.Random(seed)) for seed in range(2 * MAX_REQUESTS)))
     print_table(("Outcome", "Requests"), sorted(({"LOST": 0, "WRONG": 0} | counts).items()))
 
 
@@ -151,15 +149,17 @@ def main():
     parser.add_argument("--beam-size", type=int, default=4)
     parser.add_argument("--sentences", type=int, default=1000)
     parser.add_argument("--singles", type=int, default=100, help="requests of the client that is alone")
-    parser.add_argument("--minutes", type=int, default=0, help="of overload")
-    given = parser.parse_args()
+    parser.add_argument("--minutes", type=float, default=0, help="of overload")
+    parser.add_argument("--max-source-tokens", type=int, help="a lower limit leaves the server less to compile")
+    args = parser.parse_args()
     print_machine()
-    sentences = list(dict.fromkeys(read_lines(given.source)))[: given.sentences]
-    expected, file_speed = in_own_process(on_a_file, given, sentences)
-    flags = f"--port 0 --source-lang en --target-lang de --max-requests {MOST_REQUESTS}".split()
-    flags += ["--beam-size", str(given.beam_size)]
-    flags += ["--source-prefix", given.source_prefix] if given.source_prefix else []
-    command, start = [sys.executable, "-m", "transformer_jax", "serve", given.model, *flags], time.perf_counter()
+    sentences = list(dict.fromkeys(read_lines(args.source)))[: args.sentences]
+    expected, file_speed = in_new_process(translate_in_process, args, sentences)
+    flags = f"--port 0 --source-lang en --target-lang de --max-requests {MAX_REQUESTS}".split()
+    flags += ["--beam-size", str(args.beam_size)]
+    flags += ["--max-source-tokens", str(args.max_source_tokens)] if args.max_source_tokens else []
+    flags += ["--source-prefix", args.source_prefix] if args.source_prefix else []
+    command, start = [sys.executable, "-m", "transformer_jax", "serve", args.model, *flags], time.perf_counter()
     with (
         tempfile.TemporaryDirectory() as cache,
         subprocess.Popen(
@@ -172,22 +172,22 @@ def main():
                 print(f"{words} its port after {time.perf_counter() - start:.1f} s", flush=True)
             asyncio.run(steady(port, expected, 1, 1))
             print(f"Cold start: the first translation came after {time.perf_counter() - start:.1f} s", flush=True)
-            alone = functools.partial(steady, port, expected, 1, given.singles)
-            beside = functools.partial(beside_long_requests, port, expected, given.singles)
+            alone = functools.partial(steady, port, expected, 1, args.singles)
+            beside = functools.partial(beside_long_requests, port, expected, args.singles)
             results = {
                 "1, just after the start": asyncio.run(alone()),
-                "1": settled(alone, server, cache),
-                "32": settled(functools.partial(steady, port, expected, 32, len(sentences)), server, cache),
-                f"1, beside {MOST_REQUESTS} long requests": settled(beside, server, cache),
+                "1": after_compiling(alone, server, cache),
+                "32": after_compiling(functools.partial(steady, port, expected, 32, len(sentences)), server, cache),
+                f"1, beside {MAX_REQUESTS} long requests": after_compiling(beside, server, cache),
             }
             rows = [("a file", f"{file_speed:.1f}", "100%", "", "", "")]
             for clients, (speed, latencies, wrong) in results.items():
                 rows.append((clients, f"{speed:.1f}", f"{speed / file_speed:.0%}", *map(round, latencies), wrong))
             print_table(
-                ("Clients", "Sentences a second", "Of a file's", "Median, ms", "99th percentile", "Wrong"), rows
+                ("Clients", "Sentences/s", "Relative to a file", "Median, ms", "99th percentile", "Wrong"), rows
             )
-            if given.minutes:
-                asyncio.run(overload(port, expected, given.minutes, server))
+            if args.minutes:
+                asyncio.run(overload(port, expected, args.minutes, server))
         finally:
             server.terminate()
         print(f"The server ended with status {server.wait()}, and logged {server.stderr.read()!r}")

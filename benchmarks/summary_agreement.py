@@ -1,4 +1,4 @@
-"""A real summariser against transformers, each with the model's own generation defaults, in float32.
+"""A real summarizer against transformers, each with the model's own generation defaults, in float32.
 
 An article is as many consecutive lines of a news text as make 200 tokens; the articles are spread over the file.
 """
@@ -7,7 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-from measuring import in_own_process, print_table
+from measuring import in_new_process, print_table
 
 ARTICLE_TOKENS = 200
 
@@ -34,9 +34,9 @@ def with_transformers(name, articles):
     model, results = transformers.AutoModelForSeq2SeqLM.from_pretrained(name), []
     for article in articles:
         inputs = tokenizer(article, return_tensors="pt")
-        found = model.generate(**inputs, return_dict_in_generate=True, output_scores=True)
-        ids = found.sequences[0, 1:].tolist()
-        text, score = tokenizer.decode(ids, skip_special_tokens=True), found.sequences_scores.item()
+        output = model.generate(**inputs, return_dict_in_generate=True, output_scores=True)
+        ids = output.sequences[0, 1:].tolist()
+        text, score = tokenizer.decode(ids, skip_special_tokens=True), output.sequences_scores.item()
         results.append({"source_tokens": inputs.input_ids.shape[1], "ids": ids, "text": text, "score": score})
     return results
 
@@ -49,21 +49,21 @@ def with_ours(name, articles):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="news, with one sentence a line")
+    parser.add_argument("text", type=Path, help="news, with one sentence per line")
     parser.add_argument("--model", default="facebook/bart-large-cnn")
     parser.add_argument("--articles", type=int, default=10)
-    parser.add_argument("--store", type=Path, help="a JSON file that keeps transformers' outputs for the next run")
-    arguments = parser.parse_args()
+    parser.add_argument("--cache", type=Path, help="a JSON file that keeps transformers' outputs for the next run")
+    args = parser.parse_args()
 
-    articles = in_own_process(make_articles, arguments.model, arguments.text, arguments.articles)
-    task, store = [arguments.model, articles], arguments.store
-    stored = json.loads(store.read_text()) if store and store.exists() else {}
-    theirs = stored["outputs"] if stored.get("task") == task else in_own_process(with_transformers, *task)
-    if store:
-        store.write_text(json.dumps({"task": task, "outputs": theirs}))
+    articles = in_new_process(make_articles, args.model, args.text, args.articles)
+    job, cache = [args.model, articles], args.cache
+    stored = json.loads(cache.read_text()) if cache and cache.exists() else {}
+    theirs = stored["outputs"] if stored.get("task") == job else in_new_process(with_transformers, *job)
+    if cache:
+        cache.write_text(json.dumps({"task": job, "outputs": theirs}))
     rows = [
         (b["source_tokens"], len(b["ids"]), a.text == b["text"], a.ids == b["ids"], f"{abs(a.score - b['score']):.0e}")
-        for a, b in zip(in_own_process(with_ours, *task), theirs, strict=True)
+        for a, b in zip(in_new_process(with_ours, *job), theirs, strict=True)
     ]
     print_table(["Article's tokens", "Summary's tokens", "Same text", "Same ids", "Difference in score"], rows)
     print(f"{sum(row[2] for row in rows)} of {len(rows)} texts are equal")

@@ -1,6 +1,6 @@
 """The text pipeline beside the bare model: BLEU and speed on a test set, or time and memory as documents grow.
 
-A sentence is clean if the pipeline hands it to the model once, as it is. The growth is measured with a search that
+A sentence is clean if the pipeline passes it to the model once, unchanged. The growth is measured with a search that
 copies its source, so that the model's time hides nothing.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 from measuring import print_table, timed
 
 import transformer_jax as tj
-from transformer_jax.data.readers.corpus import read_aligned
+from transformer_jax.data.readers.text import read_aligned
 from transformer_jax.inference.evaluation import evaluate
 from transformer_jax.inference.sentence_search import SentenceSearch
 from transformer_jax.inference.text.alignment import Aligner
@@ -43,28 +43,29 @@ SHAPES = {
 }
 
 
-def quality_and_speed(translator, given):
-    sources, references = read_aligned(given.source, given.reference)
+def quality_and_speed(translator, args):
+    sources, references = read_aligned(args.source, args.reference)
     searched, search = [], SentenceSearch.__call__
-    with mock.patch.object(SentenceSearch, "__call__", lambda *own: searched.append(own[1::2]) or search(*own)):
-        found = translator.search(sources)
+    with mock.patch.object(SentenceSearch, "__call__", lambda *call: searched.append(call[1::2]) or search(*call)):
+        results = translator.search(sources)
     read = {line: [] for line in range(1, len(sources) + 1)}
     for texts, lines in searched:
         for text, line in zip(texts, lines, strict=True):
             read[line].append(text)
-    clean = [source for source, own in zip(sources, read.values(), strict=True) if own == [source]]
-    print(f"{len(clean)} of {len(sources)} lines are clean, and {sum(bool(own.flags) for own in found)} are flagged")
-    outputs = {True: translator.translate(sources, raw=True), False: [own.text for own in found]}
-    clean, speeds = clean[: given.timed], {True: [], False: []}
-    for _ in range(given.rounds + 1):  # The first round compiles.
+    clean = [source for source, seen in zip(sources, read.values(), strict=True) if seen == [source]]
+    flagged = sum(bool(result.flags) for result in results)
+    print(f"{len(clean)} of {len(sources)} lines are clean, and {flagged} are flagged")
+    outputs = {True: translator.translate(sources, raw=True), False: [result.text for result in results]}
+    clean, speeds = clean[: args.timed], {True: [], False: []}
+    for _ in range(args.rounds + 1):  # The first round compiles.
         for raw in speeds:
             speeds[raw].append(len(clean) / timed(lambda raw=raw: translator.translate(clean, raw=raw))[1])
-    scores = {raw: evaluate(own, references) for raw, own in outputs.items()}
+    scores = {raw: evaluate(texts, references) for raw, texts in outputs.items()}
     rows = [
         (name, f"{scores[raw]['bleu']:.2f}", f"{scores[raw]['chrf']:.2f}", f"{statistics.median(speeds[raw][1:]):.1f}")
         for name, raw in (("raw", True), ("default", False))
     ]
-    print_table(("", "BLEU", "chrF", "Clean sentences a second"), rows)
+    print_table(("", "BLEU", "chrF", "Clean sentences/s"), rows)
 
 
 def growth(translator, repeats):
@@ -105,14 +106,14 @@ def main():
     parser.add_argument("--source-prefix")
     parser.add_argument("--timed", type=int, default=1000, help="the most clean sentences to time")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--repeats", type=int, default=300, help="of a shape's unit, in a document of the usual size")
-    given = parser.parse_args()
+    parser.add_argument("--repeats", type=int, help="measure growth, from documents that repeat a unit this often")
+    args = parser.parse_args()
     warnings.simplefilter("ignore")
-    translator = tj.Translator.load(given.model, source_prefix=given.source_prefix)
-    if given.source:
-        quality_and_speed(translator, given)
-    else:
-        growth(translator, given.repeats)
+    translator = tj.Translator.load(args.model, source_prefix=args.source_prefix)
+    if args.source:
+        quality_and_speed(translator, args)
+    if args.repeats or not args.source:
+        growth(translator, args.repeats or 300)
 
 
 if __name__ == "__main__":

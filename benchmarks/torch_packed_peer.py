@@ -11,17 +11,17 @@ DROPOUT, LABEL_SMOOTHING = 0.1, 0.1
 
 
 class Attention(nn.Module):
-    """Self-attention has one product for Q, K and V, and attention to the memory one for K and V."""
+    """Self-attention has one matmul for Q, K and V, and cross-attention has one for K and V."""
 
-    def __init__(self, d_model, num_heads, to_memory):
+    def __init__(self, d_model, num_heads, is_cross):
         super().__init__()
         self.d_head = d_model // num_heads
-        self.own = nn.Linear(d_model, d_model * (1 if to_memory else 3))
-        self.memory = nn.Linear(d_model, 2 * d_model) if to_memory else None
+        self.input = nn.Linear(d_model, d_model * (1 if is_cross else 3))
+        self.memory = nn.Linear(d_model, 2 * d_model) if is_cross else None
         self.output = nn.Linear(d_model, d_model)
 
     def forward(self, x, mask, memory=None):
-        parts = self.own(x).chunk(3, -1) if memory is None else (self.own(x), *self.memory(memory).chunk(2, -1))
+        parts = self.input(x).chunk(3, -1) if memory is None else (self.input(x), *self.memory(memory).chunk(2, -1))
         heads = (part.unflatten(-1, (-1, self.d_head)).transpose(1, 2) for part in parts)
         return self.output(functional.scaled_dot_product_attention(*heads, mask).transpose(1, 2).flatten(2))
 
@@ -44,8 +44,8 @@ class Layer(nn.Module):
 class PackedPeer(nn.Module):
     def __init__(self, vocab_size, d_model, num_heads, num_encoder_layers, num_decoder_layers, d_ff):
         super().__init__()
-        self.table, self.drop = nn.Embedding(vocab_size, d_model), nn.Dropout(DROPOUT)
-        nn.init.normal_(self.table.weight, std=d_model**-0.5)
+        self.embedding, self.drop = nn.Embedding(vocab_size, d_model), nn.Dropout(DROPOUT)
+        nn.init.normal_(self.embedding.weight, std=d_model**-0.5)
         self.bias = nn.Parameter(torch.zeros(vocab_size))
         self.encoder = nn.ModuleList(Layer(d_model, num_heads, d_ff, False) for _ in range(num_encoder_layers))
         self.decoder = nn.ModuleList(Layer(d_model, num_heads, d_ff, True) for _ in range(num_decoder_layers))
@@ -60,12 +60,12 @@ class PackedPeer(nn.Module):
         mask, memory_mask = same_sentence(tgt_segments, tgt_segments).tril(), same_sentence(tgt_segments, src_segments)
         for layer in self.decoder:
             x = layer(x, mask, memory, memory_mask)
-        logits = functional.linear(x.flatten(0, 1), self.table.weight, self.bias)
+        logits = functional.linear(x.flatten(0, 1), self.embedding.weight, self.bias)
         labels = labels.masked_fill(tgt_segments == 0, -100).flatten()
         return functional.cross_entropy(logits, labels, label_smoothing=LABEL_SMOOTHING)
 
     def embed(self, ids, positions):
-        return self.drop(self.table(ids) * self.table.embedding_dim**0.5 + self.sinusoids[positions])
+        return self.drop(self.embedding(ids) * self.embedding.embedding_dim**0.5 + self.sinusoids[positions])
 
 
 def same_sentence(queries, keys):

@@ -12,8 +12,8 @@ START_ID = 2
 class Peer(nn.Module):
     def __init__(self, vocab_size, d_model, num_heads, num_encoder_layers, num_decoder_layers, d_ff):
         super().__init__()
-        self.table, self.drop = nn.Embedding(vocab_size, d_model), nn.Dropout(0.1)
-        nn.init.normal_(self.table.weight, std=d_model**-0.5)
+        self.embedding, self.drop = nn.Embedding(vocab_size, d_model), nn.Dropout(0.1)
+        nn.init.normal_(self.embedding.weight, std=d_model**-0.5)
         self.stacks = nn.Transformer(d_model, num_heads, num_encoder_layers, num_decoder_layers, d_ff, batch_first=True)
         # The paper has no dropout inside attention or the feed-forward block, and neither has ours.
         for layer in (*self.stacks.encoder.layers, *self.stacks.decoder.layers):
@@ -26,14 +26,14 @@ class Peer(nn.Module):
 
     def forward(self, src, tgt, labels):
         x, y = (
-            self.drop(self.table(ids) * self.table.embedding_dim**0.5 + self.positions[: ids.shape[1]])
+            self.drop(self.embedding(ids) * self.embedding.embedding_dim**0.5 + self.positions[: ids.shape[1]])
             for ids in (src, tgt)
         )
         causal = self.stacks.generate_square_subsequent_mask(tgt.shape[1], src.device)
         hidden = self.stacks(
             x, y, tgt_mask=causal, tgt_is_causal=True, src_key_padding_mask=src == 0, memory_key_padding_mask=src == 0
         )
-        logits = hidden.flatten(0, 1) @ self.table.weight.T
+        logits = hidden.flatten(0, 1) @ self.embedding.weight.T
         return nn.functional.cross_entropy(logits, labels.flatten(), ignore_index=0, label_smoothing=0.1)
 
 

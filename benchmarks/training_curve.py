@@ -8,17 +8,25 @@ from matplotlib.figure import Figure
 
 CURVES = {"loss": ("training, with dropout and label smoothing", "-"), "valid_loss": ("validation", "o-")}
 
-if __name__ == "__main__":
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("output", type=Path)
-    arguments = parser.parse_args()
-    records = [json.loads(line) for line in (arguments.run / "metrics.jsonl").read_text().splitlines()]
+    args = parser.parse_args()
+    metrics = [json.loads(line) for line in (args.run / "metrics.jsonl").read_text().splitlines()]
     figure = Figure((6.4, 3.2), layout="constrained")
     axes = figure.subplots()
     for key, (label, style) in CURVES.items():
-        axes.plot(*zip(*((r["step"], r[key]) for r in records if key in r), strict=True), style, label=label)
-    axes.set(xlabel="Update", ylabel="Loss for each token")
+        axes.plot(
+            *zip(*((line["step"], line[key]) for line in metrics if key in line), strict=True), style, label=label
+        )
+    axes.set(xlabel="Step", ylabel="Loss per token")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(arguments.output, dpi=110)
+    figure.savefig(args.output, dpi=110)
+    print(args.output)
+
+
+if __name__ == "__main__":
+    main()

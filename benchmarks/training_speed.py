@@ -1,20 +1,34 @@
-"""Real target tokens a second on Multi30k, for this package and PyTorch, on one device.
+"""Training throughput on one device, in target tokens per second without padding, for this package and for PyTorch.
 
-Both get the same sizes, token ids, tied tables, batch tokens, Adam, dropout, label smoothing and precision.
-They take turns, so that a change in the machine's speed hits all alike. With --lengths, the pairs are
-synthetic ones of each length, which shows how time and memory grow. The peer "packed" is
-`torch_packed_peer.py`, and the others are `torch.nn.Transformer`.
+Both get the same model size, token ids, tied embeddings, batch size, Adam, dropout, label smoothing and precision. They
+take turns, so that a change in the machine's speed affects all alike. The pairs come from Multi30k, or are synthetic
+with --lengths or --wmt-lengths. The peer "packed" is `torch_packed_peer.py`, and the others are `torch.nn.Transformer`.
 """
 
 import argparse
+import concurrent.futures
 import contextlib
+import dataclasses
 import itertools
 import os
+import queue
 import statistics
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-from measuring import backend, in_own_process, missing, own_process, peak_gigabytes, print_machine, print_table, timed
+from measuring import (
+    backend,
+    in_new_process,
+    missing,
+    new_process,
+    peak_gigabytes,
+    print_machine,
+    print_table,
+    timed,
+    worker,
+)
 from wmt_lengths import random_pairs
 
 SIZES = {
@@ -35,18 +49,17 @@ ENVIRONMENTS = {
     "compiled": TUNED_ALLOCATOR,
     "packed": TUNED_ALLOCATOR,
 }
-_train = _device_peak = None
 
 
 def model_config(settings):
     import transformer_jax as tj
 
-    tables = {"src_vocab_size": settings.vocab_size, "tgt_vocab_size": settings.vocab_size}
-    return tj.TransformerConfig(**SIZES[settings.size], **tables, share_embeddings=True, tie_output=True)
+    vocabulary = {"src_vocab_size": settings.vocab_size, "tgt_vocab_size": settings.vocab_size}
+    return tj.TransformerConfig(**SIZES[settings.size], **vocabulary, share_embeddings=True, tie_output=True)
 
 
 def automatic_precision(settings):
-    """The 16-bit dtype of an accelerator, by name, so that the peers get the same. On a CPU it is float32."""
+    """The name of the dtype that `auto` chooses on this device, so that the peers get the same."""
     import jax
 
     import transformer_jax as tj
@@ -55,104 +68,129 @@ def automatic_precision(settings):
     return precision_name(with_precision(tj.Transformer(model_config(settings)), "auto", jax.devices()[0]))
 
 
-def packing(settings, sources, targets, multiple):
-    """The batcher of the `train` command, and its first plans."""
+def packed_batches(settings, sources, targets, length_multiple):
+    """The first batches that the `train` command would make of these pairs."""
     from transformer_jax.data.batching.batches import Batcher
     from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
 
     corpus = EncodedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
     d_model = SIZES[settings.size]["d_model"]
-    batcher = Batcher([corpus], settings.batch_tokens, 2, d_model=d_model, length_multiple=multiple)
+    batcher = Batcher([corpus], settings.batch_tokens, 2, d_model=d_model, length_multiple=length_multiple)
     plans = (plan for plan in batcher.plan() if not settings.wmt_lengths or plan.shape == batcher.shapes[-1])
-    plans = list(itertools.islice(plans, settings.steps))
-    batcher.shapes = tuple(shape for shape in batcher.shapes if any(plan.shape == shape for plan in plans))
-    return batcher, plans
+    return [batcher.build(plan.pairs, plan.shape) for plan in itertools.islice(plans, settings.steps)]
 
 
-def our_trainer(settings, sources, targets):
-    """What `torch_peer.trainer` returns, from the parts of the `train` command."""
-    import jax
+class Repeated(itertools.cycle):
+    """The same batches in every round. From `example_batches`, the trainer chooses its attention kernel."""
 
-    import transformer_jax as tj
+    def __init__(self, batches):
+        self.example_batches = list({(batch.src.shape, batch.tgt.shape): batch for batch in batches}.values())
+
+
+def tune_like_the_train_command():
     from transformer_jax.cli.process import tune_for_training
-    from transformer_jax.config.schema import RunConfig
     from transformer_jax.runtime.allocator import keep_freed_memory
-    from transformer_jax.runtime.compiling import CompiledStep
-    from transformer_jax.runtime.devices import length_multiple
-    from transformer_jax.runtime.mesh import mesh_over
-    from transformer_jax.runtime.precision import is_float16
-    from transformer_jax.tasks.packed_feed import PackedFeed
-    from transformer_jax.training.optimizer import make_optimizer
-    from transformer_jax.training.start import fit_to_device
-    from transformer_jax.training.state import StateMaker
 
     keep_freed_memory()
     tune_for_training()
-    run = RunConfig(data={"synthetic": True}, training={"precision": settings.precision})
-    device, plain = jax.devices()[0], tj.Transformer(model_config(settings))
-    batcher, plans = packing(settings, sources, targets, length_multiple(device, settings.batch_tokens))
-    feed, optimizer = PackedFeed(batcher, mesh_over([device])), make_optimizer(run.training, plain.config.d_model)
-    model, how = fit_to_device(plain, run.training, feed.mesh, feed.lengths)
-    print(f"Ours: {how}\n", flush=True)
-    batches = [*map(feed.place, plans)]
-    maker = StateMaker(plain, run.training, run.seed, optimizer, feed.mesh, loss_scale=is_float16(model))
-    step = CompiledStep(tj.make_train_step(model, optimizer, mesh=feed.mesh), model, maker.abstract())
-    feed.compiled_for(step, None)
-    state = maker.fresh(step.like)
-
-    def train():
-        nonlocal state
-        for batch in batches:
-            state, _ = step(state, batch)
-        jax.block_until_ready(state)
-
-    counts = np.sum([feed.batcher.count_tokens(plan.pairs) for plan in plans], axis=0)
-    return train, counts, lambda: (device.memory_stats() or {}).get("peak_bytes_in_use")
 
 
-def prepare(name, settings, *pairs):
-    """Builds the model and trains on every batch once, so that nothing compiles later."""
-    global _train, _device_peak
-    if name == "ours":
-        _train, counts, _device_peak = our_trainer(settings, *pairs)
-    else:
-        import torch
-        from torch_peer import trainer
+def start_in_rounds(config, ends_round, **options):
+    """Starts `tj.train` in a thread that pauses whenever `ends_round(metrics)` is true, and waits for the first pause.
 
-        if settings.on_gpu and not torch.cuda.is_available():
-            raise RuntimeError("this PyTorch cannot use the GPU")
-        batches = None
-        if name == "packed":  # Its attention kernel on a GPU is fastest on multiples of 8 too.
-            batcher, plans = packing(settings, *pairs, 8 if torch.cuda.is_available() else 4)
-            batches = [batcher.build(plan.pairs, plan.shape) for plan in plans]
-        _train, counts, _device_peak = trainer(name, SIZES[settings.size], settings, *pairs, batches)
-    _train()
+    After that, `worker.run()` trains one more round and returns its last metrics, and `stop()` ends the run.
+    """
+    import transformer_jax as tj
+
+    finished, should_stop = queue.Queue(), queue.Queue()
+
+    def pause(metrics):
+        if not ends_round(metrics):
+            return False
+        finished.put(metrics)
+        return should_stop.get()
+
+    def wait_for_round():
+        return finished.get() or run.result()  # If the run has failed, this raises its error.
+
+    run = concurrent.futures.ThreadPoolExecutor(1).submit(tj.train, config, callbacks=[pause], **options)
+    run.add_done_callback(lambda _: finished.put(None))
+    worker.run = lambda: should_stop.put(False) or wait_for_round()
+    worker.stop = lambda: should_stop.put(True) or run.exception()
+    wait_for_round()
+
+
+def stop():
+    if hasattr(worker, "stop"):
+        worker.stop()
+
+
+def start_ours(settings, sources, targets, folder):
+    import jax
+
+    from transformer_jax.progress import log
+    from transformer_jax.runtime.devices import length_multiple
+
+    def print_precision_and_attention(record):
+        if record.getMessage().startswith("Model: "):
+            print(f"Ours: {record.getMessage().partition('; ')[2]}\n", flush=True)
+        return True
+
+    tune_like_the_train_command()
+    device, model = jax.devices()[0], dataclasses.asdict(model_config(settings))
+    training = {"max_steps": 10**6, "log_every": settings.steps, "precision": settings.precision}
+    config = {
+        "output_dir": folder,
+        "model": model | {"preset": "paper"},
+        "training": training | {"optimizer": "adam", "learning_rate": 1e-4},
+        "checkpoint": {"every_steps": 10**6},
+    }
+    worker.peak_bytes = lambda: (device.memory_stats() or {}).get("peak_bytes_in_use")
+    batches = packed_batches(settings, sources, targets, length_multiple(device, settings.batch_tokens))
+    log.setLevel("INFO")
+    with mock.patch.object(log, "filters", [print_precision_and_attention]):
+        start_in_rounds(config, bool, batches=Repeated(batches), mesh=jax.sharding.Mesh([device], "data"))
+    return np.sum([[np.count_nonzero(b.src_segments), np.count_nonzero(b.tgt_segments)] for b in batches], axis=0)
+
+
+def start_peer(name, settings, sources, targets):
+    import torch
+    from torch_peer import trainer
+
+    if settings.on_gpu and not torch.cuda.is_available():
+        raise RuntimeError("this PyTorch cannot use the GPU")
+    # On a GPU, PyTorch's attention kernel is fastest on multiples of 8 too.
+    batches = packed_batches(settings, sources, targets, 8 if settings.on_gpu else 4) if name == "packed" else None
+    worker.run, counts, worker.peak_bytes = trainer(name, SIZES[settings.size], settings, sources, targets, batches)
+    worker.run()
     return counts
 
 
 def one_round():
-    return timed(_train)[1]
+    return timed(worker.run)
 
 
 def peak():
-    return _device_peak() / 1e9 if _device_peak() else peak_gigabytes()
+    return worker.peak_bytes() / 1e9 if worker.peak_bytes() else peak_gigabytes()
 
 
-def measure(settings, pairs, rate):
-    from transformer_jax.tasks.flops import training_flops
+def measure(settings, pairs, gflops):
+    from transformer_jax.training.flops import transformer_flops
 
     with contextlib.ExitStack() as stack:
-        processes = {}
+        processes, folder = {}, stack.enter_context(tempfile.TemporaryDirectory())
         for name in ("ours", *settings.peers):
             if name != "ours" and (reason := missing("torch")):
                 print(f"PyTorch, {name}, is left out: {reason}\n", flush=True)
                 continue
             # On a GPU's host, one arena would only slow a peer's threads down.
             environment = {} if settings.on_gpu and name != "ours" else ENVIRONMENTS[name]
-            processes[name] = stack.enter_context(own_process(environment))
+            processes[name] = stack.enter_context(new_process(environment))
+            stack.callback(processes[name].submit, stop)
         starting = {}
         for name, process in processes.items():
-            starting[name] = process.submit(timed, prepare, name, settings, *pairs)
+            start = (start_ours, settings, *pairs, folder) if name == "ours" else (start_peer, name, settings, *pairs)
+            starting[name] = process.submit(timed, *start)
             if os.cpu_count() < 4 * len(processes):  # With cores to spare, they compile side by side.
                 starting[name].exception()
         starts = {}
@@ -163,18 +201,21 @@ def measure(settings, pairs, rate):
                 continue
             starts[name] = future.result()
             if name == "ours":  # A peer may yet run out of time.
-                speed = starts[name][0][1] / processes[name].submit(one_round).result()
-                print(f"Ours, while the peers start: {speed:,.0f} target tokens a second\n", flush=True)
-        rounds = [{name: p.submit(one_round).result() for name, p in processes.items()} for _ in range(settings.rounds)]
+                speed = starts[name][0][1] / processes[name].submit(one_round).result()[1]
+                print(f"Ours, while the peers start: {speed:,.0f} target tokens/s\n", flush=True)
+        rounds = [
+            {name: p.submit(one_round).result()[1] for name, p in processes.items()} for _ in range(settings.rounds)
+        ]
         ours = starts["ours"][0][1] / statistics.mean(times["ours"] for times in rounds)
         for name, ((source_tokens, target_tokens), start) in starts.items():
             times = [times[name] for times in rounds]
             seconds, speeds = statistics.mean(times), [target_tokens / time for time in times]
+            flops = transformer_flops(model_config(settings), source_tokens, target_tokens)
             yield (
                 name if name == "ours" else f"PyTorch, {name}",
                 f"{target_tokens / seconds:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})",
                 f"{ours * seconds / target_tokens:.2f}",
-                f"{training_flops(model_config(settings), source_tokens, target_tokens) / seconds / rate / 1e9:.0%}",
+                f"{flops / seconds / gflops / 1e9:.0%}",
                 f"{max(0, start - seconds):.0f}",
                 f"{processes[name].submit(peak).result():.1f}",
             )
@@ -189,8 +230,8 @@ def real_pairs(settings):
 
 
 def tokenized(files, vocab_size):
-    from transformer_jax.data.readers.corpus import read_aligned
-    from transformer_jax.data.tokenizers.learned import Tokenizer
+    from transformer_jax.data.readers.text import read_aligned
+    from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
     sides = read_aligned(*files)
     tokenizer = Tokenizer.train(itertools.chain(*sides), vocab_size)
@@ -215,30 +256,30 @@ def main():
     parser.add_argument(
         "--wmt-lengths", action="store_true", help="synthetic pairs as long as WMT's, in batches of the usual shape"
     )
-    parser.add_argument("--texts", nargs=2, type=Path, metavar=("SOURCE", "TARGET"), help="in place of Multi30k")
+    parser.add_argument("--texts", nargs=2, type=Path, metavar=("SOURCE", "TARGET"), help="instead of Multi30k")
     parser.add_argument("--paragraphs", type=int, default=1, metavar="N", help="join from 1 to N sentences at random")
     parser.add_argument("--lengths", nargs="+", type=int, help="of synthetic sentences, up to 2,048")
     settings = parser.parse_args()
-    settings.on_gpu = in_own_process(backend) == "gpu"
+    settings.on_gpu = in_new_process(backend) == "gpu"
     if settings.precision == "auto":
-        settings.precision = in_own_process(automatic_precision, settings)
-    rate = print_machine(*["torch"][: len(settings.peers)])
+        settings.precision = in_new_process(automatic_precision, settings)
+    gflops = print_machine(*["torch"][: len(settings.peers)])
     header = [
         "",
-        "Target tokens a second",
-        "Ours over it",
-        "Share of the product rate",
-        "Start and compiling, s",
+        "Target tokens/s",
+        "Our speedup",
+        "MFU, of the measured matmul throughput",
+        "Start-up and compile time, s",
         "Peak GB",
     ]
     if settings.lengths:
-        rows = [(n, *row) for n in settings.lengths for row in measure(settings, synthetic(settings, n), rate)]
+        rows = [(n, *row) for n in settings.lengths for row in measure(settings, synthetic(settings, n), gflops)]
         print_table(["Length", *header], rows)
     else:
-        # Fewer would all get the rows of the longest pair.
+        # With fewer tokens there would be only one length bucket.
         tokens = max(40, 2 * settings.steps) * settings.batch_tokens
         pairs = random_pairs(tokens, settings.vocab_size) if settings.wmt_lengths else real_pairs(settings)
-        print_table(header, list(measure(settings, pairs, rate)))
+        print_table(header, list(measure(settings, pairs, gflops)))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 from measuring import print_table
 
 # What `training_speed.py` prints, up to the start of its peers.
-OURS = "Ours: bfloat16, cuDNN attention\n\nOurs, while the peers start: 710,000 target tokens a second\n"
+OURS = "Ours: bfloat16, cuDNN attention\n\nOurs, while the peers start: 710,000 target tokens/s\n"
 
 
 def report(tmp_path, capsys, monkeypatch, stages, *arguments):

@@ -56,7 +56,7 @@ def results(compiled, *kinds):
 def test_a_train_step_writes_no_float32_activation_but_the_embeddings_gradient(fsdp):
     # With half as many rows on a device, XLA chooses to write some of these small arrays after all.
     text, tokens = train_step(tuned(), ROWS * fsdp, fsdp=fsdp), ROWS * LENGTH
-    written = results(kernels(text), "product", "fusion")
+    written = results(kernels(text), "matmul", "fusion")
     widths = [math.prod(shape) / tokens for dtype, shape in written if dtype == "f32"]
     assert not {1024, VOCAB} & set(widths) and widths.count(WIDTH) <= 2 * fsdp
     assert ("bf16", [tokens, VOCAB]) in written
@@ -99,7 +99,7 @@ def test_a_decode_step_rounds_no_weight_keeps_a_bfloat16_cache_and_syncs_every_f
     # The host reads the condition only of a loop whose trip count is not known.
     loops = [line for line in text.splitlines() if " while(" in line]
     assert sum("known_trip_count" not in line for line in loops) == 1 and '"known_trip_count":{"n":"4"}' in text
-    written = results(kernels(text), "product", "fusion")
+    written = results(kernels(text), "matmul", "fusion")
     assert not [shape for _, shape in written if math.prod(shape) in (WIDTH * 1024, WIDTH * VOCAB)]
     assert {dtype for dtype, shape in written if math.prod(shape) == 48 * 4 * 64 * WIDTH} == {"bf16"}
 

@@ -22,7 +22,7 @@ for arguments in json.load(sys.stdin):
 LAUGHS = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12))
 CONFIGS = {
     "nested more than 32 deep": "data: " + "[" * 100_000,
-    "line 1: nested": "data: &own [*own]",
+    "line 1: nested": "data: &self [*self]",
     "more than 50,000 values": LAUGHS,
     "larger than 1,000,000 bytes": "# " + "x" * 10**6,
 }

@@ -16,8 +16,7 @@ from transformer_jax.checkpoints import run_folder
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.run_folder import bundle_of, new_record
 from transformer_jax.cli.lines import journal_of
-from transformer_jax.data.tokenizers.json_tokenizer import JsonTokenizer
-from transformer_jax.data.tokenizers.separate import SeparateTokenizers
+from transformer_jax.data.tokenizers.pretrained import JsonVocabulary
 from transformer_jax.files import write_atomically
 from transformer_jax.interop.huggingface_export import export_huggingface
 
@@ -50,7 +49,7 @@ def huggingface(tmp_path, model, tokenizer):
 def json_tokenizer(**more_files):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "</s>": 1, "<unk>": 2}, "<unk>"))
     ids = {"pad_id": 0, "start_id": 0, "eos_id": 1, "unused_ids": [], "forced_ids": []}
-    return JsonTokenizer({"tokenizer.json": words.to_str().encode(), **more_files}, ids)
+    return tj.Tokenizer(JsonVocabulary({"tokenizer.json": words.to_str().encode(), **more_files}, ids))
 
 
 def contents(folder):
@@ -61,7 +60,7 @@ def contents(folder):
 @pytest.mark.parametrize("is_separate", [False, True])
 def test_a_tokenizer_may_list_only_its_known_files(tmp_path, model, tokenizer, secret, command, name, is_separate):
     name, folder = name.format(tmp_path), tmp_path / "model"
-    tokenizer = SeparateTokenizers(tokenizer, tokenizer) if is_separate else json_tokenizer()
+    tokenizer = tj.Tokenizer(tokenizer.target, source_model=tokenizer.source) if is_separate else json_tokenizer()
     tj.save(folder, *model, tokenizer)
     record = new_record(Bundle(*model, tokenizer))
     record["tokenizer_files"][name] = base64.b64encode(b"planted").decode()
@@ -177,7 +176,7 @@ def test_saving_does_not_replace_the_users_tokenizer_file(tmp_path, model, token
 
 def test_saving_removes_the_old_models_files_and_no_others(tmp_path, model, tokenizer, secret):
     folder = tmp_path / "model"
-    tj.save(folder, *model, SeparateTokenizers(tokenizer, tokenizer))
+    tj.save(folder, *model, tj.Tokenizer(tokenizer.target, source_model=tokenizer.source))
     config = json.loads((folder / "config.json").read_text())
     config["tokenizer"]["sha256"] |= dict.fromkeys(["../secret", "notes"], hashlib.sha256(SECRET).hexdigest())
     (folder / "config.json").write_text(json.dumps(config))

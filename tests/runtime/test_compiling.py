@@ -28,11 +28,11 @@ def compiling_consults_the_cache():
 def test_no_thread_of_a_run_on_several_gpu_processes_uses_the_cache(
     backend, processes, is_cached, tiny_config, monkeypatch
 ):
-    found = []
+    used_cache = []
 
     def first_use_of_the_devices(mesh):
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            found.extend([compiling_consults_the_cache(), thread.submit(compiling_consults_the_cache).result()])
+            used_cache.extend([compiling_consults_the_cache(), thread.submit(compiling_consults_the_cache).result()])
         raise KeyboardInterrupt
 
     assert compiling_consults_the_cache()  # So it is already open, as it may be in a user's program.
@@ -41,4 +41,4 @@ def test_no_thread_of_a_run_on_several_gpu_processes_uses_the_cache(
     monkeypatch.setattr(hosts, "StopRequests", first_use_of_the_devices)
     with pytest.raises(KeyboardInterrupt):
         trainer.train(tiny_config)
-    assert found == [is_cached] * 2 and compiling_consults_the_cache()
+    assert used_cache == [is_cached] * 2 and compiling_consults_the_cache()

@@ -27,8 +27,11 @@ def gpu_hosts(*cards):
 
 
 def tpu_slices(kind, sides, count=1):
-    places = itertools.product(range(count), itertools.product(*map(range, sides)))
-    return [Device(number, "tpu", kind, own, number // 4, coords) for number, (own, coords) in enumerate(places)]
+    locations = itertools.product(range(count), itertools.product(*map(range, sides)))
+    return [
+        Device(number, "tpu", kind, slice_index, number // 4, coords)
+        for number, (slice_index, coords) in enumerate(locations)
+    ]
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax.checkpoints import migrate
-from transformer_jax.checkpoints.description import TOKENIZER_FILES, Bundle, describe, rebuild
+from transformer_jax.checkpoints.description import Bundle, describe, rebuild
 from transformer_jax.checkpoints.run_layout import MODEL, is_run, require_outside_runs
 from transformer_jax.checkpoints.shapes import check_depth, check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.tensor_files import (
@@ -26,7 +26,7 @@ from transformer_jax.checkpoints.tensor_files import (
     write_json,
     write_tensors,
 )
-from transformer_jax.data.tokenizers.base import BaseTokenizer
+from transformer_jax.data.tokenizers.tokenizer import TOKENIZER_FILES, Tokenizer
 from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, PathLike, local_or_remote, read_bytes, staged
@@ -51,7 +51,7 @@ def save(
     path: PathLike,
     model: Model,
     variables: dict,
-    tokenizer: BaseTokenizer | None = None,
+    tokenizer: Tokenizer | None = None,
     decoding: DecodingOptions | None = None,
 ) -> None:
     """Writes a model folder, or replaces the model in an existing one. With several hosts, all must call this.

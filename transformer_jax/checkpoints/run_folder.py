@@ -37,7 +37,7 @@ from transformer_jax.checkpoints.run_layout import (
 )
 from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint
 from transformer_jax.checkpoints.tensor_files import HOW_TO_REPAIR, read_json
-from transformer_jax.data.tokenizers.learned import FILE_NAME
+from transformer_jax.data.tokenizers.sentencepiece_vocabulary import FILE_NAME
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, as_path, clear_listing_cache, is_remote, write_atomically
 from transformer_jax.model.variants.lora import combine

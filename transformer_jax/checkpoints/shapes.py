@@ -25,8 +25,6 @@ def weight_shapes(model: Model) -> dict:
 def initial_shapes(model: Model) -> dict:
     """The shapes of the `params` that `model.init` returns."""
     check_model(model)
-    if hasattr(model, "attention_backend"):  # A fused kernel adds no weights, and may need an absent device.
-        model = model.clone(attention_backend="plain")
     return _traced_shapes(model, registry.replacements())
 
 

@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from transformer_jax.errors import InputError
+from transformer_jax.model.base import Model
 from transformer_jax.ops.mesh_axes import BATCH_AXES, batch_axes, dividing_axes
 from transformer_jax.ops.scanned_weights import SCANNED
 from transformer_jax.runtime.mesh import auto_mesh, axes_of, mesh_for_arrays
@@ -205,7 +206,7 @@ def all_gather_weights(weights: Tree, mesh: Mesh | None) -> Tree:
     return constrain(weights, mesh and jax.tree.map(gathered_sharding, shardings(weights, mesh)))
 
 
-def all_gather_on_use(model: Any, params: dict, *stored_shardings: dict | None) -> dict:
+def all_gather_on_use(model: Model, params: dict, *stored_shardings: dict | None) -> dict:
     """Wraps `params` for `model.apply`, so that each weight is all-gathered when its layer reads it.
 
     Together, the trees in `stored_shardings` hold the sharding of every weight.
