@@ -29,18 +29,19 @@ class DecodingOptions:
         length_offset: 5 is the paper's; 0, with a penalty of 1, ranks by the mean over tokens.
         exact_stopping: Go on until no unfinished beam can win, instead of until `beam_size` have finished.
         min_length: The fewest tokens before the end token.
-        max_length: The most tokens, the end token included. Unset, 1.5 times the source plus 50.
+        max_length: The most tokens, the end token included. If unset, 1.5 times the source's length plus 50.
         repetition_penalty: Multiplies the log-probability of a token that the hypothesis already has.
         no_repeat_ngram: No sequence of this many tokens occurs twice; 0 turns it off.
         temperature: Setting this, `top_k` or `top_p` draws samples instead of searching.
         top_k: Draw from this many of the likeliest tokens.
         top_p: Draw from the fewest tokens that together have this probability.
-        seed: With the source and its line's number, it determines the samples.
-        mbr: Make this many candidates, and rank them by their mean chrF against the others; 0 turns it off.
-        max_source_tokens: A longer sentence is translated in parts. A whole-text model refuses it.
+        seed: With the source and its index in the input, it determines the samples.
+        mbr: Minimum Bayes risk decoding: generate this many candidates, and rank them by their mean chrF against
+            the others. 0 turns it off.
+        max_source_tokens: A longer sentence is translated in parts. A model that does not split sentences refuses it.
         early_stopping: Stop once `beam_size` hypotheses have finished. If false, go on while an unfinished one, at its
             present length, outranks the worst of those. `exact_stopping` overrides it.
-        renormalize: Share the probability of forbidden tokens among the others.
+        renormalize: Renormalize the probabilities after forbidden tokens are masked.
         force_end: At `max_length`, the last token is the end token.
         score_forced: Forced tokens, such as a prefix, count in the score that ranks hypotheses.
         summarizes: The outputs are summaries, so no text step applies unless `text_steps` names it.

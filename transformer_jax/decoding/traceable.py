@@ -48,7 +48,7 @@ def generate_ids(
         start_id: The decoder's first input, or one for each row. A language model starts from its prompt instead.
         eos_id: The token that ends an output.
         max_length: The most tokens in an output, the end token included.
-        pad_id: Fills each output up. `cross_entropy` leaves out a negative one, such as -1.
+        pad_id: The id that pads each output. `cross_entropy` ignores a negative id, such as -1.
         key: The PRNG key to sample with.
         banned_ids: Tokens that are never chosen.
         **options: Fields of `DecodingOptions`. `temperature`, `top_k` and `top_p` may be traced. `min_length` is 0

@@ -50,7 +50,7 @@ class TransformerConfig:
         embedding_norm: Normalise the sum of embeddings and positions.
         scale_output: Divide the decoder's output by `sqrt(d_model)` before the output layer.
         use_bias: The linear layers of attention and feed-forward blocks have biases.
-        activation: The feed-forward block's; "gelu" is the exact form and "gelu_tanh" the approximate one.
+        activation: The feed-forward activation; "gelu" is the exact form and "gelu_tanh" the approximate one.
         gated: The activation gates a second linear layer, as in GEGLU and SwiGLU.
         d_head: Width of a head. Unset, it is `d_model / num_heads`.
         num_kv_heads: Key and value heads, each shared by a group of query heads. Unset, `num_heads`.

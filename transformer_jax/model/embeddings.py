@@ -84,7 +84,7 @@ class PositionalEncoding(nn.Module):
     def __call__(
         self, x: Float[Array, "batch length d_model"], positions: Int[Array, "#batch length"] | None = None
     ) -> Float[Array, "batch length d_model"]:
-        """`positions` count from 0 along each row unless given. A given one past `max_len` gives NaN."""
+        """`positions` count from 0 along each row unless given. A position beyond `max_len` gives NaN."""
         shape, length = (self.max_len, self.d_model), x.shape[-2]
         if positions is None:
             check_length(length, self.max_len)

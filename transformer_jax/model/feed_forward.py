@@ -43,7 +43,7 @@ class FeedForward(Module):
     def __call__(
         self, x: Float[Array, "*batch d_model"], is_real: Array | None = None, *, train: bool = False
     ) -> Float[Array, "*batch d_model"]:
-        """Layers pass `is_real` and `train` to every feed-forward block. This one needs neither."""
+        """Layers pass `is_real` and `train` to every feed-forward block; this block ignores them."""
         activate = ACTIVATIONS[self.activation]
         return self.output(activate(self.gate(x)) * self.hidden(x) if self.gated else activate(self.hidden(x)))
 

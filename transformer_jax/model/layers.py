@@ -122,7 +122,7 @@ class Stack(Module):
 class Encoder(Stack, kw_only=True):
     """`config.num_encoder_layers` encoder layers, and a final norm if the config asks for one.
 
-    Its attributes are those of `Model`. Those that are unset are inherited.
+    It has the attributes of `Model`, and inherits any that are unset.
     """
 
     def setup(self) -> None:
@@ -156,7 +156,7 @@ class Decoder(Stack, kw_only=True):
     def init_cache(
         self, batch: int, length: int, beams: int = 1, memory: Memory | None = None, memory_mask: Array | None = None
     ) -> DecodingCache:
-        """An empty cache with room for `length` calls of `step`."""
+        """An empty KV cache with room for `length` positions."""
         return kv_cache.start(self, batch, length, beams, memory, memory_mask)
 
     def step(self, x: Float[Array, "batch beams d_model"], cache: DecodingCache) -> tuple[Array, DecodingCache]:

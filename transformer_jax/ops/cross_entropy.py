@@ -37,7 +37,7 @@ def cross_entropy(
 ) -> Float[Array, ""]:
     """The mean loss of the tokens where `mask` is true or non-zero, in float32; 0 if there are none.
 
-    A negative label, such as -100, is left out. One past the vocabulary gives NaN.
+    A negative label, such as -100, is left out. A label past the vocabulary gives NaN.
     """
     labels = _for_each_token("labels", labels, logits)
     is_real = counted(labels, _for_each_token("mask", True if mask is None else mask, logits))

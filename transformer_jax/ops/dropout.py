@@ -13,8 +13,8 @@ from transformer_jax.ops.activations import in_float32
 class Dropout(nn.Module):
     """Zeroes a fraction `rate` of its input when `train` is true, and scales up the rest.
 
-    `nn.Dropout` runs the Threefry generator for every element, which is slow on a CPU. A hash is a few integer
-    operations, and its draws depend neither on the mesh nor on rows added at the end.
+    It draws its mask with a cheap hash of the PRNG key and each element's index, because the Threefry generator of
+    `nn.Dropout` is slow on a CPU. The mask does not depend on the mesh, or on rows that are added at the end.
     """
 
     rate: float

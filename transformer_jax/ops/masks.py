@@ -52,7 +52,7 @@ class Mask(LazyArray, struct.PyTreeNode, eq=False):
     """Which keys each query may attend to. Layers receive one, and should pass it on to `MultiHeadAttention`.
 
     Passed on as it is, it lets attention use a fused kernel and a KV cache. `mask & array` narrows it. Any other
-    use as an array works too, by way of `dense()`.
+    use as an array works too, by way of `dense()`. Its fields other than the four below are internal.
 
     Attributes:
         query_segments: In packed rows, a query attends only to the keys that have its segment id.
