@@ -16,56 +16,67 @@ from transformer_jax.config.resolve import CORPUS_KEYS
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference
 
-This page is the stable interface: a program, command line or config that uses only what is here keeps working in every
-later release. Submodules of the package are internal. `python docs/make_reference.py` writes the page from the code.
-
-[Commands](#commands), [config keys](#config-keys) and [the API](#api)."""
+This page lists the public interface: the [commands](#commands), the [config keys](#config-keys) and the
+[Python API](#api). Any change that breaks it has an upgrade step in the [changelog](../CHANGELOG.md). Submodules of the
+package are internal. `python docs/make_reference.py` generates this page from the code."""
+# Members that other packages of the library need, but that users should not rely on.
 INTERNAL = {
-    "setup",
-    "description",
-    "fingerprint",
-    "changed",
-    "encode_phrase",
-    "samples",
-    "project",
-    "attend",
-    "step",
-    "candidates",
-    "width",
-    "table",
+    "attend", "candidates", "changed", "description", "encode_phrase", "fingerprint", "project", "replace", "samples",
+    "setup", "step", "table", "width",
+}  # fmt: skip
+# The index of the API groups names by the package that defines them.
+TOPICS = {
+    "Models and layers": ("model", "ops"),
+    "Training": ("training", "tasks"),
+    "Data": ("data",),
+    "Decoding": ("inference", "decoding"),
+    "Saving and converting": ("checkpoints", "interop"),
+    "Sharding": ("runtime",),
+    "General": ("registry", "errors"),
 }
+EXPORTED = {name: getattr(tj, name) for name in sorted(tj.__all__, key=str.lower)}
 
 
-def callables():
-    """Every exported function and class, and the classes' documented methods and properties, by dotted name."""
-    found = {}
-    for name in sorted(tj.__all__, key=str.lower):
-        found[name] = value = getattr(tj, name)
-        owners = [kind for kind in getattr(value, "__mro__", ()) if kind.__module__.startswith("transformer_jax")]
-        for member in dict.fromkeys(member for owner in reversed(owners) for member in vars(owner)):
-            inner = getattr(value, member, None)
-            is_public = not member.startswith("_") and member not in INTERNAL
-            is_code = inspect.isroutine(inner) or isinstance(inner, property)
-            if member == "__call__" or (is_public and is_code and member != "replace" and inner.__doc__):
-                found[f"{name}.{member}"] = inner
-    return found
+def exported_base(value):
+    return next((base for base in getattr(value, "__mro__", ())[1:] if EXPORTED.get(base.__name__) is base), None)
 
 
-def parameters(value):
-    """As they are written in a signature, without annotations."""
+def members(value):
+    """A class's documented methods and properties, without those that are listed under an exported base class."""
+    base = exported_base(value)
+    if base is tj.Task:  # The built-in tasks are exported to be subclassed through the methods of `Task`.
+        return
+    owners = [owner for owner in getattr(value, "__mro__", ()) if owner.__module__.startswith("transformer_jax")]
+    for name in dict.fromkeys(name for owner in reversed(owners) for name in vars(owner)):
+        member = getattr(value, name, None)
+        if name == "__call__":
+            is_listed = name not in dir(base or object) or member is not base.__call__
+        else:
+            is_public = not name.startswith("_") and name not in INTERNAL and (name != "execution" or value is tj.Model)
+            is_code = inspect.isroutine(member) or isinstance(member, property)
+            is_listed = is_public and is_code and member.__doc__ and not hasattr(base, name)
+        if is_listed:
+            yield name, member
+
+
+def signature(name, value):
+    """As it would be written in the source, without annotations."""
     if isinstance(value, property) or not callable(value) or value is tj.InputError:
-        return None
+        return name
     written = []
-    for name, parameter in inspect.signature(value).parameters.items():
-        if name == "self" or (name in ("parent", "name") and hasattr(value, "apply")):
+    for parameter in inspect.signature(value).parameters.values():
+        is_flax_field = parameter.name in ("parent", "name") and hasattr(value, "apply")
+        if parameter.name == "self" or parameter.name.startswith("_") or is_flax_field:
             continue
         if parameter.kind == parameter.KEYWORD_ONLY and not any(text.startswith("*") for text in written):
             written.append("*")
-        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
-        default = "SHARDING_RULES" if parameter.default is tj.SHARDING_RULES else repr(parameter.default)
-        default = f"={getattr(parameter.default, '__name__', default)}" * (parameter.default is not parameter.empty)
-        written.append(stars + name + default)
-    return written
+        text = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "") + parameter.name
+        if parameter.default is tj.SHARDING_RULES:
+            text += "=SHARDING_RULES"
+        elif parameter.default is not parameter.empty:
+            text += f"={getattr(parameter.default, '__name__', repr(parameter.default))}"
+        written.append(text)
+    return f"{name}({', '.join(written)})"
 
 
 def commands():
@@ -73,12 +84,9 @@ def commands():
 
 
 def flag(parameter):
-    is_option = parameter.param_type_name == "option"
-    return (
-        ", ".join([*parameter.opts, *parameter.secondary_opts])
-        if is_option
-        else parameter.metavar or parameter.name.upper()
-    )
+    if parameter.param_type_name == "option":
+        return ", ".join([*parameter.opts, *parameter.secondary_opts])
+    return parameter.metavar or parameter.name.upper()
 
 
 def table(header, rows):
@@ -88,16 +96,20 @@ def table(header, rows):
     )
 
 
+def link(name):
+    return f"[`{name}`](#{name.lower()}{'-1' if name in commands() else ''})"  # `train` is a command's heading first.
+
+
 def command_sections():
     yield "## Commands"
-    yield "Each follows `transformer-jax` or `python -m transformer_jax`; `--version` prints the release."
-    described = {}
+    yield "Run a command as `transformer-jax COMMAND` or `python -m transformer_jax COMMAND`."
+    first_command_with = {}
     for name, command in commands().items():
         rows, shared = [], {}
         for parameter in command.params:
             has_default = parameter.default not in (None, False) and parameter.param_type_name == "option"
             meaning = parameter.help + f" Default: `{str(parameter.default).lower()}`." * has_default
-            first = described.setdefault((flag(parameter), meaning), name)
+            first = first_command_with.setdefault((flag(parameter), meaning), name)
             if first == name or parameter.required or parameter.param_type_name != "option":
                 rows.append((f"`{flag(parameter)}`", meaning))
             else:
@@ -109,21 +121,17 @@ def command_sections():
 def key_sections():
     yield "## Config keys"
     yield (
-        "A default marked † [follows the corpus](training.md#defaults), and is the value shown where that chooses "
-        "none. The keys under `model` are the fields of [`TransformerConfig`](#transformerconfig), and those under "
-        "`decoding` the fields of [`DecodingOptions`](#decodingoptions). `data.valid` takes the keys of `data.train`, "
-        "less `weight`."
+        "A default that is marked † [follows the corpus and the preset](training.md#presets-and-defaults); the value "
+        "shown applies when there is no corpus. The other keys under `model` are the fields of "
+        f"{link('TransformerConfig')}, and the keys under `decoding` are the fields of {link('DecodingOptions')}. "
+        "`data.valid` takes the same keys as `data.train`, except `weight`."
     )
     rows = []
     for key, field in config_keys().items():
-        if (
-            field.description
-            and (not key.startswith("data.valid.") or key == "data.valid.name")
-            and not isinstance(field.default, pydantic.BaseModel)
-        ):
+        is_repeated = key.startswith("data.valid.") and key != "data.valid.name"
+        if field.description and not is_repeated and not isinstance(field.default, pydantic.BaseModel):
             default = "" if field.default is None else f"`{json.dumps(field.default)}`"
-            choices = getattr(field.annotation, "__args__", ())
-            choices = [f"`{choice}`" for choice in choices if isinstance(choice, str)]
+            choices = [f"`{choice}`" for choice in getattr(field.annotation, "__args__", ()) if isinstance(choice, str)]
             meaning = field.description + f" One of {', '.join(choices)}." * bool(choices)
             rows.append((f"`{key}`", (default + " †" * (key in CORPUS_KEYS)).strip(), meaning))
     yield table(("Key", "Default", "Meaning"), rows)
@@ -131,23 +139,31 @@ def key_sections():
 
 def api_sections():
     yield "## API"
-    yield "All names are in `transformer_jax`. A module's methods are called through Flax's `init` and `apply`."
-    for name, value in callables().items():
-        if "." not in name:
-            yield f"### {name}"
-        written = parameters(value)
-        yield f"`{name}`" if written is None else f"`{name}({', '.join(written)})`"
+    yield "Every name is in `transformer_jax`. Call a Flax module's methods through `init` and `apply`."
+    by_topic = {topic: [] for topic in TOPICS}
+    for name, value in EXPORTED.items():
+        package = "runtime" if value is tj.SHARDING_RULES else value.__module__.split(".")[1]
+        by_topic[next(topic for topic in TOPICS if package in TOPICS[topic])].append(link(name))
+    yield table(("Topic", "Names"), [(topic, ", ".join(links)) for topic, links in by_topic.items()])
+
+    for name, value in EXPORTED.items():
+        yield from (f"### {name}", f"`{signature(name, value)}`")
         if value is tj.SHARDING_RULES:
-            yield "Patterns with mesh axes. The first pattern found in a path splits the array's last dimensions."
-        elif value.__doc__:
-            yield as_markdown(inspect.cleandoc(value.__doc__))
+            yield f"The default rules of {link('shardings')}, for FSDP and for Megatron-style tensor parallelism."
+            continue
+        if base := exported_base(value):
+            yield f"A subclass of {link(base.__name__)}."
+        yield from as_markdown(value.__doc__)
+        for member_name, member in members(value):
+            yield from (f"**`{signature(f'{name}.{member_name}', member)}`**", *as_markdown(member.__doc__))
 
 
 def as_markdown(docstring):
-    """`Args` and `Attributes` become lists."""
-    text = re.sub(r"^(Args|Attributes):\n", "", docstring, flags=re.M)
-    text = re.sub(r"^ {4}([*\w, ]+): ", lambda match: f"- `{match[1].replace(', ', '`, `')}`: ", text, flags=re.M)
-    return re.sub(r"^ {8}", "  ", text, flags=re.M)
+    """The sections `Args` and `Attributes` become lists."""
+    if docstring:
+        text = re.sub(r"^(Args|Attributes):\n", "", inspect.cleandoc(docstring), flags=re.M)
+        text = re.sub(r"^ {4}([*\w, ]+): ", lambda match: f"- `{match[1].replace(', ', '`, `')}`: ", text, flags=re.M)
+        yield re.sub(r"^ {8}", "  ", text, flags=re.M)
 
 
 def render():

@@ -1,5 +1,6 @@
 """The manual's snippets run. Commands that would take long, or need a network, are only parsed."""
 
+import collections
 import csv
 import re
 import shlex
@@ -7,9 +8,12 @@ import shutil
 import string
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 import yaml
 
+import transformer_jax as tj
 from docs import make_reference
 from tests.commands import write_pairs
 from transformer_jax.cli.options import settings_from
@@ -17,66 +21,113 @@ from transformer_jax.config import resolve
 from transformer_jax.config.loading import validated
 
 ROOT = Path(__file__).parents[1]
-TUTORIAL, RECIPES = ROOT / "docs/first-translator.md", ROOT / "docs/more-data.md"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MARKS = {"recipes.md": pytest.mark.parity, "from-python.md": pytest.mark.slow, "from-formulas.md": pytest.mark.slow}
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+def read(page):
+    return page.read_text(encoding="utf-8")
 
 
-def commands(page):
-    """Each one's arguments, and what is piped to it."""
-    script = "".join(blocks(page, "sh")).replace("\\\n", " ")
+def section(page, title):
+    return re.search(rf"^#+ {title}\n(.*?)(?=^## |\Z)", read(ROOT / "docs" / page), re.S | re.M)[1]
+
+
+TUTORIAL = read(ROOT / "docs/getting-started.md")
+RECIPES = section("training.md", "Back-translation, distillation and filtering")
+PLAIN_ORBAX = section("scaling.md", "Restore with plain Orbax")
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
+
+
+def programs(text):
+    """A snippet continues the one before it, unless it imports the package or is the first."""
+    joined = []
+    for snippet in blocks(text, "python"):
+        if not joined or "transformer_jax as tj" in snippet:
+            joined.append("")
+        joined[-1] += snippet
+    return joined
+
+
+def marks(program):
+    if "import grain" in program:
+        return pytest.mark.parity
+    return pytest.mark.slow if "tj.train(" in program or "range(1000)" in program else ()
+
+
+def commands(text):
+    """Each command's arguments, and what is piped to it."""
     variables = {}
-    for line in script.splitlines():
+    for line in "".join(blocks(text, "sh")).replace("\\\n", " ").splitlines():
         variables |= dict(re.findall(r'(?:^|; )(\w+)="(.*?)"', line))
         line = string.Template(line).safe_substitute(variables)
         piped = re.match(r'echo "(.*?)" \|', line)
-        for text in re.findall(r"(?:^|[ /])transformer-jax ([^&#]*)", line):
-            arguments = shlex.split(text.rstrip().removesuffix('"') if text.count('"') % 2 else text)
+        for command in re.findall(r"(?:^|[ /])transformer-jax ([^&#]*)", line):
+            arguments = shlex.split(command.rstrip().removesuffix('"') if command.count('"') % 2 else command)
             yield arguments, piped[1].encode() if piped else b""
 
 
 def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+    """As GitHub makes them: a repeated heading gets a number."""
+    titles = re.findall(r"^#+ (.*)", re.sub(r"^```.*?^```", "", read(page), flags=re.S | re.M), re.M)
+    counts = collections.Counter(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)
+    return {f"{name}-{index}" if index else name for name, count in counts.items() for index in range(count)}
 
 
-def each(pages):
-    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@each(PAGES)
+@pytest.fixture
+def beside_the_demo_run(trained_run, tmp_path, monkeypatch):
+    shutil.copytree(trained_run, tmp_path / "runs/demo")
+    monkeypatch.chdir(tmp_path)
+
+
+@each_page
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
 
 
-@each(
-    pytest.param(page, marks=MARKS.get(page.name, ())) for page in PAGES if blocks(page, "python") and page != TUTORIAL
-)
-def test_python_snippets_run(page, trained_run, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    shutil.copytree(trained_run, tmp_path / "runs/demo")
-    monkeypatch.chdir(tmp_path)
-    snippets, names = blocks(page, "python"), {}
-    for snippet in snippets:
-        exec(snippet, names)
-    for name, shape in re.findall(r"^(\w+) = .*# \[([\d, ]+)\]$", "".join(snippets), re.M):
-        assert names[name].shape == tuple(map(int, shape.split(",")))
-
-
-@each([page for page in PAGES if page != RECIPES and (any(commands(page)) or blocks(page, "yaml"))])
+@each_page
 def test_commands_and_configs_are_valid(page):
-    for (name, *arguments), _ in commands(page):
+    text = read(page).replace(RECIPES, "")
+    for (name, *arguments), _ in commands(text):
         given = make_reference.commands()[name].make_context(name, arguments).params.get("arguments")
         if given and (name == "train" or given[0].endswith(".yaml") or "=" in given[0]):
             assert validated(settings_from(list(given))).output_dir
-    for text in blocks(page, "yaml"):
-        assert validated(yaml.safe_load(text)).data.corpora
+    for config in blocks(text, "yaml"):
+        assert validated(yaml.safe_load(config)).data.corpora
+    for script in re.findall(r"python (benchmarks/\w+\.py)", text):
+        assert (ROOT / script).exists()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param(program, marks=marks(program), id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, program in enumerate(programs(read(page).replace(TUTORIAL, "").replace(PLAIN_ORBAX, "")), 1)
+    ],
+)
+def test_python_snippets_run(program, beside_the_demo_run, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    # A comment such as `# [2, 8]` gives the shape of the first name that its line assigns.
+    exec(re.sub(r"^(\w+)(.*)  # (\[[\d, ]+\])$", r"\1\2; assert list(\1.shape) == \3", program, flags=re.M), {})
+
+
+def test_plain_orbax_restores_a_run_of_one_device_on_eight(beside_the_demo_run):
+    [snippet], names = blocks(PLAIN_ORBAX, "python"), {}
+    assert "transformer_jax" not in snippet
+    exec(snippet, names)
+    run = tj.restore_run("runs/demo")
+    jax.tree.map(np.testing.assert_array_equal, names["params"], run.state.params)
+    kernel = names["params"]["encoder"]["layers_0"]["self_attention"]["query"]["kernel"]
+    assert [shard.data.shape for shard in kernel.addressable_shards] == [(4, 32)] * 8
+    assert names["run_config"]["training"]["max_steps"] == run.step
 
 
 @pytest.mark.parity
@@ -104,8 +155,8 @@ def test_the_recipes_for_more_data_run(tmp_path, pairs, command, monkeypatch):
         write_pairs(tmp_path / name, part)
     small = """
 tokenizer: {vocab_size: 300}
-model: {d_model: 16, num_heads: 2, num_encoder_layers: 1, num_decoder_layers: 1, d_ff: 16}
-training: {max_steps: 2, batch_tokens: 256, batching: long_rows}
+model: {preset: paper, d_model: 16, num_heads: 2, num_encoder_layers: 1, num_decoder_layers: 1, d_ff: 16}
+training: {max_steps: 2, batch_tokens: 256}
 decoding: {beam_size: 1, max_length: 8}
 """
     Path("pairs.yaml").write_text(blocks(RECIPES, "yaml")[0] + small)
@@ -114,5 +165,5 @@ decoding: {beam_size: 1, max_length: 8}
     assert len(Path("distilled.de").read_text().splitlines()) == 100 and Path("runs/student/model").exists()
 
 
-def test_the_reference_is_that_of_the_code():
-    assert make_reference.PAGE.read_text(encoding="utf-8") == make_reference.render(), "run docs/make_reference.py"
+def test_the_reference_matches_the_code():
+    assert read(make_reference.PAGE) == make_reference.render(), "run docs/make_reference.py"
