@@ -1,4 +1,4 @@
-"""A classifier on the encoder, as a task of your own. The data is synthetic: does token 1 come before token 2?"""
+"""A classifier on the encoder, as a custom task. The data is synthetic: does token 1 come before token 2?"""
 
 import itertools
 
@@ -9,8 +9,7 @@ import transformer_jax as tj
 
 
 @tj.register("model", "classifier")
-class Classifier(nn.Module):
-    config: tj.TransformerConfig
+class Classifier(tj.Model):
     classes: int
 
     @nn.compact
@@ -48,8 +47,9 @@ if __name__ == "__main__":
     sizes = {"src_vocab_size": 8, "d_model": 32, "d_ff": 64, "num_heads": 4, "num_encoder_layers": 1}
     validation = {"metric": "accuracy", "mode": "max"}
     config = {"output_dir": "runs/order", "task": "order", "model": sizes, "validation": validation}
-    for steps in (100, 400):  # The second call resumes.
-        run = tj.train(config | {"training": {"max_steps": steps, "warmup_steps": 50, "learning_rate": 0.005}})
+    training = {"learning_rate": 0.003, "warmup_steps": 50, "schedule": "constant", "micro_batch_tokens": 32}
+    for steps in (100, 400):  # The second call resumes. Each batch of 64 rows is two micro-batches.
+        run = tj.train(config | {"training": training | {"max_steps": steps}})
     print(run)
 
     model, variables, _ = tj.load("runs/order")

@@ -1,4 +1,4 @@
-"""Float frames as the source, as in speech. They are synthetic: each symbol is two noisy copies of its own vector."""
+"""Float frames as the source, as in speech. They are synthetic: each symbol is two noisy copies of a fixed vector."""
 
 import functools
 
@@ -49,6 +49,6 @@ if __name__ == "__main__":
     memory = model.apply(variables, unseen.src, method="encode")
     cache = model.apply(variables, memory, 2 * LENGTH, method="init_cache")
     step = functools.partial(model.apply, variables, method="decode_step")
-    found = tj.beam_search(step, cache, unseen.tgt[:, 0], eos_id=END, beam_size=4, max_length=2 * LENGTH)
-    print(found.tokens[0, 0, : found.lengths[0, 0]], "for", unseen.labels[0])
-    assert (found.tokens[:, 0, :LENGTH] == unseen.labels[:, :LENGTH]).mean() > 0.95
+    result = tj.beam_search(step, cache, unseen.tgt[:, 0], eos_id=END, beam_size=4, max_length=2 * LENGTH)
+    print(result.tokens[0, 0, : result.lengths[0, 0]], "for", unseen.labels[0])
+    assert (result.tokens[:, 0, :LENGTH] == unseen.labels[:, :LENGTH]).mean() > 0.95

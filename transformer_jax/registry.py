@@ -1,4 +1,4 @@
-"""The parts that a config or a saved model names. Ours are registered as a user's are."""
+"""The parts that a config or a saved model names. Built-in parts are registered in the same way as a user's."""
 
 import functools
 import importlib
@@ -12,7 +12,7 @@ from transformer_jax.errors import InputError
 
 Part = TypeVar("Part")
 
-# Each kind, and the modules that register our own parts of it.
+# Each kind, and the modules that register its built-in parts.
 _KINDS = {
     "attention": ["model.attention"],
     "feed_forward": ["model.feed_forward", "model.variants.experts"],
@@ -32,10 +32,11 @@ def register(kind: str, name: str) -> Callable[[Part], Part]:
     """A decorator that gives a class or a function the name by which configs and saved models find it.
 
     `kind` is "attention", "feed_forward", "encoder_layer", "decoder_layer", "model", "loss", "optimizer",
-    "schedule" or "task". A definition that runs again, as in a notebook, replaces itself; another cannot take its name.
+    "schedule" or "task". A definition that runs again, as in a notebook, replaces itself. No other definition can
+    take its name.
     """
     if kind not in _KINDS:
-        raise InputError(f"{kind!r} is no kind of part; the kinds are {', '.join(_KINDS)}")
+        raise InputError(f"{kind!r} cannot be registered; the kinds are {', '.join(_KINDS)}")
     if not (isinstance(name, str) and name):
         raise InputError(f'register takes a kind and a name, as in register("{kind}", "mine"), not {name!r}')
 
@@ -43,7 +44,7 @@ def register(kind: str, name: str) -> Callable[[Part], Part]:
         global _replacements
         if not callable(part):
             raise InputError(f"the {kind} {name!r} must be a class or a function, not {part!r}")
-        # While one of our modules is being imported, importing its siblings could make a cycle.
+        # While a built-in module is being imported, importing its siblings could make a cycle.
         holder = (_parts[kind] if _is_built_in(part) else _known(kind)).get(name, part)
         if holder is not part:
             if _is_built_in(holder) or _definition(holder) != _definition(part):
@@ -61,7 +62,7 @@ def look_up(kind: str, name: str) -> Any:
     if name not in parts:
         raise InputError(
             f"unknown {kind} {name!r}; the known ones are {', '.join(sorted(parts))}. "
-            "If it is your own, import the code that registers it, or pass that as --plugin"
+            "If it is yours, import the code that registers it, or pass that code as --plugin"
         )
     return parts[name]
 
@@ -84,7 +85,7 @@ def custom_parts(model: Any) -> list[str]:
 
 
 def replacements() -> int:
-    """How often a name has come to mean new code. It belongs in the key of whatever is cached by name."""
+    """How often a name has been registered again with new code. A cache that is keyed by name must include this."""
     return _replacements
 
 
@@ -99,7 +100,7 @@ def _is_built_in(part: Any) -> bool:
 
 
 def _definition(part: Any) -> tuple[str, str]:
-    """Its file's name and its own. One file is another module as a script, as a plugin and as an import."""
+    """The names of its file and of the part. Its module's name differs between a script, a plugin and an import."""
     part = part.func if isinstance(part, functools.partial) else part
     file = getattr(sys.modules.get(getattr(part, "__module__", "")), "__file__", None)
     return Path(file or "").name, _title(part)

@@ -56,7 +56,7 @@ def test_long_pairs_get_full_batches_of_their_own_shape_and_none_is_lost(long, b
 
 @pytest.mark.parametrize("d_model", [None, 128])
 @pytest.mark.parametrize(("mean", "spread"), [(16, 0.35), (28, 0.6)])
-def test_sentences_of_natural_lengths_fill_nine_tenths_of_the_slots(mean, spread, d_model):
+def test_sentences_of_natural_lengths_fill_nine_tenths_of_the_positions(mean, spread, d_model):
     random = np.random.RandomState(0)
     sources = random.lognormal(np.log(mean), spread, 8000)
     lengths = np.stack([sources, sources * random.lognormal(0.05, 0.15, 8000)], axis=1).clip(2, 200).astype(int)
@@ -93,8 +93,8 @@ def test_make_batches_drops_a_pair_whole_if_a_side_is_empty_or_long(tokenizer):
         ["Ein Hund.", "Leer.", "", "Hund", "Ein Mann."],
     )
     batch = next(tj.make_batches(sources, targets, tokenizer, batch_tokens=64, max_length=20))
-    found = sorted((tokenizer.decode(src), tokenizer.decode(labels)) for src, _, labels in unpack(batch))
-    assert found == [("A dog.", "Ein Hund."), ("A man.", "Ein Mann.")]
+    actual = sorted((tokenizer.decode(src), tokenizer.decode(labels)) for src, _, labels in unpack(batch))
+    assert actual == [("A dog.", "Ein Hund."), ("A man.", "Ein Mann.")]
     with pytest.raises(tj.InputError, match="5 sources but 4 targets"):
         tj.make_batches(sources, targets[:4], tokenizer)
 

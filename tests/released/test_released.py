@@ -36,9 +36,9 @@ def test_a_released_model_writes_what_it_did(fixture, command):
         if "prompts" in expected:
             assert tj.generate(*tj.load(path), expected["prompts"], max_length=12) == expected["continuations"]
             continue
-        found = tj.Translator.load(path).search(expected["sources"], **expected.get("arguments", {}))
-        assert [translation.text for translation in found] == expected["translations"]
-        assert [translation.score for translation in found] == pytest.approx(expected["scores"], abs=1e-3)
+        actual = tj.Translator.load(path).search(expected["sources"], **expected.get("arguments", {}))
+        assert [translation.text for translation in actual] == expected["translations"]
+        assert [translation.score for translation in actual] == pytest.approx(expected["scores"], abs=1e-3)
     assert "checksum compared" in command("check", fixture / "run/model").ok().out
 
 

@@ -31,9 +31,9 @@ def test_perplexity_is_that_of_each_window_alone_and_a_run_resumes_to_the_bit(se
         for labels in (ids[start : start + 24] for start in range(0, len(ids), 24)):
             logits = model.apply(variables, np.array([[tokenizer.start_id, *labels[:-1]]]))[0]
             expected += list(-np.log(formulas.softmax(np.float64(logits)))[range(len(labels)), labels])
-    (found,) = records(tmp_path / "run", "valid_perplexity")
-    assert found["valid_perplexity"] == pytest.approx(np.exp(np.mean(expected)), rel=1e-4) and len(ids) > 24
-    assert f"perplexity {found['valid_perplexity']:.3f}" in result.out
+    (actual,) = records(tmp_path / "run", "valid_perplexity")
+    assert actual["valid_perplexity"] == pytest.approx(np.exp(np.mean(expected)), rel=1e-4) and len(ids) > 24
+    assert f"perplexity {actual['valid_perplexity']:.3f}" in result.out
 
     command("train", *settings, f"output_dir={tmp_path / 'parts'}", "training.max_steps=7").ok()
     command("train", tmp_path / "parts", "training.max_steps=20").ok()
@@ -48,9 +48,9 @@ def test_gpt2_is_fine_tuned_from_its_own_weights(settings, tmp_path, tokenizer, 
     model = tj.Gpt2(tj.TransformerConfig(tgt_vocab_size=tokenizer.vocab_size, positions="learned", **sizes, **tied))
     tj.save(tmp_path / "gpt2", model, jax.jit(model.init)(jax.random.key(0), *model.example_inputs()), tokenizer)
     tuned = [f"training.init_from={tmp_path / 'gpt2'}", f"training.precision={precision}", "training.scan_layers=true"]
-    own = [setting for setting in settings if not setting.startswith("model.")]
-    command("train", *own, *tuned, "task=translation", "data.train=null", "data.valid=null").refused("is a Gpt2")
-    command("train", *own, *tuned).ok()
+    without_sizes = [setting for setting in settings if not setting.startswith("model.")]
+    command("train", *without_sizes, *tuned, "task=translation", "data.train=null", "data.valid=null").refused("is a Gpt2")
+    command("train", *without_sizes, *tuned).ok()
     assert tj.load(tmp_path / "run")[0] == model.clone(start_token=True)
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
 

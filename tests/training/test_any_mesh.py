@@ -120,8 +120,8 @@ def test_an_axis_of_the_users_that_splits_weights_gives_tensor_parallelism():
 
 def test_a_rule_splits_one_dimension_over_several_axes_as_far_as_they_divide_it():
     tree = {name: np.zeros((size, 3)) for name, size in (("a", 8), ("b", 6), ("c", 3))}
-    found = tj.shardings(tree, mesh_of(data=2, fsdp=2), [("", (("data", "fsdp"), None))])
-    assert [found[name].shard_shape(tree[name].shape) for name in tree] == [(2, 3), (3, 3), (3, 3)]
+    actual = tj.shardings(tree, mesh_of(data=2, fsdp=2), [("", (("data", "fsdp"), None))])
+    assert [actual[name].shard_shape(tree[name].shape) for name in tree] == [(2, 3), (3, 3), (3, 3)]
 
 
 @pytest.mark.parametrize(
@@ -161,10 +161,10 @@ def test_weights_on_explicit_axes_are_saved_loaded_and_restored(inside, tmp_path
         tj.save_state(tmp_path / "state", 0, variables)
         loaded, restored = tj.load(tmp_path / "model", mesh=mesh)[1], tj.restore_state(tmp_path / "state", variables)
         from_shapes = tj.restore_state(tmp_path / "state", jax.eval_shape(lambda: variables))
-        for found in (loaded, restored, from_shapes):
-            assert_trees_equal(found, VARIABLES)
-        for found in (loaded, restored):
-            assert (query_kernel(found["params"]) + 1).addressable_shards[0].data.shape == (8, 8)
+        for actual in (loaded, restored, from_shapes):
+            assert_trees_equal(actual, VARIABLES)
+        for actual in (loaded, restored):
+            assert (query_kernel(actual["params"]) + 1).addressable_shards[0].data.shape == (8, 8)
 
 
 def test_the_model_can_be_applied_to_what_shardings_places_on_a_mesh_from_make_mesh():
@@ -178,14 +178,14 @@ def test_the_model_can_be_applied_to_what_shardings_places_on_a_mesh_from_make_m
 def test_a_translator_works_on_explicit_axes_of_any_name(inside, trained_run, translator, pairs):
     mesh, (sources, targets) = mesh_of(EXPLICIT, batch=2, tensor=2), zip(*pairs[:5], strict=True)
     model, variables, tokenizer = tj.load(trained_run)
-    expected = translator.translate(sources), [found.score for found in translator.score(sources, targets)]
+    expected = translator.translate(sources), [result.score for result in translator.score(sources, targets)]
     with inside(mesh):
-        for own in (
+        for sharded in (
             tj.Translator.load(trained_run, mesh=mesh),
             tj.Translator(model, placed(variables, mesh), tokenizer),
         ):
-            assert own.translate(sources) == expected[0]
-            assert [found.score for found in own.score(sources, targets)] == pytest.approx(expected[1], abs=1e-4)
+            assert sharded.translate(sources) == expected[0]
+            assert [result.score for result in sharded.score(sources, targets)] == pytest.approx(expected[1], abs=1e-4)
 
 
 @pytest.mark.slow
@@ -209,7 +209,7 @@ def test_under_set_mesh_a_language_model_generates_from_weights_on_explicit_axes
 
 @pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
-def test_the_new_rows_of_a_sharded_frozen_table_train_as_on_one_device(axis_type):
+def test_the_new_rows_of_a_sharded_frozen_embedding_train_as_on_one_device(axis_type):
     trained, frozen = freeze(VARIABLES["params"], ["*coder", "*embedding", "output/kernel"])
     trained, mesh = unfreeze_new_ids(trained, frozen, (19, 21)), mesh_of(axis_type, fsdp=2, tensor=2)
     states = [tj.TrainState.create(trained, OPTIMIZER, frozen=frozen) for _ in range(2)]

@@ -241,7 +241,7 @@ def test_repeated_runs_leak_no_thread_or_descriptor(train):
         next(train({"training.max_steps": steps}).batches())
         if steps == 2:
             before = in_use()
-    deadline = time.monotonic() + 60  # The checkpoint writer's thread ends on its own, just after the run.
+    deadline = time.monotonic() + 60  # The checkpoint writer's thread ends by itself, just after the run.
     while (np.array(in_use()) > before).any() and time.monotonic() < deadline:
         time.sleep(0.05)
     assert (np.array(in_use()) <= before).all()

@@ -73,10 +73,10 @@ def traced_loss(model, label_smoothing, balance_weight):
     traced = jax.make_jaxpr(lambda params: tj.next_token_loss(model, {"params": params}, *arguments))(
         weight_shapes(model)
     )
-    return str(traced), [np.asarray(own).tobytes() for own in traced.consts if isinstance(own, np.ndarray)]
+    return str(traced), [np.asarray(value).tobytes() for value in traced.consts if isinstance(value, np.ndarray)]
 
 
-def behaviour(settings):
+def behavior(settings):
     """All that decides the first update, and the model's search. Nothing is compiled."""
     user = validated(settings)
     mesh, (setup, _) = make_mesh(**user.mesh.model_dump()), prepare_run(user)
@@ -114,7 +114,7 @@ def test_each_key_takes_effect_or_gets_a_message_that_names_it(
     elif mode == "resume":
         command("train", tiny_config, *VALID, "training.max_steps=2").ok()
     with warnings.catch_warnings(action="error", category=UserWarning):
-        usual = behaviour(base)
+        usual = behavior(base)
     recorded = prepare_run(validated(base))[0].record["config"]
     values, ignored = flatten_dict(validated(recorded).model_dump(), sep="."), []
     for key in (key for key in leaf_keys() if key not in LOOP_KEYS):
@@ -123,7 +123,7 @@ def test_each_key_takes_effect_or_gets_a_message_that_names_it(
         value = other_value(key, values.get(key))
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
-                takes_effect, refusal = behaviour(settings_of(base, {key: value})) != usual, ""
+                takes_effect, refusal = behavior(settings_of(base, {key: value})) != usual, ""
             except tj.InputError as error:
                 takes_effect, refusal = False, str(error)
         messages = [refusal, *(str(warning.message) for warning in caught)]
@@ -143,9 +143,9 @@ def test_a_run_reads_the_rest(tiny_config, trained_run, tmp_path, monkeypatch):
     def section_of(key):
         return type(functools.reduce(getattr, key.split(".")[:-1], config))
 
-    own = {"model": {}, "tokenizer": {}, "training.init_from": trained_run, "training.lora": {}}
-    own |= {"data.valid": {"source": "valid.en", "target": "valid.de"}, "validation.metric": "chrf"}
-    config = validated(settings_of(tiny_config, own | {"validation.every_steps": 2}))
+    overrides = {"model": {}, "tokenizer": {}, "training.init_from": trained_run, "training.lora": {}}
+    overrides |= {"data.valid": {"source": "valid.en", "target": "valid.de"}, "validation.metric": "chrf"}
+    config = validated(settings_of(tiny_config, overrides | {"validation.every_steps": 2}))
     monkeypatch.setattr("transformer_jax.config.ignored.warn_about_ignored_keys", lambda *_, **__: None)
     with monkeypatch.context() as patch:
         patch.setattr(Section, "__getattribute__", watched)

@@ -18,8 +18,8 @@ HALF = {"dtype": jnp.float16, "activation_dtype": jnp.float16}
 FLOAT16 = "training.precision=float16"
 
 
-def relative_error(found, expected):
-    return float(optax.tree.norm(optax.tree.sub(found, expected)) / optax.tree.norm(expected))
+def relative_error(actual, expected):
+    return float(optax.tree.norm(optax.tree.sub(actual, expected)) / optax.tree.norm(expected))
 
 
 @pytest.mark.parametrize(
@@ -52,10 +52,10 @@ def test_the_fused_loss_keeps_the_small_gradients_of_many_tokens():
     def plain(x, kernel):
         return 2**14 * optax.softmax_cross_entropy(x @ kernel, optax.smooth_labels(np.eye(2000)[labels], 0.1)).mean()
 
-    found, expected = jax.jit(jax.grad(fused, (0, 1)))(x, kernel), jax.grad(plain, (0, 1))(np.float32(x), kernel)
+    actual, expected = jax.jit(jax.grad(fused, (0, 1)))(x, kernel), jax.grad(plain, (0, 1))(np.float32(x), kernel)
     # No label is past 18, so these columns have only the small gradients.
-    assert relative_error(found[1][:, 19:], expected[1][:, 19:]) < 0.01
-    assert relative_error(np.float32(found[0]), expected[0]) < 0.01
+    assert relative_error(actual[1][:, 19:], expected[1][:, 19:]) < 0.01
+    assert relative_error(np.float32(actual[0]), expected[0]) < 0.01
 
 
 def test_a_step_has_the_gradient_of_float32_and_needs_a_loss_scale():
@@ -68,14 +68,14 @@ def test_a_step_has_the_gradient_of_float32_and_needs_a_loss_scale():
         state, metrics = tj.make_train_step(model, optimizer)(state, batch)
         return optax.tree.sub(state.params, variables["params"]), metrics
 
-    found, metrics = update(model.clone(**HALF), loss_scale=True)
-    assert relative_error(found, update(model)[0]) < 0.01
+    actual, metrics = update(model.clone(**HALF), loss_scale=True)
+    assert relative_error(actual, update(model)[0]) < 0.01
     assert not metrics["skipped"] and 1 < metrics["loss_scale"] < LossScale.create().scale
     with pytest.raises(tj.InputError, match="loss_scale=True"):
         update(model.clone(**HALF))
 
 
-def test_an_own_loop_is_told_how_to_restore_across_precisions(tmp_path):
+def test_a_custom_loop_is_told_how_to_restore_across_precisions(tmp_path):
     full, half = (
         tj.TrainState.create({"w": jnp.ones(2)}, optax.sgd(1.0), loss_scale=scales) for scales in (False, True)
     )
@@ -122,9 +122,9 @@ def test_a_run_that_overflows_continues_in_float32(float32_fits, tiny_config, tm
 
     settings = {"training.init_from": tmp_path / "large", "training.precision": "float16"}
     run = tj.train(tiny_config, overrides=settings, callbacks=[after_a_step])
-    found = records(tmp_path / "run")
-    assert run.step == 6 and found[0]["loss"] is None and all(record["loss"] > 0 for record in found[1:])
-    assert (tj.restore_run(tmp_path / "run").state.loss_scale, found[-1]["epoch"]) == (None, 1)
+    actual = records(tmp_path / "run")
+    assert run.step == 6 and actual[0]["loss"] is None and all(record["loss"] > 0 for record in actual[1:])
+    assert (tj.restore_run(tmp_path / "run").state.loss_scale, actual[-1]["epoch"]) == (None, 1)
     stored = latest_intact_record(str(tmp_path / "run/checkpoints"))["config"]["training"]
     assert (stored["micro_batch_tokens"] is None) == float32_fits
     tj.train(tiny_config, overrides=settings | {"training.max_steps": 7})

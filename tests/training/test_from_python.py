@@ -48,9 +48,13 @@ def test_a_dict_in_a_thread_with_an_event_loop_gives_the_commands_run(tiny_confi
     assert seen == records(tmp_path / "run") and repr(settings) == before
     assert_trees_equal(saved_state(tmp_path / "run"), saved_state(tmp_path / "command"))
     model, variables, tokenizer = tj.load(tmp_path / "command")
-    for found in (run, tj.train(tiny_config), tj.restore_run(tmp_path / "run")):
-        assert (found.step, found.model.config, found.tokenizer.fingerprint) == (6, model.config, tokenizer.fingerprint)
-        assert_trees_equal((found.variables, found.state), (variables, run.state))
+    for actual in (run, tj.train(tiny_config), tj.restore_run(tmp_path / "run")):
+        assert (actual.step, actual.model.config, actual.tokenizer.fingerprint) == (
+            6,
+            model.config,
+            tokenizer.fingerprint,
+        )
+        assert_trees_equal((actual.variables, actual.state), (variables, run.state))
 
 
 @pytest.mark.slow
@@ -66,7 +70,9 @@ def test_a_callback_ends_the_run_at_its_step_and_loses_nothing(tiny_config, tmp_
 
 
 @pytest.mark.slow
-def test_own_batches_resume_from_their_state_and_an_own_loop_goes_on_alike(train_on, batches, tmp_path, use_devices):
+def test_custom_batches_resume_from_their_state_and_a_custom_loop_continues_alike(
+    train_on, batches, tmp_path, use_devices
+):
     whole = train_on(batches(), 12, "whole")
     train_on(batches(), 5)
     use_devices(4)
@@ -77,7 +83,7 @@ def test_own_batches_resume_from_their_state_and_an_own_loop_goes_on_alike(train
         for batch in itertools.islice(batches(start_step=run.step), 7):
             state, metrics = step(state, batch)
         assert metrics["loss"] == pytest.approx(losses(tmp_path / "whole")[-1], abs=1e-3)
-        assert np.isfinite(jax.tree.leaves(run.variables)[0]).all()  # The step has not used them up.
+        assert np.isfinite(jax.tree.leaves(run.variables)[0]).all()  # The step has not donated them.
     use_devices(1)
     assert_trees_equal(train_on(batches(), 12).state, whole.state)
 
@@ -144,12 +150,12 @@ def test_an_id_past_the_vocabulary_and_a_field_that_nothing_reads_are_named(trai
         train_on([one._asdict() | {"labels": one.labels + 10_000, "weights": one.labels}] * 2, 2)
 
 
-def test_own_batches_are_validated_on_text(train_on, batches, settings):
+def test_custom_batches_are_validated_on_text(train_on, batches, settings):
     valid = {"data.dir": settings["data"]["dir"], "data.valid": {"source": "valid.en", "target": "valid.de"}}
     assert "valid_bleu" in train_on(batches(), 1, overrides=valid | {"decoding": settings["decoding"]}).scores
 
 
-def test_what_cannot_act_or_be_trained_on_is_refused(train_on, batches, tiny_config, pairs):
+def test_what_has_no_effect_or_cannot_be_trained_on_is_refused(train_on, batches, tiny_config, pairs):
     one = next(batches())
     for given, options, words in [
         (batches(), {"overrides": {"training.batch_tokens": 99}}, "training.batch_tokens has no effect"),

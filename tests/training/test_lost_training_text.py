@@ -102,13 +102,13 @@ def test_what_no_new_piece_saves_is_dropped_up_to_two_percent(prepare, pretraine
     assert len(trainable.kept) == 98 and setup.bundle.tokenizer.files() == learned(kind).files()
     with pytest.raises(tj.InputError, match=rf"would drop 3 of 100 .*{words}.*data\.drop_lossy=true"):
         prepare(many, *settings)
-    assert [len(prepare(many, *settings, f"data.drop_lossy={own}")[1].kept) for own in (True, False)] == [97, 100]
+    assert [len(prepare(many, *settings, f"data.drop_lossy={value}")[1].kept) for value in (True, False)] == [97, 100]
 
 
 def test_a_tokenizer_file_is_extended_and_a_tokenizer_from_python_is_not(prepare, pretrained, tmp_path):
-    (tmp_path / "own.model").write_bytes(sentencepiece_model(TEXTS, 120))
+    (tmp_path / "custom.model").write_bytes(sentencepiece_model(TEXTS, 120))
     pairs = [CHRISTMAS, *PAIRS[:99]]
-    assert targets_of(*prepare(pairs, f"tokenizer.path={tmp_path / 'own.model'}"))[0] == CHRISTMAS[1]
+    assert targets_of(*prepare(pairs, f"tokenizer.path={tmp_path / 'custom.model'}"))[0] == CHRISTMAS[1]
     setup, trainable = prepare(pairs, pretrained(), tokenizer=learned("unigram"))
     assert len(trainable.kept) == 99 and setup.bundle.tokenizer.files() == learned("unigram").files()
 
@@ -155,8 +155,8 @@ def test_the_stored_decoding_limits_hold_the_training_pairs(prepare, pretrained)
     pairs = [*dialogues(5, 10), *(pair[::-1] for pair in dialogues(5, 12))]
     origin = pretrained(decoding={"max_source_tokens": 30, "min_length": 30, "max_length": 40})
     setup, trainable = prepare(pairs, origin)
-    found, sources, targets = setup.bundle.decoding, trainable.kept.source.lengths, trainable.kept.target.lengths
-    assert (found.max_source_tokens, found.min_length + 1, found.max_length) == (
+    actual, sources, targets = setup.bundle.decoding, trainable.kept.source.lengths, trainable.kept.target.lengths
+    assert (actual.max_source_tokens, actual.min_length + 1, actual.max_length) == (
         max(sources),
         min(targets),
         max(targets),
@@ -169,7 +169,7 @@ def test_the_stored_decoding_limits_hold_the_training_pairs(prepare, pretrained)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", ["training.lora.rank=2", "training.freeze=[encoder, '*embedding', output]"])
-def test_only_the_new_rows_of_a_frozen_table_train(pretrained, tiny_config, tmp_path, command, part):
+def test_only_the_new_rows_of_a_frozen_embedding_train(pretrained, tiny_config, tmp_path, command, part):
     write_pairs(tmp_path / "train", [*PAIRS[:20], *[("The ñ.", "Der Noël.")] * 20])
     settings = ("train", tiny_config, "model={}", "tokenizer={}", pretrained(), part)
     first = flatten_dict(prepare_run(read_config(str(tiny_config), settings[2:]))[1], sep="/")
@@ -196,10 +196,10 @@ def test_adam_moves_new_vectors_in_proportion_to_their_norm():
         "output": {"kernel": large.T},
     }
     updates, _ = optimizer.update(params, optimizer.init(params), params)
-    steps = {path[0]: -(own.T if "kernel" in path else own)[:, 0] for path, own in flatten_dict(updates).items()}
+    steps = {path[0]: -(value.T if "kernel" in path else value)[:, 0] for path, value in flatten_dict(updates).items()}
     expected = {"src_embedding": [0.01, 1, 1], "tgt_embedding": [1, 1, 1], "output": [0.01, 0.01, 1]}
-    for name, own in (expected | {"shared_embedding": [0.01] * 3}).items():
-        np.testing.assert_allclose(steps[name], own, rtol=1e-4)
+    for name, value in (expected | {"shared_embedding": [0.01] * 3}).items():
+        np.testing.assert_allclose(steps[name], value, rtol=1e-4)
 
 
 def test_validation_text_gains_characters_too_and_keeps_every_pair(prepare, pretrained, tmp_path, monkeypatch):
@@ -225,7 +225,7 @@ def test_a_run_resumes_with_the_limits_that_its_corpus_gave_it(tmp_path, command
     assert (tmp_path / "run/config.yaml").read_text() == stored.replace("max_steps: 1", "max_steps: 2")
 
 
-def test_an_earlier_run_keeps_its_lossy_pairs_and_its_trained_tables(tmp_path):
+def test_an_earlier_run_keeps_its_lossy_pairs_and_its_trained_embeddings(tmp_path):
     fixture = Path(__file__).parents[1] / "released/format-1-lora"
     run = shutil.copytree(fixture / "run", tmp_path / "run")
     settings = [f"output_dir={run}", f"data.dir={fixture}", "training.lora.unfrozen=null"]
@@ -242,12 +242,12 @@ def test_make_batches_drops_a_few_lossy_pairs_and_refuses_many():
     with pytest.warns(UserWarning, match=r"kept 49 pairs; .*1 of 50 targets \(2%\) lose .*'ë', as in targets\[3\]"):
         assert learned("marian").unknown_id not in next(make(sources, targets)).labels
     targets[4] = CHRISTMAS[1]
-    for own in (sources, None):
+    for first_side in (sources, None):
         with pytest.raises(tj.InputError, match=r"2 of 50 .* drop_lossy=True"):
-            make(own, targets)
+            make(first_side, targets)
         with pytest.warns(UserWarning, match="kept 48"):
-            make(own, targets, drop_lossy=True)
-        assert learned("marian").unknown_id in next(make(own, targets, drop_lossy=False)).labels
+            make(first_side, targets, drop_lossy=True)
+        assert learned("marian").unknown_id in next(make(first_side, targets, drop_lossy=False)).labels
 
 
 def test_make_batches_keeps_long_pairs():

@@ -24,7 +24,7 @@ LOUD = {"source": "loud.en", "target": "loud.de", "source_lang": "en", "target_l
 @pytest.fixture
 def settings(tiny_config, tmp_path, pairs):
     write_pairs(tmp_path / "loud", [(source, target.upper()) for source, target in pairs[200:225]])
-    return lambda **own: settings_of(tiny_config, {key.replace("__", "."): value for key, value in own.items()})
+    return lambda **keys: settings_of(tiny_config, {key.replace("__", "."): value for key, value in keys.items()})
 
 
 def prepared(settings):
@@ -33,12 +33,12 @@ def prepared(settings):
 
 def first_tokens(setup, count):
     """How often each piece opens a source."""
-    found = collections.Counter()
+    actual = collections.Counter()
     for rows in itertools.islice(setup.task.batches(setup.bundle.tokenizer, 0), count):
         batch = rows.take(np.arange(rows.rows))
         opens = np.diff(batch.src_segments, prepend=0) > 0
-        found.update(setup.bundle.tokenizer.source_side.pieces(batch.src[opens]))
-    return found
+        actual.update(setup.bundle.tokenizer.source_side.pieces(batch.src[opens]))
+    return actual
 
 
 @pytest.mark.parametrize(("temperature", "share"), [(None, 25 / 227), (2, 5 / (5 + 2 * 101**0.5)), (1000, 1 / 3)])
@@ -55,7 +55,7 @@ def test_held_out_pairs_are_trained_on_in_neither_direction(settings, tmp_path):
     corpora = setup.task.corpora
     assert list(corpora.valid) == ["en-de", "de-en", "en-loud"]
     assert list(corpora.valid["de-en"]) == [pair[::-1] for pair in corpora.valid["en-de"]]
-    held, trained = (set(itertools.chain(*own)) for own in (corpora.valid.values(), corpora.train))
+    held, trained = (set(itertools.chain(*part)) for part in (corpora.valid.values(), corpora.train))
     assert held and not held & trained
 
 
@@ -70,7 +70,7 @@ def test_one_direction_needs_no_tag_and_languages_choose_the_columns(settings, t
 
 
 @pytest.mark.parametrize(
-    ("own", "words"),
+    ("keys", "words"),
     [
         ({"data__train": [GERMAN, LOUD | {"target_lang": None}]}, "loud.en has no target_lang"),
         ({"data__train__both_ways": True}, "both_ways needs"),
@@ -80,9 +80,9 @@ def test_one_direction_needs_no_tag_and_languages_choose_the_columns(settings, t
         ({"tokenizer__shared": False, "tokenizer__path": "one.model"}, "two models"),
     ],
 )
-def test_what_is_unclear_is_refused(settings, tmp_path, own, words):
+def test_what_is_unclear_is_refused(settings, keys, words):
     with pytest.raises(tj.InputError, match=words):
-        prepared(settings(**own))
+        prepared(settings(**keys))
 
 
 def test_each_corpus_may_start_the_decoder_with_its_own_id():
@@ -139,7 +139,9 @@ def test_a_model_learns_three_directions_with_a_vocabulary_for_each_side(setting
 
 
 @pytest.mark.slow
-def test_our_own_model_gains_characters_and_a_second_target_with_lora(settings, trained_run, pairs, tmp_path, command):
+def test_a_model_trained_here_gains_characters_and_a_second_target_with_lora(
+    settings, trained_run, pairs, tmp_path, command
+):
     write_pairs(tmp_path / "loud", [(source, "猫" if "cat" in source.split() else "别的") for source, _ in pairs])
     config = settings(data__train=[GERMAN, LOUD], model={}, tokenizer={}, training__init_from=trained_run)
     with pytest.raises(tj.InputError, match=r"no tags .* tokenizer\.extend"):
@@ -149,7 +151,7 @@ def test_our_own_model_gains_characters_and_a_second_target_with_lora(settings, 
     run = tj.train(config)
     [cat], [new] = old.encode_plain(["cat"]), run.tokenizer.encode_plain(["猫"])
     old_table, start, table = (
-        np.asarray(next(own for path, own in flatten_dict(params).items() if path[-1] == "embedding"))
+        np.asarray(next(value for path, value in flatten_dict(params).items() if path[-1] == "embedding"))
         for params in (old_weights["params"], first, run.variables["params"])
     )
     assert cat[-1] in np.argsort(np.linalg.norm(old_table - start[new[-1]], axis=1))[:3]

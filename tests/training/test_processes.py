@@ -122,7 +122,7 @@ def test_two_processes_stop_together_outlive_a_death_and_give_the_run_of_one(sta
     assert saved_state(run)[1]["position"] == saved_state(tmp_path / "one")[1]["position"]
 
 
-OWN_BATCHES = """
+CUSTOM_BATCHES = """
 import sys
 import numpy as np
 import transformer_jax as tj
@@ -140,8 +140,8 @@ for name, last in (("whole", 6), ("parts", 2), ("parts", 6)):
 """
 
 
-def test_two_processes_with_their_own_batches_obey_a_callback_and_resume(tmp_path):
-    command = [sys.executable, "-c", OWN_BATCHES, tmp_path, free_address()]
+def test_two_processes_with_custom_batches_obey_a_callback_and_resume(tmp_path):
+    command = [sys.executable, "-c", CUSTOM_BATCHES, tmp_path, free_address()]
     processes = [subprocess.Popen([*command, host], stderr=subprocess.PIPE, text=True) for host in "01"]
     assert all(result.ok() for result in [finish(process) for process in processes])
     assert_trees_equal(saved_state(tmp_path / "parts"), saved_state(tmp_path / "whole"))

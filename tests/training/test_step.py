@@ -91,7 +91,7 @@ def test_the_schedules():
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "muon"])
-def test_each_optimiser_equals_optaxs(name):
+def test_each_optimizer_equals_optaxs(name):
     def tree(seed):
         layer = {"tall": {"kernel": random_vectors(12, 6, seed=seed), "bias": random_vectors(6, seed=seed)}}
         layer |= {f"wide_{i}": {"kernel": random_vectors(6, 12, seed=seed + i)} for i in (1, 2)}
@@ -124,20 +124,20 @@ def test_muon_treats_each_expert_as_a_matrix_of_its_own():
     assert_trees_close(update(experts)[1], update(experts[1]))
 
 
-class OwnDecode(tj.Transformer):
+class CustomDecode(tj.Transformer):
     def decode(self, *inputs, **options):
         return super().decode(*inputs, **options) * 0
 
 
-class OwnApply(tj.Transformer):
+class CustomApply(tj.Transformer):
     @nn.nowrap
     def apply(self, *inputs, **options):
         logits, sown = super().apply(*inputs, **options)
         return logits * 0, sown
 
 
-@pytest.mark.parametrize("subclass", [OwnDecode, OwnApply])
-def test_a_subclass_with_its_own_logits_is_trained_on_them(subclass):
+@pytest.mark.parametrize("subclass", [CustomDecode, CustomApply])
+def test_a_subclass_with_custom_logits_is_trained_on_them(subclass):
     _, metrics = tj.make_train_step(subclass(MODEL.config, activation_dtype="bfloat16"), OPTIMIZER)(new_state(), BATCH)
     assert metrics["loss"] == pytest.approx(np.log(23))
 
@@ -158,7 +158,7 @@ def test_a_stack_or_a_layer_of_the_users_gets_its_mask_as_an_array():
         class Model(tj.Transformer):
             def setup(self):
                 super().setup()
-                self.encoder = encoder(self.config, name="own")
+                self.encoder = encoder(self.config, name="custom")
 
         return Model(MODEL.config)
 
@@ -186,14 +186,14 @@ def test_a_state_that_a_mesh_could_split_and_does_not_is_named(use_devices):
 
 
 @pytest.mark.parametrize("told", [False, True])
-def test_a_state_keeps_the_sharding_of_its_own_rules(told, use_devices):
+def test_a_state_keeps_the_sharding_of_custom_rules(told, use_devices):
     use_devices(4)
     mesh, rules = tj.make_mesh(fsdp=2), [("kernel$", (None, "fsdp")), ("embedding$", (None, "data"))]
     placement = tj.shardings(new_state(), mesh, rules)
     step = tj.make_train_step(MODEL, OPTIMIZER, average_decay=0.15, mesh=mesh, rules=rules if told else None)
     state, _ = step(new_state() if told else jax.device_put(new_state(), placement), BATCH)
     jax.tree.map(
-        lambda array, own: np.testing.assert_(array.sharding.is_equivalent_to(own, array.ndim)), state, placement
+        lambda array, wanted: np.testing.assert_(array.sharding.is_equivalent_to(wanted, array.ndim)), state, placement
     )
     assert_trees_close(state, STEP(new_state(), BATCH)[0])
 
@@ -210,7 +210,7 @@ def test_the_step_works_inside_a_scan_of_the_users(use_devices):
     assert_trees_close(state, STEP(STEP(new_state(), BATCH)[0], BATCH)[0])
 
 
-def test_a_scalar_or_a_table_in_a_batch_goes_whole_to_every_micro_batch():
+def test_a_scalar_or_a_lookup_array_in_a_batch_goes_to_every_micro_batch():
     def loss(model, variables, batch, key):
         return batch["alpha"] * variables["params"]["w"] * (batch["x"] * batch["a_table"]).mean()
 

@@ -1,4 +1,4 @@
-"""The report of `check MODEL`: whether a saved model is whole, and behaves as a Transformer must."""
+"""The report of `check MODEL`: whether a saved model is intact, and behaves as a Transformer must."""
 
 import functools
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def verify(path: str) -> Iterator[Finding]:
         yield _behavior(model, variables, topic)
     if not topics:
         reason = "the model is neither a Transformer nor a LanguageModel"
-        yield Finding("Behaviour", f"padding, causality and the cache are not checked, because {reason}")
+        yield Finding("Behavior", f"padding, causality and the cache are not checked, because {reason}")
 
 
 def _behavior(model: Model, variables: dict, topic: str) -> Finding:

@@ -17,20 +17,20 @@ from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, is_stream
 from transformer_jax.progress import log
 
-_OF_TEXTS = ("path", "weight", "name")
+_PLAIN_TEXT_KEYS = ("path", "weight", "name")
 _SYNTHETIC_PAIRS = 8100
-_FEWEST_TO_SPLIT = 200
-_MOST_TO_VALIDATE = 1000
+_MIN_PAIRS_TO_SPLIT = 200
+_MAX_VALIDATION_PAIRS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpora:
     """
     Attributes:
-        train: Each corpus, and after one that is used both ways, its other direction.
+        train: Each training corpus. A corpus that is used both ways is followed by its reverse.
         valid: The validation sets, by name.
         held_out: The parts that were split off `train`, by the name of their files.
-        duplicates: How many were dropped.
+        duplicates: How many duplicate pairs were dropped.
     """
 
     train: list[Corpus]
@@ -45,9 +45,9 @@ class Corpora:
 
         def read(key: str, corpora: Sequence[Files]) -> Iterator[Corpus]:
             for number, files in enumerate(corpora):
-                own = f"data.{key}.{number}" if isinstance(getattr(data, key), list) else f"data.{key}"
+                full_key = f"data.{key}.{number}" if isinstance(getattr(data, key), list) else f"data.{key}"
                 yield dataclasses.replace(
-                    read_files(data, files, own), direction=(files.source_lang, files.target_lang)
+                    read_files(data, files, full_key), direction=(files.source_lang, files.target_lang)
                 )
 
         train = list(read("train", data.corpora))
@@ -60,7 +60,7 @@ class Corpora:
             train = [_without_duplicates(corpus) for corpus in train]
         total, valid_pairs = sum(corpus.size for corpus in train), data.split.valid
         if valid_pairs is None:
-            valid_pairs = 0 if valid or total < _FEWEST_TO_SPLIT else min(total // 20, _MOST_TO_VALIDATE)
+            valid_pairs = 0 if valid or total < _MIN_PAIRS_TO_SPLIT else min(total // 20, _MAX_VALIDATION_PAIRS)
         *parts, train = split_by_source(train, [data.split.test, valid_pairs])
         if emptied := [corpus.name for corpus in train if not corpus.size]:
             raise InputError(f"data.split leaves {emptied[0]} no pair to train on; lower data.split.valid or .test")
@@ -74,7 +74,7 @@ class Corpora:
 
     @property
     def fingerprints(self) -> dict:
-        train, valid = ([corpus.fingerprint for corpus in own] for own in (self.train, self.valid.values()))
+        train, valid = ([corpus.fingerprint for corpus in corpora] for corpora in (self.train, self.valid.values()))
         return {"train": train, "valid": valid[0] if len(valid) == 1 else valid or None}
 
     @property
@@ -88,18 +88,18 @@ def open_pairs(data: Data, files: Files, key: str) -> Corpus:
     table = _table(data, files, key)
     if files.source_lang and files.target_lang not in (None, files.source_lang) and not files.columns:
         by_language = dataclasses.replace(table, columns=(files.source_lang, files.target_lang or ""))
-        with contextlib.suppress(InputError):  # Without such columns, the usual ones count.
+        with contextlib.suppress(InputError):  # Without such columns, the default columns are read.
             next(iter(by_language), None)
             table = by_language
     return Corpus.of(str(table.path), lambda: table)
 
 
 def open_texts(data: Data, files: Files, key: str) -> Corpus:
-    """Each line stands on both sides, so that it is filtered, held out and measured as a pair is."""
-    if of_pairs := [
-        name for name, value in files if name not in _OF_TEXTS and value != Files.model_fields[name].default
+    """Each line is both source and target, so that it is filtered, held out and measured as a pair is."""
+    if pair_keys := [
+        name for name, value in files if name not in _PLAIN_TEXT_KEYS and value != Files.model_fields[name].default
     ]:
-        raise InputError(f"{key}.{of_pairs[0]} is for pairs; a language model takes one file, as {key}=text.txt")
+        raise InputError(f"{key}.{pair_keys[0]} is for pairs; a language model takes one file, as {key}=text.txt")
     path = _file(data, files.path)
     if format_of(path) in FORMATS:
         raise InputError(f"{path} is a table, and a language model takes plain text, one text a line")
@@ -119,10 +119,12 @@ def _table(data: Data, files: Files, key: str) -> Table:
 
 
 def _each_way(corpora: Sequence[Corpus], settings: Sequence[Files]) -> list[Corpus]:
-    found = []
-    for corpus, files in zip(corpora, itertools.chain(settings, [None]), strict=False):  # The synthetic one has none.
-        found += [corpus, corpus.reverse()] if files and files.both_ways else [corpus]
-    return found
+    directions = []
+    for corpus, files in zip(
+        corpora, itertools.chain(settings, [None]), strict=False
+    ):  # The synthetic corpus has no settings.
+        directions += [corpus, corpus.reverse()] if files and files.both_ways else [corpus]
+    return directions
 
 
 def _by_name(corpora: Sequence[Corpus], settings: Sequence[ValidationFiles]) -> dict[str, Corpus]:
@@ -133,7 +135,7 @@ def _by_name(corpora: Sequence[Corpus], settings: Sequence[ValidationFiles]) -> 
             name = files.name or _languages(corpus) or stem
             name += f"-{_languages(corpus)}" * bool(files.name and files.both_ways)
             if named.setdefault(name, corpus) is not corpus:
-                raise InputError(f"two sets in data.valid would be called {name}; give each its own name")
+                raise InputError(f"two sets in data.valid would be called {name}; give each a name")
     return named
 
 

@@ -12,7 +12,7 @@ from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.data.readers.text import Pair
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.data.tokenizers.vocabulary import SPACE
-from transformer_jax.model.variants.lora import table_paths
+from transformer_jax.model.variants.lora import vocabulary_paths
 
 Related = dict[int, list[int]]  # The old ids that are related to each new id.
 
@@ -28,7 +28,7 @@ def with_embeddings_for(tokenizer: Tokenizer, bundle: Bundle, sample: Sequence[P
     target = _related(old, tokenizer, sample if tokenizer.is_shared else ())
     source = target if tokenizer.is_shared else _related(old.source_side, tokenizer.source_side, ())
     weights, random = flatten_dict(bundle.variables["params"], sep="/"), np.random.RandomState(seed)
-    for path in table_paths(weights):
+    for path in vocabulary_paths(weights):
         orient = np.transpose if path.endswith("kernel") else np.asarray
         grown = _grown(orient(weights[path]), source if path.startswith("src_") else target, random)
         weights[path] = orient(grown)

@@ -157,14 +157,14 @@ def _event(**fields: Any) -> bytes:
 def _lines_up_to(step: int, path: Path) -> Iterator[bytes]:
     damaged = 0
     for line in path.read_bytes().splitlines():
-        whole = line.rpartition(b"\0")[2]  # A power cut leaves NULs, and intact lines may follow them.
+        intact = line.rpartition(b"\0")[2]  # A power cut leaves NULs, and intact lines may follow them.
         try:
-            is_kept = json.loads(whole)["step"] <= step
-            damaged += whole != line
+            is_kept = json.loads(intact)["step"] <= step
+            damaged += intact != line
         except (ValueError, KeyError, TypeError):
             is_kept, damaged = False, damaged + bool(line.strip())
         if is_kept:
-            yield whole + b"\n"
+            yield intact + b"\n"
     if damaged:
         log.warning("%s has %d damaged line(s); what cannot be read is dropped", path, damaged)
 

@@ -13,7 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from transformer_jax import registry
 from transformer_jax.config.schema import Training
 from transformer_jax.errors import InputError
-from transformer_jax.model.variants.lora import NEW_IDS, new_entries, table_paths
+from transformer_jax.model.variants.lora import NEW_IDS, new_entries, vocabulary_paths
 from transformer_jax.ops.layer_stack import SCANNED
 from transformer_jax.ops.muon import scale_by_muon
 
@@ -134,7 +134,7 @@ def _scale_new_embeddings(first_ids: tuple[int, int], updates: dict, params: Any
     """
     flat, weights = flatten_dict(updates, sep="/"), flatten_dict(params, sep="/")
     for path in flat:
-        if table_paths([path.removesuffix(NEW_IDS)]) and weights[path].ndim == 2:
+        if vocabulary_paths([path.removesuffix(NEW_IDS)]) and weights[path].ndim == 2:
             part = (slice(None),) if path.endswith(NEW_IDS) else new_entries(path, first_ids)
             if (new := weights[path][part]).size:
                 norms = jnp.linalg.norm(new, axis=0 if "kernel" in path else 1)

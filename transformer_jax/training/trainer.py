@@ -369,7 +369,7 @@ class Trainer:
             raise InputError(
                 f"the loss or the update was NaN or infinite in {self._skips_in_a_row} steps in a row, up to step "
                 f"{step}, and those were skipped; lower training.learning_rate, raise training.warmup_steps, set "
-                "training.clip_norm, or try training.precision=float32. In batches of your own making, check that "
+                "training.clip_norm, or try training.precision=float32. If you made the batches, check that "
                 "no id is past the vocabulary"
             )
         if skipped:

@@ -131,8 +131,8 @@ class Batcher:
             pairs, [c.target for c in self._corpora], self._target_lengths, shape.target_length
         )
         continues = np.diff(tgt_segments, axis=-1, prepend=0) == 0
-        of_pairs = self._start_ids[np.searchsorted(self._firsts, pairs, side="right") - 1]
-        start_ids = np.take_along_axis(of_pairs, tgt_segments - 1, axis=-1)
+        pair_start_ids = self._start_ids[np.searchsorted(self._firsts, pairs, side="right") - 1]
+        start_ids = np.take_along_axis(pair_start_ids, tgt_segments - 1, axis=-1)
         tgt = np.where(continues, np.roll(labels, 1, axis=-1), start_ids) * (tgt_segments != 0)
         return Batch(src, tgt, labels, src_segments, tgt_segments)
 
@@ -149,7 +149,7 @@ class Batcher:
         return np.random.RandomState([self._seed, *purpose])
 
     def _order(self, epoch: int) -> np.ndarray:
-        """Each corpus is an endless series of its own shuffles, of which an epoch takes the next part."""
+        """Each corpus is an endless series of shuffles, and an epoch takes the next part of each series."""
         parts = []
         for number, (corpus, draws) in enumerate(zip(self._corpora, self._draws, strict=True)):
             first_round, skipped = divmod(epoch * int(draws), len(corpus))
@@ -164,17 +164,17 @@ class Batcher:
             is_long = ~shorter.holds(self._source_lengths[pairs], self._target_lengths[pairs])
             if is_long.any():
                 rows = self._rows_for_long_pairs(pairs, is_long, shape)
-                batches += _deal(_look_up(pairs, rows), shape, random)
+                batches += _split_into_batches(_look_up(pairs, rows), shape, random)
                 pairs = np.delete(pairs, rows[rows >= 0])
         is_mixed, shortest = bool(batches), self.shapes[-1]
         if len(pairs):
-            batches += _deal(_look_up(pairs, self._pack(pairs, shortest)), shortest, random)
+            batches += _split_into_batches(_look_up(pairs, self._pack(pairs, shortest)), shortest, random)
         return [batches[index] for index in random.permutation(len(batches))] if is_mixed else batches
 
     def _rows_for_long_pairs(self, pairs: np.ndarray, is_long: np.ndarray, shape: BatchShape) -> np.ndarray:
-        """Whole batches of rows, as places in `pairs`. Other pairs fill them up, so no update has few tokens."""
-        pairs_a_batch = shape.rows * shape.target_length / self._target_lengths.mean()
-        offered = np.argsort(~is_long, kind="stable")[: int(3 * is_long.sum() + 2 * pairs_a_batch)]
+        """Whole batches of rows, as indices into `pairs`. Other pairs fill them up, so no update has few tokens."""
+        pairs_per_batch = shape.rows * shape.target_length / self._target_lengths.mean()
+        offered = np.argsort(~is_long, kind="stable")[: int(3 * is_long.sum() + 2 * pairs_per_batch)]
         offered = dealt_to_pools(offered)
         rows = _look_up(offered, self._pack(pairs[offered], shape))
         needed = (is_long[rows] & (rows >= 0)).any(axis=1)
@@ -232,17 +232,19 @@ class PackedBatches(Iterator[Any]):
         self._plans = self._batcher.plan(self._position)
 
 
-def _look_up(values: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """`values[places]`, in which -1 stays an empty place."""
-    return np.where(places >= 0, values[places], -1)
+def _look_up(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """`values[indices]`, in which -1 still marks an empty entry."""
+    return np.where(indices >= 0, values[indices], -1)
 
 
-def _deal(rows: np.ndarray, shape: BatchShape, random: np.random.RandomState) -> list[tuple[np.ndarray, BatchShape]]:
-    """Spare rows are spread over all batches: a nearly empty last one would make a noisy update."""
+def _split_into_batches(
+    rows: np.ndarray, shape: BatchShape, random: np.random.RandomState
+) -> list[tuple[np.ndarray, BatchShape]]:
+    """Spare rows are spread over all batches: a nearly empty last batch would make a noisy update."""
     batches = np.array_split(random.permutation(rows), math.ceil(len(rows) / shape.rows)) if len(rows) else []
     return [(_pad_rows(batch, shape.rows), shape) for batch in batches]
 
 
 def _pad_rows(pairs: np.ndarray, rows: int) -> np.ndarray:
-    """Some rows of a plan, then empty ones up to `rows`."""
+    """Some rows of a plan, then empty rows up to `rows`."""
     return np.pad(pairs, [(0, rows - len(pairs)), (0, 0)], constant_values=-1)

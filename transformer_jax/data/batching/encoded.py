@@ -21,9 +21,9 @@ from transformer_jax.files import staged
 from transformer_jax.progress import log
 
 DEFAULT_MAX_LENGTH = 256
-MAX_DROPPED = 0.02  # The share of a corpus that default settings may leave out.
+MAX_DROPPED = 0.02  # The fraction of a corpus that default settings may leave out.
 _CACHE_VERSION = 1
-_PAIRS_A_CHUNK = 20_000
+_PAIRS_PER_CHUNK = 20_000
 _CHECKSUMS = "checksums.json"
 
 
@@ -48,7 +48,7 @@ class Sentences:
         return Sentences(self.ids, self.starts[which], self.lengths[which])
 
     def in_windows(self, length: int) -> "Sentences":
-        """A longer sentence becomes several, in which each of its tokens stands once."""
+        """A longer sentence becomes several, which together have each of its tokens once."""
         counts = -(-self.lengths // length)
         skipped = length * (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
         left = np.repeat(self.lengths, counts) - skipped
@@ -57,7 +57,7 @@ class Sentences:
 
 @dataclasses.dataclass(frozen=True)
 class EncodedCorpus:
-    """A language model's texts stand on both sides, so that they are packed as pairs are."""
+    """A language model's texts are both source and target, so that they are packed as pairs are."""
 
     source: Sentences
     target: Sentences
@@ -81,7 +81,7 @@ class EncodedCorpus:
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of each pair's longer side."""
+        """The length of each pair's longer side."""
         return np.maximum(self.source.lengths, self.target.lengths)
 
     def length_limit(self) -> int:
@@ -96,16 +96,16 @@ class EncodedCorpus:
         max_ratio: float | None = None,
         lossy: Collection[int] = (),
     ) -> "Trainable":
-        """A side is empty if it has only the tokenizer's special tokens. `lossy` are places of pairs to drop."""
+        """A side is empty if it has only the tokenizer's special tokens. `lossy` are the indices of pairs to drop."""
         source = self.source.lengths - (len(tokenizer.encode("")) if tokenizer else 0)
         target = self.target.lengths - (len(tokenizer.encode_target("")) if tokenizer else 0)
         too_long = f"of more than {max_length} tokens"
-        faults = self._lossy(lossy) | {"with an empty side": np.minimum(source, target) <= 0}
-        faults[too_long] = self.lengths > max_length
+        reasons = self._lossy(lossy) | {"with an empty side": np.minimum(source, target) <= 0}
+        reasons[too_long] = self.lengths > max_length
         if max_ratio:
             uneven = np.maximum(source, target) > max_ratio * np.minimum(source, target)
-            faults[f"with a length ratio above {max_ratio:g}"] = uneven
-        kept, dropped = self._without(faults)
+            reasons[f"with a length ratio above {max_ratio:g}"] = uneven
+        kept, dropped = self._without(reasons)
         return Trainable(kept, dropped, too_long=dropped[too_long])
 
     def in_windows(self, max_length: int, shortest: int = 2, lossy: Collection[int] = ()) -> "Trainable":
@@ -114,13 +114,13 @@ class EncodedCorpus:
         windows = kept.target.in_windows(max_length)
         return Trainable(EncodedCorpus(windows, windows), dropped, f"texts of up to {max_length} tokens")
 
-    def _lossy(self, places: Collection[int]) -> dict[str, np.ndarray]:
-        return {"with text that the tokenizer loses": np.isin(np.arange(len(self)), list(places))} if places else {}
+    def _lossy(self, indices: Collection[int]) -> dict[str, np.ndarray]:
+        return {"with text that the tokenizer loses": np.isin(np.arange(len(self)), list(indices))} if indices else {}
 
-    def _without(self, faults: dict[str, np.ndarray]) -> tuple["EncodedCorpus", dict[str, int]]:
+    def _without(self, reasons: dict[str, np.ndarray]) -> tuple["EncodedCorpus", dict[str, int]]:
         kept, dropped = np.ones(len(self), bool), {}
-        for reason, faulty in faults.items():
-            dropped[reason], kept = int((kept & faulty).sum()), kept & ~faulty
+        for reason, applies in reasons.items():
+            dropped[reason], kept = int((kept & applies).sum()), kept & ~applies
         return EncodedCorpus(self.source.select(kept), self.target.select(kept)), dropped
 
     def truncate(self, max_length: int) -> "EncodedCorpus":
@@ -130,7 +130,7 @@ class EncodedCorpus:
 
 
 class Trainable(NamedTuple):
-    """The pairs fit to train on, and for each reason to drop a pair, how many it was the first reason of."""
+    """The pairs to train on, and how many were dropped for each reason. A pair counts under its first reason."""
 
     kept: EncodedCorpus
     dropped: dict[str, int]
@@ -156,10 +156,10 @@ def encode_cached(
     folder = cache_dir / hashlib.sha256((key + " wide" * is_wide).encode()).hexdigest()[:32]
     dtypes = {"ids": np.dtype("<i4" if is_wide else "<u2"), "lengths": np.dtype("<i4")}
     names = [f"{side}.{part}" for side in sides for part in dtypes]
-    if not _is_whole(folder, names):
+    if not _is_intact(folder, names):
         cache_dir.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not _is_whole(folder, names):  # Another process may have built it while this one waited.
+            if not _is_intact(folder, names):  # Another process may have built it while this one waited.
                 if folder.exists():
                     log.warning("the token cache %s is damaged or has no checksums, so it is rebuilt", folder)
                 with staged(folder) as draft:
@@ -170,11 +170,11 @@ def encode_cached(
     def mapped(side: str, part: str) -> np.ndarray:
         return np.asarray(np.memmap(folder / f"{side}.{part}", dtypes[part], mode="r"))
 
-    found = [Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides]
-    return EncodedCorpus(found[0], found[-1])
+    mapped_sides = [Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides]
+    return EncodedCorpus(mapped_sides[0], mapped_sides[-1])
 
 
-def _is_whole(folder: Path, names: Sequence[str]) -> bool:
+def _is_intact(folder: Path, names: Sequence[str]) -> bool:
     try:
         return json.loads((folder / _CHECKSUMS).read_bytes()) == {name: _crc32(folder / name) for name in names}
     except (FileNotFoundError, ValueError):
@@ -202,7 +202,7 @@ def _write(
             for part in dtypes
         }
         pairs, done = iter(corpus), 0
-        while chunk := list(itertools.islice(pairs, _PAIRS_A_CHUNK)):
+        while chunk := list(itertools.islice(pairs, _PAIRS_PER_CHUNK)):
             encoded = encode(chunk)
             for (side, part), file in files.items():
                 file.write(getattr(getattr(encoded, side), part).astype(dtypes[part]).tobytes())

@@ -52,9 +52,9 @@ def make_batches(
         texts, losses = _encoded(targets, tokenizer, "targets", decoder_only=True)
         pairs = EncodedCorpus(texts, texts)
     else:
-        source_ids, of_sources = _encoded(sources, tokenizer and tokenizer.source_side, "sources")
-        target_ids, of_targets = _encoded(targets, tokenizer, "targets")
-        pairs, losses = EncodedCorpus(source_ids, target_ids), of_sources | of_targets
+        source_ids, source_losses = _encoded(sources, tokenizer and tokenizer.source_side, "sources")
+        target_ids, target_losses = _encoded(targets, tokenizer, "targets")
+        pairs, losses = EncodedCorpus(source_ids, target_ids), source_losses | target_losses
         if len(pairs) != len(pairs.target.lengths):
             raise InputError(f"there are {len(pairs)} sources but {len(pairs.target.lengths)} targets")
     lossy = losses.places if drops_lossy else ()
@@ -80,7 +80,7 @@ def make_batches(
 
 
 def _encoded(side: Any, tokenizer: Tokenizer | None, name: str, decoder_only: bool = False) -> tuple[Sentences, Losses]:
-    """A blank text has no ids, not even the special ones."""
+    """A blank text has no ids, not even the special tokens."""
     rows = list(as_iterable(side, name))
     first = next((row for row in rows if isinstance(row, Iterable)), "")
     if not isinstance(first, str | bytes):
@@ -90,7 +90,7 @@ def _encoded(side: Any, tokenizer: Tokenizer | None, name: str, decoder_only: bo
     if tokenizer is None:
         raise InputError(f"the {name} are not ids, so they need a tokenizer")
     role = "text" if decoder_only else name.removesuffix("s")
-    losses = find_losses(texts, len(texts), tokenizer, role, lambda place: item_name(side, name, place))
+    losses = find_losses(texts, len(texts), tokenizer, role, lambda index: item_name(side, name, index))
     if decoder_only:
         blank, *ids = ([*ids, tokenizer.eos_id] for ids in tokenizer.encode_plain(["", *texts]))
     else:

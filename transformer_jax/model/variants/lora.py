@@ -29,9 +29,9 @@ def freeze(params: dict, patterns: Sequence[str]) -> tuple[dict, dict]:
 def add_lora(
     params: dict, patterns: Sequence[str], rank: int, alpha: float, key: jax.Array, unfrozen: Sequence[str] = ()
 ) -> tuple[dict, dict]:
-    """Factors to train for each matching kernel, whose product starts at zero, and `params`, frozen.
+    """The trainable low-rank factors of each matching kernel, whose update starts at zero; and the frozen `params`.
 
-    The weights that match `unfrozen` are trained too, whole.
+    The weights that match `unfrozen` are trained in full as well.
     """
     frozen, factors = flatten_dict(params, sep="/"), {}
     layers = [path.removesuffix("/kernel") for path in frozen if path.endswith("/kernel")]
@@ -41,52 +41,52 @@ def add_lora(
         factors[f"{layer}/lora_down"] = down * d_in**-0.5
         factors[f"{layer}/lora_up"] = jnp.zeros((*stacked, rank, d_out))
         frozen[f"{layer}/lora_scale"] = jnp.float32(alpha / rank)
-    whole = {path: frozen.pop(path) for path in _matching(list(flatten_dict(params, sep="/")), unfrozen)}
-    return unflatten_dict(factors | whole, sep="/"), unflatten_dict(frozen, sep="/")
+    unfrozen_weights = {path: frozen.pop(path) for path in _matching(list(flatten_dict(params, sep="/")), unfrozen)}
+    return unflatten_dict(factors | unfrozen_weights, sep="/"), unflatten_dict(frozen, sep="/")
 
 
 def unfreeze_new_ids(trained: dict, frozen: dict, first_ids: tuple[int, int]) -> dict:
-    """`trained`, with the end of each frozen table: from the first new source id, or target id, on."""
-    flat, tables = flatten_dict(trained, sep="/"), flatten_dict(frozen, sep="/")
-    for path in table_paths(tables):
-        if (end := tables[path][new_entries(path, first_ids)]).size:
+    """Adds to `trained` the entries of the new ids in each frozen weight that has a vocabulary axis."""
+    flat, fixed = flatten_dict(trained, sep="/"), flatten_dict(frozen, sep="/")
+    for path in vocabulary_paths(fixed):
+        if (end := fixed[path][new_entries(path, first_ids)]).size:
             flat[path + NEW_IDS] = end
     return unflatten_dict(flat, sep="/")
 
 
 def new_entries(path: str, first_ids: tuple[int, int]) -> tuple[slice, ...]:
-    """The index of the new ids' part of a table."""
+    """The index of the new ids' part of a weight with a vocabulary axis."""
     new = slice(first_ids[0 if path.startswith("src_") else 1], None)
     return (slice(None), new) if path.endswith("kernel") else (new,)
 
 
-def table_paths(paths: Iterable[str]) -> list[str]:
-    """Those of the weights that have an entry for each id."""
-    tables = ("tokens/embedding", "shared_embedding/embedding")
-    return [path for path in paths if path.endswith(tables) or path in ("output/kernel", "output/bias")]
+def vocabulary_paths(paths: Iterable[str]) -> list[str]:
+    """The paths of the weights that have an entry for each token id."""
+    embeddings = ("tokens/embedding", "shared_embedding/embedding")
+    return [path for path in paths if path.endswith(embeddings) or path in ("output/kernel", "output/bias")]
 
 
 def combine(trained: dict, frozen: dict | None) -> dict:
-    """The model's own tree, with the new ids' entries in their tables, and every low-rank update in its kernel."""
+    """The tree that the model takes, with the new ids' entries in place and every low-rank update merged."""
     if not frozen:
         return trained
     flat = flatten_dict(frozen, sep="/") | flatten_dict(trained, sep="/")
     for path in [path.removesuffix(NEW_IDS) for path in flat if path.endswith(NEW_IDS)]:
-        flat[path] = _ending_in(flat[path], flat.pop(path + NEW_IDS))
+        flat[path] = _replace_end(flat[path], flat.pop(path + NEW_IDS))
     for layer in [path.removesuffix("/lora_up") for path in flat if path.endswith("/lora_up")]:
         down, up, scale = (flat.pop(f"{layer}/lora_{part}") for part in ("down", "up", "scale"))
         flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + (_for_each_layer(scale, down) * down) @ up
     return unflatten_dict(flat, sep="/")
 
 
-def _ending_in(table: jax.Array, end: jax.Array) -> jax.Array:
-    """A sum of whole tables can be sharded as `table` is, which a slice of uneven length cannot."""
-    xp = np if isinstance(table, np.ndarray) else jnp
+def _replace_end(weight: jax.Array, end: jax.Array) -> jax.Array:
+    """Replaces the last entries of `weight`. A masked sum keeps its sharding, which an uneven slice would not."""
+    xp = np if isinstance(weight, np.ndarray) else jnp
     if xp is jnp and (sharding := jax.typeof(end).sharding).mesh.explicit_axes:
         end = jax.sharding.reshard(end, sharding.update(spec=jax.sharding.PartitionSpec()))
-    widths = [(whole - part, 0) for whole, part in zip(table.shape, end.shape, strict=True)]
+    widths = [(size - part, 0) for size, part in zip(weight.shape, end.shape, strict=True)]
     is_old = xp.pad(xp.zeros(end.shape, bool), widths, constant_values=True)
-    return table * is_old + xp.pad(end, widths)
+    return weight * is_old + xp.pad(end, widths)
 
 
 def _for_each_layer(scale: jax.Array, factor: jax.Array) -> jax.Array:
@@ -97,8 +97,8 @@ def _for_each_layer(scale: jax.Array, factor: jax.Array) -> jax.Array:
 def _matching(paths: list[str], patterns: Sequence[str]) -> list[str]:
     matched: set[str] = set()
     for pattern in patterns:
-        found = fnmatch.filter(paths, pattern) + fnmatch.filter(paths, f"{pattern}/*")
-        if not found:
+        matches = fnmatch.filter(paths, pattern) + fnmatch.filter(paths, f"{pattern}/*")
+        if not matches:
             raise InputError(f"the pattern {pattern!r} matches no weight; paths look like {sorted(paths)[0]}")
-        matched.update(found)
+        matched.update(matches)
     return sorted(matched)

@@ -67,7 +67,7 @@ def fit(tmp_path):
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-def test_an_own_task_and_optimiser_follow_gradient_descent_in_numpy(fit, tmp_path, use_devices, devices):
+def test_a_custom_task_and_optimizer_follow_gradient_descent_in_numpy(fit, tmp_path, use_devices, devices):
     use_devices(devices)
     validation = {"validation": {"metric": "error", "mode": "min", "every_steps": 2}}
     fit(validation | {"training.max_steps": 3})
@@ -77,7 +77,7 @@ def test_an_own_task_and_optimiser_follow_gradient_descent_in_numpy(fit, tmp_pat
         x, y, _ = points(number, 8 + 4 * (number % 2)).values()
         expected.append(np.abs(x @ slope - y).mean())
         slope -= 0.3 / (number + 1) ** 0.5 * x.T @ (x @ slope - y) / len(x)
-    assert [record["error"] for record in records(tmp_path / "run")] == pytest.approx(expected, rel=1e-4)
+    assert [line["error"] for line in records(tmp_path / "run")] == pytest.approx(expected, rel=1e-4)
     np.testing.assert_allclose(tj.load(tmp_path / "run")[1]["params"]["slope"], slope, rtol=1e-4)
     errors = np.concatenate([valid["x"] @ slope - valid["y"] for valid in Fit.valid_batches(None, None)])
     scores = {
@@ -106,19 +106,19 @@ def test_an_own_task_and_optimiser_follow_gradient_descent_in_numpy(fit, tmp_pat
         ("validation.mode", "max", "would keep the worst loss"),
     ],
 )
-def test_a_name_or_a_key_that_cannot_act_is_refused_before_the_first_step(fit, tmp_path, key, value, words):
+def test_a_name_or_a_key_without_effect_is_refused_before_the_first_step(fit, tmp_path, key, value, words):
     with pytest.raises(tj.InputError, match=words):
         fit({key: value})
     assert not (tmp_path / "run").exists()
 
 
-def test_a_run_that_changes_its_mode_chooses_its_best_weights_anew(fit, tmp_path):
+def test_a_run_that_changes_its_mode_chooses_its_best_weights_again(fit, tmp_path):
     settings = {"validation.metric": "error", "validation.every_steps": 1}
     worst = fit(settings | {"validation.mode": "max", "training.max_steps": 3}).scores["valid_error"]
     with pytest.raises(tj.InputError, match="a finished run cannot choose its model again"):
         fit(settings | {"validation.mode": "min", "training.max_steps": 3})
     best = fit(settings | {"validation.mode": "min"}).scores["valid_error"]
-    errors = [record["valid_error"] for record in records(tmp_path / "run", "valid_error")]
+    errors = [line["valid_error"] for line in records(tmp_path / "run", "valid_error")]
     assert (worst, best) == (max(errors[:3]), min(errors[3:]))
 
 
@@ -147,7 +147,7 @@ def test_an_optimizer_whose_schedule_has_ended_is_refused(fit, tmp_path):
     assert (state.params["slope"] != earlier.variables["params"]["slope"]).all()
 
 
-def test_a_name_is_taken_only_by_its_own_definition():
+def test_a_name_is_taken_only_by_the_same_definition():
     def define():
         return tj.register("loss", "again")(lambda *_: 0)
 
@@ -161,7 +161,7 @@ def test_a_name_is_taken_only_by_its_own_definition():
             tj.register(kind, name)(sgd)
 
 
-def test_an_own_loss_gives_the_same_means_in_micro_batches(pairs, tokenizer):
+def test_a_custom_loss_gives_the_same_means_in_micro_batches(pairs, tokenizer):
     def loss(model, variables, batch, key):
         predictions = model.apply(variables, jnp.stack([batch.tgt, batch.labels, batch.tgt_segments], -1) / 400)
         value = jnp.mean((predictions - 1) ** 2, where=batch.tgt_segments != 0)
@@ -227,7 +227,9 @@ def test_a_plugin_that_is_not_there_is_named(command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["alibi_attention", "second_loss_term", "classifier_task", "float_frames"])
+@pytest.mark.parametrize(
+    "name", ["alibi_attention", "second_loss_term", "classifier_task", "float_frames", "continue_a_run"]
+)
 def test_each_example_is_short_and_trains_resumes_and_reloads(name, tmp_path, monkeypatch):
     source = (EXAMPLES / f"{name}.py").read_text()
     assert len(source.splitlines()) < 60 and "transformer_jax." not in source and "assert" in source
