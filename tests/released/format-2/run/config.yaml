@@ -1,0 +1,155 @@
+output_dir: run
+seed: 0
+task: translation
+model_type: null
+model:
+  preset: modern
+  src_vocab_size: 400
+  tgt_vocab_size: 400
+  d_model: 16
+  num_heads: 2
+  num_encoder_layers: 1
+  num_decoder_layers: 1
+  d_ff: 32
+  dropout: 0.1
+  attention_dropout: 0.0
+  token_dropout: 0.1
+  max_len: 64
+  positions: rotary
+  scale_embeddings: true
+  padding_idx: null
+  share_embeddings: true
+  tie_output: true
+  output_bias: true
+  pre_norm: true
+  final_norm: null
+  norm_epsilon: 1.0e-05
+  norm: rms
+  embedding_norm: false
+  scale_output: false
+  use_bias: false
+  activation: silu
+  gated: true
+  d_head: null
+  num_kv_heads: null
+  scale_attention: true
+  relative_buckets: 32
+  relative_max_distance: 128
+  rotary_base: 10000.0
+  num_experts: 1
+  experts_per_token: 2
+  attention: multi_head
+  feed_forward: position_wise
+  encoder_layer: standard
+  decoder_layer: standard
+tokenizer:
+  vocab_size: 400
+  algorithm: bpe
+  sample_size: 1000000
+  shared: true
+  reserved: []
+data:
+  dir: /data
+  train:
+    source: null
+    target: null
+    path: pairs.tsv
+    columns: null
+    separator: null
+    header: null
+    quoted: null
+    sheet: null
+    source_lang: null
+    target_lang: null
+    both_ways: false
+    weight: null
+  sampling_temperature: null
+  valid: null
+  split:
+    valid: 8
+    test: 0
+  drop_duplicates: false
+  max_length_ratio: null
+  synthetic: false
+  max_length: 256
+  drop_lossy: null
+  source_prefix: null
+  cache_dir: null
+training:
+  max_steps: 303
+  batch_tokens: 256
+  micro_batch_tokens: 128
+  length_multiple: 4
+  loss: null
+  optimizer: muon
+  learning_rate: 0.02
+  schedule: constant
+  warmup_steps: 20
+  adam_beta1: 0.9
+  adam_beta2: 0.98
+  adam_epsilon: 1.0e-09
+  weight_decay: 0.01
+  clip_norm: 1.0
+  label_smoothing: 0.1
+  balance_weight: 0.01
+  average_decay: null
+  precision: auto
+  attention: auto
+  scan_layers: false
+  remat: false
+  init_from: null
+  freeze: []
+  lora: null
+  first_new_ids: null
+  log_every: 100
+  profile_step: null
+  peak_tflops: null
+validation:
+  every_steps: 300
+  metric: loss
+  mode: null
+  patience: null
+  tokenize: null
+  batch_size: null
+  precision: auto
+decoding:
+  beam_size: 4
+  n_best: 1
+  length_penalty: 1.5
+  length_offset: 5.0
+  exact_stopping: false
+  min_length: 1
+  max_length: null
+  repetition_penalty: 1.0
+  no_repeat_ngram: 0
+  temperature: null
+  top_k: null
+  top_p: null
+  seed: 0
+  mbr: 0
+  max_source_tokens: 1024
+  early_stopping: true
+  renormalize: false
+  force_end: false
+  score_forced: true
+  summarizes: false
+  text_steps:
+  - split_sentences
+  - protect
+  - recase
+  - check_numbers
+  - check_repetition
+  - check_language
+checkpoint:
+  every_steps: null
+  every_minutes: null
+  keep: 1
+  keep_best: 0
+  dir: null
+mesh:
+  data: null
+  fsdp: 1
+  tensor: 1
+extra:
+  kd_alpha: 0.5
+  note: synthetic
