@@ -49,7 +49,9 @@ def test_gpt2_is_fine_tuned_from_its_own_weights(settings, tmp_path, tokenizer, 
     tj.save(tmp_path / "gpt2", model, jax.jit(model.init)(jax.random.key(0), *model.example_inputs()), tokenizer)
     tuned = [f"training.init_from={tmp_path / 'gpt2'}", f"training.precision={precision}", "training.scan_layers=true"]
     without_sizes = [setting for setting in settings if not setting.startswith("model.")]
-    command("train", *without_sizes, *tuned, "task=translation", "data.train=null", "data.valid=null").refused("is a Gpt2")
+    command("train", *without_sizes, *tuned, "task=translation", "data.train=null", "data.valid=null").refused(
+        "is a Gpt2"
+    )
     command("train", *without_sizes, *tuned).ok()
     assert tj.load(tmp_path / "run")[0] == model.clone(start_token=True)
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1

@@ -42,7 +42,7 @@ VALUES = {
     "training.optimizer": "muon", "decoding.temperature": 0.5, "decoding.top_k": 2, "decoding.top_p": 0.5,
     "mesh.data": 2, "data.sampling_temperature": 3, "tokenizer.reserved": ["Hund"], "tokenizer.path": "none_such",
     **{f"data.{part}.{key}": "xx" for part in ("train", "valid") for key in ("source_lang", "target_lang")},
-    "data.valid.name": "mine", "data.drop_lossy": False, "decoding.text_steps": ["recase"],
+    "model.preset": "modern", "data.valid.name": "mine", "data.drop_lossy": False, "decoding.text_steps": ["recase"],
 }  # fmt: skip
 
 

@@ -19,7 +19,7 @@ def train(
         bool, Option("--distributed", help="Join the other processes of a Slurm job or a TPU pod.")
     ] = False,
     coordinator: Annotated[str | None, Option(help="HOST:PORT of process 0, to start processes by hand.")] = None,
-    num_processes: Annotated[int | None, Option(help="How many there are.")] = None,
+    num_processes: Annotated[int | None, Option(help="The total number of processes.")] = None,
     process_id: Annotated[int | None, Option(help="This process's number, from 0.")] = None,
     plugin: Plugins = None,
 ) -> None:

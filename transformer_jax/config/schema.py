@@ -81,7 +81,7 @@ def _section_for(dataclass: type, **more_fields: Any) -> Any:
 _PRESET_HELP = (
     "The architecture that the other model keys change. `paper` is the base model of 2017, trained with Adam. `modern` "
     "has pre-norm RMSNorm, rotary positions, SwiGLU, no biases and tied embeddings, is trained with Muon, and is sized "
-    "to the corpus. Unset, `modern` for a built-in task with a corpus, and otherwise `paper`."
+    "to the corpus. If unset, `modern` for a built-in task with a corpus, and otherwise `paper`."
 )
 
 if TYPE_CHECKING:  # The classes are made at run time, so their fields are unknown to a type checker.
@@ -96,30 +96,31 @@ else:
 
 class Files(Section):
     source: str | None = None
-    """A UTF-8 file with one sentence a line. Any file may end in `.gz`, `.bz2` or `.xz`, or be alone in a `.zip`."""
+    """A UTF-8 file with one source sentence per line. Any data file may end in `.gz`, `.bz2` or `.xz`, or be the only
+    file in a `.zip`."""
     target: str | None = None
-    """The translations, line by line."""
+    """The file with their translations, line by line."""
     path: str | None = None
-    """In place of those two, one file of pairs: CSV, JSON, Parquet, a workbook, TMX or XLIFF by its ending, or
-    else TSV. For a language model, one text a line."""
+    """Instead of `source` and `target`, one file of pairs: CSV, JSON, Parquet, a workbook, TMX or XLIFF by its
+    extension, and otherwise TSV. For a language model, a file with one document per line."""
     columns: tuple[Column, Column] | None = None
-    """The source's and the target's, by name, language or number from 1. Unset, `source` and `target`, or the only
-    two."""
+    """The source column and the target column, each as a name, a language or a number from 1. If unset, the columns
+    named `source` and `target`, or the only two."""
     separator: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
-    """The character between cells. Unset, a tab; in a `.csv`, the one of `,` `;` `|` and tab that fits."""
+    """The character between cells. If unset, it is detected in a `.csv`, and is a tab in other files."""
     header: bool | None = None
-    """Whether the first full row names the columns. Unset, it does if it names a source and a target column, and is a
-    pair if it has the end of a sentence; any other is refused."""
+    """Whether the first row is a header. If unset, a row that names a source and a target column is a header, a row
+    with the end of a sentence is a pair, and any other first row is refused."""
     quoted: bool | None = None
-    """Whether `"` encloses cells, as spreadsheets write them. Unset, only in a `.csv`."""
+    """Whether cells may be enclosed in `"`, as spreadsheets write them. If unset, true only for a `.csv`."""
     sheet: str | None = None
-    """The name of a workbook's sheet. Unset, the only visible one that has cells."""
+    """The name of a workbook's sheet. It is needed if several visible sheets have cells."""
     source_lang: Code | None = None
-    """The sources' language, as a code such as `en`. It also finds a column of that name, in place of `columns`."""
+    """The source language, as a code such as `en`. A column of that name is used if `columns` is unset."""
     target_lang: Code | None = None
-    """The same for the targets."""
+    """The target language, likewise."""
     both_ways: bool = False
-    """Take each pair in the other direction too. It needs both languages."""
+    """Also use each pair in the reverse direction. It needs `source_lang` and `target_lang`."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -150,48 +151,51 @@ class Files(Section):
 
 class TrainingFiles(Files):
     weight: PositiveFloat | None = None
-    """This corpus's share of the pairs drawn, against the others' (1 if unset). With no weights, size decides."""
+    """How often pairs are sampled from this corpus, relative to the others, whose default is 1. If no corpus has a
+    weight, each epoch has every pair once."""
 
 
 class ValidationFiles(Files):
     name: Code | None = None
-    """Among several validation sets, what its scores are called. Unset, its languages, or else its file's name."""
+    """With several validation sets, the name in this set's metrics. If unset, its languages or its file name."""
 
 
 class Split(Section):
     valid: NonNegativeInt | None = None
-    """With no `data.valid`, pairs to hold out as one. Unset, a twentieth, up to 1,000, or none below 200 pairs."""
+    """Without `data.valid`, how many pairs to hold out for validation. If unset, 5% of the corpus, up to 1,000, and
+    none for a corpus of under 200 pairs."""
     test: NonNegativeInt = 0
-    """Pairs to hold out from both training and validation."""
+    """How many pairs to hold out as a test set."""
 
 
 class Data(Section):
     dir: str = "."
-    """Where relative data paths start."""
+    """The folder that relative data paths are resolved against."""
     train: TrainingFiles | list[TrainingFiles] | None = None
     """One corpus, or a list of them."""
     sampling_temperature: PositiveFloat | None = None
-    """Draw from each corpus in proportion to its size to the power of 1 over this, so that higher is more even."""
+    """Sample each corpus in proportion to `size ** (1 / temperature)`. Higher values sample the corpora more evenly."""
     valid: ValidationFiles | list[ValidationFiles] | None = None
-    """The validation set, or a list of them. Without one, `split` takes it from `train`."""
+    """The validation set, or a list of them. If unset, pairs are held out from `data.train`."""
     split: Split = Split()
     """Holds source sentences out, with all their translations. They are written to the run's `split` folder."""
     drop_duplicates: bool = False
-    """Keep only the first of a training corpus's equal pairs."""
+    """Drop a training pair that has already occurred in its corpus."""
     max_length_ratio: float | None = Field(default=None, gt=1)
-    """Drop a training pair if one side has more than this many times the other's tokens."""
+    """Drop a training pair if one side has over this many times as many tokens as the other."""
     synthetic: bool = False
-    """With no `train`, generate the demo's toy English and German."""
+    """Without `data.train`, train on the demo's synthetic English and German."""
     max_length: int = Field(default=256, ge=2)
-    """A training pair with more tokens on either side is dropped and counted. Unset, it follows the corpus and the
-    model. A language model splits a longer text."""
+    """A training pair with more tokens on either side is dropped. If unset, it is the length of the longest pair or
+    twice the 99th percentile, whichever is less, rounded up to a multiple of 256. A language model splits a longer
+    document instead."""
     drop_lossy: bool | None = None
-    """Whether to drop a training pair of which the tokenizer loses a character, or reads text as a control token.
-    Unset, such pairs are dropped, but a run that would drop over 2% of a corpus is refused."""
+    """Whether to drop training pairs that the tokenizer cannot represent, because it loses a character or reads text as
+    a control token. If unset, they are dropped, but a run that would drop over 2% of a corpus is refused."""
     source_prefix: str | None = None
     """Text to put before every source, such as T5's task. It is stored with the model."""
     cache_dir: str | None = None
-    """Where the tokenized corpus is kept; runs may share it. Unset, `cache` in the run folder."""
+    """Where the tokenized corpus is kept; runs may share it. If unset, `cache` in the run folder."""
 
     @pydantic.field_validator("train", "valid", mode="plain")
     @classmethod
@@ -235,23 +239,24 @@ class Data(Section):
 
 class TokenizerSection(Section):
     vocab_size: int = Field(default=8000, ge=MIN_VOCAB_SIZE, le=1_000_000)
-    """The most pieces, for both sides together unless `shared` is false. A small corpus may give fewer."""
+    """The maximum vocabulary size, for both sides together unless `shared` is false. A small corpus may give fewer
+    tokens."""
     algorithm: Algorithm = "bpe"
-    """SentencePiece's way to choose the pieces."""
+    """The SentencePiece model type."""
     sample_size: PositiveInt = 1_000_000
-    """The most sentences to learn them from, drawn evenly from the whole corpus."""
+    """The maximum number of sentences to train the tokenizer on, sampled from the whole corpus."""
     path: str | tuple[str, str] | None = None
-    """A SentencePiece model to take in place of learning one; or two, the source's and the target's."""
+    """An existing SentencePiece model to use; or a list of two, for the source and the target."""
     shared: bool = True
     """One vocabulary for both sides. If false, each side learns a vocabulary."""
     reserved: list[str] = []
-    """Texts that are one token wherever they stand, such as `<br>`."""
+    """Strings that are always a single token, such as `<br>`."""
     extend: bool | None = None
-    """Add what the corpus needs to the tokenizer of `training.init_from` or `path`: characters, longer pieces that
-    have them, language tags and `reserved`. Unset, it is extended if over 0.1% of a corpus would lose characters, but
-    gains no tags."""
+    """Add tokens that the corpus needs to the tokenizer from `training.init_from` or `tokenizer.path`: missing
+    characters, subwords that contain them, language tags and `reserved`. If unset, the tokenizer is extended if over
+    0.1% of a corpus would lose characters, but gains no language tags."""
     new_pieces: NonNegativeInt = 4000
-    """With `extend`, the most of those longer pieces for each side."""
+    """With `extend`, the maximum number of new subwords for each side."""
 
     @pydantic.field_validator("path", mode="before")
     @classmethod
@@ -287,12 +292,14 @@ class Training(Section):
     """Target positions in one update, over all devices and with padding. A batch has fewer if its sources would take
     over twice as many."""
     micro_batch_tokens: PositiveInt | None = None
-    """The most target positions that one device computes at once, though never less than a row; gradients are
-    accumulated over such micro-batches. For batches without `tgt_segments`, it counts rows. Unset, as many as fit."""
+    """The maximum number of target positions that one device computes at once, but at least one row. Gradients are
+    accumulated over such micro-batches. For batches without `tgt_segments`, it counts rows. If unset, as many as fit in
+    memory."""
     length_multiple: PositiveInt | None = None
-    """Row lengths are multiples of this. Unset, 4 on a CPU, 8 on a GPU and 128 on a TPU, where the run starts."""
+    """Rows are padded to a multiple of this length. If unset, 4 for a run that starts on a CPU, 8 on a GPU and 128 on a
+    TPU."""
     loss: str | None = None
-    """A registered loss to train with. Unset, the task's. `valid_loss` is always the task's loss."""
+    """A registered loss to train with. If unset, the task's. `valid_loss` is always the task's loss."""
     optimizer: str = "adam"
     """`adam`, `adamw`, `muon`, `adafactor` or a registered optimizer. Muon updates the layers' kernels, and leaves the
     other weights to AdamW. Adafactor's learning rate is relative to each weight's size, which suits T5."""
@@ -312,9 +319,9 @@ class Training(Section):
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay of kernels and embeddings, for AdamW and Muon."""
     clip_norm: PositiveFloat | None = None
-    """The largest norm of an update's whole gradient."""
+    """Clip the gradients to this global norm."""
     label_smoothing: Fraction = 0.1
-    """The probability that is spread evenly over the vocabulary. Unset, a language model has 0."""
+    """The label smoothing of the training loss. For a language model, the default is 0."""
     balance_weight: NonNegativeFloat = 0.01
     """The weight of a mixture of experts' load-balancing loss."""
     average_decay: Fraction | None = None
@@ -323,20 +330,22 @@ class Training(Section):
     """The dtype of matmuls and activations. `auto` is bfloat16 where the device is faster with it, and float16 on a T4
     or V100. A float16 run scales its loss, and continues in float32 if it overflows at every scale."""
     attention: AttentionChoice = "auto"
-    """`auto` takes the device's fused kernel where its conditions hold."""
+    """The attention kernel. `auto` uses the device's fused kernel if the model meets its requirements."""
     scan_layers: bool | None = None
-    """Compile one layer for each stack. Unset, if the run starts on an accelerator with over 24 layers in all."""
+    """Run the layers in a scan, so that compile time does not grow with depth. If unset, true for a run that starts on
+    an accelerator with over 24 layers in all."""
     remat: bool = False
     """Recompute each layer in the backward pass, which trades time for memory."""
     init_from: str | None = None
     """Start from the weights, tokenizer and architecture of a run, a model or a Hugging Face model."""
     freeze: list[str] = []
-    """Patterns for the paths of weights that stay as they are, such as `encoder/*`."""
+    """Shell patterns for the paths of parameters that are not trained, such as `encoder/*`."""
     lora: Lora | None = None
     """Train low-rank updates alone. The saved model has them merged in."""
     first_new_ids: tuple[NonNegativeInt, NonNegativeInt] | None = None
-    """From this source id and this target id on, embeddings train even under `freeze` or `lora`, and Adam's steps are
-    multiplied by their norm. A run that extends its tokenizer sets them."""
+    """The first source id and the first target id that were added to a pretrained tokenizer. Embeddings from these ids
+    on are trained even under `freeze` or `lora`, and Adam's updates to them are scaled by their norm. A run that
+    extends its tokenizer sets this key itself."""
     log_every: PositiveInt = 100
     """Updates between lines of `metrics.jsonl`."""
     profile_step: PositiveInt | None = None
@@ -363,34 +372,35 @@ class Validation(Section):
     translation. With `loss`, nothing is translated until the end. With several validation sets it is their mean, or
     one set's, as in `en-de_bleu`. It may be a metric that a task or `training.loss` returns."""
     mode: Mode | None = None
-    """Whether a lower or a higher `metric` is better. Any but `loss`, `perplexity`, `bleu` and `chrf` needs it."""
+    """Whether a lower or a higher `metric` is better. It is required for metrics other than `loss`, `perplexity`,
+    `bleu` and `chrf`."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
     tokenize: BleuTokenizer | None = None
-    """sacreBLEU's tokenizer. Unset, `zh` for Chinese, `char` for Japanese, Korean, Thai and the like, else `13a`."""
+    """sacreBLEU's tokenizer. If unset, `zh` for Chinese, `char` for Japanese, Korean, Thai and the like, else `13a`."""
     batch_size: PositiveInt | None = None
-    """The most sentences being translated at once on each device. Unset, it follows the free memory."""
+    """The maximum number of sentences decoded at once on each device. If unset, it follows the free memory."""
     precision: Precision = "auto"
     """As `--precision` of `evaluate`: `auto` is bfloat16 on an accelerator that has it, and float16 on a T4 or V100."""
 
 
 class Checkpointing(Section):
     every_steps: PositiveInt | None = None
-    """Updates between checkpoints. Unset, 1,000 unless `every_minutes` is set. There is one at the end, and on SIGTERM
-    or Ctrl-C, too."""
+    """Updates between checkpoints. If unset, 1,000 unless `every_minutes` is set. There is one at the end, and on
+    SIGTERM or Ctrl-C, too."""
     every_minutes: PositiveFloat | None = None
     """Save whenever this much time has passed since the last checkpoint."""
     keep: PositiveInt = 5
-    """How many of the latest to keep."""
+    """How many of the latest checkpoints to keep."""
     keep_best: NonNegativeInt = 0
     """Also save and keep this many of the steps with the best `validation.metric`."""
     dir: str | None = None
-    """A local path or a `gs://` one, for this run alone. Unset, `checkpoints` in the run folder."""
+    """A local or `gs://` folder for this run's checkpoints. If unset, `checkpoints` in the run folder."""
 
 
 class MeshSection(Section):
     data: PositiveInt | None = None
-    """The size of the data-parallel axis, over which the weights are replicated. Unset, all remaining devices."""
+    """The size of the data-parallel axis, over which the weights are replicated. If unset, all remaining devices."""
     fsdp: PositiveInt = 1
     """The size of the axis that shards the batch, the weights and the optimizer state."""
     tensor: PositiveInt = 1

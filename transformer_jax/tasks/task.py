@@ -19,14 +19,14 @@ from transformer_jax.model.config import TransformerConfig
 
 
 class Task:
-    """What is learned. Subclass it with a `model`, `batches` and a `loss`, and register it as a "task".
+    """Tells the trainer what to learn. Subclass it, define `model`, `batches` and `loss`, and register it as a "task".
 
     Every other method is optional.
 
     Attributes:
         config: The run's config, whose keys are attributes, as in `config.training.batch_tokens`. The trainer
             replaces it as more defaults become known. It is complete by the time that `batches` is called.
-        reads: The keys about text and batches that the task follows, such as `("data.train", "tokenizer")`.
+        reads: The config keys about text and batches that the task uses, such as `("data.train", "tokenizer")`.
             A config that sets any other such key is refused.
         defaults: Values for dotted keys that a config leaves unset.
         slow_scores: If true, `scores` runs only at the end of training, unless `validation.metric` is one of them.
@@ -61,7 +61,7 @@ class Task:
         raise InputError(f"the task {self.config.task} has no loss method")
 
     def teacher(self) -> Any:
-        """Fixed weights that the loss needs, such as a teacher's variables. It takes them as a parameter `teacher`.
+        """Fixed weights for the loss, such as a teacher's variables. It receives them as its parameter `teacher`.
 
         They are sharded like the model's weights, passed to the step as an argument, and not saved with the run.
         """
@@ -147,7 +147,7 @@ class Task:
         return ()
 
     def scoring_sample(self, model: Model, variables: dict, tokenizer: Tokenizer | None) -> float:
-        """Does some of the work of `scores`, and returns which fraction. `check` times it to forecast validation."""
+        """Does a part of the work of `scores`, and returns the fraction that it did. `check` times it."""
         self.scores(model, variables, tokenizer)
         return 1.0
 

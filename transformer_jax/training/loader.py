@@ -156,16 +156,16 @@ def _local_arrays(batch: Any, mesh: Mesh, micro_batch_size: int | None) -> Any:
     """This host's rows, grouped into micro-batches."""
     if not can_split(batch):
         return batch
-    sample, local_shards = _sample(batch), _local_shards(mesh)
+    local_shards = _local_shards(mesh)
     if isinstance(batch, GlobalBatch):
         take, shards = batch.take, sharding.num_batch_shards(mesh)
-        indices = _group_rows(batch.rows, sample, shards, micro_batch_size)
+        indices = _group_rows(batch, batch.rows, shards, micro_batch_size)
         if len(local_shards) < shards:
             _require_divisible(indices.shape[1], shards)
             indices = indices.reshape(len(indices), shards, -1)[:, local_shards].reshape(len(indices), -1)
     else:
         rows = micro_batch_shape(batch)[0]
-        indices = _group_rows(rows, sample, len(local_shards), micro_batch_size)
+        indices = _group_rows(batch, rows, len(local_shards), micro_batch_size)
         if indices.shape == (1, rows):
             return batch
 
@@ -183,12 +183,15 @@ def _local_arrays(batch: Any, mesh: Mesh, micro_batch_size: int | None) -> Any:
     return MicroBatches(arrays) if len(indices) > 1 else arrays
 
 
-def _group_rows(rows: int, sample: Any, shards: int, micro_batch_size: int | None) -> np.ndarray:
+def _group_rows(batch: Any, rows: int, shards: int, micro_batch_size: int | None) -> np.ndarray:
     """Row indices of shape `[micro_batches, rows]`, with -1 for a row of zeros.
 
     Such a row has no tokens, so it adds nothing to the loss. A batch without `tgt_segments` cannot be padded, and is
     split into equal parts.
     """
+    if not micro_batch_size and rows % shards == 0:
+        return np.arange(rows)[None]
+    sample = _sample(batch)
     length = micro_batch_shape(sample)[1]
     count = math.ceil(rows / (max(1, micro_batch_size // length) * shards)) if micro_batch_size else 1
     if not has_tokens(sample):

@@ -19,8 +19,9 @@ _WINDOW_BATCHES = 64
 
 
 class Batch(NamedTuple):
-    """Rows of several pairs each. Segments number a row's pairs from 1, and are 0 on padding.
+    """A batch of packed rows, each of which may hold several sentence pairs.
 
+    The segment arrays number the pairs of a row from 1, and are 0 on padding.
     `labels` are the targets, and `tgt` is the decoder's input: each target shifted right by one. For a language
     model, `src` and `src_segments` are None.
     """

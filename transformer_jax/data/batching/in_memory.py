@@ -34,13 +34,13 @@ def make_batches(
     Args:
         sources, targets: Texts, or rows of ids, which are taken as they are and so need their end token. With
             `sources=None`, the batches are a language model's, and a longer text is split.
-        tokenizer: It may be None if all are ids.
-        max_length: A pair with a longer side is left out. Unset, it follows the pairs, and keeps at least 99% of them;
-            a language model's is 256.
-        drop_lossy: Whether to leave out a pair of which the tokenizer loses a character, or reads text as a control
-            token. Unset, such pairs are left out, but leaving out over 2% is refused.
+        tokenizer: It may be None if the sources and targets are already ids.
+        max_length: A pair with more tokens on either side is dropped. If unset, it keeps at least 99% of the pairs;
+            for a language model it is 256.
+        drop_lossy: Whether to drop pairs that the tokenizer cannot represent. If unset, they are dropped, but dropping
+            over 2% is refused.
         start_id: The decoder's first input. Unset, the tokenizer's.
-        start_step: How many batches to leave out first, such as a restored state's `step`.
+        start_step: How many batches to skip, such as a restored state's `step`.
     """
     if start_id is None and tokenizer is None:
         raise InputError("without a tokenizer, pass start_id, the decoder's first input")
