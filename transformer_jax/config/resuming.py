@@ -80,8 +80,8 @@ def _fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     train, valid = (entry if isinstance(entry, list) else [entry] for entry in entries)
     return fixed | {
         "the use of training.average_decay": settings["training"]["average_decay"] is None,
-        "the choice of languages in data.train": _languages(train),
-        "the choice of languages in data.valid": _languages(valid),
+        "the choice of languages in data.train (source_lang and target_lang)": _languages(train),
+        "the choice of languages in data.valid (source_lang and target_lang)": _languages(valid),
         "the weights in data.train": [files["weight"] for files in train] if len(train) > 1 else None,
     }
 
