@@ -79,8 +79,8 @@ TOYS = {
     ),
     "kill_and_resume": Toy(
         "--kills 1 --set data.train.source={data}/val.en data.train.target={data}/val.de data.split.valid=2 "
-        "training.max_steps=4 training.optimizer=adam checkpoint.every_steps=2 decoding.beam_size=1 "
-        f"decoding.max_length=4 {' '.join(SMALL_SETTINGS)}",
+        "training.max_steps=4 training.optimizer=adam checkpoint.every_steps=2 validation.every_steps=2 "
+        f"decoding.beam_size=1 decoding.max_length=4 {' '.join(SMALL_SETTINGS)}",
         "bitwise equal",
         constants={"TRAINING_SECONDS": 0},
     ),
