@@ -129,7 +129,7 @@ def is_installed(distribution):
 def main_job(check):
     """Trains multi30k-quick.yaml, stops it with SIGTERM, resumes it, and scores it on the 2016 test set."""
     run, start = check.folder / "run", time.monotonic()
-    small = "training.max_steps=30 training.log_every=5 training.batch_tokens=256 training.optimizer=adam"
+    small = "training.max_steps=30 training.log_every=5 training.batch_tokens=256 training.optimizer=adamw"
     small += " model.num_encoder_layers=1 model.num_decoder_layers=1"
     train = ["-m", "transformer_jax", "train", "configs/multi30k-quick.yaml", f"data.dir={check.data}"]
     train += [f"output_dir={run}", *check.sized("", f"{small} data.valid=null data.split.valid=0")]
