@@ -110,4 +110,4 @@ def _title(part: Any) -> str:
     return getattr(part, "__qualname__", type(part).__qualname__)
 
 
-named_by, own_parts = accepted_by, custom_parts  # FORWARD
+own_parts = custom_parts  # FORWARD

@@ -23,7 +23,7 @@ from transformer_jax.training.step import CompiledStep
 def test_a_good_config_gets_a_full_report_and_nothing_is_written(tiny_config, tmp_path, command):
     before = set(tmp_path.rglob("*"))
     report = command("check", tiny_config, *VALID).ok().out
-    assert set(tmp_path.rglob("*")) == before and report.endswith("No problem actual\n")
+    assert set(tmp_path.rglob("*")) == before and report.endswith("No problem found\n")
     lines = dict(line.split(": ", 1) for line in report.splitlines()[:-1])
     assert {"Lengths", "Alignment", "Source pieces", "Packing", "Memory", "Speed", "Time"} <= lines.keys()
     assert "kept 101 pairs" in lines["Pairs"] and lines["Validation"].startswith("13 pairs, 0 of them")

@@ -13,13 +13,15 @@ import optax
 import psutil
 import pytest
 import yaml
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 import transformer_jax as tj
 from tests.commands import assert_trees_close, assert_trees_equal, losses, records, write_pairs
 from transformer_jax.progress import log
-from transformer_jax.runtime import memory
+from transformer_jax.runtime import hosts, memory
 from transformer_jax.training.flops import matmul_flops
+from transformer_jax.training.loader import DataLoader
 
 ROWS, WIDTH = 12, 4
 TARGET = np.random.default_rng(0).normal(size=(WIDTH, 2)).astype(np.float32)
@@ -156,6 +158,22 @@ def test_batches_are_read_ahead_in_another_thread_but_not_past_the_last_step(tra
 
     train(batches=batches(), callbacks=[after_a_step])
     assert len(threads) == 4 and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize(("here", "elsewhere"), [(5, 3), (2, 4), (3, 0)])
+def test_hosts_end_with_the_shortest_iterator_without_waiting_for_each_other(here, elsewhere, monkeypatch):
+    sent = [0]
+
+    def delayed_global_max(value):
+        """Answers for the previous call, to which the other host said whether its batch of that number is missing."""
+        sent.append(value)
+        return max(sent[-2], len(sent) - 3 >= elsewhere)
+
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(hosts, "delayed_global_max", lambda mesh: delayed_global_max)
+    monkeypatch.setattr(multihost_utils, "process_allgather", None)  # Any blocking exchange would fail.
+    loader = DataLoader(map(examples, range(here)), tj.make_mesh())
+    assert len(list(loader.stream())) == min(here, elsewhere)
 
 
 def test_a_custom_task_does_not_resume_on_other_files(train, tmp_path):

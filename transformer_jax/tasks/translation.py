@@ -137,8 +137,8 @@ class TranslationTask(TextTask):
 
     def scoring_sample(self, model: Model, variables: dict, tokenizer: Tokenizer | None) -> float:
         """An untrained model would stop at once or never, so its outputs are held to the references' mean length."""
-        assert tokenizer
-        valid = self.corpora.valid
+        if not (tokenizer and (valid := self.corpora.valid)):
+            return super().scoring_sample(model, variables, tokenizer)
         sets = {name: even_sample([corpus], max(1, _PAIRS_FOR_TIMING // len(valid))) for name, corpus in valid.items()}
         lengths = [
             len(tokenizer_for(valid[name], tokenizer).encode_target(target))

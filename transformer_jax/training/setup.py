@@ -293,7 +293,12 @@ def _pretrained_weights(pretrained: Bundle, model: Model, origin: str | None) ->
                 log.warning("%d weights %s: %s", len(paths), fate, ", ".join(paths[:4]) + ", ..." * (len(paths) > 4))
         weights = {path: weight for path, weight in weights.items() if path in expected}
         expected = {path: expected[path] for path in weights}
-    check_tensors(shapes_by_path(weights), expected, f"the config's model.* does not fit training.init_from ({origin})")
+    before = dataclasses.asdict(pretrained.model.config)
+    changed = [f"model.{name}" for name, value in dataclasses.asdict(model.config).items() if value != before[name]]
+    problem = (
+        f"with the config's {', '.join(changed) or 'model'}, the weights of training.init_from ({origin}) do not fit"
+    )
+    check_tensors(shapes_by_path(weights), expected, problem)
     return unflatten_dict(weights, sep="/")
 
 
