@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from transformer_jax.checkpoints.shapes import initial_shapes, shapes_by_path, weight_shapes
-from transformer_jax.checkpoints.store import Checkpoint
 from transformer_jax.config.schema import Training
 from transformer_jax.model.base import Model
 from transformer_jax.model.variants.lora import add_lora, combine, freeze, unfreeze_new_ids
@@ -20,6 +19,9 @@ from transformer_jax.ops.layer_stack import stack_layers, stack_layers_like, uns
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.precision import with_fields
 from transformer_jax.training.loss_scale import LossScale
+
+if TYPE_CHECKING:  # Orbax is slow to import, and a custom loop may not need it.
+    from transformer_jax.checkpoints.store import Checkpoint
 
 _TREES = ("params", "opt_state", "average", "frozen", "loss_scale")
 
@@ -164,7 +166,7 @@ def checkpoint_parts(state: TrainState, best: dict | None) -> dict[str, Any]:
     return {name: tree for name, tree in parts.items() if tree is not None}
 
 
-def read_state(checkpoint: Checkpoint, like: TrainState) -> tuple[TrainState, dict | None]:
+def read_state(checkpoint: "Checkpoint", like: TrainState) -> tuple[TrainState, dict | None]:
     """The state and the best weights so far, on the devices of `like`."""
     parts, new = checkpoint_parts(like, like.params if checkpoint.has("best") else None), {}
     if like.loss_scale and not checkpoint.has("loss_scale"):  # The run has changed to float16.
