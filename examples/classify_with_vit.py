@@ -9,5 +9,5 @@ import transformer_jax as tj
 
 model, variables, _ = tj.load("google/vit-base-patch16-224")
 picture = Image.open(sys.argv[1]).convert("RGB").resize((model.image_size,) * 2, Image.Resampling.BILINEAR)
-pixels = np.asarray(picture, np.float32) / 127.5 - 1  # This model's normalisation.
+pixels = np.asarray(picture, np.float32) / 127.5 - 1  # This model's normalization.
 print(model.labels[model.apply(variables, pixels[None])[0].argmax()])

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 # Set before JAX is imported, and passed on to the commands that tests start. Compiling dominates the
-# suite, so it is cached and not optimised. The older code generator, where XLA has it, takes half the time.
+# suite, so it is cached and not optimized. The older code generator, where XLA has it, takes half the time.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault(
     "XLA_FLAGS",

@@ -17,7 +17,7 @@ from transformer_jax.checkpoints.shapes import initial_shapes
 from transformer_jax.decoding import steps
 from transformer_jax.decoding.steps import Program
 from transformer_jax.runtime import sharding
-from transformer_jax.runtime.mesh import mesh_over
+from transformer_jax.runtime.mesh import mesh_from_devices
 from transformer_jax.runtime.precision import rounded_weights
 
 pytestmark = pytest.mark.h100
@@ -40,7 +40,7 @@ def placed(tree, mesh, rules=tj.SHARDING_RULES):
 
 
 def train_step(model, rows=ROWS, **axes):
-    mesh, optimizer = mesh_over(h100s(math.prod(axes.values())), **axes), optax.adam(1e-3)
+    mesh, optimizer = mesh_from_devices(h100s(math.prod(axes.values())), **axes), optax.adam(1e-3)
     state = placed(jax.eval_shape(lambda params: tj.TrainState.create(params, optimizer), initial_shapes(model)), mesh)
     ids = jax.ShapeDtypeStruct((rows, LENGTH), jnp.int32, sharding=sharding.batch_sharding(mesh))
     return compile_for_h100(
@@ -89,7 +89,7 @@ def test_a_train_step_compiles_for_a_tensor_axis(tensor):
 
 
 def test_a_decode_step_rounds_no_weight_keeps_a_bfloat16_cache_and_syncs_every_four_tokens():
-    model, mesh = tuned(attention_backend="plain"), mesh_over(h100s(1))
+    model, mesh = tuned(attention_backend="plain"), mesh_from_devices(h100s(1))
     variables = ({"params": jax.eval_shape(functools.partial(rounded_weights, model), initial_shapes(model))},)
     program, ids = Program((model,), tj.DecodingOptions(), 3, steps_per_check=4), np.zeros((4, 64), np.int32)
     sources = steps.encode.eval_shape(program, variables, ids, ids, ids.size)
@@ -115,6 +115,6 @@ def test_the_estimate_counts_a_loops_matmuls_and_only_the_slices_that_it_reads()
         return jax.lax.scan(lambda x, weight: (x @ weight, None), x, weights)[0]
 
     arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((64, 512), (20, 512, 512))]
-    compiled = kernels(compile_for_h100(jax.jit(chain), *placed(arrays, mesh_over(h100s(1)))).as_text())
+    compiled = kernels(compile_for_h100(jax.jit(chain), *placed(arrays, mesh_from_devices(h100s(1)))).as_text())
     assert sum(kernel.runs * kernel.flop for kernel in compiled) == 20 * 2 * 64 * 512 * 512
     assert 1 < sum(kernel.runs * kernel.bytes for kernel in compiled) / (20 * 512 * 512 * 2) < 4

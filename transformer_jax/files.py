@@ -229,7 +229,3 @@ def _copy_permissions(old: Path, new: Path) -> None:
                 os.chown(new, owner, group)
         with contextlib.suppress(OSError):
             shutil.copymode(old, new)
-
-
-write_whole = write_atomically  # FORWARD
-forget_listings = clear_listing_cache  # FORWARD

@@ -108,6 +108,3 @@ def _definition(part: Any) -> tuple[str, str]:
 
 def _title(part: Any) -> str:
     return getattr(part, "__qualname__", type(part).__qualname__)
-
-
-own_parts = custom_parts  # FORWARD

@@ -16,7 +16,7 @@ from tests.commands import assert_trees_equal
 from tests.models import random_model, random_vectors
 from transformer_jax.checkpoints import store
 from transformer_jax.checkpoints.checksums import checksums
-from transformer_jax.ops.scanned_weights import stack_layers
+from transformer_jax.ops.layer_stack import stack_layers
 
 DTYPES = st.sampled_from(["float32", "float16", "int32", "uint8", "bool", "complex64"])
 ARRAYS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=6))

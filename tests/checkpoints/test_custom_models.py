@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose
 
 import transformer_jax as tj
 from tests.commands import assert_trees_equal
+from tests.custom_blocks import BLOCKS, Listener
 from tests.models import SIZES, random_ids, random_model, random_variables, random_vectors
-from tests.own_blocks import BLOCKS, Listener
-from transformer_jax.ops.scanned_weights import unstack_layers
+from transformer_jax.ops.layer_stack import unstack_layers
 
 CONFIG = tj.TransformerConfig(**SIZES)
 

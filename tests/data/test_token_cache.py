@@ -2,7 +2,7 @@ import pytest
 
 from tests import damage
 from transformer_jax.data.batching.encoded import encode_cached
-from transformer_jax.data.readers.corpus import Corpus
+from transformer_jax.data.corpus import Corpus
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import transformer_jax as tj
+from tests.custom_blocks import BLOCKS
 from tests.models import SIZES, VARIANTS, random_model, random_variables
-from tests.own_blocks import BLOCKS
 from transformer_jax.data.tokenizers.tokenizer import pad
 
 PROMPTS = ["The dog sees a", "", "The"]

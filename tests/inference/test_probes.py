@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import pytest
 
 import transformer_jax as tj
+from tests.custom_blocks import BLOCKS
 from tests.models import SIZES, random_variables
-from tests.own_blocks import BLOCKS
 from transformer_jax.inference import probes
 from transformer_jax.inference.translator import SteadyTranslator
 

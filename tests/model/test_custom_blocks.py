@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 import transformer_jax as tj
 from tests import formulas
 from tests.commands import assert_trees_equal
+from tests.custom_blocks import BLOCKS
 from tests.models import SIZES, VARIANTS, random_ids, random_model, random_variables, random_vectors
-from tests.own_blocks import BLOCKS
 from transformer_jax.checkpoints.shapes import initial_shapes, shapes_by_path
 from transformer_jax.ops.layer_stack import unstack_layers
 

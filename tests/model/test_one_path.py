@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-import tests.own_blocks
+import tests.custom_blocks
 import transformer_jax as tj
 from tests import formulas
 from tests.models import SIZES, VARIANTS, random_ids, random_model, random_variables, random_vectors
@@ -78,7 +78,7 @@ def test_a_language_model_continues_from_prompts_of_two_lengths(options):
 
 
 def test_the_hooks_follow_their_formulas_in_a_packed_row():
-    module = tests.own_blocks.hooks(tj.TransformerConfig(**SIZES), is_cross=False, rotary_base=None)
+    module = tests.custom_blocks.hooks(tj.TransformerConfig(**SIZES), is_cross=False, rotary_base=None)
     x, segments = random_vectors(1, 7, 16), np.array([[1, 1, 1, 2, 2, 2, 2]])
     variables = random_variables(module, x)
     weights, output = variables["params"], jax.jit(module.apply)(variables, x, mask=tj.Mask(segments, segments))

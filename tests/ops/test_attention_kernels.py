@@ -10,7 +10,7 @@ from tests.models import random_model, random_variables, random_vectors
 from transformer_jax.ops import attention_kernels, block_attention
 from transformer_jax.ops.attention_kernels import fused_attention
 from transformer_jax.ops.masks import Mask
-from transformer_jax.runtime.mesh import traced_on
+from transformer_jax.runtime.mesh import use_auto_mesh
 from transformer_jax.runtime.sharding import replicated
 
 
@@ -76,7 +76,7 @@ def check_against_the_formula(backend, structure, mesh=None):
         output = fused_attention(backend, *inputs, mask, None, 0.3).astype(jnp.float32)
         return jnp.sin(output).sum(), output
 
-    with traced_on(mesh):
+    with use_auto_mesh(mesh):
         gradients, output = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True), out_shardings=mesh and replicated(mesh))(
             *inputs
         )

@@ -15,7 +15,7 @@ import transformer_jax as tj
 from transformer_jax.checkpoints.shapes import initial_shapes
 from transformer_jax.ops.muon import scale_by_muon
 from transformer_jax.runtime import sharding
-from transformer_jax.runtime.mesh import mesh_over
+from transformer_jax.runtime.mesh import mesh_from_devices
 
 ROWS, SOURCE, TARGET, HEADS, WIDTH = 16, 24, 40, 4, 8
 
@@ -68,7 +68,7 @@ def test_on_one_device_with_grouped_keys_and_odd_lengths():
 
 
 def test_on_a_mesh_each_device_gets_its_rows_and_heads():
-    check_calls(traced_step(mesh_over(jax.devices()[:8], 2, 2, 2)), rows=ROWS // 4, heads=HEADS // 2)
+    check_calls(traced_step(mesh_from_devices(jax.devices()[:8], 2, 2, 2)), rows=ROWS // 4, heads=HEADS // 2)
 
 
 @pytest.mark.slow
@@ -82,7 +82,7 @@ def test_on_each_kind_of_axis(axis, devices, rows, heads):
 
 @pytest.mark.slow
 def test_with_scanned_and_rematerialised_layers():
-    traced = traced_step(mesh_over(jax.devices()[:4], fsdp=4), how={"scan_layers": True, "remat": True})
+    traced = traced_step(mesh_from_devices(jax.devices()[:4], fsdp=4), how={"scan_layers": True, "remat": True})
     check_calls(traced, rows=ROWS // 4, forward_passes=2)
 
 
@@ -95,8 +95,8 @@ def test_beside_float32_activations(dtype, name):
 @pytest.mark.h100
 @pytest.mark.parametrize("axes", [{"data": 1}, {"data": 2, "fsdp": 2, "tensor": 2}], ids=str)
 def test_xlas_gpu_compiler_partitions_and_compiles_the_step(axes):
-    mesh = mesh_over(h100s(math.prod(axes.values())), **axes)
+    mesh = mesh_from_devices(h100s(math.prod(axes.values())), **axes)
     muon = optax.partition({2: scale_by_muon(), 1: optax.identity()}, lambda params: jax.tree.map(jnp.ndim, params))
     text = traced_step(mesh, optimizer=muon).lower().compile(_OPTIONS).as_text()
     outputs = re.findall(r'= \(bf16\[(\d+),(\d+),.*custom_call_target="__cudnn\$fmha', text)
-    assert outputs == [(str(ROWS // sharding.batch_devices(mesh)), str(HEADS // mesh.shape["tensor"]))] * 6
+    assert outputs == [(str(ROWS // sharding.num_batch_shards(mesh)), str(HEADS // mesh.shape["tensor"]))] * 6

@@ -11,7 +11,7 @@ from tests import formulas
 from tests.commands import assert_trees_close
 from tests.models import random_ids, random_vectors
 from transformer_jax.ops import cross_entropy as loss
-from transformer_jax.runtime.mesh import traced_on
+from transformer_jax.runtime.mesh import use_auto_mesh
 
 X, KERNEL, BIAS = random_vectors(4, 13, 8), random_vectors(8, 20, seed=1) / 3, random_vectors(20, seed=2)
 LABELS, MASK = random_ids(4, 13), np.arange(13) < np.array([[13], [5], [0], [9]])
@@ -35,7 +35,7 @@ def test_the_fused_loss_has_the_formulas_value_and_gradients(dtype, chunk, devic
     def tripled(*inputs):
         return 3 * loss.output_cross_entropy(*inputs, np.where(MASK, LABELS, -100), MASK, 0.1, dtype)
 
-    with traced_on(tj.make_mesh(tensor=min(2, devices))):
+    with use_auto_mesh(tj.make_mesh(tensor=min(2, devices))):
         value, gradients = jax.jit(jax.value_and_grad(tripled, (0, 1, 2)))(X.astype(dtype), KERNEL, BIAS)
     assert [gradient.dtype for gradient in (value, *gradients)] == ["float32", dtype, "float32", "float32"]
     actual = jax.tree.map(np.float32, (value, gradients))

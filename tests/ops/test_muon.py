@@ -7,7 +7,7 @@ import transformer_jax as tj
 from tests.commands import assert_trees_close
 from tests.models import random_vectors
 from transformer_jax.ops.muon import scale_by_muon
-from transformer_jax.runtime.mesh import traced_on
+from transformer_jax.runtime.mesh import use_auto_mesh
 
 # Seven kernels of one shape, a stack of experts, and a kernel that has no like.
 SHAPES = [*[(32, 48)] * 7, (3, 16, 8), (8, 4)]
@@ -18,7 +18,7 @@ def compiled_update(mesh):
     muon, placement = scale_by_muon(), tj.shardings(GRADS, mesh)
 
     def update(grads):
-        with traced_on(mesh):
+        with use_auto_mesh(mesh):
             return muon.update(grads, muon.init(grads))[0]
 
     return jax.jit(update, in_shardings=(placement,), out_shardings=placement).lower(GRADS).compile()

@@ -10,7 +10,7 @@ import transformer_jax as tj
 from tests.commands import assert_trees_equal, losses, records, saved_state
 from tests.models import random_ids, random_model, random_vectors
 from transformer_jax.checkpoints.run_folder import latest_intact_record
-from transformer_jax.ops.loss import output_cross_entropy
+from transformer_jax.ops.cross_entropy import output_cross_entropy
 from transformer_jax.runtime import memory
 from transformer_jax.training.loss_scale import LossScale, with_loss_scale
 

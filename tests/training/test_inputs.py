@@ -6,7 +6,6 @@ import pytest
 import transformer_jax as tj
 from tests.commands import records
 from transformer_jax.checkpoints.run_folder import write_setup
-from transformer_jax.data.tokenizers.separate import SeparateTokenizers
 
 
 @pytest.mark.slow
@@ -48,5 +47,5 @@ def test_a_pipe_is_refused_as_a_corpus(tmp_path, command):
 def test_no_tokenizer_file_of_a_stranger_is_replaced(tmp_path, tokenizer):
     (tmp_path / "source.tokenizer.model").write_text("mine")
     with pytest.raises(tj.InputError, match=r"would replace its source\.tokenizer\.model"):
-        write_setup(tmp_path, {"checkpoint": {"dir": None}}, SeparateTokenizers(tokenizer, tokenizer).files())
+        write_setup(tmp_path, {"checkpoint": {"dir": None}}, tj.Tokenizer(tokenizer.target, tokenizer.target).files())
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from transformer_jax import registry
 from transformer_jax.checkpoints.migrate import FORMAT_VERSION, check_version, upgrade_description
-from transformer_jax.data.tokenizers.tokenizer import TOKENIZER_FILES as TOKENIZER_FILES  # FORWARD
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError

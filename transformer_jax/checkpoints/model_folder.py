@@ -31,7 +31,7 @@ from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, PathLike, local_or_remote, read_bytes, staged
 from transformer_jax.model.base import Model
-from transformer_jax.ops.scanned_weights import unstack_layers
+from transformer_jax.ops.layer_stack import unstack_layers
 from transformer_jax.runtime import hosts, sharding
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"

@@ -365,7 +365,3 @@ def save_model(folder: Path, bundle: Bundle) -> None:
 
 def _has_content(file: Path, content: bytes) -> bool:
     return file.is_file() and file.read_bytes() == content
-
-
-claimed = lock_run  # FORWARD
-has_whole_setup = has_intact_setup  # FORWARD

@@ -12,7 +12,7 @@ from transformer_jax.checkpoints.checksums import path_name
 from transformer_jax.checkpoints.description import check_model
 from transformer_jax.errors import InputError
 from transformer_jax.model.base import Model
-from transformer_jax.ops.scanned_weights import unstack_layers
+from transformer_jax.ops.layer_stack import unstack_layers
 
 _QUICK_DEPTH = 32  # Tracing this many layers takes a few seconds.
 

@@ -34,7 +34,7 @@ from transformer_jax.checkpoints.run_layout import CHECKPOINTS, ORBAX_METADATA, 
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, as_path, clear_listing_cache, is_remote
-from transformer_jax.ops.scanned_weights import stack_layers_like, unstack_layers
+from transformer_jax.ops.layer_stack import stack_layers_like, unstack_layers
 from transformer_jax.runtime import hosts
 from transformer_jax.runtime.mesh import with_concrete_mesh
 

@@ -70,8 +70,6 @@ class Corpus:
             name, lambda: (pair[::-1] for pair in self), self.size, fingerprint, self.first[::-1], self.direction[::-1]
         )
 
-    turned_round = reverse  # FORWARD
-
 
 def without_duplicates(corpus: Corpus) -> Corpus:
     """Keeps the first of all pairs that are equal after normalization."""

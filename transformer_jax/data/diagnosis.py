@@ -88,6 +88,3 @@ def tokenizer_fit(texts: Sequence[str], tokenizer: Tokenizer, *, target: bool) -
     fallbacks = counts[[bool(_FALLBACK_PIECE.fullmatch(piece)) for piece in pieces]].sum()
     tokens, words = counts.sum() - len(empty) * len(rows), sum(len(text.split()) for text in texts)
     return tokens / max(1, words), fallbacks / max(1, tokens)
-
-
-piece_fit = tokenizer_fit  # FORWARD

@@ -35,7 +35,7 @@ def restrict(
         scores = jnp.where((ids == eos_id) & (state.step < settings.min_length)[:, None, None], -jnp.inf, scores)
         total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
         scores -= jnp.where(jnp.isneginf(total), 0, total)
-    # Once renormalised, the only token that is allowed is certain.
+    # Once renormalized, the only token that is allowed is certain.
     forced_score = log_probs if options.score_forced and not options.renormalize else 0.0
     return jnp.where(forced == FREE, scores, jnp.where(ids == forced, forced_score, -jnp.inf))
 

@@ -135,12 +135,12 @@ class Engine:
             self._slots.setdefault(key, fitting_slots(program, slots, free))
         reduced, until = self._reduced_slots.get(key, (0, 0.0))
         slots = reduced if time.monotonic() < until else self._slots[key]
-        devices = sharding.batch_devices(program.mesh) if program.mesh else 1
+        devices = sharding.num_batch_shards(program.mesh) if program.mesh else 1
         shapes = (program.has_encoder, self._steady, self._is_warm and not self._steady, program.steps_per_check)
         try:
             yield _Plan(program, Buckets(slots * devices, program.options.width, *shapes), workers, background)
         except Exception as error:
-            if not memory.is_exhaustion(error):
+            if not memory.is_out_of_memory(error):
                 raise
             if slots == 1 or (program.mesh and program.mesh.is_multi_process):  # One host cannot try again alone.
                 self._reduced_slots.pop(key, None)  # Shorter sentences may still fit a full batch.
@@ -359,4 +359,4 @@ def least_free_bytes(weights: DecodingWeights) -> float | None:
     if None in free_bytes:
         return None
     least = min((free or 0) - weights.bytes_to_copy(index) for index, free in enumerate(free_bytes))
-    return hosts.smallest(int(least // 2**20)) * 2**20 if weights.mesh and weights.mesh.is_multi_process else least
+    return hosts.global_min(int(least // 2**20)) * 2**20 if weights.mesh and weights.mesh.is_multi_process else least

@@ -156,7 +156,9 @@ def encode(program: Program, variables: tuple, ids: Array, segments: Array, toke
             past = jax.tree.map(lambda x: jnp.zeros((0, *x.shape[1:]), x.dtype), past)
         return cache.replace(position=None, history=None, past=past, memory=memory, memory_mask=None)
 
-    return sharding.split_rows(tuple(program.apply(sharding.gathered(variables, program.mesh), read)), program.mesh)
+    return sharding.shard_batch(
+        tuple(program.apply(sharding.all_gather_weights(variables, program.mesh), read)), program.mesh
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), keep_unused=True)
@@ -224,7 +226,7 @@ def decode(
     program: Program, variables: tuple, slots: Slots, banned: Bool[Array, "vocab"], held: Bool[Array, "slots"]
 ) -> Slots:
     """Takes a few steps, until sentences have finished or one has filled its cache. Slots that are not `held` end."""
-    variables, constraints = sharding.gathered(variables, program.mesh), slots.constraints
+    variables, constraints = sharding.all_gather_weights(variables, program.mesh), slots.constraints
     column_major = has_column_major_logits(variables, slots.search.last_tokens.size)
     until_busy = jnp.maximum(0, held.sum() - 1 - program.max_empty_slots(len(held)))
 
@@ -252,7 +254,7 @@ def decode(
     def take_steps(carry: tuple) -> tuple:
         return jax.lax.fori_loop(0, program.steps_per_check, lambda _, carry: take_step(carry), carry)
 
-    search = sharding.split_rows(slots.search._replace(done=slots.search.done | ~held), program.mesh)
+    search = sharding.shard_batch(slots.search._replace(done=slots.search.done | ~held), program.mesh)
     body = take_steps if program.steps_per_check > 1 else take_step
     _, search, caches = jax.lax.while_loop(should_continue, body, (0, search, slots.caches))
     return _placed(program, slots._replace(search=search, caches=caches))
@@ -304,4 +306,4 @@ def _corner(whole: Array, tile: Any, start: Array) -> list[Array]:
 
 def _placed(program: Program, slots: Slots) -> Slots:
     # Every host reads the search's state, so it is replicated.
-    return Slots(*sharding.replicate(slots[:3], program.mesh), sharding.split_rows(slots.caches, program.mesh))  # type: ignore[call-arg]
+    return Slots(*sharding.replicate(slots[:3], program.mesh), sharding.shard_batch(slots.caches, program.mesh))  # type: ignore[call-arg]

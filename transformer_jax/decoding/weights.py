@@ -73,7 +73,7 @@ class DecodingWeights:
         """What `devices[index]` has yet to hold. On a mesh, that is the weights that a search gathers."""
         arrays = jax.tree.leaves(self._copies[0])
         if self.mesh:
-            in_use = [(array, sharding.in_use(array.sharding)) for array in arrays]
+            in_use = [(array, sharding.gathered_sharding(array.sharding)) for array in arrays]
             return sum(math.prod(to.shard_shape(a.shape)) * a.dtype.itemsize for a, to in in_use if to != a.sharding)
         return 0 if index in self._copies else sum(array.nbytes for array in arrays)
 

@@ -13,7 +13,7 @@ from transformer_jax.checkpoints.run_folder import read_record
 from transformer_jax.checkpoints.run_layout import MODEL, RECORD, checkpoint_dir_of
 from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint, saved_steps
-from transformer_jax.data.tokenizers import language_codes
+from transformer_jax.data.tokenizers.languages import format_codes
 from transformer_jax.files import AnyPath, local_or_remote
 from transformer_jax.findings import Finding
 from transformer_jax.inference import probes
@@ -80,5 +80,5 @@ def _tokenizer(bundle: Bundle) -> Finding:
     special = (tokenizer.pad_id, tokenizer.start_id, tokenizer.eos_id, *tokenizer.forced_ids)
     problem = None if all(0 <= token < rows for token in special) else "a special id is outside the vocabulary"
     sides = {"from": tokenizer.source_languages, "into": tokenizer.target_languages}
-    languages = "".join(f"; {word} {language_codes.listed(codes)}" for word, codes in sides.items() if codes)
+    languages = "".join(f"; {word} {format_codes(codes)}" for word, codes in sides.items() if codes)
     return Finding("Tokenizer", f"{tokenizer.vocab_size:,} ids, for a vocabulary of {rows:,}{languages}", problem)

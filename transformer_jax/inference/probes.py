@@ -26,7 +26,6 @@ TOPICS = {
 }
 # What a user's code raises when a trial calls it in a way that it does not expect.
 USER_CODE_ERRORS = (TypeError, ValueError, AttributeError, IndexError, FlaxError)
-MISFITS = USER_CODE_ERRORS  # FORWARD
 
 _LENGTH = 12
 # Relative to the largest logit. Rounding stays far below the first in float32, and below the second in bfloat16.
@@ -46,7 +45,7 @@ def require_cached_decoding(model: Model, variables: dict) -> None:
     It costs nothing for the built-in models, and for those that do not decode. Equal models share one compilation.
     With several hosts, all must call it.
     """
-    if not isinstance(model, Transformer | LanguageModel) or not (parts := registry.own_parts(model)):
+    if not isinstance(model, Transformer | LanguageModel) or not (parts := registry.custom_parts(model)):
         return
     variables = {"params": variables["params"]}
     for topic in (topic for topic in topics_for(model) if topic in _FIXES):

@@ -16,7 +16,7 @@ from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
-from transformer_jax.model.variants.front_ends import Bert
+from transformer_jax.model.variants.encoders import Bert
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 # transformers has no length limit that follows the source, and would otherwise stop after 20 tokens.

@@ -77,7 +77,7 @@ def import_model(name: str, inference_only: bool = False, place: PlaceWeight = c
 
 
 def _translates(model_type: str, tokenizer: Tokenizer, min_length: int) -> bool:
-    """Multilingual models are also fine-tuned to summarise, and then they have a high `min_length`."""
+    """Multilingual models are also fine-tuned to summarize, and then they have a high `min_length`."""
     languages = tokenizer.languages
     is_one_language = len(languages.targets) == 1 and languages.sources == languages.targets
     return (model_type == "marian" or bool(languages.tag)) and not is_one_language and min_length < SHORTEST_SUMMARY

@@ -125,7 +125,7 @@ class AttentionAdapter(_Adapter):
         block, queries, context = self.adapted_block, x, x if memory is None else memory
         mask, parameters = as_mask(mask, x, context), _parameters(block)
         query_positions = mask.query_positions
-        # A block whose context is optional may recognise self-attention by its absence.
+        # A block whose context is optional may recognize self-attention by its absence.
         needs_context = any(map(_is_required, list(parameters.values())[1:2]))
         if mask.cache == "inputs":
             if bias is not None or not needs_context or "query_positions" not in parameters:

@@ -43,11 +43,11 @@ class TransformerConfig:
         share_embeddings: One embedding matrix for source and target tokens.
         tie_output: The target embedding matrix is also the output layer's kernel.
         output_bias: The output layer has a bias.
-        pre_norm: Normalise each sub-layer's input, instead of its sum with the residual.
-        final_norm: Normalise each stack's output. Unset, it follows `pre_norm`, which needs it.
+        pre_norm: Normalize each sub-layer's input, instead of its sum with the residual.
+        final_norm: Normalize each stack's output. Unset, it follows `pre_norm`, which needs it.
         norm_epsilon: Added to the variance in every norm.
         norm: "layer" for LayerNorm, "rms" for RMSNorm.
-        embedding_norm: Normalise the sum of embeddings and positions.
+        embedding_norm: Normalize the sum of embeddings and positions.
         scale_output: Divide the decoder's output by `sqrt(d_model)` before the output layer.
         use_bias: The linear layers of attention and feed-forward blocks have biases.
         activation: The feed-forward activation; "gelu" is the exact form and "gelu_tanh" the approximate one.

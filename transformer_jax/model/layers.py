@@ -114,7 +114,7 @@ class Stack(Module):
     @nn.nowrap
     def _run(self, x: Vectors, mask: Mask, train: bool, **memory: Any) -> Vectors:
         bias = self.relative_bias(mask) if self.relative_bias else None
-        # This is `for layer in self.layers: x = layer(x, ...)`, rematerialised or scanned on request.
+        # This is `for layer in self.layers: x = layer(x, ...)`, rematerialized or scanned on request.
         x = run_layers(self, self.execution.as_activations(x), mask=mask, bias=bias, train=train, **memory)
         return self.final_norm(x) if self.final_norm else x
 

@@ -122,8 +122,6 @@ class Transformer(Model, kw_only=True):
         """The `x`, `W` and `b` of the logits `x W + b`, which `output_cross_entropy` takes in place of the logits."""
         return self.output(hidden, self.tgt_embedding.tokens)
 
-    output_factors = output_operands  # FORWARD
-
     def init_cache(self, memory: Memory, length: int, src_mask: IsReal | None = None, beams: int = 1) -> DecodingCache:
         """An empty KV cache for up to `length` calls of `decode_step`, with `beams` hypotheses in each row."""
         segments = as_segments("src", memory.shape[:-1], src_mask, None)

@@ -1,4 +1,4 @@
-"""How a model runs, as opposed to what it computes: dtypes, attention kernel, rematerialisation and scanning.
+"""How a model runs, as opposed to what it computes: dtypes, attention kernel, rematerialization and scanning.
 
 A module inherits each of these settings from the module that contains it. So they are set once, on the model, and
 also reach the modules inside a user's layer.

@@ -1,4 +1,4 @@
-"""Running a stack of layers: as a loop, with rematerialisation, or as a scan that compiles one layer for all.
+"""Running a stack of layers: as a loop, with rematerialization, or as a scan that compiles one layer for all.
 
 Unrolled, a stack's weights have the entries `layers_0`, `layers_1` and so on. Scanned, they have the one entry
 `scanned_layers`, whose arrays have a leading layer axis. Checkpoints always hold the unrolled form.
@@ -27,7 +27,7 @@ def layer_name(index: int) -> str:
 
 
 def unstack_layers(tree: Tree) -> Tree:
-    """The unrolled form of any tree that holds weights, or copies of their tree as an optimiser's state does."""
+    """The unrolled form of any tree that holds weights, or copies of their tree as an optimizer's state does."""
 
     def unstack(depth: int, stack: Mapping) -> dict:
         leaves, structure = jax.tree.flatten(stack[SCANNED])
@@ -70,7 +70,7 @@ def _map_stacks(function: Callable, tree: Any, *others: Any) -> Any:
     def visit(path: tuple, *nodes: Any) -> Any:
         if not _is_scanned(nodes[0]):
             return nodes[-1]
-        # An optimiser that takes none of a stack's weights has only empty entries for it.
+        # An optimizer that takes none of a stack's weights has only empty entries for it.
         depth = _depth(nodes[0]) if jax.tree.leaves(nodes[0][SCANNED]) else depths.get(path[-1:])
         return function(depth, *nodes) if depth else nodes[-1]
 
@@ -82,7 +82,7 @@ def _is_scanned(node: Any) -> bool:
 
 
 def _depth(stack: Mapping) -> int | None:
-    """None if the arrays have no leading axis in common, as in some optimisers' states."""
+    """None if the arrays have no leading axis in common, as in some optimizers' states."""
     sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(stack[SCANNED])}
     return next(iter(sizes))[0] if len(sizes) == 1 and () not in sizes else None
 

@@ -182,6 +182,3 @@ def _checked(mask: DenseMask, shape: tuple[int, ...]) -> Array:
             f"but has shape {list(mask.shape)}; for padding, pass is_real[:, None, None, :]"
         )
     return jnp.asarray(mask, bool)
-
-
-StructuredMask = Mask  # FORWARD

@@ -70,7 +70,7 @@ def true_precision(dtype: DTypeLike) -> contextlib.AbstractContextManager:
 
 
 def _transposed(a: Array) -> Array:
-    """`a.T`, for a kernel's gradient. A CPU's fast matmuls need it materialised; an accelerator's do not."""
+    """`a.T`, for a kernel's gradient. A CPU's fast matmuls need it materialized; an accelerator's do not."""
     return jax.lax.platform_dependent(a.T, cpu=jax.lax.optimization_barrier, default=lambda same: same)
 
 

@@ -1,4 +1,4 @@
-"""Layer normalisation (Ba et al., 2016) and its variant without a mean (Zhang and Sennrich, 2019)."""
+"""Layer normalization (Ba et al., 2016) and its variant without a mean (Zhang and Sennrich, 2019)."""
 
 import functools
 
@@ -36,8 +36,8 @@ NORMS = {"layer": LayerNorm, "rms": RMSNorm}
 
 def _normalize(epsilon: float, x: Array, scale: Array, bias: Array | None) -> Array:
     """The plain form. Without a bias it is RMSNorm."""
-    centred = x if bias is None else x - _mean(x)
-    scaled = centred * jax.lax.rsqrt(_mean(jnp.square(centred)) + epsilon) * scale
+    centered = x if bias is None else x - _mean(x)
+    scaled = centered * jax.lax.rsqrt(_mean(jnp.square(centered)) + epsilon) * scale
     return scaled if bias is None else scaled + bias
 
 

@@ -23,7 +23,7 @@ from transformer_jax.ops.masks import Mask
 from transformer_jax.ops.mesh_axes import TENSOR_AXIS
 from transformer_jax.runtime import hosts, sharding
 from transformer_jax.runtime.devices import is_ampere_or_later
-from transformer_jax.runtime.mesh import traced_on
+from transformer_jax.runtime.mesh import use_auto_mesh
 
 AttentionChoice = Literal["auto", "plain", "cudnn", "splash", "blocks"]
 
@@ -47,7 +47,7 @@ def choose_attention(
         reason = reason or (_why_no_gain(backend, lengths) if asked == "auto" else None)
         if backend != "blocks":  # That one is plain JAX, which needs no trial.
             lengths = lengths or _TRIAL_LENGTHS
-            reason = hosts.any_reason(reason) or failed_trial(backend, model.config, model.dtype, mesh, lengths)
+            reason = hosts.any_error(reason) or failed_trial(backend, model.config, model.dtype, mesh, lengths)
     if reason and asked != "auto":
         raise InputError(f"training.attention={asked} cannot be used: {reason}")
     return ("plain", f"plain attention ({reason})") if reason else (backend, f"{_NAMES[backend]} attention")
@@ -94,7 +94,7 @@ def failed_trial(
     backend: Backend, config: TransformerConfig, dtype: Any, mesh: Mesh, lengths: Sequence[tuple[int, int]]
 ) -> str | None:
     """What went wrong on any host, in a few packed rows of each of these source and target `lengths`."""
-    rows = 2 * sharding.batch_devices(mesh)
+    rows = 2 * sharding.num_batch_shards(mesh)
     masks = []
     for source, target in ([_ragged_segments(rows, length) for length in pair] for pair in lengths):
         masks += [
@@ -108,18 +108,18 @@ def failed_trial(
 
     reason = None
     try:
-        with traced_on(mesh):
+        with use_auto_mesh(mesh):
             lowered = jax.jit(largest_error, out_shardings=sharding.replicated(mesh)).lower()
         program = lowered.compile()
     except Exception as error:  # Pallas and cuDNN's checks raise many types, the base one too.
         reason = _failure(backend, error)
-    if reason := hosts.any_reason(reason):  # A host that ran the trial alone would wait for ever.
+    if reason := hosts.any_error(reason):  # A host that ran the trial alone would wait for ever.
         return reason
     try:
         reason = None if float(program()) < _TOLERANCE else f"{backend} gave a wrong result in a trial"
     except jax.errors.JaxRuntimeError as error:
         reason = _failure(backend, error)
-    return hosts.any_reason(reason)
+    return hosts.any_error(reason)
 
 
 def _failure(backend: Backend, error: Exception) -> str:
@@ -139,7 +139,7 @@ def _errors(backend: Backend, config: TransformerConfig, dtype: Any, mesh: Mesh,
     key_shape = (rows, config.num_kv_heads or config.num_heads, mask.key_segments.shape[1], config.head_width)
     shapes = (query_shape, key_shape, key_shape, query_shape)
     drawn = [jax.random.normal(jax.random.key(seed), shape, dtype) for seed, shape in enumerate(shapes)]
-    *inputs, cotangent = sharding.split_rows(drawn, mesh)
+    *inputs, cotangent = sharding.shard_batch(drawn, mesh)
 
     def plain(queries: Heads, keys: Heads, values: Heads) -> Heads:
         return attend(queries, keys, values, mask, None, scale)[0]

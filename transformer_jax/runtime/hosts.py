@@ -192,12 +192,3 @@ class StopRequests(contextlib.ExitStack):
         if number == signal.SIGINT and number in self._received:
             raise KeyboardInterrupt
         self._received.append(number)
-
-
-leader_says = broadcast_flag  # FORWARD
-largest = global_max  # FORWARD
-smallest = global_min  # FORWARD
-from_each = all_gather  # FORWARD
-any_reason = any_error  # FORWARD
-on_the_leader = run_on_leader  # FORWARD
-delayed_maximum = delayed_global_max  # FORWARD

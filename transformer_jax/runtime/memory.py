@@ -80,8 +80,3 @@ def explain_runtime_errors() -> Iterator[None]:
         hints = ["if another process has died, start all again to resume"] * (jax.process_count() > 1)
         hints += ["NCCL_DEBUG=WARN makes NCCL print the cause"] * is_nccl
         raise ConnectionError("; ".join([f"communication between devices failed ({error})", *hints])) from error
-
-
-is_exhaustion = is_out_of_memory  # FORWARD
-bytes_on_a_device = bytes_per_device  # FORWARD
-explained_failures = explain_runtime_errors  # FORWARD

@@ -156,7 +156,3 @@ def explicit_mesh_of(tree: Any, mesh: Mesh | AbstractMesh) -> AbstractMesh | Non
 
 def _is_explicit(array: Any) -> bool:
     return bool(jax.typeof(array).sharding.mesh.explicit_axes)
-
-
-traced_on = use_auto_mesh  # FORWARD
-mesh_over = mesh_from_devices  # FORWARD

@@ -21,8 +21,8 @@ from jax.typing import DTypeLike
 
 from transformer_jax.errors import InputError
 from transformer_jax.model.base import Model
+from transformer_jax.ops.layer_stack import SCANNED
 from transformer_jax.ops.mesh_axes import BATCH_AXES, batch_axes, dividing_axes
-from transformer_jax.ops.scanned_weights import SCANNED
 from transformer_jax.runtime.mesh import auto_mesh, axes_of, mesh_for_arrays
 from transformer_jax.runtime.precision import dtype_in_use
 
@@ -268,11 +268,3 @@ _all_gather.defvjp(
     lambda *arguments: (_all_gather_in(*arguments), None),
     lambda stored, _, __, gradient: (jax.lax.with_sharding_constraint(gradient, stored),),
 )
-
-
-in_use = gathered_sharding  # FORWARD
-gathered = all_gather_weights  # FORWARD
-constrained = constrain  # FORWARD
-split_rows = shard_batch  # FORWARD
-batch_devices = num_batch_shards  # FORWARD
-mesh_in_use = current_mesh  # FORWARD

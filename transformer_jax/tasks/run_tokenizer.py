@@ -51,7 +51,7 @@ def extended_if_needed(
         grown = _extended(tokenizer, config, corpora)
     except NotExtensible:
         return None
-    return None if grown is tokenizer else grown  # Its normaliser may be what drops the characters.
+    return None if grown is tokenizer else grown  # Its normalizer may be what drops the characters.
 
 
 def _extended(tokenizer: Tokenizer, config: RunConfig, corpora: Corpora) -> Tokenizer:

@@ -1,7 +1,7 @@
 """Finding the texts that do not survive a round trip through a tokenizer.
 
 Each distinct word is encoded and decoded once, and compared with what comes back. That shows a loss whatever its cause:
-an unknown id, a normaliser that drops a character, or a piece that the vocabulary lacks.
+an unknown id, a normalizer that drops a character, or a piece that the vocabulary lacks.
 """
 
 import collections

@@ -23,7 +23,7 @@ from transformer_jax.data.tokenizers.sentencepiece_vocabulary import FILE_NAME, 
 from transformer_jax.data.tokenizers.spelling import check_spelling
 from transformer_jax.data.tokenizers.vocabulary import Vocabulary
 from transformer_jax.errors import InputError
-from transformer_jax.files import PathLike, local_or_remote, write_whole
+from transformer_jax.files import PathLike, local_or_remote, write_atomically
 
 _BACK_ENDS: dict[str, type[Vocabulary]] = {
     back_end.kind: back_end
@@ -278,7 +278,7 @@ class Tokenizer:
             raise InputError(f"{path} is a folder; name a file, such as {FILE_NAME}")
         if self.source_prefix or self.languages.sources or self.languages.targets:
             warnings.warn("the file holds no source prefix or languages; transformer_jax.save keeps them", stacklevel=2)
-        write_whole(file, self.files()[FILE_NAME], follow_link=True)
+        write_atomically(file, self.files()[FILE_NAME], follow_link=True)
 
     def files(self) -> dict[str, bytes]:
         if self.is_shared:

@@ -25,7 +25,7 @@ _PLAIN = str.maketrans({"\u2019": "'", "\u2010": "-", "\u2011": "-", "\u200b": "
 
 
 def words_of(text: str) -> tuple[str, ...]:
-    """A punctuation mark, or a character of an unspaced script, is one word. Variant forms are normalised."""
+    """A punctuation mark, or a character of an unspaced script, is one word. Variant forms are normalized."""
     if not text.isascii():
         text = _INVISIBLE.sub("", text.translate(_PLAIN))
         text = unicodedata.normalize("NFC", _OTHER_WIDTH.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text))

@@ -5,7 +5,7 @@ from typing import Any
 from transformer_jax.interop.config_mapping import Settings, to_config
 from transformer_jax.interop.families.family import UNREAD_BY_ENCODERS, Family, Saved
 from transformer_jax.interop.weight_mapping import Tensors, nested, to_tensors
-from transformer_jax.model.variants.front_ends import Bert
+from transformer_jax.model.variants.encoders import Bert
 
 BLOCKS: dict[str, Any] = {"positions": "learned"}
 ENCODER_SETTINGS: Settings = {

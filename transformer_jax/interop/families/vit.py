@@ -9,7 +9,7 @@ from transformer_jax.interop.config_mapping import to_config
 from transformer_jax.interop.families import bert
 from transformer_jax.interop.families.family import UNREAD_BY_ENCODERS, Family, Saved
 from transformer_jax.interop.weight_mapping import Tensors, nested, to_tensors
-from transformer_jax.model.variants.front_ends import Vit
+from transformer_jax.model.variants.encoders import Vit
 
 BLOCKS: dict[str, Any] = {"positions": "learned", "pre_norm": True}
 SETTINGS = bert.ENCODER_SETTINGS

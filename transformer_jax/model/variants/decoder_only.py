@@ -31,8 +31,6 @@ class LanguageModel(Model):
 
     has_encoder = False
 
-    architecture = property(lambda self: self.config)  # FORWARD
-
     def setup(self) -> None:
         self.embedding = new_embedding(self.config, self.config.tgt_vocab_size)
         self.decoder = Decoder(self.config)
@@ -55,8 +53,6 @@ class LanguageModel(Model):
     def output_operands(self, hidden: Vectors) -> OutputOperands:
         """As in `Transformer`."""
         return self.output(hidden, self.embedding.tokens)
-
-    output_factors = output_operands  # FORWARD
 
     def init_cache(self, batch: int, length: int) -> DecodingCache:
         """An empty KV cache for up to `length` calls of `decode_step`."""

@@ -70,7 +70,7 @@ class Vit(Model):
     Attributes:
         config, dtype, activation_dtype, attention_backend, remat, scan_layers: As in `Model`.
         image_size, patch_size: The sides of an image and of a patch, in pixels.
-        channels: The number of colour channels.
+        channels: The number of color channels.
         labels: The classes' names. Without any, there is no classifier.
     """
 
@@ -90,7 +90,7 @@ class Vit(Model):
         self.classifier = Linear(len(self.labels), activation_dtype=jnp.float32)
 
     def __call__(self, images: Float[Array, "batch height width channels"], *, train: bool = False) -> Array:
-        """The logits `[batch, labels]` of normalised images; without a classifier, what `encode` gives."""
+        """The logits `[batch, labels]` of normalized images; without a classifier, what `encode` gives."""
         hidden = self.encode(images, train=train)
         return self.classifier(hidden[:, 0]) if self.labels else hidden
 

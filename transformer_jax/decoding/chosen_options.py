@@ -1,2 +1,0 @@
-# FORWARD
-from transformer_jax.decoding.options import *  # noqa: F403

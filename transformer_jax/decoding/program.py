@@ -1,2 +1,0 @@
-# FORWARD
-from transformer_jax.decoding.steps import *  # noqa: F403

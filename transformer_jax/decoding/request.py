@@ -1,2 +1,0 @@
-# FORWARD
-from transformer_jax.decoding.state import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD
-from transformer_jax.model.variants.encoders import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD
-from transformer_jax.ops.cross_entropy import *  # noqa: F403

@@ -1,2 +1,0 @@
-# FORWARD
-from transformer_jax.ops.matmul import *  # noqa: F403
