@@ -136,6 +136,7 @@ def test_a_16_bit_dtype_alone_chooses_the_devices_kernel(kind, capability, dtype
     monkeypatch.setattr(attention_kernels, "default_device", lambda: device)
     heads, backend = np.zeros((1, 1, length, 8), dtype), tj.Transformer(tj.TransformerConfig()).attention_backend
     assert attention_kernels.choose_kernel(backend, heads, heads, tj.Mask(), None) == kernel
+    assert attention_kernels.choose_kernel(backend, heads, heads, tj.Mask(), heads) == kernel.replace("splash", "plain")
 
 
 def test_a_module_on_its_own_follows_its_input_and_one_taken_from_a_model_keeps_the_models_dtype():
@@ -147,8 +148,9 @@ def test_a_module_on_its_own_follows_its_input_and_one_taken_from_a_model_keeps_
     assert jax.eval_shape(model.clone(dtype=jnp.bfloat16).bind(variables).encoder.__call__, x).dtype == jnp.bfloat16
 
 
-def test_float16_keeps_float32_activations_with_t5s_positions():
+def test_t5s_positions_keep_plain_attention_and_under_float16_float32_activations():
     model = random_model(positions="relative")[0]
+    assert model.execution.attention_backend == "plain"
     assert model.clone(dtype=jnp.float16).execution.activation_dtype == jnp.float32
     assert model.clone(dtype=jnp.bfloat16).execution.activation_dtype == jnp.bfloat16
 

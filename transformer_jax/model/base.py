@@ -22,7 +22,8 @@ class Model(Module):
         activation_dtype: The dtype of the activations between operations. If unset it is `dtype`, except that a
             float16 model with relative positions keeps float32 activations, because T5's overflow float16.
         attention_backend: "plain", or a fused kernel: "cudnn", "splash", "blocks" or "xla". "auto" takes cuDNN for
-            16-bit attention on a GPU from Ampere on, and splash for long bfloat16 rows on a TPU.
+            16-bit attention on a GPU from Ampere on, and splash for long bfloat16 rows on a TPU. With relative
+            positions it is "plain".
         remat: Recompute each layer in the backward pass, which trades time for memory.
         scan_layers: Compile one layer for each stack, however deep. `init` then stacks the layers' weights along a
             leading axis. `apply` takes both forms, and checkpoints have an entry for each layer.
@@ -38,10 +39,12 @@ class Model(Module):
     @property
     def execution(self) -> Execution:
         """The attributes above that say how the model runs, as one frozen value with no dtype left unset."""
-        would_overflow = jnp.dtype(self.dtype) == jnp.float16 and self.config.positions == "relative"
-        default = jnp.float32 if would_overflow else self.dtype
+        is_like_t5 = self.config.positions == "relative"
+        default = jnp.float32 if is_like_t5 and jnp.dtype(self.dtype) == jnp.float16 else self.dtype
         activation_dtype = default if self.activation_dtype is None else self.activation_dtype
-        return Execution(self.dtype, activation_dtype, self.attention_backend, self.remat, self.scan_layers)
+        # cuDNN would round the relative bias to 16 bits.
+        backend: Backend = "plain" if is_like_t5 and self.attention_backend == "auto" else self.attention_backend
+        return Execution(self.dtype, activation_dtype, backend, self.remat, self.scan_layers)
 
     @nn.nowrap
     def example_inputs(self) -> tuple:

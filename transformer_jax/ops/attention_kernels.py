@@ -32,7 +32,7 @@ def choose_kernel(backend: Backend, queries: Heads, keys: Heads, mask: Mask, bia
     if mask.position is not None:  # A decoding step has too few queries for a kernel to pay off.
         return "plain"
     if backend == "auto":
-        backend = _default_kernel(queries, keys) if bias is None else "plain"  # A kernel would round the bias.
+        backend = _default_kernel(queries, keys)
     cannot_serve = (
         (backend == "cudnn" and queries.shape[3] not in CUDNN_HEAD_WIDTHS)
         or (backend == "splash" and (bias is not None or mask.pattern is not None))

@@ -1,4 +1,4 @@
-"""Llama, for export only: it expresses the language model that training makes by default."""
+"""Llama, for export only: it expresses a language model of the `modern` preset that has no output bias."""
 
 from transformer_jax.interop.config_mapping import Settings, refuse_unsupported
 from transformer_jax.interop.families.family import UNREAD_BY_DECODERS, Family
