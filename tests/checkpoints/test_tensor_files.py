@@ -8,7 +8,7 @@ import transformer_jax as tj
 from tests.commands import assert_trees_equal
 from tests.models import random_model, random_vectors
 from transformer_jax.checkpoints import tensor_files
-from transformer_jax.checkpoints.tensor_files import read_tensors
+from transformer_jax.checkpoints.tensor_files import read_tensors_and_metadata
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
@@ -17,7 +17,7 @@ def test_views_of_a_file_load_in_blocks_and_can_be_read_again(tmp_path, monkeypa
     matrix = random_vectors(301, 37).astype(dtype)
     other = np.vstack([matrix[:-1], matrix[:1]])
     safetensors.numpy.save_file({"matrix": matrix, "other": other, "scalar": np.array(2, dtype)}, tmp_path / "file")
-    mapped = read_tensors(tmp_path / "file")
+    mapped, _ = read_tensors_and_metadata(tmp_path / "file")
 
     def views(matrix):
         return {"all": matrix, "transposed": matrix.T, "cut": matrix[2:], "row": matrix[:1].T, "none": matrix[:0]}

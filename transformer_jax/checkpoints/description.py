@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from transformer_jax import registry
 from transformer_jax.checkpoints.migrate import FORMAT_VERSION, check_version, upgrade_description
+from transformer_jax.data.arguments import with_tuples
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.errors import InputError
+from transformer_jax.model.base import Model
 from transformer_jax.model.blocks import require_blocks
 from transformer_jax.model.config import TransformerConfig
-
-Model = Any  # A user's model may be any Flax module with a `config` field and an `example_inputs` method.
 
 _NOT_SAVED = ("config", "dtype", "attention_backend", "remat", "activation_dtype", "scan_layers", "parent", "name")
 
@@ -54,7 +54,7 @@ def rebuild(description: dict, read: Callable[[str], bytes], origin: str) -> Bun
     check_version(description, origin)
     try:
         description = upgrade_description(description)
-        attributes = {name: _with_tuples(value) for name, value in description["front_end"].items()}
+        attributes = {name: with_tuples(value) for name, value in description["front_end"].items()}
         config = TransformerConfig(**description["model"])
         model = registry.look_up("model", description["family"])(config=config, **attributes)
         require_blocks(config)
@@ -114,7 +114,3 @@ def _saved_fields(model: Model) -> dict:
 def _fits_json(value: Any) -> bool:
     """Whether JSON gives the value back unchanged, which is not so for an enum or a named tuple."""
     return all(map(_fits_json, value)) if type(value) is tuple else type(value) in (int, float, str, bool, type(None))
-
-
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

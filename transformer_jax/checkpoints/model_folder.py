@@ -148,7 +148,7 @@ def _require_unchanged(description: dict, metadata: dict[str, str], folder: AnyP
         saved = flatten_dict(migrate.upgrade_description(json.loads(metadata[_DESCRIPTION])), sep=".")
     except (ValueError, AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{folder / WEIGHTS} is damaged: its header cannot be read; {HOW_TO_REPAIR}") from error
-    current = flatten_dict(json.loads(json.dumps(migrate.upgrade_description(description))), sep=".")
+    current = flatten_dict(json.loads(json.dumps(description)), sep=".")
     for key, value in saved.items():
         if current.get(key) != value and not key.startswith(_EDITABLE):
             raise InputError(

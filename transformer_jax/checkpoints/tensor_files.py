@@ -51,10 +51,6 @@ def write_json(path: Path, content: dict) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def read_tensors(path: AnyPath) -> dict[str, np.ndarray]:
-    return read_tensors_and_metadata(path)[0]
-
-
 def read_tensors_and_metadata(path: AnyPath) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """Memory-maps the tensors, and verifies their checksums if the file has ours."""
     # `safe_open` validates the header against the file, but it returns only copies of tensors, and no offsets.

@@ -86,6 +86,11 @@ def as_bool(value: Any, name: str) -> bool:
     return bool(value)
 
 
+def with_tuples(value: Any) -> Any:
+    """A JSON value with tuples for its lists."""
+    return tuple(map(with_tuples, value)) if isinstance(value, list) else value
+
+
 def _checked_item(text: Any, texts: Any, name: str, index: int) -> str:
     """Names the item only if it fails, because making ten million names would take longer than the checks."""
     try:

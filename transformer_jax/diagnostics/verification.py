@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from transformer_jax.checkpoints.description import Bundle, Model
+from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.model_folder import has_checksums, is_model_folder
 from transformer_jax.checkpoints.run_folder import read_record
 from transformer_jax.checkpoints.run_layout import MODEL, RECORD, checkpoint_dir_of
@@ -18,6 +18,7 @@ from transformer_jax.files import AnyPath, local_or_remote
 from transformer_jax.findings import Finding
 from transformer_jax.inference import probes
 from transformer_jax.inference.loading import is_a_model, read_bundle
+from transformer_jax.model.base import Model
 
 
 def verify(path: str) -> Iterator[Finding]:

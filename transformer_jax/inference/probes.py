@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from transformer_jax import registry
-from transformer_jax.checkpoints.description import Model
 from transformer_jax.errors import InputError
+from transformer_jax.model.base import Model
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.runtime import sharding
@@ -148,7 +148,7 @@ def _steps(apply: Any, ids: Array, cache: Any) -> Array:
 
 def _in_float32(model: Model) -> Model:
     """In 16 bits, rounding would hide a small fault."""
-    how = {"attention_backend": "plain", "remat": False, "scan_layers": False}
+    how: dict[str, Any] = {"attention_backend": "plain", "remat": False, "scan_layers": False}
     return model.clone(dtype=jnp.float32, activation_dtype=jnp.float32, **how)
 
 

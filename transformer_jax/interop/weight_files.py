@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from transformer_jax.checkpoints.tensor_files import map_file, read_json, read_tensors
+from transformer_jax.checkpoints.tensor_files import map_file, read_json, read_tensors_and_metadata
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, local_file
 from transformer_jax.interop.weight_mapping import Tensors
@@ -48,7 +48,7 @@ def read_weights(folder: AnyPath, name: str) -> Tensors:
     require_weights([path.name for path in folder.iterdir()], name)
     tensors: Tensors = {}
     for path in weight_files(folder):
-        tensors |= _read_pickled(path, name) if path.suffix == ".bin" else read_tensors(path)
+        tensors |= _read_pickled(path, name) if path.suffix == ".bin" else read_tensors_and_metadata(path)[0]
     return tensors
 
 

@@ -101,7 +101,8 @@ class Run:
         """
         run = self._continuation
         if batches is None:
-            resuming.require_same_data(run.record["corpora"], _as_json(run.task.fingerprints()), self.config.output_dir)
+            fingerprints = json.loads(json.dumps(run.task.fingerprints()))
+            resuming.require_same_data(run.record["corpora"], fingerprints, self.config.output_dir)
         if "notice" in run.record:
             log.warning("%s", run.record["notice"])
         loader = open_loader(run.task, self.tokenizer, batches, run.progress, mesh_for_arrays(run.factory.mesh))
@@ -197,7 +198,3 @@ def restore_run(
     mesh = mesh or context_mesh() or mesh_from_devices(jax.local_devices()[:1])
     rules = sharding.SHARDING_RULES if rules is None else rules
     return read_run(checkpoint, record, config, bundle, mesh, rules, takes_best=step is None)
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value))

@@ -5,11 +5,11 @@ import difflib
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import langcodes
 
-from transformer_jax.data.arguments import as_text
+from transformer_jax.data.arguments import as_text, with_tuples
 from transformer_jax.data.tokenizers.vocabulary import Vocabulary
 from transformer_jax.errors import InputError
 
@@ -147,9 +147,6 @@ class Languages:
 
     @classmethod
     def from_json(cls, fields: dict) -> "Languages":
-        def with_tuples(value: Any) -> Any:
-            return tuple(map(with_tuples, value)) if isinstance(value, list) else value
-
         return cls(**{name: with_tuples(value) for name, value in fields.items()})
 
 
