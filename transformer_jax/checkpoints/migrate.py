@@ -9,8 +9,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from transformer_jax import registry
 from transformer_jax.errors import InputError
 from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.variants.decoder_only import Gpt2
 
 FORMAT_VERSION = 2
 
@@ -42,17 +44,17 @@ def check_version(saved: object, origin: str) -> None:
 
 def upgrade_description(description: dict) -> dict:
     """A model folder's `config.json`, in the current format."""
-    if description.get("format_version") == 1 and description.get("family") == "gpt2":
+    if description.get("format_version") == 1 and _is_gpt2(description.get("family")):
         return description | {"model": description["model"] | _GPT2_FIELDS}
     return description
 
 
 def upgrade_config(settings: dict) -> dict:
-    """A run's `config.yaml` lists every key of its release, and must still serve as a config."""
-    training = settings.get("training")
-    if not (isinstance(training, dict) and training.get("batching") in ("buckets", "long_rows")):
-        return settings
-    return settings | {"training": {key: value for key, value in training.items() if key != "batching"}}
+    """The `config.yaml` in a run folder, which must still serve as a config. Only version 0.2.0 wrote `batching`."""
+    training, data = settings.get("training"), settings.get("data")
+    if isinstance(training, dict) and training.pop("batching", None) and isinstance(data, dict):
+        _drop_ignored_table_keys(data)
+    return settings
 
 
 def upgrade_run_record(record: dict) -> dict:
@@ -73,9 +75,7 @@ def upgrade_run_record(record: dict) -> dict:
     config["training"] = _MISSING_TRAINING_KEYS | config["training"]
     is_minimized = _MINIMIZED_METRICS.fullmatch(config["validation"]["metric"])
     config["validation"].setdefault("mode", "min" if is_minimized else "max")
-    for entry in (config["data"]["train"], config["data"]["valid"]):
-        for files in filter(None, entry if isinstance(entry, list) else [entry]):
-            _drop_ignored_table_keys(files)
+    _drop_ignored_table_keys(config["data"])
     if record["corpora"]["train"]:
         config["data"].setdefault("drop_lossy", False)  # Such runs trained on pairs of which the tokenizer lost text.
         if config["training"].get("batching") != "buckets":
@@ -84,7 +84,8 @@ def upgrade_run_record(record: dict) -> dict:
         record["progress"]["position"] = {"global": {"json": json.dumps(position)}}
     elif not record["corpora"]["valid"] and (config["data"]["train"] or config["data"]["valid"]):
         record["corpora"] = None  # The data files of a user's task had no fingerprints.
-    return record | {"config": upgrade_config(config)}
+    config["training"].pop("batching", None)
+    return record
 
 
 def fails_old_checksum(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> bool:
@@ -96,12 +97,22 @@ def fails_old_checksum(tensors: Mapping[str, np.ndarray], metadata: Mapping[str,
     return digest.hexdigest() != metadata[WEIGHTS_SHA256]
 
 
-def _drop_ignored_table_keys(files: dict) -> None:
+def _is_gpt2(family: object) -> bool:
+    try:
+        model_class = registry.look_up("model", str(family))
+    except InputError:  # Whoever builds the model reports an unknown name.
+        return False
+    return isinstance(model_class, type) and issubclass(model_class, Gpt2)
+
+
+def _drop_ignored_table_keys(data: dict) -> None:
     """Up to version 0.2.0, these settings were ignored with a warning. Now they are refused."""
-    if _JSON_FILE.fullmatch(files["path"] or ""):
-        files.update(separator=None, header=None, quoted=None)
-    if files["header"] is False and any(isinstance(column, str) for column in files["columns"] or ()):
-        files["header"] = None
+    entries = (entry if isinstance(entry, list) else [entry] for entry in (data.get("train"), data.get("valid")))
+    for files in (files for entry in entries for files in entry if isinstance(files, dict)):
+        if _JSON_FILE.fullmatch(str(files.get("path"))):
+            files.update(separator=None, header=None, quoted=None)
+        if files.get("header") is False and any(isinstance(column, str) for column in files.get("columns") or ()):
+            files["header"] = None
 
 
 def _leave_long_rows(record: dict) -> None:

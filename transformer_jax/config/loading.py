@@ -18,7 +18,7 @@ import yaml
 
 from transformer_jax.checkpoints.migrate import upgrade_config
 from transformer_jax.checkpoints.run_folder import latest_intact_record
-from transformer_jax.checkpoints.run_layout import checkpoint_dir_of
+from transformer_jax.checkpoints.run_layout import checkpoint_dir_of, is_run
 from transformer_jax.config.schema import RunConfig
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, is_remote, read_bytes
@@ -52,14 +52,15 @@ def read_settings(path: str | None, overrides: Sequence[str] = ()) -> dict:
 def settings_of(config: Mapping | PathLike, overrides: Mapping[str, Any] | None = None) -> dict:
     """The nested settings of a mapping, a YAML file, or a run or its checkpoints. Keys may be dotted."""
     if isinstance(config, Mapping):
-        settings = upgrade_config(_nested(config))
+        settings = _nested(config)
     elif isinstance(config, str | os.PathLike):
         name, path = os.fspath(config), Path(config).expanduser()
         if is_remote(name) or path.is_dir():
             run = name if is_remote(name) else str(path)
             settings = stored_settings(run, latest_intact_record(checkpoint_dir_of(run)))
         else:
-            settings = upgrade_config(_nested(_file_settings(path)))
+            settings = _nested(_file_settings(path))
+            settings = upgrade_config(settings) if is_run(path.parent) else settings
     else:
         raise InputError(f"the config must be a dict or a path, not a {type(config).__name__}")
     if not isinstance(overrides, Mapping | None):

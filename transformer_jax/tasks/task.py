@@ -1,6 +1,7 @@
 """`Task`: everything that the trainer asks about what is being learned. The built-in tasks use only this interface."""
 
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ from transformer_jax.files import AnyPath
 from transformer_jax.findings import Finding
 from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
+from transformer_jax.runtime import hosts
 
 
 class Task:
@@ -134,7 +136,11 @@ class Task:
             names = (name for files in corpora for name in (files.path, files.source, files.target) if name)
             return [_hash(data.path(name)) or name for name in names]
 
-        return {"train": hashes(data.corpora), "valid": hashes(data.validation_sets) or None}
+        def of_all_hosts(corpora: Sequence[Files]) -> list[str]:
+            by_host = hosts.all_gather(hashes(corpora))  # Each host may have its own shard at the same path.
+            return by_host[0] if all(other == by_host[0] for other in by_host) else [*itertools.chain(*by_host)]
+
+        return {"train": of_all_hosts(data.corpora), "valid": of_all_hosts(data.validation_sets) or None}
 
     def files(self) -> Mapping[str, bytes]:
         """Files to write into the run folder, by relative path."""
