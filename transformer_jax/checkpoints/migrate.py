@@ -1,4 +1,4 @@
-"""The one place that upgrades what earlier releases stored, as it is read. The files themselves are never rewritten."""
+"""Upgrades configs and checkpoint metadata from earlier releases as they are read. The files are never rewritten."""
 
 import copy
 import dataclasses
@@ -21,7 +21,7 @@ WEIGHTS_SHA256 = "sha256"
 # Up to version 0.2.0, these were stored for every task, even for a task that refuses the key when a user sets it.
 FORMER_DEFAULTS = {"validation.batch_size": 64}
 
-# What a run had in place of the keys that its release did not know.
+# The values that earlier releases implied for keys that were added later.
 _MISSING_TRAINING_KEYS = {"micro_batch_tokens": None, "length_multiple": 4, "scan_layers": False}
 _MISSING_MODEL_KEYS = {field.name: field.default for field in dataclasses.fields(TransformerConfig)} | {"preset": None}
 # Up to version 0.2.0, the metric's name decided `validation.mode`.
@@ -77,9 +77,9 @@ def upgrade_run_record(record: dict) -> dict:
     config["validation"].setdefault("mode", "min" if is_minimized else "max")
     _drop_ignored_table_keys(config["data"])
     if record["corpora"]["train"]:
-        config["data"].setdefault("drop_lossy", False)  # Such runs trained on pairs of which the tokenizer lost text.
+        config["data"].setdefault("drop_lossy", False)  # Those releases kept pairs with unknown characters.
         if config["training"].get("batching") != "buckets":
-            _leave_long_rows(record)
+            _migrate_long_rows(record)
         position = dict(zip(("epoch", "window", "batch"), record["progress"]["position"], strict=True))
         record["progress"]["position"] = {"global": {"json": json.dumps(position)}}
     elif not record["corpora"]["valid"] and (config["data"]["train"] or config["data"]["valid"]):
@@ -115,8 +115,10 @@ def _drop_ignored_table_keys(data: dict) -> None:
             files["header"] = None
 
 
-def _leave_long_rows(record: dict) -> None:
-    """Length buckets cover the same shuffled windows of an epoch, but group the pairs of a window differently.
+def _migrate_long_rows(record: dict) -> None:
+    """Moves a run from the removed `long_rows` batching to length buckets, at the start of its shuffle window.
+
+    Both shuffle an epoch in the same windows of pairs, but they batch the pairs of a window differently.
 
     The run may also have read its files by rules that no longer exist, so its fingerprints cannot be compared.
     """

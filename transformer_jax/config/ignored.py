@@ -1,4 +1,4 @@
-"""Keys that have no effect in a run: refused if the user must expect an effect, and otherwise named in a warning."""
+"""Config keys that have no effect in a run. Those that could mislead are errors, and the rest give a warning."""
 
 import dataclasses
 import warnings
@@ -26,7 +26,7 @@ _MAX_KEYS_NAMED = 4
 
 
 def refuse_keys(config: RunConfig, keys: Sequence[str], reason: str, *, but: Sequence[str] = ()) -> None:
-    """Refuses any of `keys` that is set. One that has its default passes, because a stored config lists every key."""
+    """Raises if any of `keys` differs from its default. Being set is not enough: a stored config sets every key."""
     for key, value in flatten(config.model_dump(mode="json")).items():
         is_default = value in (_DEFAULTS.get(key), (_DEFAULTS | FORMER_DEFAULTS).get(key))
         if is_under(key, keys) and not is_under(key, but) and not is_default:
@@ -47,7 +47,7 @@ def warn_about_ignored_keys(
     validation_sets: int,
     tokenizer_keys: Collection[str],
 ) -> None:
-    """Only a warning, so that one config can serve several kinds of run. A resumed run does not repeat it.
+    """Warns instead of raising, so that one config suits several kinds of run. A resumed run does not warn again.
 
     Args:
         user: The config as it was given.

@@ -32,7 +32,7 @@ _AUTOMATIC_KEYS = (
     "model.preset", "tokenizer.extend", "data.cache_dir", "training.first_new_ids", "training.lora.unfrozen",
     "training.micro_batch_tokens", "training.length_multiple", "training.scan_layers",
 )  # fmt: skip
-# A run keeps the values that were chosen for it, even if this release or this device would choose others.
+# A resumed run keeps its stored values for these keys, even if this release or this device has other defaults.
 # Any other key that is removed from a config returns to its default.
 _KEPT_KEYS = {
     *CORPUS_KEYS, *_AUTOMATIC_KEYS, "data.drop_lossy", "validation.mode", "decoding.max_source_tokens",
@@ -60,7 +60,7 @@ def resolve(
         task: The task's defaults.
         data: The defaults that follow from the training data.
         device: The device that the run starts on.
-        packs_rows: Whether the task packs text into rows, whose lengths then suit the device.
+        packs_rows: Whether the task packs sequences, and so needs the device's `training.length_multiple`.
         stored: The config of the run that is resumed.
         pretrained: The model of `training.init_from`. Its architecture takes the place of a preset's.
         scannable_layers: How many layers `training.scan_layers` would scan, once the model is known.
@@ -76,7 +76,7 @@ def resolve(
 
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key. An empty section stays, because `lora: {}` turns LoRA on."""
+    """Flattens nested settings to dotted keys. An empty section stays, because `lora: {}` turns LoRA on."""
     flat = flatten_dict(dict(settings), keep_empty_nodes=True, sep=".")
     return {key: {} if value is empty_node else value for key, value in flat.items() if key}
 
@@ -135,7 +135,7 @@ _SIZES = (
 
 
 class CorpusStatistics(NamedTuple):
-    """Estimated from bytes, because the tokenizer that is learned depends on them.
+    """A corpus's size. Tokens are estimated from bytes, because the tokenizer is trained only afterwards.
 
     Attributes:
         longest: The most tokens that a text could have.
@@ -161,7 +161,7 @@ class CorpusStatistics(NamedTuple):
 def corpus_defaults(config: RunConfig, corpus: CorpusStatistics, max_length: int | None = None) -> dict[str, Any]:
     """A vocabulary size, a model and a schedule for `corpus`: values for keys that `config` leaves unset.
 
-    They fit the keys that it does set. `max_length` is a default for `data.max_length`.
+    They are consistent with the keys that it does set. `max_length` is a default for `data.max_length`.
     """
     given, tokens = set_keys(config), corpus.target_tokens
     size, is_fine_tuning = next(size for size in _SIZES if tokens <= size.max_tokens), bool(config.training.init_from)
@@ -205,7 +205,7 @@ def _model_of_size(size: _Size, d_model: int, corpus: CorpusStatistics) -> dict[
     return widths | {
         "model.num_encoder_layers": size.encoder_layers,
         "model.num_decoder_layers": size.decoder_layers,
-        "model.token_dropout": size.token_dropout if corpus.target_languages == 1 else 0.0,  # It would hide tags too.
+        "model.token_dropout": size.token_dropout if corpus.target_languages == 1 else 0.0,  # Keep language tags.
         "decoding.length_penalty": size.length_penalty,
     }
 

@@ -47,7 +47,7 @@ def require_same_model(stored: Mapping[str, Any], current: Mapping[str, Any], ou
 
 
 def require_same_data(stored: Mapping[str, Any] | None, current: Mapping[str, Any], output_dir: str) -> None:
-    """Both are a task's fingerprints. With None, the run has none to compare."""
+    """Compares two results of `Task.fingerprints`. `stored` is None for an old run that has none."""
     if stored is not None:
         before, now = ({f"the corpus in data.{name}": value for name, value in d.items()} for d in (stored, current))
         _require_equal(before, now, output_dir)
@@ -62,13 +62,13 @@ def changed_settings(stored: Mapping[str, Any], current: Mapping[str, Any]) -> d
 
 
 def _require_equal(before: dict, now: dict, output_dir: str) -> None:
-    """An entry is a config key, whose values are shown, or a phrase that starts with "the"."""
+    """Raises at the first difference. A config key is shown with both values; a name that starts with "the" is not."""
     for name in sorted(before.keys() | now.keys(), key=lambda name: (name.startswith("the "), name)):
         if before.get(name) != now.get(name):
             change = "has changed" if name.startswith("the ") else f"was {before.get(name)}, not {now.get(name)}"
             raise InputError(
                 f"cannot resume {output_dir}: {name} {change}; undo that, or choose a new output_dir "
-                "(training.init_from can take the weights along)"
+                "(training.init_from starts a new run from these weights)"
             )
 
 

@@ -1,4 +1,7 @@
-"""The engine's compiled functions: encode, admit, decode and move.
+"""The jitted steps of continuous batching.
+
+`encode` reads sources, `admit` puts them into free slots, `decode` generates tokens, and `move` copies slots to a batch
+of another shape.
 
 A slot is one row of the decoding batch. It holds one sentence with all its beams, and is refilled when that finishes.
 """
@@ -24,7 +27,7 @@ from transformer_jax.ops.matmul import true_precision
 from transformer_jax.runtime import sharding
 from transformer_jax.runtime.precision import is_float16
 
-_WIDE = 512
+_MIN_WIDE_D_MODEL = 512
 # A GPU waits for the host to read a while loop's condition, but not in a loop whose trip count is known.
 _STEPS_PER_CHECK = {"gpu": 4}
 
@@ -46,13 +49,13 @@ class Program:
 
     @classmethod
     def of(cls, models: tuple, mesh: Mesh | None, options: DecodingOptions, eos_id: int) -> "Program":
-        """Keeps only the options that change the compiled code. The others reach the search as data."""
+        """Keeps only the options that change the compiled code. The others are passed as arrays."""
         switches = ("exact_stopping", "early_stopping", "no_repeat_ngram", "renormalize", "force_end", "score_forced")
         static = DecodingOptions(
             beam_size=options.width,
             n_best=options.width,
             temperature=1.0 if options.samples else None,
-            repetition_penalty=1.0 if options.repetition_penalty == 1 else 2.0,  # Only whether there is one.
+            repetition_penalty=1.0 if options.repetition_penalty == 1 else 2.0,  # Only on or off matters.
             **{name: getattr(options, name) for name in switches},
         )
         steps = _STEPS_PER_CHECK.get(jax.default_backend(), 1)
@@ -73,10 +76,10 @@ class Program:
     @property
     def is_wide(self) -> bool:
         """In a wide model, the matmuls cost far more than the host's work, and the cache is large."""
-        return self.models[0].config.d_model >= _WIDE
+        return self.models[0].config.d_model >= _MIN_WIDE_D_MODEL
 
     def max_empty_slots(self, slots: int) -> int:
-        """So many slots may be empty while decoding continues, so that the host is needed less often."""
+        """How many slots may be empty before `decode` returns to the host to have them refilled."""
         return slots // (16 if self.is_wide else 8)
 
     def apply(self, variables: tuple, method: Any, *arguments: Sequence, **options: Any) -> list[Any]:
@@ -106,10 +109,10 @@ def mean_probability(logits: list[Array], column_major: bool = False) -> Array:
 
 
 # For each model, a cache whose keys and values are all `[tokens, heads, d_head]`, and which has no other arrays.
-# They are the sources' in `memory`, or the prompts' in `past`. An encoder-decoder's `past` has no tokens.
+# An encoder-decoder has its sources in `memory`, and an empty `past`. A language model has its prompts in `past`.
 Sources = tuple[DecodingCache, ...]
 
-_MOST_STEPS = 8  # Then the host looks for new and cancelled requests.
+_MAX_STEPS_PER_CALL = 8  # Between calls, the host looks for new and cancelled requests.
 
 
 class Slots(NamedTuple):
@@ -122,7 +125,7 @@ class Slots(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What all shapes of slots share, in hashable form: the tree of `Sources`, and the shapes of one token in it."""
+    """A hashable description of `Sources` for any batch size and length: its tree structure and per-token shapes."""
 
     structure: Any
     token: tuple[jax.ShapeDtypeStruct, ...]
@@ -163,7 +166,7 @@ def encode(program: Program, variables: tuple, ids: Array, segments: Array, toke
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), keep_unused=True)
 def empty_slots(program: Program, layout: Layout, shape: Shape, beside: Any = None) -> Slots:
-    """They are put on the device of the array `beside`. A placement unlike later slots' would compile again."""
+    """Empty slots on the same device as the array `beside`, because a change of device would recompile the steps."""
     (count, length), beams = shape, program.options.width
 
     def zeros(entries: int, token: KeyValues) -> KeyValues:
@@ -182,19 +185,19 @@ def empty_slots(program: Program, layout: Layout, shape: Shape, beside: Any = No
     )
     constraints = jax.tree.map(jnp.asarray, constraints_of([], count, length, layout.terms_shape))
     search = initial_state(constraints, beams, program.options.samples)._replace(done=jnp.ones(count, bool))
-    return _placed(program, Slots(search, constraints, jnp.zeros(count, jnp.int32), caches))
+    return _with_shardings(program, Slots(search, constraints, jnp.zeros(count, jnp.int32), caches))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def admit(
     program: Program, slots: Slots, sources: Sources, places: Int[Array, "3 new"], constraints: Constraints
 ) -> Slots:
-    """Starts new sentences. `places` has each one's slot, and its source's first token and length.
+    """Starts new sentences. `places` has each one's slot, and its offset and length in `sources`.
 
-    A row whose slot is past the last is left out. A slot's old past stays where it is, masked by the history.
+    A sentence whose slot index is out of bounds is dropped. A slot's old KV cache is not cleared; `history` masks it.
     """
     (targets, starts, lengths), length, beams = places, constraints.prefix.shape[1], program.options.width
-    # A prompt's token takes the place of every beam's entry, and all beams see the first of those.
+    # Each prompt token is copied to every beam's cache entry, and all beams attend to the first copy.
     each = 1 if program.has_encoder else beams
     positions = jnp.arange(length * each) // each
     is_real = positions < lengths[:, None]
@@ -218,23 +221,23 @@ def admit(
 
     search = initial_state(constraints, beams, program.options.samples)
     started = put(slots[:3], (search, constraints, 0 if program.has_encoder else lengths))
-    return _placed(program, Slots(*started, tuple(map(start, slots.caches, sources))))  # type: ignore[call-arg]
+    return _with_shardings(program, Slots(*started, tuple(map(start, slots.caches, sources))))  # type: ignore[call-arg]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def decode(
     program: Program, variables: tuple, slots: Slots, banned: Bool[Array, "vocab"], held: Bool[Array, "slots"]
 ) -> Slots:
-    """Takes a few steps, until sentences have finished or one has filled its cache. Slots that are not `held` end."""
+    """Decodes until enough sentences finish or one fills its cache. Slots where `held` is false are marked done."""
     variables, constraints = sharding.all_gather_weights(variables, program.mesh), slots.constraints
     column_major = has_column_major_logits(variables, slots.search.last_tokens.size)
-    until_busy = jnp.maximum(0, held.sum() - 1 - program.max_empty_slots(len(held)))
+    min_active = jnp.maximum(0, held.sum() - 1 - program.max_empty_slots(len(held)))
 
     def should_continue(carry: tuple) -> Array:
         steps, search, _ = carry
         next_check = jnp.minimum(search.step + program.steps_per_check, constraints.max_length)
         is_full = ~search.done & (slots.prompt_lengths + next_check > constraints.prefix.shape[1])
-        return (steps < _MOST_STEPS) & ((~search.done).sum() > until_busy) & ~is_full.any()
+        return (steps < _MAX_STEPS_PER_CALL) & ((~search.done).sum() > min_active) & ~is_full.any()
 
     def take_step(carry: tuple) -> tuple:
         steps, search, caches = carry
@@ -257,7 +260,7 @@ def decode(
     search = sharding.shard_batch(slots.search._replace(done=slots.search.done | ~held), program.mesh)
     body = take_steps if program.steps_per_check > 1 else take_step
     _, search, caches = jax.lax.while_loop(should_continue, body, (0, search, slots.caches))
-    return _placed(program, slots._replace(search=search, caches=caches))
+    return _with_shardings(program, slots._replace(search=search, caches=caches))
 
 
 def _ended_with_nan(search: SearchState, failed: Bool[Array, "slots"]) -> SearchState:
@@ -266,7 +269,7 @@ def _ended_with_nan(search: SearchState, failed: Bool[Array, "slots"]) -> Search
 
 
 def move(program: Program, layout: Layout, slots: Slots, new: Slots, kept: list[int], used: int, rows: int) -> Slots:
-    """Copies `used` positions of the slots `kept` to the first of the `new` ones, in tiles of `rows` slots."""
+    """Copies the first `used` positions of the slots listed in `kept` to the start of `new`, `rows` slots at a time."""
     for first in range(0, len(kept), rows):
         old_rows, new_rows = np.zeros(rows, np.int32), np.full(rows, len(new.search.done), np.int32)
         part = kept[first : first + rows]
@@ -280,30 +283,30 @@ def move(program: Program, layout: Layout, slots: Slots, new: Slots, kept: list[
 def _take_tile(program: Program, layout: Layout, slots: Slots, rows: Array, start: Array) -> Slots:
     def take(whole: Array, tile: Any) -> Array:
         def of_row(row: Array) -> Array:
-            return jax.lax.dynamic_slice(whole, (row, *_corner(whole, tile, start)), (1, *tile.shape[1:]))[0]
+            return jax.lax.dynamic_slice(whole, (row, *_tile_offset(whole, tile, start)), (1, *tile.shape[1:]))[0]
 
         return jax.vmap(of_row)(rows)
 
     like = empty_slots.eval_shape(program, layout, (len(rows), LENGTH_MULTIPLE))
-    return _placed(program, jax.tree.map(take, slots, like))
+    return _with_shardings(program, jax.tree.map(take, slots, like))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _put_tile(program: Program, slots: Slots, tile: Slots, rows: Array, start: Array) -> Slots:
     def put(whole: Array, tile: Array) -> Array:
-        corners = jnp.stack(jnp.broadcast_arrays(rows, *_corner(whole, tile, start)), axis=-1)
+        corners = jnp.stack(jnp.broadcast_arrays(rows, *_tile_offset(whole, tile, start)), axis=-1)
         axes = jax.lax.ScatterDimensionNumbers(tuple(range(1, tile.ndim)), (0,), tuple(range(tile.ndim)))
         return jax.lax.scatter(whole, corners, tile, axes, mode="drop")
 
-    return _placed(program, jax.tree.map(put, slots, tile))
+    return _with_shardings(program, jax.tree.map(put, slots, tile))
 
 
-def _corner(whole: Array, tile: Any, start: Array) -> list[Array]:
+def _tile_offset(whole: Array, tile: Any, start: Array) -> list[Array]:
     """Where a tile begins within a slot. Only the axis that runs along the positions is shorter in a tile."""
     sizes = zip(whole.shape[1:], tile.shape[1:], strict=True)
     return [start * (0 if size == in_tile else in_tile // LENGTH_MULTIPLE) for size, in_tile in sizes]
 
 
-def _placed(program: Program, slots: Slots) -> Slots:
+def _with_shardings(program: Program, slots: Slots) -> Slots:
     # Every host reads the search's state, so it is replicated.
     return Slots(*sharding.replicate(slots[:3], program.mesh), sharding.shard_batch(slots.caches, program.mesh))  # type: ignore[call-arg]

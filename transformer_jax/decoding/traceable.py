@@ -1,4 +1,4 @@
-"""Searches over one fixed batch, which can be called under `jit`: for a model, or for any step function."""
+"""Beam search and sampling on a fixed batch that can be called under `jit`, for a model or for any step function."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
@@ -18,7 +18,7 @@ from transformer_jax.model.variants.decoder_only import LanguageModel
 
 Cache = TypeVar("Cache")
 
-_NEED_TEXT = dict.fromkeys(("max_source_tokens", "summarizes", "text_steps"), "the search takes ids, not text")
+_TEXT_ONLY_OPTIONS = dict.fromkeys(("max_source_tokens", "summarizes", "text_steps"), "the search takes ids, not text")
 
 
 def generate_ids(
@@ -44,7 +44,7 @@ def generate_ids(
         model: A `Transformer`, or a `LanguageModel`.
         variables: Its variables.
         src: The sources. For a language model, the prompts, of at least one token each and padded on the right.
-        src_mask: True on the real tokens of `src`.
+        src_mask: False on the padding of `src`.
         start_id: The decoder's first input, or one for each row. A language model starts from its prompt instead.
         eos_id: The token that ends an output.
         max_length: The most tokens in an output, the end token included.
@@ -57,7 +57,7 @@ def generate_ids(
     if not isinstance(model, Transformer | LanguageModel):
         raise InputError(f"generate_ids takes a Transformer or a LanguageModel, not a {type(model).__name__}")
     if model.has_encoder == (start_id is None):
-        raise InputError("a Transformer needs start_id, and a LanguageModel takes none, for it starts from its prompt")
+        raise InputError("a Transformer needs start_id, and a LanguageModel takes none: it starts from its prompt")
     if key is None and any(options.get(name) is not None for name in (*SAMPLING, "seed")):
         raise InputError("sampling needs a PRNG key; pass key=jax.random.key(...), and a new one for each call")
     chosen, settings = _options_and_settings(DecodingOptions(min_length=0), {**options, "max_length": max_length}, key)
@@ -95,7 +95,7 @@ def beam_search(
     """The `n_best` outputs for each row, best first, from any step function. It can be called under `jit`.
 
     The result has `tokens` and `token_scores` as `[batch, n_best, max_length]`, and `lengths`, `scores` and
-    `hit_cap` as `[batch, n_best]`. An entry that holds no output has the score -inf.
+    `hit_cap` (whether it was cut off at `max_length`) as `[batch, n_best]`. An unused entry has the score -inf.
 
     Args:
         step: Takes each row's last token and the cache; returns the next token's logits and the new cache.
@@ -127,14 +127,14 @@ def beam_search(
 def _options_and_settings(
     defaults: DecodingOptions, given: dict[str, Any], key: Array | None
 ) -> tuple[DecodingOptions, Settings]:
-    """A JAX array cannot be checked under `jit`, so a valid number stands in for it among the options."""
+    """A traced option cannot be validated, so the static options get a placeholder, and `Settings` gets the array."""
     arrays = {name: given[name] for name in SAMPLING if isinstance(given.get(name), jax.Array)}
     given = given | {name: 2 if name == "top_k" else 1.0 for name in arrays}
     if key is not None:
         if given.get("seed") is not None:
             raise InputError("give either key or seed, not both")
         given["temperature"] = 1.0 if given.get("temperature") is None else given["temperature"]
-    options = chosen_options(defaults, given, _NEED_TEXT, stacklevel=4)
+    options = chosen_options(defaults, given, _TEXT_ONLY_OPTIONS, stacklevel=4)
     if options.mbr:
         raise InputError("mbr compares texts, so it needs a Translator")
     return options, Settings.of(options)._replace(**arrays)

@@ -84,8 +84,8 @@ class MultiHeadAttention(Module):
         score_bias: A function of the query positions `[batch, 1, queries, 1]` and the key positions
             `[batch, 1, 1, keys]`. Its result is added to the scores, as in ALiBi.
         query_transform, key_transform: A function or module that is applied to the heads
-            `[batch, heads, length, d_head]` before any rotation, as in QK-norm. It must treat each position alone.
-        backend: As `Model.attention_backend`, which it inherits if unset. A call that the kernel cannot serve, such
+            `[batch, heads, length, d_head]` before any rotation, as in QK-norm. It must not mix positions.
+        backend: As `Model.attention_backend`, which it inherits if unset. A call that the kernel does not support, such
             as one with dropout or one that returns weights, uses plain attention.
         dtype, activation_dtype: As in `Model`. If unset, they are inherited, or else follow the input.
     """
@@ -106,7 +106,7 @@ class MultiHeadAttention(Module):
 
     @classmethod
     def from_config(cls, config: TransformerConfig, **fields: Any) -> Self:
-        """The attention that `config` describes, with `fields` changed. Pass `rotary_base` for rotary positions."""
+        """Builds the module from `config`; `fields` override it. Pass `rotary_base` for rotary positions."""
         configured = {name: getattr(config, name) for name in ("d_head", "num_kv_heads", "use_bias")}
         configured |= {"dropout": config.attention_dropout, "scale": None if config.scale_attention else 1.0}
         return cls(config.d_model, config.num_heads, **configured | fields)
@@ -148,7 +148,7 @@ class MultiHeadAttention(Module):
         def keys_and_values() -> tuple[Heads, Heads]:
             return split_heads(self.key(key), self.key_transform, self.rotary_base), split_heads(self.value(value))
 
-        keys, values = cached(self, mask, keys_and_values)  # While decoding, these include the earlier positions'.
+        keys, values = cached(self, mask, keys_and_values)  # While decoding, these include the cached positions.
         queries = split_heads(self.query(query), self.query_transform, self.rotary_base)
         if self.score_bias:
             extra = self.score_bias(mask.query_positions[:, None, :, None], mask.key_positions[:, None, None, :])
@@ -160,17 +160,24 @@ class MultiHeadAttention(Module):
 
     @nn.nowrap
     def _attend(
-        self, queries: Heads, keys: Heads, values: Heads, mask: Mask, bias: Bias | None, train: bool, weights: bool
+        self,
+        queries: Heads,
+        keys: Heads,
+        values: Heads,
+        mask: Mask,
+        bias: Bias | None,
+        train: bool,
+        needs_weights: bool,
     ) -> tuple[Heads, Any]:
         """`attend`, or a fused kernel that gives the same result without storing the attention weights."""
         scale = self.d_k**-0.5 if self.scale is None else self.scale
         dropout = functools.partial(self.drop, train=True) if train and self.dropout else None
-        sows = self.is_mutable_collection("attention") and not self.is_initializing()
+        records_weights = self.is_mutable_collection("attention") and not self.is_initializing()
         kernel = choose_kernel(self.backend or self.execution.attention_backend, queries, keys, mask, bias)
-        if kernel != "plain" and not (dropout or weights or sows or self.is_initializing()):
+        if kernel != "plain" and not (dropout or needs_weights or records_weights or self.is_initializing()):
             return fused_attention(kernel, queries, keys, values, mask, bias, scale), None
         heads, attention_weights = attend(queries, keys, values, mask, bias, scale, dropout)
-        if sows:
+        if records_weights:
             self.sow("attention", "weights", attention_weights)
         return heads, attention_weights
 

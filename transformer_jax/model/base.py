@@ -20,13 +20,15 @@ class Model(Module):
         config: The architecture.
         dtype: The compute dtype of matmuls. Weights, norm statistics, softmaxes and logits are always float32.
         activation_dtype: The dtype of the activations between operations. If unset it is `dtype`, except that a
-            float16 model with relative positions keeps float32 activations, because T5's overflow float16.
-        attention_backend: "plain", or a fused kernel: "cudnn", "splash", "blocks" or "xla". "auto" takes cuDNN for
-            16-bit attention on a GPU from Ampere on, and splash for long bfloat16 rows on a TPU. With relative
+            float16 model with relative positions keeps float32 activations, because T5's activations
+            exceed the range of float16.
+        attention_backend: "plain", or a fused kernel: "cudnn", "splash", "blocks" or "xla". "auto" selects cuDNN for
+            16-bit attention on an Ampere or later GPU, and splash for long bfloat16 sequences on a TPU. With relative
             positions it is "plain".
         remat: Recompute each layer in the backward pass, which trades time for memory.
-        scan_layers: Compile one layer for each stack, however deep. `init` then stacks the layers' weights along a
-            leading axis. `apply` takes both forms, and checkpoints have an entry for each layer.
+        scan_layers: Run the layers in a `scan`, so that compile time does not grow with depth. `init` then stacks
+            the layers' weights along a leading axis. `apply` accepts stacked and per-layer weights, and checkpoints
+            store each layer separately.
     """
 
     config: TransformerConfig

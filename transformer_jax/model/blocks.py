@@ -1,6 +1,7 @@
-"""Building the blocks that a config names, and calling those whose signature differs from the standard block's.
+"""Builds the blocks that a config names, and adapts those whose signature differs from the standard block's.
 
-A block declares only the fields and the parameters that it needs, and gets them by name.
+A block is a registered attention, feed-forward or layer module. It declares only the fields and the `__call__`
+parameters that it needs, and receives them by name.
 """
 
 import functools
@@ -19,32 +20,32 @@ from transformer_jax.model.config import TransformerConfig
 from transformer_jax.ops.layer_stack import apply_layers
 from transformer_jax.ops.masks import AnyMask, Mask, NotCacheable, as_mask
 
-# What each kind of block may take.
+# The `__call__` parameters that each kind of block may declare.
 _SIGNATURES = {
     "attention": "x, context, mask, *, query_positions, key_positions, is_cross, bias, train",
     "feed_forward": "x, *, is_real, train",
     "encoder_layer": "x, mask, *, positions, bias, train",
     "decoder_layer": "x, memory, mask, memory_mask, *, positions, memory_positions, bias, train",
 }
-# A layer calls its blocks as `MultiHeadAttention` and `FeedForward` expect. A block with these needs no adapter.
+# A layer calls its blocks as `MultiHeadAttention` and `FeedForward` expect. These signatures need no adapter.
 _STANDARD_PARAMETERS = {
     "attention": ["query", "key", "value", "mask", "bias", "train", "return_weights"],
     "feed_forward": ["x", "is_real", "train"],
 }
-# `**options` gets only what the standard blocks take, so that it can be passed on to them.
-_PASSED_ON = {"mask", "is_real", "bias", "train"}
-# Such a parameter would keep its default, and the block would run unmasked or with the wrong dropout.
-_LOOK_ALIKES = {"mask", "positions", "deterministic", "training", "is_training"}
+# A block's `**kwargs` receives only these, so that the block can forward them to a standard block.
+_FORWARDED_KWARGS = {"mask", "is_real", "bias", "train"}
+# Names that are refused where they would never be passed: the block would run unmasked or with the wrong dropout.
+_MISLEADING_PARAMETERS = {"mask", "positions", "deterministic", "training", "is_training"}
 
 
 def require_blocks(config: TransformerConfig) -> None:
-    """Refuses a name that nothing is registered under."""
+    """Raises `InputError` if the config names a block that is not registered."""
     for kind, name in config.blocks.items():
         registry.look_up(kind, name)
 
 
 def new_block(kind: str, owner: Any, is_cross: bool = False) -> nn.Module:
-    """The block that the config of `owner` names."""
+    """Instantiates the block that `owner.config` names for `kind`, such as "attention"."""
     config, name = owner.config, owner.config.blocks[kind]
     make, title = registry.look_up(kind, name), f"the {kind} {name!r}"
     fields = _signature(make).parameters
@@ -67,8 +68,8 @@ def new_block(kind: str, owner: Any, is_cross: bool = False) -> nn.Module:
     block = make(**{field: value for field, value in values.items() if field in fields})
     if not (isinstance(block, nn.Module) and callable(block)):
         raise InputError(f"{title} must be a flax.linen.Module with `__call__(self, {_SIGNATURES[kind]})`")
-    if strays := _LOOK_ALIKES.intersection(_parameters(block)).difference(_SIGNATURES[kind].split(", ")):
-        raise _wrong_signature(block, kind, f"it would never be given `{min(strays)}`")
+    if unused := _MISLEADING_PARAMETERS.intersection(_parameters(block)).difference(_SIGNATURES[kind].split(", ")):
+        raise _wrong_signature(block, kind, f"it would never be given `{min(unused)}`")
     if kind not in _STANDARD_PARAMETERS or list(_parameters(block)) == _STANDARD_PARAMETERS[kind]:
         return block
     return AttentionAdapter(block) if kind == "attention" else FeedForwardAdapter(block)
@@ -129,7 +130,7 @@ class AttentionAdapter(_Adapter):
         needs_context = any(map(_is_required, list(parameters.values())[1:2]))
         if mask.cache == "inputs":
             if bias is not None or not needs_context or "query_positions" not in parameters:
-                raise NotCacheable("the attention block cannot be asked about the newest token alone")
+                raise NotCacheable("the attention block cannot compute the newest token alone")
             queries, context, mask = self._over_cached_inputs(x, context, mask)
         offered = {
             "mask": mask,
@@ -144,11 +145,11 @@ class AttentionAdapter(_Adapter):
         return output.reshape(x.shape)
 
     def _over_cached_inputs(self, x: Array, context: Array, mask: Mask) -> tuple[Array, Array, Mask]:
-        """The queries, context and mask of an ordinary call in which the context is the cached one."""
+        """Turns a decoding step into an ordinary call of the block, whose context is the cached inputs."""
         context = cached(self, mask, lambda: (context[:, None], context[:, None]))[1][:, 0]
         if mask.position is None or mask.is_cross:
             return x, context, as_mask(mask.replace(cache=None, position=None), x, context)
-        # Each beam becomes a row, whose keys are in the order of the full pass.
+        # Each beam becomes a batch row, with its keys in position order.
         context, is_real = history_of_each_beam(context, mask.pattern[:, 0])  # type: ignore[index]
         queries = x.reshape(context.shape[0], 1, -1)
         return queries, context, as_mask(Mask(key_segments=is_real), queries, context)
@@ -157,10 +158,10 @@ class AttentionAdapter(_Adapter):
 def _call(
     block: Any, kind: str, x: Array, inputs: dict, offered: dict, required: Mapping[str, Any], any_length: bool = False
 ) -> Array:
-    """`block(x, *inputs, **offered)`, without those of `offered` that it does not take and that are not `required`."""
+    """Calls `block(x, *inputs, **offered)`, dropping keywords that it lacks. Lacking a `required` one is an error."""
     parameters = _parameters(block)
     takes_options = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    taken = parameters.keys() | (_PASSED_ON if takes_options else set())
+    taken = parameters.keys() | (_FORWARDED_KWARGS if takes_options else set())
     for name in required.keys() - taken:
         if required[name]:
             hint = ', which positions="relative" needs' if name == "bias" else ""
@@ -180,7 +181,7 @@ def _call(
         raise InputError(
             f"{type(block).__name__} must return one array of its input's shape {list(x.shape)}, not {returned}"
         )
-    return output.astype(x.dtype)  # A float32 output would widen all that follows.
+    return output.astype(x.dtype)  # A float32 output would promote all later activations to float32.
 
 
 def _wrong_signature(block: Any, kind: str, cause: str) -> InputError:

@@ -3,14 +3,15 @@
 Layers have no code for decoding. The decoder's ordinary `__call__` runs on the newest token, and each attention module
 reads and writes its keys and values in a Flax collection. The mask tells it to do so.
 
-A row's beams are the queries of one attention call. They share the source's keys and values, and each step appends one
-entry for each beam to the row's cache. Entries never move: a mask says which of them belong to each beam's history.
+In beam search, the beams of a batch row lie along the query axis of one attention call, so they share the source's keys
+and values. Each step appends one entry for each beam to the row's cache. The cache is never reordered: a mask says
+which entries belong to each beam's history.
 
 Not every decoder can be cached that way, so there are three strategies. The fastest that gives the result of the full
 forward pass is taken:
 
 - "keys": attention modules cache their keys and values.
-- "inputs": an attention block that is not built on ours has its inputs cached, and projects them again at each step.
+- "inputs": a custom attention block without `MultiHeadAttention` has its inputs cached, and projects them at each step.
 - "recompute": the decoder's inputs are cached, and each step runs the whole decoder over each beam's history.
 """
 
@@ -48,7 +49,7 @@ class KeyValues(struct.PyTreeNode):
 
     @classmethod
     def of_inputs(cls, x: Float[Array, "batch length d_model"]) -> "KeyValues":
-        """Inputs in the form of one head's keys and values, so that code that moves a cache moves them too."""
+        """Stores inputs as one head's keys and values, so that the decoding engine can treat every cache alike."""
         return cls(x[:, None].mT, x[:, None])
 
     def write(self, new: "KeyValues", position: Int[Array, "batch"]) -> "KeyValues":
@@ -57,13 +58,13 @@ class KeyValues(struct.PyTreeNode):
         keys = _write_rows(self.transposed_keys, new.transposed_keys, start, axis=-1)
         return KeyValues(keys, _write_rows(self.values, new.values, start, axis=-2))
 
-    def with_room(self, length: int, beams: int) -> "KeyValues":
-        """Each position once for each beam, and then zeros up to `length` positions."""
+    def padded_to(self, length: int, beams: int) -> "KeyValues":
+        """Pads with zeros to `length` positions, and repeats each position for every beam."""
 
-        def grown(heads: Heads) -> Heads:
+        def pad(heads: Heads) -> Heads:
             return jnp.pad(heads, [(0, 0), (0, 0), (0, length - heads.shape[2]), (0, 0)]).repeat(beams, axis=2)
 
-        return KeyValues(grown(self.transposed_keys.mT).mT, grown(self.values))
+        return KeyValues(pad(self.transposed_keys.mT).mT, pad(self.values))
 
 
 def _write_rows(old: Array, new: Array, start: Int[Array, "batch"], axis: int) -> Array:
@@ -78,7 +79,7 @@ def map_key_values(function: Callable[..., Any], tree: Any, *others: Any) -> Any
 
 
 def cached(module: nn.Module, mask: Mask, project: Callable[[], tuple[Heads, Heads]]) -> tuple[Heads, Heads]:
-    """The keys and values that an attention module attends to. `project` computes those of its present input."""
+    """The keys and values that an attention module attends to. `project` computes them for the current input."""
     if mask.cache is None:
         return project()
     collection, is_step = _MEMORY if mask.is_cross else _PAST, mask.position is not None
@@ -98,11 +99,12 @@ class DecodingCache(struct.PyTreeNode):
     Every array has the batch axis first, so `jax.tree.map(lambda x: x[rows], cache)` selects rows.
 
     Attributes:
-        position: How many tokens each row has read.
+        position: The number of tokens in each row's cache.
         history: For each beam, the entries of `past` that it may attend to.
-        past: The keys and values of self-attention, nested like the weights. Entry `position * beams + beam`.
+        past: The keys and values of self-attention, nested like the weights. A token's entry is at the index
+            `position * beams + beam`.
         memory: The keys and values of cross-attention.
-        memory_mask: The real source tokens, or None without an encoder.
+        memory_mask: False on the source's padding; None without an encoder.
     """
 
     position: Int[Array, "batch"]
@@ -114,7 +116,7 @@ class DecodingCache(struct.PyTreeNode):
     strategy: Strategy = struct.field(pytree_node=False)
 
     def follow(self, parents: Int[Array, "batch beams"]) -> "DecodingCache":
-        """The cache in which each beam continues the history of its parent, which is a beam of the same row."""
+        """Reorders the beams after a search step: beam `i` of each row continues the history of beam `parents[i]`."""
         return self.replace(history=jnp.take_along_axis(self.history, parents[..., None], axis=1))
 
     def begin_step(self, batch: int, beams: int) -> "DecodingCache":
@@ -135,7 +137,7 @@ def start(
     prompt: tuple[Float[Array, "batch length d_model"], Int[Array, "batch"]] | None = None,
     strategy: Strategy | None = None,
 ) -> DecodingCache:
-    """A cache with room for `length` positions. `prompt` has input vectors to prefill it with, and their counts."""
+    """A cache with room for `length` positions. `prompt` is `(embeddings, lengths)` to prefill it with."""
     if length > decoder.config.max_len:
         raise InputError(f"a cache of {length} tokens is longer than max_len ({decoder.config.max_len})")
     memory_width = None if memory is None else memory.shape[-1]
@@ -143,7 +145,7 @@ def start(
     if memory is not None:
         is_real = True if memory_mask is None else jnp.asarray(memory_mask, bool)
         memory_mask = jnp.broadcast_to(is_real, (batch, 1, 1, memory.shape[1]))
-    # Without a prompt, one dummy token shows which caches the layers have. Under `jit`, its work is never done.
+    # Without a prompt, one dummy token shows which caches the layers have. Under `jit`, this is dead code.
     x, lengths = prompt or (jnp.zeros((batch, 1, decoder.config.d_model)), jnp.zeros(batch, jnp.int32))
     if strategy == "recompute":
         past = {"inputs": KeyValues.of_inputs(decoder.execution.as_activations(x))}
@@ -152,7 +154,7 @@ def start(
         masks = Mask(cache=strategy), Mask(pattern=memory_mask, cache=strategy, is_cross=True)
         _, written = _unbound(decoder).apply(_weights(decoder), x, memory, *masks, mutable=[_PAST, _MEMORY])
         past, sources = written.get(_PAST, {}), written.get(_MEMORY, {})
-    past = map_key_values(lambda stored: stored.with_room(length, beams), past)
+    past = map_key_values(lambda stored: stored.padded_to(length, beams), past)
     past = past if prompt else jax.tree.map(jnp.zeros_like, past)
     entries = jnp.arange(length * beams)
     history = (entries // beams < lengths[:, None, None]) & (entries % beams == jnp.arange(beams)[:, None])
@@ -205,7 +207,7 @@ def history_of_each_beam(
 
 
 def _unbound(decoder: Any, **changes: Any) -> Any:
-    """Its layers are unrolled, because a scan could not write their caches in place."""
+    """An unbound copy of the decoder without remat or scan, because a scan could not update the caches in place."""
     execution = dataclasses.replace(decoder.execution, remat=False, scan_layers=False, **changes)
     return decoder.clone(parent=None, name=None, **vars(execution))
 
@@ -215,11 +217,11 @@ def _weights(decoder: Any) -> dict:
 
 
 def _choose_strategy(decoder: Any, memory_width: int | None) -> Strategy:
-    # Trying costs a compilation. The test suite has done it for the standard stack of standard blocks.
+    # Checking a strategy costs a compilation, so the built-in decoder, which the tests cover, skips the check.
     if not decoder.config.has_custom_blocks and type(decoder).__module__ == "transformer_jax.model.layers":
         return "keys"
     plain = _unbound(decoder, dtype=jnp.float32, activation_dtype=jnp.float32, attention_backend="plain")
-    # The caller is usually being traced. Another thread has none of its JAX and Flax state, and gets real values.
+    # The caller is usually being traced. JAX and Flax keep that state per thread, so a new thread gets concrete values.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(_fastest_correct_strategy, plain, memory_width, registry.replacements()).result()
 
@@ -244,7 +246,7 @@ def _problem_with(strategy: Strategy, decoder: Any, memory_width: int | None) ->
 
     @functools.cache  # Layers share arrays, so a deep model costs no more memory than one layer.
     def draw(is_norm_scale: bool, shape: tuple[int, ...]) -> Array:
-        # Small branches keep tokens distinct through a deep stack, and no weight is zero, so no branch is hidden.
+        # Small residual branches keep tokens distinct in a deep stack. No weight is zero, so every branch counts.
         size = 0.5 * shape[-2] ** -0.5 if len(shape) > 1 else 0.1 if np.prod(shape) > 1 else 1
         return jnp.asarray(is_norm_scale + size * random.standard_normal(shape), jnp.float32)
 
@@ -265,7 +267,7 @@ def _problem_with(strategy: Strategy, decoder: Any, memory_width: int | None) ->
             difference = float(traced.lower().compile()(variables))
     except NotCacheable as reason:
         return str(reason)
-    except Exception as error:  # A user's block can raise anything. If it is simply broken, the full pass says so too.
+    except Exception as error:  # A user's block can raise anything. A real bug also raises in the full pass.
         return f"a block raises {type(error).__name__}: {str(error).partition(chr(10))[0]}"
     tolerance = 3e-2 if "f16[" in str(traced.jaxpr) else 1e-3  # A block may compute in 16 bits by itself.
     return (

@@ -33,7 +33,7 @@ class TransformerConfig:
         d_ff: Inner width of the feed-forward blocks.
         dropout: Dropout rate on the embeddings and on each sub-layer's output.
         attention_dropout: Dropout rate on the attention weights.
-        token_dropout: The fraction of input tokens, on both sides, whose token embedding is zeroed in training.
+        token_dropout: The fraction of source and target tokens whose token embedding is zeroed in training.
         max_len: The longest sequence that the model takes.
         positions: Added to the embeddings: "sinusoidal", "sines_then_cosines" (the same, not interleaved),
             "fairseq" (M2M100's and NLLB's sinusoids) or "learned". Inside self-attention: "relative" (T5's learned
@@ -44,7 +44,7 @@ class TransformerConfig:
         tie_output: The target embedding matrix is also the output layer's kernel.
         output_bias: The output layer has a bias.
         pre_norm: Normalize each sub-layer's input, instead of its sum with the residual.
-        final_norm: Normalize each stack's output. Unset, it follows `pre_norm`, which needs it.
+        final_norm: Normalize each stack's output. If unset, true for a pre-norm model.
         norm_epsilon: Added to the variance in every norm.
         norm: "layer" for LayerNorm, "rms" for RMSNorm.
         embedding_norm: Normalize the sum of embeddings and positions.
@@ -52,12 +52,12 @@ class TransformerConfig:
         use_bias: The linear layers of attention and feed-forward blocks have biases.
         activation: The feed-forward activation; "gelu" is the exact form and "gelu_tanh" the approximate one.
         gated: The activation gates a second linear layer, as in GEGLU and SwiGLU.
-        d_head: Width of a head. Unset, it is `d_model / num_heads`.
-        num_kv_heads: Key and value heads, each shared by a group of query heads. Unset, `num_heads`.
+        d_head: Width of a head. If unset, `d_model / num_heads`.
+        num_kv_heads: Key and value heads, each shared by a group of query heads. If unset, `num_heads`.
         scale_attention: Divide attention scores by `sqrt(d_head)`.
         relative_buckets: The number of distance buckets of relative positions.
-        relative_max_distance: All distances from this one on share the last bucket.
-        rotary_base: Sets the longest wavelength of rotary positions.
+        relative_max_distance: Distances of at least this share the last bucket.
+        rotary_base: The base (theta) of the rotary position embeddings' frequencies.
         num_experts: Above 1, every feed-forward block is a mixture of this many experts.
         experts_per_token: How many of the experts each token is routed to.
         attention: The registered name of the block for self- and cross-attention.

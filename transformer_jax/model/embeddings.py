@@ -73,7 +73,7 @@ class PositionalEncoding(nn.Module):
     Attributes:
         d_model: Width of a vector.
         max_len: How many positions there are.
-        scheme: As `TransformerConfig.positions`. The schemes that work inside attention add nothing here.
+        scheme: As `TransformerConfig.positions`. With "relative", "rotary" or "none", the input is returned as it is.
     """
 
     d_model: int
@@ -88,7 +88,7 @@ class PositionalEncoding(nn.Module):
         shape, length = (self.max_len, self.d_model), x.shape[-2]
         if positions is None:
             check_length(length, self.max_len)
-        # `init` is also run just for the weights' shapes, which should not cost all `max_len` sinusoids.
+        # `init` often runs only to get shapes, so it computes `length` sinusoids instead of `max_len`.
         sinusoid_shape = (length, self.d_model) if positions is None and self.is_initializing() else shape
         vectors: Array | np.ndarray
         if self.scheme in FIXED_POSITIONS:
@@ -103,7 +103,7 @@ class PositionalEncoding(nn.Module):
 
 
 class TransformerEmbedding(nn.Module):
-    """A stack's input: `dropout(token embedding + positions)`.
+    """The input of the encoder or the decoder: `dropout(token embedding + positions)`.
 
     Attributes:
         vocab_size, d_model, scale, padding_idx: As in `TokenEmbedding`.

@@ -31,7 +31,7 @@ class FeedForward(Module):
 
     @classmethod
     def from_config(cls, config: TransformerConfig, **fields: Any) -> Self:
-        """The block that `config` describes, with `fields` changed."""
+        """Builds the module from `config`; `fields` override it."""
         configured = {name: getattr(config, name) for name in ("d_model", "d_ff", "activation", "gated", "use_bias")}
         return cls(**configured | fields)
 
@@ -43,7 +43,7 @@ class FeedForward(Module):
     def __call__(
         self, x: Float[Array, "*batch d_model"], is_real: Array | None = None, *, train: bool = False
     ) -> Float[Array, "*batch d_model"]:
-        """Layers pass `is_real` and `train` to every feed-forward block; this block ignores them."""
+        """Layers pass `is_real` (false on padding) and `train` to every feed-forward block; this one ignores them."""
         activate = ACTIVATIONS[self.activation]
         return self.output(activate(self.gate(x)) * self.hidden(x) if self.gated else activate(self.hidden(x)))
 

@@ -1,4 +1,4 @@
-"""The layers of the encoder and the decoder, and their stacks (section 3.1 of the paper). They take vectors."""
+"""The layers of the encoder and the decoder, and their stacks (section 3.1 of the paper)."""
 
 import dataclasses
 from typing import Any
@@ -33,7 +33,9 @@ class Layer(Module):
     _: dataclasses.KW_ONLY
     attention_backend: Backend | None = None
 
-    uses_named_blocks = True  # Its blocks implement options such as rotary positions, so a subclass need not.
+    # It builds the attention and feed-forward blocks that the config names. They handle options such as rotary
+    # positions, so a subclass needs no fields for those.
+    uses_named_blocks = True
 
     def setup(self) -> None:
         self.self_attention = new_block("attention", self)  # `MultiHeadAttention`, unless the config names another.
@@ -55,7 +57,7 @@ class EncoderLayer(Layer, kw_only=True):
     """Self-attention, then feed-forward; each is `LayerNorm(x + dropout(f(x)))`.
 
     Attributes:
-        config: Sizes, dropout and the place of the norm.
+        config: Sizes, dropout, and pre-norm or post-norm.
         dtype, activation_dtype, attention_backend: As in `Model`. If unset, they are inherited.
     """
 
@@ -87,7 +89,7 @@ class DecoderLayer(Layer, kw_only=True):
         bias: Bias | None = None,
         train: bool = False,
     ) -> Vectors:
-        """`mask` can only narrow self-attention: no position ever attends to a later one."""
+        """Self-attention is always causal; `mask` can only restrict it further."""
         x, mask = self.execution.as_activations(x), as_mask(mask, x, causal=True)
         x = self.residual(self.self_attention, self.self_attention_norm, x, mask=mask, bias=bias, train=train)
         if memory is not None:
@@ -160,5 +162,5 @@ class Decoder(Stack, kw_only=True):
         return kv_cache.start(self, batch, length, beams, memory, memory_mask)
 
     def step(self, x: Float[Array, "batch beams d_model"], cache: DecodingCache) -> tuple[Array, DecodingCache]:
-        """`__call__` on each beam's newest position alone. Returns its output, and the cache with that position."""
+        """`__call__` on each beam's newest position alone. Returns its output and the updated cache."""
         return kv_cache.step(self, x, cache)

@@ -25,7 +25,7 @@ OutputOperands = tuple[Vectors, Float[Array, "d_model vocab"], Float[Array, "voc
 class Transformer(Model, kw_only=True):
     """The encoder-decoder Transformer of "Attention Is All You Need". Its attributes are those of `Model`.
 
-    `src_mask` and `tgt_mask` are true on real tokens; without them nothing is masked. Packed rows, which hold several
+    `src_mask` and `tgt_mask` are false on padding; without them nothing is masked. Packed rows, which hold several
     sentences, pass `src_segments` and `tgt_segments` instead: each token's sentence number from 1, the same on both
     sides, and 0 on padding. `train=True` turns dropout on, and needs a "dropout" PRNG key.
     """
@@ -131,7 +131,7 @@ class Transformer(Model, kw_only=True):
     def decode_step(
         self, tokens: Int[Array, "batch *beams"], cache: DecodingCache
     ) -> tuple[Float[Array, "batch *beams vocab"], DecodingCache]:
-        """Reads one more token for each hypothesis. Returns the next token's logits and the new cache."""
+        """Appends one token to each hypothesis. Returns the next token's logits and the new cache."""
         x = self.tgt_embedding(tokens.reshape(tokens.shape[0], -1), cache.position[:, None])
         x, cache = self.decoder.step(x, cache)
         return project(*self.output_operands(x), self.dtype).reshape(*tokens.shape, -1), cache

@@ -21,24 +21,24 @@ Bias = Float[Array, "#batch #heads queries keys"] | DistanceBias
 SPLASH_BLOCK = 128
 _LARGEST_SPLASH_BLOCK = 512
 MIN_SPLASH_LENGTH = 512  # The scores of shorter rows take little memory, so a kernel has little to save.
-MOST_PLAIN_SCORES = 256**2  # For each head. So few fit in a CPU's cache, and blocks would only do the work twice.
+MOST_PLAIN_SCORES = 256**2  # Per head. Up to this many fit in a CPU's cache, where "blocks" gains nothing.
 CUDNN_HEAD_WIDTHS = range(8, 129, 8)
 
 
 def choose_kernel(backend: Backend, queries: Heads, keys: Heads, mask: Mask, bias: Bias | None) -> Backend:
-    """The back end for one call: `backend` if it can serve the call, and otherwise "plain"."""
+    """The back end for one call: `backend` if it supports these inputs, and otherwise "plain"."""
     if backend not in get_args(Backend):
         raise InputError(f"the attention back end must be one of {get_args(Backend)}, not {backend!r}")
     if mask.position is not None:  # A decoding step has too few queries for a kernel to pay off.
         return "plain"
     if backend == "auto":
         backend = _default_kernel(queries, keys)
-    cannot_serve = (
+    is_unsupported = (
         (backend == "cudnn" and queries.shape[3] not in CUDNN_HEAD_WIDTHS)
         or (backend == "splash" and (bias is not None or mask.pattern is not None))
         or (backend == "blocks" and queries.shape[2] * keys.shape[2] <= MOST_PLAIN_SCORES)
     )
-    return "plain" if cannot_serve else backend
+    return "plain" if is_unsupported else backend
 
 
 def _default_kernel(queries: Heads, keys: Heads) -> Backend:
@@ -68,7 +68,7 @@ def fused_attention(
         output = _dot_product_attention(backend, queries, keys, values, mask, bias, scale)
     if mask.pattern is None and mask.key_segments is None:
         return output
-    # For a query that may attend to nothing, the kernels give some mean of the values, and plain attention zeros.
+    # For a fully masked query, the kernels return an average of the values. Plain attention returns zeros; match it.
     allowed = mask.as_array((*queries.shape[:3], keys.shape[2]))
     return jnp.where(allowed.any(axis=-1, keepdims=True), output, 0)  # type: ignore[union-attr]
 
@@ -81,7 +81,7 @@ def _dot_product_attention(
     shape = (batch, heads, length, keys.shape[2])
     allowed = mask.replace(causal=False).as_array(shape)
     if allowed is None and (shape[2] % 2 or shape[3] % 2):
-        allowed = jnp.ones((1, 1, 1, 1), bool)  # It will mask the key that pads the length to an even one.
+        allowed = jnp.ones((1, 1, 1, 1), bool)  # Lengths are padded to be even, and the extra key needs a mask.
     if allowed is not None:
         allowed = _padded(jnp.broadcast_to(allowed, (batch, allowed.shape[1], *shape[2:])), 2, axes=(2, 3))
         seen = Mask(pattern=allowed, causal=mask.causal).as_array((batch, heads, *allowed.shape[2:]))
@@ -114,7 +114,7 @@ def _blocks(queries: Heads, keys: Heads, values: Heads, mask: Mask, bias: Any, s
 
 
 def _segment_ids(mask: Mask, queries: Heads, keys: Heads) -> list[Array]:
-    """The queries' and the keys' ids as `[batch, 1, length]`, whichever of them the mask has."""
+    """The query and key segment ids as `[batch, 1, length]`, filled in if the mask lacks them."""
     query_ids, key_ids = mask.query_segments, mask.key_segments
     if query_ids is None or key_ids is None:
         query_ids, key_ids = jnp.ones(1), jnp.ones(1) if key_ids is None else key_ids != 0
@@ -148,7 +148,7 @@ def _splash_rows(causal: bool, interpret: bool, queries: Heads, keys: Heads, val
 
 
 def _on_each_device(kernel: Callable[..., Heads], queries: Heads, keys: Heads, *others: Array | None) -> Heads:
-    """XLA cannot partition a kernel, so each device gets its rows and heads. All arrays are `[batch, #heads, ...]`."""
+    """XLA cannot partition a kernel, so `shard_map` splits the batch and the heads, which are the first two axes."""
     rows = axes_that_split_rows(len(queries))
     heads = axes_that_split((TENSOR_AXIS,), queries.shape[1], keys.shape[1])
     mesh = jax.sharding.get_abstract_mesh()

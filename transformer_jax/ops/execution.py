@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+# "plain" is unfused attention, "splash" is Pallas's TPU kernel, and "blocks" is blockwise attention in plain JAX.
 Backend = Literal["auto", "plain", "cudnn", "splash", "blocks", "xla"]
 
 
@@ -62,7 +63,7 @@ class Module(nn.Module):
 
 
 def inheriting(execution: Execution, module: nn.Module, function: Callable[[Any], Any]) -> Any:
-    """`function(module)`, for a bound module that lost its parent to a transformation such as `nn.remat`."""
+    """Calls `function(module)` with `execution` inherited. `nn.remat` and scans detach a module from its parent."""
     scope: Any = module.scope
     return _Parent(execution, module.clone(parent=None, name=None), parent=scope.rewound())(function)
 
@@ -83,5 +84,5 @@ class _Parent(Module):
 
 
 def cast(x: Array, dtype: DTypeLike) -> Array:
-    """float32 is the default and asks for no rounding, so it leaves float64 as it is."""
+    """`x.astype(dtype)`, except that float32, the default, does not downcast a float64 input."""
     return x if jnp.dtype(dtype) == jnp.float32 and x.dtype == jnp.float64 else x.astype(dtype)

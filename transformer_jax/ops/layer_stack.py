@@ -27,7 +27,7 @@ def layer_name(index: int) -> str:
 
 
 def unstack_layers(tree: Tree) -> Tree:
-    """The unrolled form of any tree that holds weights, or copies of their tree as an optimizer's state does."""
+    """Converts scanned weights to the unrolled form, also inside a larger tree such as an optimizer state."""
 
     def unstack(depth: int, stack: Mapping) -> dict:
         leaves, structure = jax.tree.flatten(stack[SCANNED])
@@ -63,14 +63,14 @@ def stack_layers(stack: Mapping, depth: int) -> Mapping:
 
 
 def _map_stacks(function: Callable, tree: Any, *others: Any) -> Any:
-    """Calls `function(depth, stack, ...)` at each scanned stack, and elsewhere keeps what the last tree has."""
+    """Calls `function(depth, stack, ...)` at each scanned stack. Other leaves come from the last tree."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_scanned)
     depths = {path[-1:]: _depth(node) for path, node in nodes if _is_scanned(node) and _depth(node)}
 
     def visit(path: tuple, *nodes: Any) -> Any:
         if not _is_scanned(nodes[0]):
             return nodes[-1]
-        # An optimizer that takes none of a stack's weights has only empty entries for it.
+        # An optimizer that masks out a whole stack has no arrays for it, so the depth comes from elsewhere.
         depth = _depth(nodes[0]) if jax.tree.leaves(nodes[0][SCANNED]) else depths.get(path[-1:])
         return function(depth, *nodes) if depth else nodes[-1]
 
@@ -116,7 +116,7 @@ def apply_layers(stack: Any, call_layer: Callable[[Any, Array], Array], x: Array
 
 
 def _scan(stack: Any, call_layer: Callable[[Any, Array], Array], x: Array) -> Array:
-    """`nn.scan` would take only weights in the scanned form, and would return what layers sow in that form too."""
+    """Uses `lax.scan`, because `nn.scan` would need stacked weights and would stack the layers' sown values too."""
     layer, depth = _unbound(stack.layers[0]), len(stack.layers)
     if any(_unbound(other) != layer for other in stack.layers):
         raise InputError(f"scan_layers needs equal layers, and those of {stack.name or 'the stack'} differ")

@@ -51,8 +51,8 @@ for _name in "getitem invert neg eq ne lt le gt ge or ror add radd sub rsub mul 
 class Mask(LazyArray, struct.PyTreeNode, eq=False):
     """Which keys each query may attend to. Layers receive one, and should pass it on to `MultiHeadAttention`.
 
-    Passed on as it is, it lets attention use a fused kernel and a KV cache. `mask & array` narrows it. Any other
-    use as an array works too, by way of `dense()`. Its fields other than the four below are internal.
+    If it is passed on unchanged, attention can use a fused kernel and a KV cache. `mask & array` restricts it further.
+    Any other array operation calls `dense()` first. Its fields other than the four below are internal.
 
     Attributes:
         query_segments: In packed rows, a query attends only to the keys that have its segment id.
@@ -76,7 +76,7 @@ class Mask(LazyArray, struct.PyTreeNode, eq=False):
     def dense(self) -> Bool[Array, "#batch #heads #queries keys"]:
         """Booleans that broadcast to `[batch, heads, queries, keys]`.
 
-        A padding query that may attend to nothing gets the first key, so that a plain softmax gives no NaN.
+        A query with no allowed key, such as padding, attends to the first key, so that a plain softmax gives no NaN.
         """
         self._refuse_in_a_decoding_step()
         allowed, keys = self.as_array(), self.sizes[2]
@@ -93,7 +93,7 @@ class Mask(LazyArray, struct.PyTreeNode, eq=False):
 
     @property
     def key_positions(self) -> Int[Array, "batch keys"]:
-        """Each key's position, from 0 in each packed sequence. In a decoding step, the keys are the cache's."""
+        """Each key's position, from 0 in each packed sequence. In a decoding step, the keys are the cached ones."""
         batch, beams, keys = self.sizes
         if self.position is not None and self.pattern is not None and not self.is_cross:
             entries = self.pattern.shape[-1]
@@ -131,7 +131,7 @@ class Mask(LazyArray, struct.PyTreeNode, eq=False):
         return functools.reduce(operator.and_, parts) if parts else None
 
     def _refuse_in_a_decoding_step(self) -> None:
-        # Code that reads the array takes its columns for positions, and the cache's entries are not in that order.
+        # Code that reads the array assumes that column `i` is position `i`, but the cache interleaves the beams.
         if self.position is not None:
             raise NotCacheable("a block uses its mask as an array")
 
@@ -149,7 +149,7 @@ def as_mask(mask: AnyMask, queries: Array, keys: Array | None = None, *, causal:
 def as_segments(
     side: str, shape: tuple[int, ...], is_real: Shaped[Array, "batch length"] | None, segments: Segments | None
 ) -> Segments | None:
-    """One side's padding and packing as segment ids, or None if it has neither."""
+    """Combines a padding mask and packing segment ids into segment ids; None if neither is given."""
     if len(shape) != 2:
         raise InputError(f"{side} must have shape [batch, length], not {list(shape)}")
     for name, given in (("mask", is_real), ("segments", segments)):

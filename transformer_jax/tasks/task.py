@@ -1,4 +1,4 @@
-"""`Task`: everything that the trainer asks about what is being learned. The built-in tasks use only this interface."""
+"""`Task`: the model, data, loss and metrics that the trainer needs. The built-in tasks use only this interface."""
 
 import hashlib
 import itertools
@@ -48,13 +48,13 @@ class Task:
         raise InputError(f"the task {self.config.task} has no model method; add one, or set model_type")
 
     def batches(self, tokenizer: Tokenizer | None, step: int) -> Iterable:
-        """The batches for the steps after `step`: trees of arrays whose first axis is the rows.
+        """The batches for the steps after `step`: pytrees of arrays with a leading batch axis.
 
         The trainer reads them ahead in another thread, shards them, and splits them into micro-batches if they do not
         fit. On several hosts, each host yields its share of the rows, or all yield the same `GlobalBatch`.
 
-        The iterator may have `get_state` and `set_state`, which save its position so that it can ignore `step`;
-        `example_batches`, one of each shape, to compile before the first step; and `epoch`, which is logged.
+        If the iterator has `get_state` and `set_state`, its position is checkpointed, and you can ignore `step`. It may
+        also have `example_batches`, a batch of each shape to compile ahead of time, and `epoch`, which is logged.
         """
         raise InputError(f"the task {self.config.task} has no batches method; add one, or pass batches to train")
 
@@ -89,7 +89,7 @@ class Task:
     def metric_modes(self) -> Mapping[str, Mode]:
         """Validation metrics that the task reports, each with "min" or "max" for the direction that is better.
 
-        They need no `validation.mode`, and the trainer need not run `scores` before training to learn their names.
+        Listing a metric makes `validation.mode` unnecessary for it, and saves a trial call of `scores` before training.
         """
         return {}
 
@@ -98,8 +98,8 @@ class Task:
     def data_defaults(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
         """Like `defaults`, for values that follow from the data, such as the number of steps.
 
-        It is called with None before the tokenizer and the model are made, and for a new run that has a tokenizer,
-        once more afterwards.
+        It is first called with None, before the tokenizer and the model exist. A new run that has a tokenizer calls it
+        again with that tokenizer.
         """
         return {}
 
@@ -119,7 +119,7 @@ class Task:
         return pretrained
 
     def fine_tuned_model(self, pretrained: Model, config: TransformerConfig) -> Model:
-        """The model of a run with `training.init_from`. It takes those weights of `pretrained` whose paths it has."""
+        """The model of a run with `training.init_from`. Weights of `pretrained` with matching paths are loaded."""
         return self.model(config)
 
     def check_model(self, model: Model, variables: dict) -> None:
@@ -149,11 +149,11 @@ class Task:
     # The `check` command.
 
     def report(self, tokenizer: Tokenizer | None) -> Iterable[Finding]:
-        """Lines about the data, each a tuple of a topic, a text, and a problem or None."""
+        """What `check` prints about the data, as `(topic, text, problem or None)` tuples."""
         return ()
 
     def scoring_sample(self, model: Model, variables: dict, tokenizer: Tokenizer | None) -> float:
-        """Does a part of the work of `scores`, and returns the fraction that it did. `check` times it."""
+        """Runs `scores` on part of the data and returns that fraction, so that `check` can estimate validation time."""
         self.scores(model, variables, tokenizer)
         return 1.0
 

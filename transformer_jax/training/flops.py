@@ -9,7 +9,7 @@ from transformer_jax.model.config import TransformerConfig
 
 
 def transformer_flops(config: TransformerConfig, source_tokens: float, target_tokens: float) -> float:
-    """Six operations for each weight and real token, as is usual for MFU. The attention scores are left out."""
+    """Six FLOPs per weight and non-padding token, as is usual for MFU. The attention scores are left out."""
     d_model, width = config.d_model, config.head_width
     query_and_output = 2 * d_model * width * config.num_heads
     key_and_value = 2 * d_model * width * (config.num_kv_heads or config.num_heads)

@@ -26,12 +26,13 @@ _SECONDS_TO_WAIT_FOR_THE_ITERATOR = 10
 
 
 class LoadedBatch(NamedTuple):
-    """
+    """A sharded batch, with what the trainer needs to split it again and to resume after it.
+
     Attributes:
         batch: The arrays on the devices.
         source: The batch as the iterator gave it.
         micro_batch_size: The size that `batch` was split for.
-        source_ratio: Real source tokens per real target token, among this host's rows.
+        source_ratio: Source tokens per target token in this host's rows, without padding.
         state: The iterator's state after this batch, if it has one.
     """
 
@@ -49,7 +50,7 @@ class DataLoader:
     Args:
         position: Where to continue, from `position_after`.
         micro_batch_size: As `training.micro_batch_tokens`. It may be changed at any time.
-        starts_at_position: Whether an iterator without a state was made to start at the right batch.
+        starts_at_position: True if `batches` already starts at the right step, so that it needs no `set_state`.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class DataLoader:
         return self._load(loaded.source, loaded.state, loaded.epoch)
 
     def position_after(self, loaded: LoadedBatch) -> dict:
-        """As JSON. With several hosts, all must call it."""
+        """The data position to resume from after this batch, as JSON. With several hosts, all must call it."""
         if isinstance(loaded.source, GlobalBatch):
             return {"global": loaded.state}
         return {"iterators": hosts.all_gather(loaded.state)}
@@ -129,7 +130,7 @@ def iterate(batches: Any, name: str) -> Iterator:
 
 
 def copy_batch(batch: Any) -> Any:
-    """JAX reads NumPy's memory later, and by then the iterator may have filled it with the next batch."""
+    """Copies the arrays, because `device_put` is asynchronous and the iterator may reuse its buffers."""
     if isinstance(batch, GlobalBatch):
         return batch
     return jax.tree.map_with_path(_copy_array, batch, is_leaf=_is_list_of_values)
@@ -141,7 +142,7 @@ def place_batch(batch: Any, mesh: Mesh, micro_batch_size: int | None = None) -> 
 
 
 def can_split(batch: Any) -> bool:
-    """Whether the batch's rows can be regrouped: every array but the scalars has them on its first axis."""
+    """Whether the batch can be split into micro-batches: all non-scalar arrays have the same leading batch axis."""
     if isinstance(batch, GlobalBatch):
         return True
     arrays = [array for array in jax.tree.leaves(batch) if array.ndim]
@@ -236,7 +237,7 @@ def _sample(batch: Any) -> Any:
 
 
 def _source_ratio(batch: Any) -> float:
-    """Arrays that are already on a device are not fetched, so their padding counts too."""
+    """Source tokens per target token. Device arrays are not copied to the host, so their padding is counted too."""
     source, target = (
         0 if segments is None else np.count_nonzero(segments) if isinstance(segments, np.ndarray) else segments.size
         for segments in (segments_of(batch, "src"), segments_of(batch))
@@ -245,7 +246,7 @@ def _source_ratio(batch: Any) -> float:
 
 
 def _is_list_of_values(node: Any) -> bool:
-    """As a tree, a list of numbers would be as many arrays."""
+    """Such a list becomes one array. As a pytree, each number would be a leaf."""
     if not (isinstance(node, list) and node):
         return False
     return isinstance(node[0], numbers.Number | str) or _is_list_of_values(node[0])
@@ -282,7 +283,7 @@ def _prefetch(batches: Iterator[LoadedBatch]) -> Generator[LoadedBatch, None, No
 
 
 def _until_any_host_ends(batches: Iterator[LoadedBatch], mesh: Mesh) -> Iterator[LoadedBatch]:
-    """The hosts exchange whether they have a batch one step before they need it, so the devices never wait."""
+    """Ends on all hosts when any runs out of batches. They check one step ahead, so the devices never wait."""
     any_has_ended = hosts.delayed_global_max(mesh)
     current = next(batches, None)
     any_has_ended(current is None)
@@ -295,7 +296,7 @@ def _until_any_host_ends(batches: Iterator[LoadedBatch], mesh: Mesh) -> Iterator
 
 
 def _encode_state(state: Any) -> dict[str, str]:
-    """Also a copy, because the iterator may go on changing what it returned."""
+    """Serializes the state at once, because the iterator may later mutate the object that it returned."""
     if isinstance(state, bytes):
         return {"bytes": base64.b64encode(state).decode()}
     try:

@@ -1,4 +1,4 @@
-"""What a loss function takes and returns, and what its mean is over."""
+"""Calling a loss function, and the token counts and shapes of batches and micro-batches."""
 
 import functools
 import inspect
@@ -40,7 +40,7 @@ def compute_loss(
 ) -> tuple[jax.Array, Metrics]:
     """Calls `loss` with those of the `available` values that it has parameters for, and checks its result.
 
-    The metrics are float32. Their `loss` is the loss's value, unless it returned another under that name.
+    The metrics are float32. `metrics["loss"]` is the loss, unless the function returned its own metric of that name.
     """
     arguments = registry.accepted_by(loss, **{name: value for name, value in available.items() if value is not None})
     try:
@@ -78,7 +78,7 @@ def has_tokens(batch: Any) -> bool:
 
 
 def count(batch: Any) -> jax.Array:
-    """What a batch's mean loss is over: its real target tokens, or without `tgt_segments`, its rows."""
+    """The denominator of the batch's mean loss: its non-padding target tokens, or without `tgt_segments`, its rows."""
     if not has_tokens(batch):
         return jnp.int32(num_micro_batches(batch) * micro_batch_shape(batch)[0])
     segments, labels = segments_of(batch), field_of(_arrays(batch), "labels")
@@ -87,7 +87,7 @@ def count(batch: Any) -> jax.Array:
 
 
 def row_axis(batch: Any) -> int:
-    """How many micro-batch axes come before the rows. `tgt_segments` with more than two axes imply some."""
+    """The index of the batch axis. It is above 0 for `MicroBatches`, or if `tgt_segments` has more than two axes."""
     return 1 if isinstance(batch, MicroBatches) else max(0, np.ndim(segments_of(batch)) - 2)
 
 
@@ -102,7 +102,7 @@ def micro_batch_shape(batch: Any) -> tuple[int, int]:
 
 
 def micro_batch(batch: Any, index: Any) -> Any:
-    """An array without the micro-batch axes, such as a scalar, is the same in every micro-batch."""
+    """Selects one micro-batch. An array without the micro-batch axes, such as a scalar, is the same in each."""
     axes = row_axis(batch)
     leading = _shape(batch)[:axes]
 
@@ -118,5 +118,5 @@ def _arrays(batch: Any) -> Any:
 
 
 def _shape(batch: Any) -> tuple[int, ...]:
-    """That of `tgt_segments`, or else of the first array that is not a scalar."""
+    """The shape of `tgt_segments`, or else of the first array that is not a scalar."""
     return next(filter(None, map(np.shape, [segments_of(batch), *jax.tree.leaves(batch)])), (1,))

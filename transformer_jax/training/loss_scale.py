@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-# Powers of two, so that scaling rounds nothing.
+# Powers of two, so that scaling is exact.
 _SMALLEST, _INITIAL, _LARGEST = 1.0, 2.0**20, 2.0**30
 _STEPS_TO_DOUBLE = 500
 
@@ -26,7 +26,7 @@ class LossScale(NamedTuple):
 def with_loss_scale(gradient: Callable[[Any], tuple[dict, dict]], state: LossScale) -> tuple[dict, dict, LossScale]:
     """The metrics, the unscaled gradients and the next state, from `gradient(scale) -> (metrics, gradients)`.
 
-    If the gradients overflow, the batch is taken again at half the scale, so no update is skipped to find the scale.
+    If the gradients overflow, the batch is retried at half the scale, so no update is skipped to find the scale.
     """
 
     def attempt(carry: tuple) -> tuple:

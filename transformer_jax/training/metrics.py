@@ -81,9 +81,9 @@ class Meter:
 
 
 class MetricsFiles:
-    """Appends to the metrics up to `step`. Later lines are dropped, because their updates will be redone.
+    """Writes `metrics.jsonl` and TensorBoard events. Old lines after `step` are dropped, as those steps are redone.
 
-    While the disk is full, metrics wait in memory. The writer of tensorboardX would lose its thread, and then block.
+    While the disk is full, metrics wait in memory. tensorboardX's writer is not used: it would hang.
     """
 
     def __init__(self, folder: Path, step: int) -> None:
@@ -123,7 +123,7 @@ class MetricsFiles:
         try:
             self.flush()
         except OSError as error:
-            if failure is None:  # A checkpoint that the same full disk has lost matters more.
+            if failure is None:  # Do not hide an earlier error, such as a failed checkpoint.
                 raise OSError(f"the run is saved, but its latest metrics are lost: {error}") from error
 
 
@@ -193,5 +193,5 @@ class MetricsLogger:
                 answer = callback(dict(metrics))
             except Exception as error:
                 self.failure, answer = self.failure or error, True
-            # Not any true value: a file's `write` returns a count.
+            # Only `True` stops the run: a callback such as `file.write` returns a truthy count.
             self.asked_to_stop |= isinstance(answer, bool | np.bool_) and bool(answer)

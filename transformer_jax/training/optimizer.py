@@ -26,7 +26,7 @@ class Schedule:
     """The run's learning rate, as an Optax schedule of the number of updates so far.
 
     Attributes:
-        is_used: Whether a traced optimizer update has called it. A registered optimizer may have another schedule.
+        is_used: Whether a traced optimizer update has called it. A custom optimizer may ignore it.
     """
 
     def __init__(self, training: Training, d_model: int) -> None:
@@ -44,7 +44,7 @@ class Schedule:
         return self._function(count)
 
     def rate_after(self, updates: int) -> float:
-        """For the log. Many rates are computed at once, because each computation waits for the queued steps."""
+        """The learning rate to log. It is computed in blocks, because each device call waits for the queued steps."""
         block, index = divmod(updates, _RATES_PER_BLOCK)
         if self._block is None or self._block[0] != block:
             self._block = block, np.asarray(self._rates(np.arange(_RATES_PER_BLOCK) + block * _RATES_PER_BLOCK))
@@ -79,7 +79,7 @@ _register_with_warmup("constant", lambda *_: 1.0)
 
 
 def make_optimizer(training: Training, d_model: int, schedule: Schedule | None = None) -> optax.GradientTransformation:
-    """A registered function gets the schedule, and those settings that it has parameters for."""
+    """Calls the registered optimizer's factory with the schedule and the settings that its signature names."""
     make = registry.look_up("optimizer", training.optimizer)
     available = {name: getattr(training, name) for name in (*_SETTINGS, "clip_norm", "first_new_ids")}
     settings = registry.accepted_by(make, **available)

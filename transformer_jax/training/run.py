@@ -35,7 +35,7 @@ from transformer_jax.training.validation import Report
 
 
 class _Continuation:
-    """The task is made on first use, so that a run whose task or data is not at hand can still be restored."""
+    """What `Run.train_step` and `Run.batches` need. The task is built lazily, so restoring needs no task or data."""
 
     def __init__(self, factory: StepFactory, record: dict, progress: Progress, task: Task | None) -> None:
         self.factory, self.record, self.progress, self._task = factory, record, progress, task
@@ -72,8 +72,8 @@ class Run:
         variables, tokenizer: As `load` gives them. The weights are the best by validation, or else the latest.
         state: The `TrainState` at `step`, on the devices. Its layers are scanned if the run's were.
         optimizer: The run's optimizer with its schedule. It refuses to update once the schedule has decayed to zero.
-        scores: The validation metrics of `variables`, if this call computed them.
-        samples: With those scores, a few sources, each with its translation and its reference.
+        scores: The validation metrics of `variables`. Empty for a restored or already finished run.
+        samples: A few `(source, translation, reference)` texts from that validation.
     """
 
     step: int
@@ -88,7 +88,7 @@ class Run:
     _continuation: _Continuation
 
     def train_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        """Exactly the step that `train` would take: with the run's loss, teacher, seed, precision and averaging.
+        """Exactly the step that `train` would take: with the run's loss, teacher, seed, precision and weight EMA.
 
         Like a step of `make_train_step`, it donates the buffers of `state`, and it can be called under `jit`.
         """
@@ -181,7 +181,8 @@ def restore_run(
     Args:
         path: A run, or its checkpoints.
         step: A checkpoint to take in place of the latest. `variables` are then that step's too.
-        mesh: The devices to shard the state over, whichever the run had. Unset, those of `jax.set_mesh`, or one.
+        mesh: The devices to shard the state over, which may differ from those that the run trained on. If unset, the
+            mesh of `jax.set_mesh`, or one device.
         rules: How to shard it, as in `shardings`.
         overrides: Values for those dotted keys that may change when a run resumes, such as `data.dir`.
     """

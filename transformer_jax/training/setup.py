@@ -60,7 +60,7 @@ _EXECUTION_KEYS = {
 
 
 class Inputs(NamedTuple):
-    """What a caller of `train` passes in place of the task's."""
+    """Arguments of `train` that replace the task's batches, validation batches and tokenizer."""
 
     batches: Iterable | None = None
     valid_batches: Iterable | None = None
@@ -69,12 +69,13 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RunSetup:
-    """
+    """A prepared run, before anything is compiled or written.
+
     Attributes:
         user: The config as it was given.
         bundle: The model, the tokenizer and the decoding defaults, without variables.
-        record: What every checkpoint stores besides the arrays and the progress.
-        checkpoint, stored: The checkpoint that the run resumes from, and its record.
+        record: The JSON metadata of every checkpoint: the config, the model's description and the data's hashes.
+        checkpoint, stored: The checkpoint that the run resumes from, and its JSON metadata.
     """
 
     user: RunConfig
@@ -125,7 +126,7 @@ def is_finished(config: RunConfig, progress: Progress) -> bool:
 def open_loader(
     task: Task, tokenizer: Tokenizer | None, batches: Iterable | None, progress: Progress, mesh: Mesh
 ) -> DataLoader:
-    """For `batches`, or else for the task's."""
+    """A data loader for `batches`, or for the task's batches if that is None."""
     source = task.batches(tokenizer, progress.step) if batches is None else batches
     size = task.config.training.micro_batch_tokens
     return DataLoader(source, mesh, progress.position, size, starts_at_position=batches is None)
@@ -136,7 +137,7 @@ def prepare_run(
 ) -> tuple[RunSetup, dict | None]:
     """Sets up a run that resumes from checkpoint `step` or the latest, or else a new one. It writes nothing.
 
-    The second result has the pretrained weights of a new run. `defaults` are added to the task's.
+    Returns the setup and, for a new fine-tuning run, the pretrained weights. `defaults` extend `Task.defaults`.
     """
     inputs = inputs or Inputs()
     checkpoint = Checkpoint(user.checkpoint_dir, step) if saved_steps(user.checkpoint_dir) else None
@@ -149,7 +150,7 @@ def prepare_run(
     task_class = _task_class(user.task)
     _refuse_unread_keys(user, task_class, inputs, is_new=not stored)
 
-    # The data decides the tokenizer, and the tokenizer further defaults, so the sources of the config come in stages.
+    # The config is resolved in stages: the tokenizer depends on the data, and some defaults depend on the tokenizer.
     resolve_with = functools.partial(
         resolve,
         user,
@@ -244,12 +245,12 @@ def _read_pretrained(origin: str, given: Tokenizer | None) -> Bundle:
         return pretrained._replace(tokenizer=given)
     if given and given.files() != pretrained.tokenizer.files():
         raise InputError(f"training.init_from ({origin}) has its own tokenizer, and train was given another")
-    # The model learns its spaces from its targets, and French, for example, has a space before "?".
+    # Do not strip spaces before punctuation: the targets decide, and French, for example, has a space before "?".
     return pretrained._replace(tokenizer=pretrained.tokenizer.replace(clean_up_spaces=False))
 
 
 def _vocabulary_sizes(pretrained: Bundle | None, tokenizer: Tokenizer | None) -> dict[str, int]:
-    """They override the config."""
+    """The vocabulary sizes of the pretrained model or the tokenizer, which override the config."""
     if pretrained:
         return {name: getattr(pretrained.model.config, name) for name in ("src_vocab_size", "tgt_vocab_size")}
     return (
@@ -306,7 +307,7 @@ def _pretrained_weights(pretrained: Bundle, model: Model, origin: str | None) ->
 
 
 def _settings_to_store(config: RunConfig, bundle: Bundle, makes_tokenizer: bool) -> dict:
-    """Every key, except tokenizer keys without effect. Paths to data and checkpoints hold in any working directory."""
+    """The config for checkpoints: every key except unused tokenizer keys, with absolute data and checkpoint paths."""
     settings = config.model_dump(mode="json") | {"decoding": dataclasses.asdict(bundle.decoding)}
     tokenizer = config.tokenizer
     names = (
@@ -329,14 +330,14 @@ def _settings_to_store(config: RunConfig, bundle: Bundle, makes_tokenizer: bool)
 
 
 def _resumed_progress(stored: dict, record: dict, config: RunConfig) -> Progress:
-    """Refuses to resume what has become another run."""
+    """The stored progress. Raises `InputError` if the config, model or data has changed in a way that cannot resume."""
     resuming.require_same_settings(stored["config"], record["config"])
     resuming.require_same_model(stored["description"], record["description"], config.output_dir)
     resuming.require_same_data(stored["corpora"], record["corpora"], config.output_dir)
     progress, stored_mode = Progress(**stored["progress"]), stored["config"]["validation"]["mode"]
     if {stored_mode, config.validation.mode} != {"min", "max"}:
         return progress
-    # The best weights so far are now the worst, and the others are gone.
+    # `validation.mode` was reversed, so the stored best weights and scores no longer apply.
     if progress.step >= config.training.max_steps:
         raise InputError(
             f"validation.mode was {stored_mode}, and a finished run cannot choose its model again; raise "

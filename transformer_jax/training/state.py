@@ -1,4 +1,4 @@
-"""The training state: creating it already sharded, and taking it to and from a checkpoint."""
+"""The training state: creating it already sharded, and saving and restoring it."""
 
 import dataclasses
 import functools
@@ -68,7 +68,7 @@ class TrainState(struct.PyTreeNode):
 
     @property
     def variables(self) -> dict:
-        """What `model.apply`, `Translator` and `save` take: the average if there is one, else the latest."""
+        """What `model.apply`, `Translator` and `save` take: the weights' moving average, or else `params`."""
         return {"params": combine(self.average or self.params, self.frozen)}
 
 
@@ -81,8 +81,8 @@ class Progress:
         skipped: How many updates were not finite.
         best_score: The best of the scheduled validations; higher is better.
         ranking: The step and the score of the best few validations, best first, for `checkpoint.keep_best`.
-        stale: How many validations have come since the best.
-        best_is_model: Whether the run's model has the best weights, and not the latest.
+        stale: The number of validations since the best one, for early stopping.
+        best_is_model: Whether the `model/` folder holds the best weights rather than the latest.
         overflowed: Whether float16 has overflowed at every loss scale, so that float32 takes its place.
     """
 
@@ -99,6 +99,8 @@ class Progress:
 
 @dataclasses.dataclass(frozen=True)
 class StateMaker:
+    """Creates a run's `TrainState`, or only its shapes, with the run's shardings, frozen weights and LoRA."""
+
     model: Model
     training: Training
     seed: int
@@ -144,20 +146,20 @@ class StateMaker:
 
     @property
     def _model(self) -> Model:
-        """The model that makes the initial weights. Patterns name single layers, so they need the unrolled form."""
+        """The model that makes the initial weights. `freeze` and `lora` match layers by path, so they unroll it."""
         training = self.training
         return with_fields(
             self.model, scan_layers=bool(training.scan_layers and not (training.freeze or training.lora))
         )
 
     def _scanned(self, weights: dict) -> dict:
-        """A stack whose layers are not all trained alike stays unrolled here, and the step stacks it."""
+        """Stacks the layers' weights. If only some layers are trained, they stay unrolled, and the step stacks them."""
         config = self.model.config
         depths = {"encoder": config.num_encoder_layers, "decoder": config.num_decoder_layers}
         return weights | {name: stack_layers(weights[name], depths[name]) for name in depths.keys() & weights.keys()}
 
     def _key(self, purpose: int) -> jax.Array:
-        # Dropout folds the step into the same seed, so these count down from the other end.
+        # Dropout folds the step number into the same seed, so count down from 2**32 - 1 to avoid reusing its keys.
         return jax.random.fold_in(jax.random.key(self.seed), jnp.uint32(2**32 - 1 - purpose))
 
 

@@ -60,16 +60,16 @@ def make_train_step(
         model: Its dtype, attention back end and rematerialization apply. float32 matmuls have full precision.
         optimizer: Any Optax transformation.
         label_smoothing: The probability that is spread evenly over the vocabulary.
-        seed: With the state's step, it decides dropout.
-        average_decay: For a state that keeps an average; it is lower in the first updates.
+        seed: The dropout key is derived from it and `state.step`.
+        average_decay: The decay of the weights' moving average, if the state has one. It is lower in the first steps.
         balance_weight: The weight of a mixture of experts' load-balancing loss.
-        mesh: The devices to shard the batch and the state over. Unset, the state's mesh, or that of `jax.set_mesh`.
-            Every axis but `tensor` shards the batch, unless it has a name of yours and shards weights.
-        rules: How to shard the state, as in `shardings`. Unset, an array that is on the mesh keeps its sharding, and
-            the others follow `SHARDING_RULES`.
+        mesh: The devices to shard the batch and the state over. If unset, the state's mesh, or that of `jax.set_mesh`.
+            `data` and `fsdp` shard the batch. So does any other axis except `tensor`, unless it shards weights.
+        rules: How to shard the state, as in `shardings`. If unset, an array that is on the mesh keeps its sharding,
+            and the others follow `SHARDING_RULES`.
         loss: `loss(model, variables, batch, key)` returns the batch's mean loss, or that and a dict of scalar metrics.
             `key` is for dropout. If it has such parameters, it also gets `label_smoothing`, `balance_weight`, `teacher`
-            and `step`, the number of batches before this one. Unset, `next_token_loss`.
+            and `step`, the number of batches before this one. If unset, `next_token_loss`.
     """
     if rules is not None and mesh is None:
         raise InputError("rules say how to shard the state over a mesh, so pass mesh too")
@@ -185,7 +185,7 @@ def _state_shardings(state: TrainState, mesh: Mesh | None, rules: sharding.Rules
 
 
 def _global_norm(tree: Any) -> jax.Array:
-    """Each sum is a kernel launch, so the many vectors are stacked by size first."""
+    """The global L2 norm. Vectors of equal size are stacked first, to save a kernel launch for each."""
     groups = collections.defaultdict(list)
     for index, leaf in enumerate(jax.tree.leaves(tree)):
         groups[leaf.shape if leaf.ndim == 1 else index].append(leaf)

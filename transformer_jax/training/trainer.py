@@ -44,7 +44,7 @@ from transformer_jax.training.validation import Report, Validator, format_metric
 
 _MAX_SKIPS_IN_A_ROW = 10
 _DEFAULT_STEPS_PER_CHECKPOINT = 1000
-_MODEL_IS_BEHIND = "model_is_behind"  # In the record of a checkpoint whose model folder could not be written.
+_MODEL_IS_BEHIND = "model_is_behind"  # Marks a checkpoint for which `model/` could not be updated.
 
 
 @no_context_mesh()
@@ -67,8 +67,8 @@ def train(
         config: A dict of config keys; or a YAML file, a run or its checkpoints.
         overrides: Values for dotted keys, such as `{"training.max_steps": 100}`.
         callbacks: Each gets every line of `metrics.jsonl` as a dict, on the first host. If one returns `True`, the run
-            ends at that step. If one raises, the run ends too, and the exception follows the last save.
-        batches: Batches to train on in place of the task's, as `Task.batches` describes them. The run ends if they do.
+            ends at that step. If one raises, the run is saved and the exception is re-raised.
+        batches: Batches to train on in place of the task's; see `Task.batches`. The run ends when they run out.
         valid_batches: Batches to validate on, as `Task.valid_batches` describes them.
         tokenizer: A tokenizer to use and to save, in place of learning one.
         mesh: The devices to train on, with any axis names, in place of the config's `mesh` section.
@@ -92,16 +92,16 @@ def train(
 
     with no_cache_across_gpu_processes(), hosts.StopRequests(mesh) as stop:
         if jax.process_count() > 1:
-            stop.listen()  # A process that died while they start would leave the others waiting.
+            stop.listen()  # A process that is killed during startup would leave the others waiting.
         with run_folder.lock_run(user.folder, user.checkpoint_dir), memory.explain_runtime_errors():
-            # Arrays are read only once, after compiling, so damage in them means preparing again from an earlier step.
+            # A corrupt checkpoint shows only when its arrays are read, after compiling. Then retry from an earlier one.
             prepared, damaged = run_folder.from_latest_intact_step(user.checkpoint_dir, prepare)
             run_folder.set_aside_steps(user.checkpoint_dir, damaged)
             return prepared if isinstance(prepared, Run) else prepared.run(callbacks, stop)
 
 
 class Trainer:
-    """Making one compiles the step and puts the state on the devices, and writes nothing. `run` trains.
+    """The training loop. The constructor compiles the step and shards the state, and writes nothing. `run` trains.
 
     Attributes:
         best: The best weights so far.
@@ -176,7 +176,7 @@ class Trainer:
             if not (has_tokens(batch) and isinstance(self.factory.model, Transformer | LanguageModel)):
                 self._traced_flops[batch_signature(batch)] = self._trace_flops(batch)
         if is_first and jax.default_backend() == "cpu":
-            # Other arrays come to lie between one step's buffers and the next's, so the heap outgrows one step.
+            # The heap fragments between steps, so it needs several times one step's memory.
             ask_for_huge_pages(3 * self.step.bytes_needed)
         if is_first and not self.factory.schedule.is_used:
             log.warning(
@@ -204,7 +204,7 @@ class Trainer:
             if not (may_shrink and memory.is_out_of_memory(error)):
                 raise
             fraction_that_fits = 0.5
-        # Not all of a step shrinks with its rows, so aim a little lower. All hosts must take the same size.
+        # Memory is not proportional to the rows, so aim a little lower. All hosts must take the same size.
         fitting = hosts.global_min(rows if fraction_that_fits >= 1 else max(1, int(0.9 * fraction_that_fits * rows)))
         if not (may_shrink and fitting < rows):
             return batch, program
@@ -214,7 +214,7 @@ class Trainer:
         return None
 
     def _trace_flops(self, batch: Any) -> float:
-        """The matmuls of the forward and backward pass, without rematerialization and without the optimizer's."""
+        """The matmul FLOPs of the forward and backward pass, excluding rematerialization and the optimizer."""
         model = with_fields(without_float16(self.factory.model), remat=False, attention_backend="plain")
         optimizer, state = optax.identity(), self.step.like.replace(opt_state=optax.EmptyState(), loss_scale=None)
         step = self.factory.make_step(self.setup.task, model, optimizer)
@@ -277,24 +277,24 @@ class Trainer:
 
     def _loop(self, stop: hosts.StopRequests) -> int | None:
         """Trains until the run ends or a signal comes, and returns the signal."""
-        config, progress, unread = self.config, self.progress, None
-        # Such a step is done when it returns. If its metrics were read later, it would be timed with the next step.
+        config, progress, pending = self.config, self.progress, None
+        # Without async dispatch, read a step's metrics at once, or its time would be counted with the next step's.
         is_synchronous = jax.default_backend() == "cpu" and not jax.config.values["jax_cpu_enable_async_dispatch"]
         with (
             progress_bar("Training", config.training.max_steps, progress.step) as show,
             contextlib.closing(self.loader.stream(config.training.max_steps - progress.step)) as stream,
             profiler(config.folder / "profile", config.training.profile_step) as before_step,
         ):
-            for loaded in self._until_a_failure(stream):
+            for loaded in self._defer_data_errors(stream):
                 before_step(progress.step + 1, self.state)
                 with self._meter.paused():
                     self._latest = loaded = self.compiled_for(loaded)
                 self.state, metrics = self.step(self.state, loaded.batch)
                 progress.step += 1
                 # The previous step's metrics are read only now, so that the devices always have work queued.
-                if unread:
-                    self._read_metrics(*unread)
-                unread = (progress.step, metrics, loaded)
+                if pending:
+                    self._read_metrics(*pending)
+                pending = (progress.step, metrics, loaded)
                 show(progress.step, self._status)
 
                 received_signal = stop.signal()
@@ -304,8 +304,8 @@ class Trainer:
                 pauses = received_signal or calls_back or validates or saves or self._needs_float32
                 if not (is_synchronous or pauses or is_finished(config, progress)):
                     continue
-                self._read_metrics(*unread)
-                unread = None
+                self._read_metrics(*pending)
+                pending = None
                 with self._meter.paused():
                     if validates:
                         self._validate_on_schedule()
@@ -322,8 +322,8 @@ class Trainer:
 
         if progress.step == self.setup.progress.step:
             raise InputError(f"there is no batch for step {progress.step + 1}: the iterator is empty or exhausted")
-        if unread:
-            self._read_metrics(*unread)
+        if pending:
+            self._read_metrics(*pending)
         if self._meter.has_steps:
             self._log_training(progress.step, self._latest)
         if not self._data_failure:
@@ -331,8 +331,8 @@ class Trainer:
         self._finish()
         return None
 
-    def _until_a_failure(self, stream: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
-        """Keeps the failure, to raise it once the earlier steps are saved. One host of several cannot save alone."""
+    def _defer_data_errors(self, stream: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
+        """Defers a data error until the run is saved. With several hosts it raises at once: saving needs them all."""
         try:
             yield from stream
         except Exception as error:
@@ -418,7 +418,7 @@ class Trainer:
         if progress.stale >= (self.config.validation.patience or math.inf):
             log.info("Stopping early: the best of the validations is still that of step %s", progress.best_step)
         if self.validator and self._validated_step != progress.step:
-            # It leaves the best weights and the patience alone, so a run that continues equals one that never stopped.
+            # This extra validation updates neither the best weights nor the patience, so that resuming stays exact.
             report, _, latest_wins = self._validate(is_last=True)
             self._report = report if latest_wins else self._report
         if latest_wins or self._saved_step != progress.step:  # The batches may end just after a save.
@@ -431,7 +431,7 @@ class Trainer:
 
     @property
     def _record(self) -> dict:
-        """The setup's record, with what compiling has decided."""
+        """The checkpoint metadata, with the micro-batch size and the row lengths that compiling has fixed."""
         settings = self.setup.record["config"]
         training = settings["training"] | {"micro_batch_tokens": self.loader.micro_batch_size}
         return self.setup.record | {"config": settings | {"training": training}, "row_lengths": self.loader.row_lengths}
@@ -447,7 +447,7 @@ class Trainer:
         record = self._record | {"progress": dataclasses.asdict(progress)}
         parts = checkpoint_parts(self.state, self.best)
         also_keep = [*self._inherited_steps, *(step for step, _ in progress.ranking)]
-        # The model folder never exists without a checkpoint, and is older than the latest only if the record says so.
+        # Write `model/` before each checkpoint but the first. If that fails, the checkpoint marks `model/` as stale.
         try:
             if has_checkpoint:
                 self._save_model()
@@ -485,7 +485,7 @@ class SaveTimer:
     def is_due(self, step: int) -> bool:
         if self._minutes:
             has_elapsed = time.monotonic() - self._started >= 60 * self._minutes
-            # The answer comes a step late, so it names its interval, which a save may have ended meanwhile.
+            # The hosts' answer arrives a step late. It carries the interval's number, so it is ignored after a save.
             if self._global_max(self._interval * has_elapsed) == self._interval:
                 return True
         return self._steps is not None and step % self._steps == 0

@@ -86,9 +86,9 @@ def read_sets(batches: Iterable | None) -> dict[str, list]:
 
 
 class Validator:
-    """Validates with the precision that `evaluate` takes, and without dropout or label smoothing.
+    """Validates with the same precision as `evaluate`, and without dropout or label smoothing.
 
-    Making one refuses an unknown `validation.metric`: before the first step, and not after the first thousand.
+    The constructor rejects an unknown `validation.metric`, so that the mistake shows before training starts.
     """
 
     def __init__(
@@ -140,9 +140,9 @@ class Validator:
         return average_sets({name: means(batches) for name, batches in sets.items()})
 
     def _compile_sums(self, with_training_loss: bool) -> Any:
-        """A jitted function that gives each metric's sum over a batch, and the count that the sums are over."""
+        """A jitted function that gives each metric's sum over a batch, and the batch's number of tokens or rows."""
         config, mesh = self._task.config, self._mesh
-        model = without_float16(self.model)  # An overflow in the loss would hide the best weights.
+        model = without_float16(self.model)  # A float16 overflow would make a good checkpoint's loss NaN.
         calls = [(self._task.loss, model, False)]
         if with_training_loss:
             # A training loss always expects a key, so it gets a fixed one and a model without dropout.

@@ -1,1 +1,1 @@
-"""What later papers changed or added. Each is an option on the blocks of `model`, or is built from them."""
+"""Variants from later papers: decoder-only and encoder-only models, mixtures of experts, LoRA and position schemes."""

@@ -19,7 +19,7 @@ from transformer_jax.registry import register
 
 @register("model", "language_model")
 class LanguageModel(Model):
-    """The target side of `Transformer` alone. Packed rows pass `segments` in place of `mask`.
+    """A decoder-only Transformer. For packed sequences, pass `segments` in place of `mask`.
 
     Attributes:
         config, dtype, activation_dtype, attention_backend, remat, scan_layers: As in `Model`.
@@ -59,7 +59,7 @@ class LanguageModel(Model):
         return self.decoder.init_cache(batch, length)
 
     def prefill(self, ids: Ids, lengths: Int[Array, "batch"], length: int, beams: int = 1) -> DecodingCache:
-        """A KV cache with room for `length` tokens, which has read the first `lengths` ids of each row in one pass."""
+        """A KV cache for `length` tokens, filled in one pass with the first `lengths[i]` ids of each row `i`."""
         if ids.shape[1] > length:
             raise InputError(f"a cache of {length} tokens has no room for rows of {ids.shape[1]}")
         x = embed(self.embedding, ids, jnp.arange(ids.shape[1]) < lengths[:, None], packed=False, train=False)
@@ -68,7 +68,7 @@ class LanguageModel(Model):
     def decode_step(
         self, tokens: Int[Array, "batch *beams"], cache: DecodingCache
     ) -> tuple[Float[Array, "batch *beams vocab"], DecodingCache]:
-        """Reads one more token for each hypothesis. Returns the next token's logits and the new cache."""
+        """Appends one token to each hypothesis. Returns the next token's logits and the new cache."""
         x = self.embedding(tokens.reshape(tokens.shape[0], -1), cache.position[:, None])
         x, cache = self.decoder.step(x, cache)
         return project(*self.output_operands(x), self.dtype).reshape(*tokens.shape, -1), cache

@@ -17,7 +17,7 @@ from transformer_jax.registry import register
 class MixtureOfExperts(Module):
     """The sum of each token's `experts_per_token` likeliest experts, each weighted by the router's probability for it.
 
-    No expert has a capacity, so no token is dropped and none changes another's output. Applied with
+    There is no capacity limit, so no token is dropped or affects another's output. Applied with
     `mutable="losses"`, any module that contains it also returns the load-balancing loss of Fedus et
     al. (2022), which is 1 when the load is even.
 
@@ -57,12 +57,12 @@ class MixtureOfExperts(Module):
             return jax.vmap(expert.init, (0, None))(jax.random.split(key, self.num_experts), tokens[:1])["params"]
 
         weights = self.param("experts", init_experts)
-        rows, owners, block_size = _arrange_in_blocks(chosen, loads)
-        blocks = jnp.zeros((len(owners) * block_size, x.shape[-1]), x.dtype)
+        rows, block_experts, block_size = _arrange_in_blocks(chosen, loads)
+        blocks = jnp.zeros((len(block_experts) * block_size, x.shape[-1]), x.dtype)
         blocks = blocks.at[rows].set(jnp.repeat(tokens, self.experts_per_token, axis=0), mode="drop")
         outputs: Any = jax.vmap(expert.apply)(
-            {"params": jax.tree.map(lambda weight: jnp.asarray(weight)[owners], weights)},
-            blocks.reshape(len(owners), block_size, -1),
+            {"params": jax.tree.map(lambda weight: jnp.asarray(weight)[block_experts], weights)},
+            blocks.reshape(len(block_experts), block_size, -1),
         )
         outputs = jnp.take(outputs.reshape(blocks.shape), rows, axis=0, fill_value=0)
         mixed = (gates[..., None] * outputs.reshape(*gates.shape, -1)).sum(axis=1)
@@ -77,10 +77,10 @@ def mixture(config: TransformerConfig, num_experts: int) -> MixtureOfExperts:
 def _arrange_in_blocks(
     chosen: Int[Array, "choices"], loads: Int[Array, "experts"]
 ) -> tuple[Int[Array, "choices"], Int[Array, "blocks"], int]:
-    """Gives each choice a row in a block that belongs to its expert; padding's row lies past the end.
+    """Groups the (token, expert) pairs, or choices, into equal blocks of one expert each. Padding goes out of bounds.
 
-    Returns the rows, each block's expert and the size of a block. Whatever the loads, there are at most
-    1.5 rows for each choice, so the work follows `experts_per_token`. `lax.ragged_dot` would need no spare rows,
+    Returns each choice's row, each block's expert and the block size. However uneven the routing, there are at most
+    1.5 rows per choice, so the cost is proportional to `experts_per_token`. `lax.ragged_dot` would need no padding,
     but on a CPU it runs every expert on every token.
     """
     choices, experts = chosen.shape[0], len(loads)
@@ -90,6 +90,6 @@ def _arrange_in_blocks(
         blocks = 3 * experts
     needed = -(-loads // block_size)
     first_block = jnp.cumsum(needed) - needed
-    place_in_queue = jnp.argsort(jnp.argsort(chosen)) - (jnp.cumsum(loads) - loads)[chosen]
-    rows = jnp.where(chosen < experts, first_block[chosen] * block_size + place_in_queue, blocks * block_size)
+    index_in_expert = jnp.argsort(jnp.argsort(chosen)) - (jnp.cumsum(loads) - loads)[chosen]
+    rows = jnp.where(chosen < experts, first_block[chosen] * block_size + index_in_expert, blocks * block_size)
     return rows, jnp.repeat(jnp.arange(experts), needed, total_repeat_length=blocks), block_size

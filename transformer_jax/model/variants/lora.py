@@ -13,11 +13,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer_jax.errors import InputError
 
+# "New ids" are tokens added to a pretrained vocabulary. Their trainable embeddings have this suffix in their path.
 NEW_IDS = "_of_new_ids"
 
 
 def freeze(params: dict, patterns: Sequence[str]) -> tuple[dict, dict]:
-    """The weights to train, and those whose paths match a pattern such as `encoder/*`."""
+    """Splits `params` into `(trained, frozen)`. A weight is frozen if its path matches a pattern like `encoder/*`."""
     flat = flatten_dict(params, sep="/")
     frozen = _matching(list(flat), patterns)
     if len(frozen) == len(flat):
@@ -29,7 +30,7 @@ def freeze(params: dict, patterns: Sequence[str]) -> tuple[dict, dict]:
 def add_lora(
     params: dict, patterns: Sequence[str], rank: int, alpha: float, key: jax.Array, unfrozen: Sequence[str] = ()
 ) -> tuple[dict, dict]:
-    """The trainable low-rank factors of each matching kernel, whose update starts at zero; and the frozen `params`.
+    """Returns `(trained, frozen)`: low-rank factors for each matching kernel, whose product starts at 0, and `params`.
 
     The weights that match `unfrozen` are trained in full as well.
     """
@@ -75,7 +76,7 @@ def combine(trained: dict, frozen: dict | None) -> dict:
         flat[path] = _replace_end(flat[path], flat.pop(path + NEW_IDS))
     for layer in [path.removesuffix("/lora_up") for path in flat if path.endswith("/lora_up")]:
         down, up, scale = (flat.pop(f"{layer}/lora_{part}") for part in ("down", "up", "scale"))
-        flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + (_for_each_layer(scale, down) * down) @ up
+        flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + (_broadcast_scale(scale, down) * down) @ up
     return unflatten_dict(flat, sep="/")
 
 
@@ -89,7 +90,7 @@ def _replace_end(weight: jax.Array, end: jax.Array) -> jax.Array:
     return weight * is_old + xp.pad(end, widths)
 
 
-def _for_each_layer(scale: jax.Array, factor: jax.Array) -> jax.Array:
+def _broadcast_scale(scale: jax.Array, factor: jax.Array) -> jax.Array:
     """In a scanned stack, the scale has an axis for the layers too."""
     return scale.reshape(scale.shape + (1,) * (factor.ndim - scale.ndim))
 

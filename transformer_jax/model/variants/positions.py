@@ -18,12 +18,12 @@ from transformer_jax.ops.execution import Module
 from transformer_jax.ops.masks import Mask
 from transformer_jax.ops.symbolic_shapes import numpy_for
 
-_FIRST_FAIRSEQ_POSITION = 2  # fairseq counts on from the padding id.
+_FIRST_FAIRSEQ_POSITION = 2  # fairseq numbers positions from `padding_idx + 1`.
 
 
 @functools.lru_cache(maxsize=8)
 def fairseq_positions(length: int, d_model: int) -> Float[np.ndarray, "length d_model"]:
-    """M2M100's and NLLB's: sines, then cosines. Unlike in the paper, the lowest frequency is exactly 1 / 10000."""
+    """The sinusoids of M2M100 and NLLB: sines, then cosines. Unlike in the paper, the lowest frequency is 1 / 10000."""
     angles = np.outer(_FIRST_FAIRSEQ_POSITION + np.arange(length), np.geomspace(1, 1e-4, d_model // 2))
     vectors = np.hstack([np.sin(angles), np.cos(angles), np.zeros((length, d_model % 2))]).astype(np.float32)
     vectors.flags.writeable = False  # Every caller gets this same array.
@@ -60,7 +60,7 @@ class RelativeBias(Module):
 
         if mask.position is not None:  # In a decoding step, a row's beams share one position.
             return between(mask.position[:, None], mask.key_positions[0])
-        if self.execution.attention_backend == "blocks":  # That kernel never needs the whole square.
+        if self.execution.attention_backend == "blocks":  # It needs no [length, length] bias matrix.
             return DistanceBias(between(jnp.array([[length - 1]]), jnp.arange(2 * length - 1))[0, :, 0])
         return between(jnp.arange(length)[None], jnp.arange(length))
 
@@ -78,7 +78,7 @@ class RelativeBias(Module):
 def rotate(heads: Heads, base: float, position: Int[Array, "batch"] | None = None) -> Heads:
     """Rotary embeddings (Su et al., 2021): rotates columns `i` and `i + d/2` by the angle `position / base^(2i/d)`.
 
-    Positions count from 0 along each row, unless all of a row's vectors have the given `position`.
+    Positions count from 0 along each row. In a decoding step, `position` gives the one position of each row's beams.
     """
     length, half = heads.shape[2], heads.shape[3] // 2
     frequencies = base ** (-np.arange(half) / half)
