@@ -60,17 +60,21 @@ class Convolution(nn.Module):
     @nn.compact
     def __call__(self, x):
         gain = self.param("gain", nn.initializers.zeros, x.shape[-1:])
-        return gain * nn.Conv(self.config.d_model, (3,), padding="CAUSAL")(x)
+        return gain * nn.Conv(self.config.d_model, (2,), kernel_dilation=8, padding="CAUSAL")(x)
 
 
-@pytest.mark.parametrize("options", [{"decoder_layer": "test_parallel"}, {"feed_forward": "test_convolution"}], ids=str)
-def test_a_language_model_continues_from_prompts_of_two_lengths(options):
+@pytest.mark.parametrize(
+    ("options", "strategy"),
+    [({"decoder_layer": "test_parallel"}, "keys"), ({"feed_forward": "test_convolution"}, "recompute")],
+)
+def test_a_language_model_continues_from_prompts_of_two_lengths(options, strategy):
     model = tj.LanguageModel(tj.TransformerConfig(**SIZES | options))
-    apply, lengths = functools.partial(model.apply, random_variables(model, TGT)), np.array([6, 2])
+    apply, lengths = functools.partial(model.apply, random_variables(model, TGT)), np.array([9, 2])
 
     @jax.jit
     def stepwise_and_full():
         state = apply(TGT, lengths, 10, 2, method="prefill")
+        assert state.strategy == strategy
         return apply(np.stack([[0, 0], TGT[[0, 1], lengths]], axis=1), state, method="decode_step")[0], apply(TGT)
 
     logits, expected = stepwise_and_full()
@@ -134,7 +138,10 @@ def test_a_16_bit_dtype_alone_chooses_the_devices_kernel(kind, capability, dtype
         platform="gpu" if capability else "tpu", device_kind=kind, compute_capability=capability
     )
     monkeypatch.setattr(attention_kernels, "default_device", lambda: device)
-    heads, backend = np.zeros((1, 1, length, 8), dtype), tj.Transformer(tj.TransformerConfig()).attention_backend
+    heads, backend = (
+        np.zeros((1, 1, length, 8), dtype),
+        tj.Transformer(tj.TransformerConfig()).execution.attention_backend,
+    )
     assert attention_kernels.choose_kernel(backend, heads, heads, tj.Mask(), None) == kernel
     assert attention_kernels.choose_kernel(backend, heads, heads, tj.Mask(), heads) == kernel.replace("splash", "plain")
 
@@ -179,3 +186,23 @@ def test_a_mask_works_as_its_array(use):
 def test_gpt2_refuses_a_config_that_is_not_gpt2s():
     with pytest.raises(tj.InputError, match="scale_embeddings=False"):
         random_variables(tj.Gpt2(tj.TransformerConfig(**SIZES, tie_output=True, output_bias=False)), TGT)
+
+
+def test_a_mask_that_a_user_builds_narrows_another_and_is_no_array_alone():
+    narrowed = as_mask(None, np.zeros((1, 3, 2))) & tj.Mask(causal=True)
+    assert (narrowed.dense()[0, 0] == np.tri(3)).all()
+    with pytest.raises(tj.InputError, match="no lengths"):
+        tj.Mask(causal=True).dense()
+
+
+def test_a_model_inside_a_model_inherits_its_settings_and_a_module_with_another_dtype_keeps_that():
+    class Outer(tj.Model):
+        @nn.compact
+        def __call__(self, ids):
+            inner = tj.Bert(self.config)
+            assert inner.execution.remat
+            return inner(ids), tj.Linear(2, dtype=jnp.float32)(inner(ids))
+
+    model = Outer(tj.TransformerConfig(**SIZES), dtype=jnp.bfloat16, remat=True)
+    outputs, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), SRC)
+    assert [output.dtype for output in outputs] == [jnp.bfloat16, jnp.float32]

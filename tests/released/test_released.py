@@ -18,7 +18,7 @@ import transformer_jax as tj
 from tests.commands import assert_trees_equal, losses, saved_state
 from transformer_jax.checkpoints.migrate import FORMAT_VERSION, upgrade_run_record
 from transformer_jax.checkpoints.store import Checkpoint
-from transformer_jax.config.loading import validated
+from transformer_jax.config.loading import read_config, validated
 from transformer_jax.tasks.corpora import Corpora
 
 HERE = Path(__file__).parent
@@ -87,9 +87,15 @@ def test_a_stored_run_keeps_the_mode_that_its_release_took_from_the_name(metric,
     assert upgrade_run_record(record)["config"]["validation"]["mode"] == mode
 
 
-def test_a_stored_gpt2_gets_the_config_that_its_class_used():
+@tj.register("model", "test_gpt2_subclass")
+class Subclass(tj.Gpt2):
+    pass
+
+
+@pytest.mark.parametrize("family", ["gpt2", "test_gpt2_subclass"])
+def test_a_stored_gpt2_gets_the_config_that_its_class_used(family):
     record = stored_record()
-    record["description"]["family"] = "gpt2"
+    record["description"]["family"] = family
     record["description"]["model"] |= {"scale_embeddings": True, "tie_output": False, "output_bias": True}
     upgraded = upgrade_run_record(record)
     for model in (upgraded["config"]["model"], upgraded["description"]["model"]):
@@ -125,3 +131,10 @@ def test_a_plain_install_is_typed_and_brings_no_pytorch():
     names = {name for name, *_ in seen}
     assert "jaxlib" in names and not names & {"torch", "tensorflow", "transformers"}
     assert Path(tj.__file__).with_name("py.typed").exists()
+
+
+def test_a_stored_config_file_still_serves_but_a_new_one_cannot_set_batching(tmp_path):
+    stored = HERE / "format-1-multilingual/run/config.yaml"
+    assert "batching:" in stored.read_text() and read_config(str(stored)).training.max_steps
+    with pytest.raises(tj.InputError, match="batching"):
+        read_config(str(shutil.copy(stored, tmp_path)))

@@ -128,6 +128,35 @@ def test_any_batch_is_split_into_equal_micro_batches(train, tmp_path, use_device
     assert last["mfu"] == pytest.approx(last["tflops"] / 1e-9 / devices)
 
 
+def test_a_batch_with_segments_is_never_padded_with_rows():
+    batch = {"tgt_segments": np.ones((9, 2), int), "reward": np.ones(9)}
+    [loaded] = DataLoader([batch], tj.make_mesh(), micro_batch_size=10).stream()
+    assert loaded.batch.arrays["reward"].shape == (3, 3)
+
+
+def test_a_resumed_run_keeps_its_tasks_defaults_and_the_keys_inside_extra(train, tokenizer):
+    @tj.register("task", "measured")
+    class Measured(Regression):
+        def data_defaults(self, tokenizer):
+            return {"model.max_len": tokenizer.vocab_size} if tokenizer else {}
+
+    for steps in (2, 4):
+        run = train({"task": "measured", "training.max_steps": steps, "extra.mix": {"wiki.en": 1}}, tokenizer=tokenizer)
+        assert (run.step, run.config.model.max_len, run.config.extra) == (
+            steps,
+            tokenizer.vocab_size,
+            {"mix": {"wiki.en": 1}},
+        )
+
+
+def test_each_host_may_have_its_own_file_at_one_path(train, tmp_path, monkeypatch):
+    (tmp_path / "shard").write_text("a")
+    task = Regression(train({"data.train": str(tmp_path / "shard")}).config)
+    [here] = task.fingerprints()["train"]
+    monkeypatch.setattr(hosts, "all_gather", lambda hashes: [hashes, ["elsewhere"] * len(hashes)])
+    assert task.fingerprints() == {"train": [here, "elsewhere"], "valid": None}
+
+
 def test_micro_batches_shrink_until_a_custom_batch_fits(train, tmp_path, monkeypatch):
     def bytes_needed(program):
         return 1000 * program.in_avals[0][1].arrays["x"].shape[1] if "Micro" in str(program.in_tree) else 1000 * ROWS

@@ -66,7 +66,7 @@ def settings_of(config: Mapping | PathLike, overrides: Mapping[str, Any] | None 
     if not isinstance(overrides, Mapping | None):
         raise InputError('overrides must be a dict with dotted keys, such as {"training.max_steps": 100}')
     for key, value in _outer_first((overrides or {}).items()):
-        _set(settings, key, _nested(value))
+        _set(settings, key, _value_of(key, value))
     return settings
 
 
@@ -127,13 +127,18 @@ def _nested(value: Any) -> Any:
         if count > 1:
             raise InputError(f"the config key {key} appears twice")
     for key, leaf in leaves:
-        _set(settings, key, {} if isinstance(leaf, Mapping) else _nested(leaf))
+        _set(settings, key, _value_of(key, leaf))
     return settings
+
+
+def _value_of(key: str, value: Any) -> Any:
+    """Inside a value of the `extra` section, a dot in a key is the user's own."""
+    return copy.deepcopy(value) if key.startswith("extra.") else _nested(value)
 
 
 def _leaves(section: Mapping, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in section.items():
-        if isinstance(value, Mapping) and value:
+        if isinstance(value, Mapping) and value and not f"{prefix}{name}".startswith("extra."):
             yield from _leaves(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

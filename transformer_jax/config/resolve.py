@@ -77,7 +77,7 @@ def resolve(
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Flattens nested settings to dotted keys. An empty section stays, because `lora: {}` turns LoRA on."""
-    flat = flatten_dict(dict(settings), keep_empty_nodes=True, sep=".")
+    flat = flatten_dict(dict(settings), keep_empty_nodes=True, is_leaf=lambda path, _: path[:-1] == ("extra",), sep=".")
     return {key: {} if value is empty_node else value for key, value in flat.items() if key}
 
 

@@ -344,7 +344,7 @@ def peak_bytes(program: Program, slots: int) -> int:
     cached_tokens = slots * FULL_LENGTH * (beams + program.has_encoder)
     source_tokens = Buckets(slots, beams).source_tokens
     for model in program.models:
-        config, itemsize = model.config, jnp.dtype(model.dtype).itemsize
+        config, itemsize = model.config, jnp.dtype(model.execution.dtype).itemsize
         per_token = 2 * config.num_decoder_layers * (config.num_kv_heads or config.num_heads) * config.head_width
         # A cache that grows is copied into a new one. New sources are encoded beside the old, and then rearranged.
         total += (2 * cached_tokens + 3 * source_tokens) * per_token * itemsize

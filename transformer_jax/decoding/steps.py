@@ -88,7 +88,7 @@ class Program:
         for model, stored, *values in zip(self.models, variables, *arguments, strict=True):
             with (
                 jax.default_matmul_precision(self.matmul_precision),
-                true_precision(model.dtype),
+                true_precision(model.execution.dtype),
                 untransposed(stored) as weights,
             ):
                 results.append(model.apply(weights, *values, method=method, **options))

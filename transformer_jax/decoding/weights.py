@@ -62,7 +62,7 @@ class DecodingWeights:
         with _LOCK:
             if not self._is_transposed and jax.default_backend() == "cpu" and not self.mesh:
                 for model, variables in zip(self.models, self._copies[0], strict=True):
-                    if model.dtype == jnp.float32:
+                    if model.execution.dtype == jnp.float32:
                         transpose_kernels(variables)
                 self._is_transposed = True
             if index not in self._copies:

@@ -340,7 +340,7 @@ class Translator:
 
     def identity(self) -> tuple:
         # Everything that determines the translations, apart from a call's arguments.
-        models = [(type(model).__name__, model.config, np.dtype(model.dtype).name) for model in self._models]
+        models = [(type(model).__name__, model.config, np.dtype(model.execution.dtype).name) for model in self._models]
         return models, checksums(self._weights.variables()), self.tokenizer.fingerprint, self.options
 
     @property

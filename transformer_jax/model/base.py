@@ -4,7 +4,6 @@ import dataclasses
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.ops.execution import Backend, Execution, Module
@@ -14,7 +13,8 @@ class Model(Module):
     """A module that can be trained, saved and loaded. Subclasses define `__call__` and `example_inputs`.
 
     `config` says what the model computes, and is saved with it. The other attributes say how it runs. They are not
-    saved, and every module of this library inside the model inherits them.
+    saved, and every module of this library inside the model inherits them, another `Model` too. Unset in the outermost
+    model, they are float32, "auto" and off. `execution` has the values that are in effect.
 
     Attributes:
         config: The architecture.
@@ -33,20 +33,21 @@ class Model(Module):
 
     config: TransformerConfig
     _: dataclasses.KW_ONLY
-    dtype: DTypeLike = jnp.float32
-    attention_backend: Backend = "auto"
-    remat: bool = False
-    scan_layers: bool = False
+    attention_backend: Backend | None = None
+    remat: bool | None = None
+    scan_layers: bool | None = None
 
     @property
     def execution(self) -> Execution:
-        """The attributes above that say how the model runs, as one frozen value with no dtype left unset."""
-        is_like_t5 = self.config.positions == "relative"
-        default = jnp.float32 if is_like_t5 and jnp.dtype(self.dtype) == jnp.float16 else self.dtype
-        activation_dtype = default if self.activation_dtype is None else self.activation_dtype
-        # cuDNN would round the relative bias to 16 bits.
-        backend: Backend = "plain" if is_like_t5 and self.attention_backend == "auto" else self.attention_backend
-        return Execution(self.dtype, activation_dtype, backend, self.remat, self.scan_layers)
+        """The execution settings that are in effect, as one frozen value with none left unset."""
+        settings, is_like_t5 = super().execution, self.config.positions == "relative"
+        dtype, backend = jnp.float32 if settings.dtype is None else settings.dtype, settings.attention_backend
+        activation_dtype = dtype if settings.activation_dtype is None else settings.activation_dtype
+        if is_like_t5 and jnp.dtype(dtype) == jnp.float16 and self.activation_dtype is None:
+            activation_dtype = jnp.float32
+        if is_like_t5 and backend == "auto":  # cuDNN would round the relative bias to 16 bits.
+            backend = "plain"
+        return dataclasses.replace(settings, dtype=dtype, activation_dtype=activation_dtype, attention_backend=backend)
 
     @nn.nowrap
     def example_inputs(self) -> tuple:

@@ -38,6 +38,7 @@ from transformer_jax.progress import log
 Strategy = Literal["keys", "inputs", "recompute"]
 
 _PAST, _MEMORY = "cache", "cross_cache"  # Flax collections, of self-attention and of cross-attention.
+_CHECKED_DISTANCE = 1024  # A block that mixes only positions further apart than this goes unnoticed.
 _SOWN = ("attention", "intermediates")
 
 
@@ -238,11 +239,17 @@ def _fastest_correct_strategy(decoder: Any, memory_width: int | None, _replaceme
 
 
 def _problem_with(strategy: Strategy, decoder: Any, memory_width: int | None) -> str | None:
-    """Compares cached steps with the full forward pass, with random weights, on a few random vectors."""
+    """Tries the strategy with random weights and inputs, and says what goes wrong.
+
+    A few cached steps must equal the full forward pass. That cannot show a block that mixes distant positions, such as
+    a dilated convolution. But such a block would also mix distant beams, so one step with many beams is tried too.
+    """
     random, length = np.random.default_rng(0), min(6, decoder.config.max_len)
     x = random.standard_normal((2, length, 2, decoder.config.d_model), np.float32)  # There are two beams.
     memory = None if memory_width is None else random.standard_normal((2, 5, memory_width), np.float32)
-    memory_mask = np.arange(5) < np.reshape([5, 3], (2, 1, 1, 1))
+    memory_mask = None if memory is None else np.arange(5) < np.reshape([5, 3], (2, 1, 1, 1))
+    beams = random.standard_normal((1, min(_CHECKED_DISTANCE, decoder.config.max_len), x.shape[-1]), np.float32)
+    beams[:, -1] = beams[:, 0]
 
     @functools.cache  # Layers share arrays, so a deep model costs no more memory than one layer.
     def draw(is_norm_scale: bool, shape: tuple[int, ...]) -> Array:
@@ -257,7 +264,12 @@ def _problem_with(strategy: Strategy, decoder: Any, memory_width: int | None) ->
         cache = decoder.apply(variables, 2, length, 2, memory, memory_mask, None, strategy, method=start)
         stepwise = jax.lax.scan(take_step, cache, jnp.swapaxes(x, 0, 1))[1].swapaxes(0, 1)
         expected = decoder.apply(variables, x[:, :, 1], memory, None, memory_mask)
-        return abs(stepwise[:, :, 1] - expected).max() / abs(expected).max()
+        cache = decoder.apply(
+            variables, 1, 1, beams.shape[1], memory if memory is None else memory[:1], strategy=strategy, method=start
+        )
+        [outputs] = take_step(cache, jnp.asarray(beams))[1]
+        errors = abs(stepwise[:, :, 1] - expected).max(), abs(outputs[0] - outputs[-1]).max()
+        return jnp.maximum(*errors) / abs(expected).max()
 
     try:
         shapes = jax.eval_shape(lambda: decoder.init(jax.random.key(0), x[:, :, 0], memory))["params"]

@@ -96,7 +96,7 @@ class Transformer(Model, kw_only=True):
     ) -> Float[Array, "batch length vocab"]:
         """The logits of the token that follows each token of `tgt`, given the encoder's output."""
         x = self.hidden_states(tgt, memory, src_mask, tgt_mask, src_segments, tgt_segments, train)
-        return project(*self.output_operands(x), self.dtype)
+        return project(*self.output_operands(x), self.execution.dtype)
 
     def hidden_states(
         self,
@@ -134,7 +134,7 @@ class Transformer(Model, kw_only=True):
         """Appends one token to each hypothesis. Returns the next token's logits and the new cache."""
         x = self.tgt_embedding(tokens.reshape(tokens.shape[0], -1), cache.position[:, None])
         x, cache = self.decoder.step(x, cache)
-        return project(*self.output_operands(x), self.dtype).reshape(*tokens.shape, -1), cache
+        return project(*self.output_operands(x), self.execution.dtype).reshape(*tokens.shape, -1), cache
 
     @nn.nowrap
     def example_inputs(self) -> tuple:

@@ -59,6 +59,9 @@ class Module(nn.Module):
     def execution(self) -> Execution:
         """The dtypes, attention back end, `remat` and `scan_layers` that are in effect, as one frozen value."""
         given = {name: value for name in vars(self._inherited) if (value := vars(self).get(name)) is not None}
+        inherited_dtype = self._inherited.dtype
+        if self.dtype is not None and inherited_dtype is not None and jnp.dtype(self.dtype) != inherited_dtype:
+            given.setdefault("activation_dtype", None)  # The inherited activation dtype belongs to the inherited dtype.
         return dataclasses.replace(self._inherited, **given)
 
 

@@ -66,7 +66,7 @@ class Mask(LazyArray, struct.PyTreeNode, eq=False):
     pattern: DenseMask | None = None
     causal: bool = struct.field(pytree_node=False, default=False)
     # Batch, queries and keys; `as_mask` sets them.
-    sizes: tuple[int, int, int] = struct.field(pytree_node=False, default=(1, 1, 1))
+    sizes: tuple[int, int, int] = struct.field(pytree_node=False, default=(0, 0, 0))
     # Set only by cached decoding: what attention stores, whether its keys are the encoder's, and each row's position
     # in a decoding step. A step's queries are the beams, and its `pattern` has a column for each entry of the cache.
     cache: Literal["keys", "inputs"] | None = struct.field(pytree_node=False, default=None)
@@ -79,6 +79,8 @@ class Mask(LazyArray, struct.PyTreeNode, eq=False):
         A query with no allowed key, such as padding, attends to the first key, so that a plain softmax gives no NaN.
         """
         self._refuse_in_a_decoding_step()
+        if self.sizes == (0, 0, 0):
+            raise InputError("this Mask has no lengths yet, so it is no array; only a mask that a block receives is")
         allowed, keys = self.as_array(), self.sizes[2]
         if allowed is None:
             return jnp.ones((1, 1, 1, keys), bool)
@@ -110,6 +112,8 @@ class Mask(LazyArray, struct.PyTreeNode, eq=False):
 
     def __and__(self, other: "DenseMask | Mask") -> "Mask":
         self._refuse_in_a_decoding_step()
+        if isinstance(other, Mask) and other.sizes == (0, 0, 0):
+            other = other.replace(sizes=self.sizes)
         allowed = jnp.array(other, bool, ndmin=4)
         return self.replace(pattern=allowed if self.pattern is None else allowed & jnp.asarray(self.pattern, bool))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -43,7 +44,7 @@ def project(
     x: Float[Array, "*batch d_in"],
     kernel: Float[Array, "d_in d_out"],
     bias: Float[Array, "d_out"] | None,
-    dtype: DTypeLike,
+    dtype: Any,
     result_dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "*batch d_out"]:
     """`x @ kernel + bias`, with the operands cast to `dtype`."""

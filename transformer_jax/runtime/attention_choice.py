@@ -24,6 +24,7 @@ from transformer_jax.ops.mesh_axes import TENSOR_AXIS
 from transformer_jax.runtime import hosts, sharding
 from transformer_jax.runtime.devices import is_ampere_or_later
 from transformer_jax.runtime.mesh import use_auto_mesh
+from transformer_jax.runtime.precision import dtypes_of
 
 AttentionChoice = Literal["auto", "plain", "cudnn", "splash", "blocks"]
 
@@ -47,7 +48,7 @@ def choose_attention(
         reason = reason or (_why_no_gain(backend, lengths) if asked == "auto" else None)
         if backend != "blocks":  # That one is plain JAX, which needs no trial.
             lengths = lengths or _TRIAL_LENGTHS
-            reason = hosts.any_error(reason) or failed_trial(backend, model.config, model.dtype, mesh, lengths)
+            reason = hosts.any_error(reason) or failed_trial(backend, model.config, dtypes_of(model)[0], mesh, lengths)
     if reason and asked != "auto":
         raise InputError(f"training.attention={asked} cannot be used: {reason}")
     return ("plain", f"plain attention ({reason})") if reason else (backend, f"{_NAMES[backend]} attention")
@@ -69,13 +70,13 @@ def _unmet_requirement(backend: Backend, model: Model, mesh: Mesh, device: Any) 
     requirements = {
         "cudnn": {
             "needs an NVIDIA GPU from Ampere on": is_ampere_or_later(device),
-            "needs bfloat16 or float16": model.dtype in (jnp.bfloat16, jnp.float16),
+            "needs bfloat16 or float16": dtypes_of(model)[0] in (jnp.bfloat16, jnp.float16),
             "needs a head width that is a multiple of 8, up to 128": config.head_width in CUDNN_HEAD_WIDTHS,
             "would round the relative bias to 16 bits": config.positions != "relative",
         },
         "splash": {
             "needs a TPU": device.platform == "tpu",
-            "needs bfloat16": model.dtype == jnp.bfloat16,
+            "needs bfloat16": dtypes_of(model)[0] == jnp.bfloat16,
             "takes no relative bias": config.positions != "relative",
         },
         "blocks": {},

@@ -83,4 +83,6 @@ def _fused_loss(model: Any, batch: Any, label_smoothing: float, train: bool) -> 
         memory = model.encode(batch.src, None, src_segments=batch.src_segments, train=train)
         x = model.hidden_states(batch.tgt, memory, None, None, batch.src_segments, batch.tgt_segments, train)
     x, kernel, bias = model.output_operands(x)
-    return output_cross_entropy(x, kernel, bias, batch.labels, batch.tgt_segments, label_smoothing, model.dtype)
+    return output_cross_entropy(
+        x, kernel, bias, batch.labels, batch.tgt_segments, label_smoothing, model.execution.dtype
+    )

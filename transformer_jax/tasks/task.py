@@ -98,8 +98,8 @@ class Task:
     def data_defaults(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
         """Like `defaults`, for values that follow from the data, such as the number of steps.
 
-        It is first called with None, before the tokenizer and the model exist. A new run that has a tokenizer calls it
-        again with that tokenizer.
+        It is first called with None, before the tokenizer and the model exist. A run that has a tokenizer calls it
+        again with that tokenizer. Both calls are repeated when the run resumes.
         """
         return {}
 

@@ -187,15 +187,15 @@ def _local_arrays(batch: Any, mesh: Mesh, micro_batch_size: int | None) -> Any:
 def _group_rows(batch: Any, rows: int, shards: int, micro_batch_size: int | None) -> np.ndarray:
     """Row indices of shape `[micro_batches, rows]`, with -1 for a row of zeros.
 
-    Such a row has no tokens, so it adds nothing to the loss. A batch without `tgt_segments` cannot be padded, and is
-    split into equal parts.
+    Only a `GlobalBatch` with `tgt_segments` is padded, as its documentation says. Any other batch is split into equal
+    parts, because a loss that averages over rows would count the padding.
     """
     if not micro_batch_size and rows % shards == 0:
         return np.arange(rows)[None]
     sample = _sample(batch)
     length = micro_batch_shape(sample)[1]
     count = math.ceil(rows / (max(1, micro_batch_size // length) * shards)) if micro_batch_size else 1
-    if not has_tokens(sample):
+    if not (isinstance(batch, GlobalBatch) and has_tokens(sample)):
         rows_per_shard = rows if rows % shards else rows // shards
         return np.arange(rows).reshape(next(n for n in itertools.count(count) if rows_per_shard % n == 0), -1)
     width = math.ceil(rows / count / shards) * shards

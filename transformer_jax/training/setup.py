@@ -57,6 +57,7 @@ _EXECUTION_KEYS = {
     "remat": "remat",
     "scan_layers": "scan_layers",
 }
+_UNSET = (None, False, "auto", jax.numpy.float32)
 
 
 class Inputs(NamedTuple):
@@ -167,6 +168,7 @@ def prepare_run(
     task.config = resolve_with(data=data_defaults, pretrained=pretrained)
     _check_names(task)
 
+    depth = None
     if saved:
         tokenizer = task.adapt_tokenizer(inputs.tokenizer) if inputs.tokenizer else saved.tokenizer
     else:
@@ -176,10 +178,10 @@ def prepare_run(
             tokenizer = pretrained.tokenizer
         elif tokenizer := inputs.tokenizer or task.tokenizer():
             tokenizer = task.adapt_tokenizer(tokenizer)
-        if tokenizer:
-            prefix = task.config.data.source_prefix
-            data_defaults = task.data_defaults(tokenizer if prefix is None else tokenizer.with_source_prefix(prefix))
-        task.config = resolve_with(data=data_defaults, pretrained=pretrained, scannable_layers=depth)
+    if tokenizer:
+        prefix = task.config.data.source_prefix
+        data_defaults = task.data_defaults(tokenizer if prefix is None else tokenizer.with_source_prefix(prefix))
+    task.config = resolve_with(data=data_defaults, pretrained=pretrained, scannable_layers=depth)
 
     model, config = _make_model(task, pretrained, _vocabulary_sizes(pretrained, tokenizer)), task.config
     bundle = Bundle(model, {}, tokenizer, config.decoding_options).with_source_prefix(config.data.source_prefix)
@@ -362,7 +364,7 @@ def fit_to_device(
     backend, attention = choose_attention(fitted, training.attention, mesh, device, lengths)
     fitted = with_fields(fitted, attention_backend=backend, **switches)
     for field, key in _EXECUTION_KEYS.items():
-        if hasattr(model, field) and getattr(model, field) not in (getattr(Model, field), getattr(fitted, field)):
+        if hasattr(model, field) and getattr(model, field) not in (*_UNSET, getattr(fitted, field)):
             warnings.warn(f"the model's {field} has no effect in this run; set training.{key}", stacklevel=1)
     return fitted, f"{precision_name(fitted)}, {attention}" + ", scanned layers" * switches["scan_layers"]
 

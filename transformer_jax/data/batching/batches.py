@@ -42,7 +42,8 @@ def field_of(batch: Any, name: str) -> Any:
 class GlobalBatch:
     """A batch that is the same on every host, and of which each host builds only the rows for its devices.
 
-    A run that trains on such batches can resume on another number of hosts.
+    A run that trains on such batches can resume on another number of hosts. If the batch has `tgt_segments`, the
+    trainer may add rows of zeros to divide it evenly among devices and micro-batches, and the loss must ignore them.
 
     Attributes:
         rows: How many rows the whole batch has.

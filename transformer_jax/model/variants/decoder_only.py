@@ -40,7 +40,7 @@ class LanguageModel(Model):
         self, ids: Ids, mask: IsReal | None = None, *, segments: Segments | None = None, train: bool = False
     ) -> Float[Array, "batch length vocab"]:
         """The logits of the token that follows each token."""
-        return project(*self.output_operands(self.hidden_states(ids, mask, segments, train)), self.dtype)
+        return project(*self.output_operands(self.hidden_states(ids, mask, segments, train)), self.execution.dtype)
 
     def hidden_states(
         self, ids: Ids, mask: IsReal | None = None, segments: Segments | None = None, train: bool = False
@@ -71,7 +71,7 @@ class LanguageModel(Model):
         """Appends one token to each hypothesis. Returns the next token's logits and the new cache."""
         x = self.embedding(tokens.reshape(tokens.shape[0], -1), cache.position[:, None])
         x, cache = self.decoder.step(x, cache)
-        return project(*self.output_operands(x), self.dtype).reshape(*tokens.shape, -1), cache
+        return project(*self.output_operands(x), self.execution.dtype).reshape(*tokens.shape, -1), cache
 
     @nn.nowrap
     def example_inputs(self) -> tuple:
