@@ -51,7 +51,8 @@ def test_samples_follow_the_model_the_key_and_a_traced_temperature():
         for output, chance in outputs_and_probabilities(1, 2, temperature).items():
             assert (samples == output).all(axis=1).mean() == pytest.approx(chance, abs=0.025)
     assert (sample(jax.random.key(0), 3.0) == samples).all() and (sample(jax.random.key(1), 3.0) != samples).any()
-    assert sample._cache_size() == 1
+    greedy = tj.generate_ids(MODEL, VARIABLES, SRC, SRC_MASK, **IDS, max_length=2, pad_id=-1, beam_size=1)[1]
+    assert (sample(jax.random.key(0), 0.0) == greedy).all() and sample._cache_size() == 1
 
 
 def test_a_language_model_continues_padded_prompts_as_its_full_pass_does():

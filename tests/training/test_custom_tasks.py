@@ -157,6 +157,35 @@ def test_each_host_may_have_its_own_file_at_one_path(train, tmp_path, monkeypatc
     assert task.fingerprints() == {"train": [here, "elsewhere"], "valid": None}
 
 
+def test_rows_that_do_not_divide_among_devices_still_obey_the_micro_batch_size(use_devices):
+    use_devices(4)
+    with pytest.warns(UserWarning, match="cannot be split over 4 devices"):
+        [loaded] = DataLoader([{"x": np.ones(66)}], tj.make_mesh(), micro_batch_size=8).stream()
+    assert loaded.batch.arrays["x"].shape == (11, 6)
+
+
+@tj.register("task", "shadowing")
+class Shadowing(Regression):
+    files = ("a.txt",)
+
+
+tj.register("schedule", "not_a_factory")(lambda step: 0.1)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rules", "message"),
+    [
+        ({"task": "shadowing"}, None, "files of the task shadowing hides a method"),
+        ({"training.schedule": "not_a_factory"}, None, "It may take learning_rate"),
+        ({}, [("*/kernel", (None, "data"))], "must start with a regular expression"),
+        ({}, [("kernal$", (None, "data"))], "matches no array; paths look like .*map/kernel"),
+    ],
+)
+def test_a_mistake_in_a_custom_part_is_named(train, overrides, rules, message):
+    with pytest.raises(tj.InputError, match=message):
+        train(overrides, rules=rules)
+
+
 def test_micro_batches_shrink_until_a_custom_batch_fits(train, tmp_path, monkeypatch):
     def bytes_needed(program):
         return 1000 * program.in_avals[0][1].arrays["x"].shape[1] if "Micro" in str(program.in_tree) else 1000 * ROWS

@@ -18,6 +18,7 @@ from transformer_jax.model.variants.decoder_only import LanguageModel
 
 Cache = TypeVar("Cache")
 
+_LOWEST_TEMPERATURE = 1e-6
 _TEXT_ONLY_OPTIONS = dict.fromkeys(("max_source_tokens", "summarizes", "text_steps"), "the search takes ids, not text")
 
 
@@ -134,6 +135,8 @@ def _options_and_settings(
         if given.get("seed") is not None:
             raise InputError("give either key or seed, not both")
         given["temperature"] = 1.0 if given.get("temperature") is None else given["temperature"]
+    if "temperature" in arrays:  # One that is annealed to 0 ends in greedy search, not in NaN.
+        arrays["temperature"] = jnp.maximum(arrays["temperature"], _LOWEST_TEMPERATURE)
     options = chosen_options(defaults, given, _TEXT_ONLY_OPTIONS, stacklevel=4)
     if options.mbr:
         raise InputError("mbr compares texts, so it needs a Translator")

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from transformer_jax.errors import InputError
 from transformer_jax.model.base import Model
 
 
@@ -15,6 +16,8 @@ def to_nnx(model: Model, variables: Mapping[str, Any], *, rngs: nnx.Rngs | None 
 
     `rngs` gives the dropout keys for `train=True`, and defaults to `nnx.Rngs(dropout=0)`.
     """
+    if "params" not in variables:
+        raise InputError('to_nnx takes the model\'s variables; for weights alone, pass {"params": weights}')
     module = nnx.bridge.ToNNX(model, rngs=nnx.Rngs(dropout=0) if rngs is None else rngs)
     # `lazy_init` would first create random weights of the same size.
     for name, weights in variables["params"].items():

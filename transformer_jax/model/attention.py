@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from transformer_jax.errors import InputError
 from transformer_jax.model.cache import cached
 from transformer_jax.model.config import TransformerConfig, check_heads
 from transformer_jax.model.variants.positions import rotate
@@ -136,6 +137,8 @@ class MultiHeadAttention(Module):
 
         Returns `[batch, queries, d_model]`, and on request the attention weights before dropout.
         """
+        if isinstance(key, Mask) or isinstance(value, Mask):
+            raise InputError("MultiHeadAttention takes its mask by keyword, as in attention(x, mask=mask)")
         key = query if key is None else key
         value = key if value is None else value
         mask, (dtype, _) = as_mask(mask, query, key), self.execution.dtypes_for(query)

@@ -72,6 +72,10 @@ def check_rules(rules: Rules, mesh: Mesh) -> None:
             continue
         if len(rule) != 2 or not isinstance(rule[1], tuple | list | PartitionSpec):
             raise InputError(f"a sharding rule must be like ('kernel$', (None, 'fsdp')), not {rule!r}")
+        try:
+            re.compile(rule[0])
+        except re.error as error:
+            raise InputError(f"the sharding rule {rule!r} must start with a regular expression: {error}") from None
         axes = [axis for entry in rule[1] for axis in axes_of(entry)]
         for axis in axes:
             if axis not in mesh.axis_names:
@@ -83,6 +87,15 @@ def check_rules(rules: Rules, mesh: Mesh) -> None:
                 f"the sharding rule {rule!r} comes after SHARDING_RULES, whose last rule matches every matrix; "
                 "put your rules first, as in (*my_rules, *SHARDING_RULES)"
             )
+
+
+def require_rules_match(rules: Rules, *trees: Any) -> None:
+    """A misspelled pattern would silently leave the weights replicated."""
+    leaves = (leaf for tree in trees for leaf in jax.tree.leaves_with_path(tree))
+    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, leaf in leaves if np.ndim(leaf)]
+    for rule in rules:
+        if rule not in SHARDING_RULES and not any(re.search(rule[0], path) for path in paths):
+            raise InputError(f"the sharding rule {rule!r} matches no array; paths look like {paths[0]}")
 
 
 # Reading the shardings that arrays already have.

@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import numbers
+import sys
 import warnings
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -194,10 +195,11 @@ def _group_rows(batch: Any, rows: int, shards: int, micro_batch_size: int | None
         return np.arange(rows)[None]
     sample = _sample(batch)
     length = micro_batch_shape(sample)[1]
+    can_pad = isinstance(batch, GlobalBatch) and has_tokens(sample)
+    shards = 1 if rows % shards and not can_pad else shards  # Rows that do not divide are replicated.
     count = math.ceil(rows / (max(1, micro_batch_size // length) * shards)) if micro_batch_size else 1
-    if not (isinstance(batch, GlobalBatch) and has_tokens(sample)):
-        rows_per_shard = rows if rows % shards else rows // shards
-        return np.arange(rows).reshape(next(n for n in itertools.count(count) if rows_per_shard % n == 0), -1)
+    if not can_pad:
+        return np.arange(rows).reshape(next(n for n in itertools.count(count) if rows // shards % n == 0), -1)
     width = math.ceil(rows / count / shards) * shards
     parts = np.array_split(np.arange(rows), count)
     return np.stack([np.pad(part, (0, width - len(part)), constant_values=-1) for part in parts])
@@ -269,6 +271,7 @@ def _copy_array(path: tuple, value: Any) -> Any:
 def _prefetch(batches: Iterator[LoadedBatch]) -> Generator[LoadedBatch, None, None]:
     worker = concurrent.futures.ThreadPoolExecutor(1, "data loader")
     pending = collections.deque([worker.submit(next, batches, None)])
+    is_exiting = sys.is_finalizing  # Python may clear the modules before it closes a generator that is still open.
     try:
         while loaded := pending[0].result():
             pending.popleft()
@@ -277,9 +280,10 @@ def _prefetch(batches: Iterator[LoadedBatch]) -> Generator[LoadedBatch, None, No
                 pending.append(worker.submit(next, batches, None))
             yield loaded
     finally:
-        running = [future for future in pending if not future.cancel()]
-        # An iterator that waits for data that never comes must not keep the run from ending.
-        worker.shutdown(wait=not concurrent.futures.wait(running, _SECONDS_TO_WAIT_FOR_THE_ITERATOR).not_done)
+        if not is_exiting():
+            running = [future for future in pending if not future.cancel()]
+            # An iterator that waits for data that never comes must not keep the run from ending.
+            worker.shutdown(wait=not concurrent.futures.wait(running, _SECONDS_TO_WAIT_FOR_THE_ITERATOR).not_done)
 
 
 def _until_any_host_ends(batches: Iterator[LoadedBatch], mesh: Mesh) -> Iterator[LoadedBatch]:

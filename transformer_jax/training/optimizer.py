@@ -1,6 +1,7 @@
 """The learning rate schedules and the optimizers (section 5.3 of the paper)."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,15 @@ class Schedule:
         make = registry.look_up("schedule", training.schedule)
         peak = training.learning_rate or (d_model * max(1, training.warmup_steps)) ** -0.5
         settings = {"learning_rate": peak, "warmup_steps": training.warmup_steps, "max_steps": training.max_steps}
-        self._function, self.is_used = make(**registry.accepted_by(make, **settings)), False
+        arguments = registry.accepted_by(make, **settings)
+        try:
+            inspect.signature(make).bind(**arguments)
+        except TypeError as error:
+            raise InputError(
+                f"the schedule {training.schedule} cannot be made ({error}). It may take {', '.join(settings)}, and "
+                "must return a function of the number of updates"
+            ) from None
+        self._function, self.is_used = make(**arguments), False
         if not callable(self._function):
             raise InputError(f"the schedule {training.schedule} must return a function of the number of updates")
         self._block: tuple[int, np.ndarray] | None = None

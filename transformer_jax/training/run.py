@@ -40,7 +40,9 @@ class _Continuation:
     def __init__(self, factory: StepFactory, record: dict, progress: Progress, task: Task | None) -> None:
         self.factory, self.record, self.progress, self._task = factory, record, progress, task
         training = factory.config.training
-        has_ended = progress.step >= training.max_steps and factory.schedule.rate_after(progress.step) == 0
+        has_ended = progress.step >= training.max_steps and not any(
+            map(factory.schedule.rate_after, (progress.step, progress.step + 1))  # A cyclic one rises again.
+        )
 
         def refuse_update(*_: Any, **__: Any) -> NoReturn:
             raise InputError(

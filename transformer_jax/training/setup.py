@@ -214,6 +214,8 @@ def make_task(config: RunConfig) -> Task:
     task = _task_class(config.task)(config)
     if not hasattr(task, "config"):
         raise InputError(f"the __init__ of the task {config.task} must call super().__init__(config)")
+    for name in (name for name, member in vars(Task).items() if callable(member) and not callable(getattr(task, name))):
+        raise InputError(f"the attribute {name} of the task {config.task} hides a method of Task; rename it")
     return task
 
 

@@ -114,6 +114,8 @@ class Trainer:
         self.loader, validation_sets = setup.open_data(mesh)
         self.factory = self._make_factory()
         self.teacher = self.factory.place_teacher(task)
+        if rules is not sharding.SHARDING_RULES:
+            sharding.require_rules_match(rules, self.factory.state_maker.abstract(), self.teacher)
         self._compile(is_new=not setup.checkpoint)
 
         if setup.checkpoint:
