@@ -207,7 +207,7 @@ def test_vit_has_the_same_outputs_and_imports_again(export, load_peer, tmp_path,
         (tj.LanguageModel, LLAMA | {"num_heads": 3, "d_head": 4}, ["model.num_heads=3"]),
         (tj.LanguageModel, GPT2 | {"tie_output": False}, ["GPT-2", "model.tie_output=False"]),
         (tj.LanguageModel, GPT2 | {"positions": "sinusoidal"}, ["model.positions=sinusoidal"]),
-        (tj.Gpt2, GPT2 | {"final_norm": False, "d_head": 6}, ["model.final_norm=False", "model.d_head=6"]),
+        (tj.LanguageModel, GPT2 | {"final_norm": False, "d_head": 6}, ["model.final_norm=False", "model.d_head=6"]),
         (tj.Bert, {"positions": "learned", "pre_norm": True}, ["BERT", "model.pre_norm=True"]),
     ],
 )

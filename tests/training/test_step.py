@@ -142,12 +142,12 @@ def test_a_subclass_with_custom_logits_is_trained_on_them(subclass):
     assert metrics["loss"] == pytest.approx(np.log(23))
 
 
-def test_a_stack_or_a_layer_of_the_users_gets_its_mask_as_an_array():
+def test_a_stack_or_a_layer_of_the_users_gets_a_mask_that_works_as_an_array():
     masks = []
 
     class Layer(tj.EncoderLayer):
         def __call__(self, x, mask, **options):
-            masks.append(mask)
+            masks.append((mask.shape, mask.dtype))
             return super().__call__(x, mask, **options)
 
     class Stack(tj.Encoder):
@@ -164,7 +164,7 @@ def test_a_stack_or_a_layer_of_the_users_gets_its_mask_as_an_array():
 
     for encoder in (Stack, Layer):
         random_variables(model_with(encoder), BATCH.src[:, :9], BATCH.tgt[:, :9], SEGMENTS[:, :9])
-    assert [(mask.shape, mask.dtype) for mask in masks] == [((2, 1, 1, 9), bool)] * 2
+    assert masks == [((2, 1, 1, 9), bool)] * 2
 
 
 def test_float64_is_not_rounded_and_the_step_can_be_differentiated():
