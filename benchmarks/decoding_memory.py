@@ -16,8 +16,8 @@ from measuring import print_table
 import transformer_jax as tj
 from transformer_jax.checkpoints.shapes import weight_shapes
 from transformer_jax.decoding import engine, steps
-from transformer_jax.decoding.buckets import Buckets
-from transformer_jax.decoding.state import constraints_of
+from transformer_jax.decoding.search_state import constraints_of
+from transformer_jax.decoding.slot_shapes import Buckets
 from transformer_jax.decoding.steps import Program
 from transformer_jax.runtime.memory import bytes_needed
 from transformer_jax.runtime.precision import rounded_weights

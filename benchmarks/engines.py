@@ -11,7 +11,7 @@ from pathlib import Path
 
 def export(model, folder, formats):
     """Exports the model in each format, and returns its source prefix."""
-    from transformer_jax.inference.loading import read_bundle
+    from transformer_jax.inference.load_model import read_bundle
     from transformer_jax.interop.ctranslate2_export import export_ctranslate2
     from transformer_jax.interop.huggingface_export import export_huggingface
 

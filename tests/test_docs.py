@@ -16,7 +16,7 @@ import yaml
 import transformer_jax as tj
 from docs import make_reference
 from tests.commands import write_pairs
-from transformer_jax.cli.options import settings_from
+from transformer_jax.cli.flags import settings_from
 from transformer_jax.config import resolve
 from transformer_jax.config.loading import validated
 

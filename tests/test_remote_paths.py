@@ -17,7 +17,7 @@ from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.cli.glossary_file import read_glossary
 from transformer_jax.cli.lines import input_lines
 from transformer_jax.config.loading import validated
-from transformer_jax.inference.loading import read_bundle
+from transformer_jax.inference.load_model import read_bundle
 from transformer_jax.interop.huggingface_export import export_huggingface
 from transformer_jax.tasks.corpora import Corpora
 

@@ -10,7 +10,7 @@ from .decoding.traceable import beam_search as beam_search
 from .decoding.traceable import generate_ids as generate_ids
 from .errors import InputError as InputError
 from .inference.generation import generate as generate
-from .inference.loading import load as load
+from .inference.load_model import load as load
 from .inference.sentence_search import Translation as Translation
 from .inference.translator import Translator as Translator
 from .interop.nnx import from_nnx as from_nnx

@@ -8,7 +8,7 @@ import pytest
 import transformer_jax as tj
 from tests.commands import VALID, records, write_pairs
 from transformer_jax.decoding import engine, scheduler
-from transformer_jax.decoding.buckets import Buckets
+from transformer_jax.decoding.slot_shapes import Buckets
 from transformer_jax.runtime import memory
 from transformer_jax.runtime.precision import rounded_weights
 

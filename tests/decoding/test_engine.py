@@ -11,7 +11,7 @@ import transformer_jax as tj
 from tests.models import VARIANTS, random_model
 from transformer_jax.data.tokenizers.tokenizer import pad
 from transformer_jax.decoding import engine
-from transformer_jax.decoding.state import Request
+from transformer_jax.decoding.search_state import Request
 from transformer_jax.decoding.steps import _STEPS_PER_CHECK
 from transformer_jax.decoding.weights import DecodingWeights
 

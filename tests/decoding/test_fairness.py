@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import transformer_jax as tj
-from transformer_jax.decoding.buckets import Buckets, CompiledShapes
 from transformer_jax.decoding.scheduler import Job, Scheduler
-from transformer_jax.decoding.state import Request
+from transformer_jax.decoding.search_state import Request
+from transformer_jax.decoding.slot_shapes import Buckets, CompiledShapes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

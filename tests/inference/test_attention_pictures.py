@@ -8,7 +8,7 @@ import pytest
 import transformer_jax as tj
 from tests import formulas
 from transformer_jax.inference.attention_maps import AttentionMap, attention_maps, render
-from transformer_jax.inference.loading import load_bundle
+from transformer_jax.inference.load_model import load_bundle
 
 TOKENS = ["</script><script>document.title='run'</script>", "$x$", "狗", "<b>&amp;", "$\\frac$"]
 MAPS = [AttentionMap("Cross attention", TOKENS, TOKENS, formulas.softmax(np.random.RandomState(0).randn(2, 3, 5, 5)))]

@@ -10,7 +10,7 @@ import transformer_jax as tj
 from tests.commands import assert_trees_equal
 from tests.models import random_model
 from transformer_jax.checkpoints.description import Bundle
-from transformer_jax.inference import loading
+from transformer_jax.inference import load_model
 from transformer_jax.interop.huggingface_export import export_huggingface
 from transformer_jax.runtime.precision import rounded_weights
 
@@ -30,14 +30,14 @@ def test_a_device_gets_each_weight_in_the_dtype_that_the_model_uses(
         export_huggingface(Bundle(model, variables, tokenizer), path := tmp_path / source)
     use_devices(devices)
     mesh = tj.make_mesh(fsdp=2) if devices == 2 else None
-    full, sent, cast = loading.load_bundle(path, mesh=mesh), {}, loading.copy_to_host
+    full, sent, cast = load_model.load_bundle(path, mesh=mesh), {}, load_model.copy_to_host
 
     def watched(name, *arguments):
         sent[name] = cast(name, *arguments)
         return sent[name]
 
-    monkeypatch.setattr(loading, "copy_to_host", watched)
-    model, variables, *_ = loading.load_bundle(path, mesh=mesh, precision="bfloat16")
+    monkeypatch.setattr(load_model, "copy_to_host", watched)
+    model, variables, *_ = load_model.load_bundle(path, mesh=mesh, precision="bfloat16")
     assert model.dtype == sent["encoder/layers_0/self_attention/query/kernel"].dtype == jnp.bfloat16
     expected = {"params": rounded_weights(model, full.variables["params"])}
     assert_trees_equal(variables, expected)
@@ -47,6 +47,6 @@ def test_a_device_gets_each_weight_in_the_dtype_that_the_model_uses(
 
 
 def test_a_language_model_is_cast_too():
-    model, variables, *_ = loading.load_bundle(RELEASED / "format-1-language-model/run", precision="bfloat16")
+    model, variables, *_ = load_model.load_bundle(RELEASED / "format-1-language-model/run", precision="bfloat16")
     matrices = [weight for weight in jax.tree.leaves(variables) if weight.ndim == 2]
     assert model.dtype == jnp.bfloat16 and {weight.dtype.name for weight in matrices} == {"bfloat16"}

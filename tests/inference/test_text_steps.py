@@ -12,7 +12,7 @@ from tests.inference.test_translator import biased
 from tests.tokenizer_kinds import learn
 from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.decoding.options import TEXT_STEPS
-from transformer_jax.inference.text.steps import steps_for_pairs, steps_of
+from transformer_jax.inference.text.step_choice import steps_for_pairs, steps_of
 from transformer_jax.interop.tokenizer_files import with_task_prefixes
 from transformer_jax.tasks.run_tokenizer import with_only_its_prefix
 

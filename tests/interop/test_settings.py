@@ -11,7 +11,7 @@ import transformer_jax as tj
 from tests.interop.conftest import PEERS
 from tests.models import random_model
 from transformer_jax.config.loading import settings_of, validated
-from transformer_jax.inference.loading import read_bundle
+from transformer_jax.inference.load_model import read_bundle
 from transformer_jax.inference.translator import _ids_fingerprint
 from transformer_jax.interop import generation_settings
 from transformer_jax.interop.huggingface_export import export_huggingface

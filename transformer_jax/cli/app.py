@@ -12,7 +12,7 @@ import typer
 
 import transformer_jax
 from transformer_jax.cli import check, convert, download, generate, process, serve, train, translate
-from transformer_jax.cli.options import with_plugins
+from transformer_jax.cli.flags import with_plugins
 from transformer_jax.errors import InputError
 from transformer_jax.progress import console, log
 

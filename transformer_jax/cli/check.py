@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from transformer_jax.cli.options import settings_from
+from transformer_jax.cli.flags import settings_from
 from transformer_jax.errors import InputError
 from transformer_jax.files import is_remote, local_or_remote
 from transformer_jax.findings import Finding

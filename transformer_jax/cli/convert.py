@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from transformer_jax.cli.options import ModelPath, SourcePrefix, Step
+from transformer_jax.cli.flags import ModelPath, SourcePrefix, Step
 from transformer_jax.files import AnyPath, local_or_remote, require_free
 from transformer_jax.progress import log
 
@@ -32,7 +32,7 @@ def import_(
 ) -> None:
     """Make a model folder from a Hugging Face model."""
     from transformer_jax.checkpoints.model_folder import save
-    from transformer_jax.inference.loading import read_bundle
+    from transformer_jax.inference.load_model import read_bundle
 
     folder = _destination(out)
     save(folder, *read_bundle(name).with_source_prefix(source_prefix))
@@ -48,7 +48,7 @@ def export(
     step: Step = None,
 ) -> None:
     """Write a folder that CTranslate2 or transformers loads."""
-    from transformer_jax.inference.loading import read_bundle
+    from transformer_jax.inference.load_model import read_bundle
     from transformer_jax.interop.ctranslate2_export import export_ctranslate2
     from transformer_jax.interop.generation_settings import for_ctranslate2, how_to_choose_languages
     from transformer_jax.interop.huggingface_export import export_huggingface

@@ -7,8 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from transformer_jax.cli.lines import chunked, input_format, input_lines, line_writer
-from transformer_jax.cli.options import (
+from transformer_jax.cli.flags import (
     CommonSearchOptions,
     Input,
     KeepSpecialTokens,
@@ -18,6 +17,7 @@ from transformer_jax.cli.options import (
     Step,
     with_option_groups,
 )
+from transformer_jax.cli.lines import chunked, input_format, input_lines, line_writer
 from transformer_jax.errors import InputError
 from transformer_jax.progress import progress_bar
 
@@ -50,7 +50,7 @@ def generate(
     """Write a language model's continuation of each line of standard input or a file."""
     from transformer_jax.decoding.options import chosen_options
     from transformer_jax.inference.generation import Generator, require_language_model
-    from transformer_jax.inference.loading import load_bundle
+    from transformer_jax.inference.load_model import load_bundle
 
     if prompt and input:
         raise InputError("give either --prompt or --input")

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from transformer_jax.cli.options import LanguageOptions, SearchOptions
+from transformer_jax.cli.flags import LanguageOptions, SearchOptions
 from transformer_jax.data.readers.compression import COMPRESSIONS, format_of
 from transformer_jax.data.readers.tables import FORMATS
 from transformer_jax.data.readers.text import decode_lines, encode_lines, read_lines

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from transformer_jax.cli.options import ModelOptions, Precision, SourcePrefix
+from transformer_jax.cli.flags import ModelOptions, Precision, SourcePrefix
 from transformer_jax.errors import InputError
 from transformer_jax.progress import log
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from transformer_jax.cli.options import Plugins, load_plugin, settings_from
+from transformer_jax.cli.flags import Plugins, load_plugin, settings_from
 from transformer_jax.cli.process import tune_for_training
 from transformer_jax.progress import log
 

@@ -9,17 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from transformer_jax.cli.lines import (
-    DOCUMENT_FORMATS,
-    as_json,
-    input_format,
-    input_lines,
-    json_fields,
-    line_writer,
-    refuse_paragraphs,
-    translate_in_chunks,
-)
-from transformer_jax.cli.options import (
+from transformer_jax.cli.flags import (
     Input,
     LanguageOptions,
     ModelOptions,
@@ -30,6 +20,16 @@ from transformer_jax.cli.options import (
     SourcePrefix,
     Step,
     with_option_groups,
+)
+from transformer_jax.cli.lines import (
+    DOCUMENT_FORMATS,
+    as_json,
+    input_format,
+    input_lines,
+    json_fields,
+    line_writer,
+    refuse_paragraphs,
+    translate_in_chunks,
 )
 from transformer_jax.data.readers.text import read_aligned
 from transformer_jax.errors import InputError
@@ -209,7 +209,7 @@ def attention(
 ) -> None:
     """Draw a sentence's encoder, decoder and cross attention."""
     from transformer_jax.inference.attention_maps import FORMATS, attention_maps, render
-    from transformer_jax.inference.loading import load_bundle
+    from transformer_jax.inference.load_model import load_bundle
 
     image_format = output.suffix.lower().lstrip(".")
     if image_format not in FORMATS:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.sampling import top_k
-from transformer_jax.decoding.state import FREE, Constraints, LogProbs, SearchState, Settings, take_beams
+from transformer_jax.decoding.search_state import FREE, Constraints, LogProbs, SearchState, Settings, take_beams
 
 
 def restrict(

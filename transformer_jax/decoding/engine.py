@@ -17,10 +17,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer_jax.decoding.buckets import FULL_LENGTH, Buckets, CompiledShapes, Shape, bucket
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.scheduler import Job, Part, Scheduler
-from transformer_jax.decoding.state import Hypotheses, Request, Settings, terms_shape
+from transformer_jax.decoding.search_state import Hypotheses, Request, Settings, terms_shape
+from transformer_jax.decoding.slot_shapes import FULL_LENGTH, Buckets, CompiledShapes, Shape, bucket
 from transformer_jax.decoding.steps import Program
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from transformer_jax.decoding.state import LogProbs, Settings
+from transformer_jax.decoding.search_state import LogProbs, Settings
 
 _BLOCK = 64
 _WIDTHS = range(_BLOCK // 2, 2 * _BLOCK + 1)

@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 from transformer_jax.decoding import steps
-from transformer_jax.decoding.buckets import SHORTEST, Buckets, Shape
-from transformer_jax.decoding.state import Hypotheses, Request, Settings, constraints_of
+from transformer_jax.decoding.search_state import Hypotheses, Request, Settings, constraints_of
+from transformer_jax.decoding.slot_shapes import SHORTEST, Buckets, Shape
 from transformer_jax.decoding.steps import Layout, Program
 from transformer_jax.runtime.allocator import release_freed_memory
 

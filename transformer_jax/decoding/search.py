@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer_jax.decoding.constraints import all_met, choose_by_bank, forced_tokens, restrict
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.sampling import sample, top_k
-from transformer_jax.decoding.state import (
+from transformer_jax.decoding.search_state import (
     FREE,
     Constraints,
     Hypotheses,

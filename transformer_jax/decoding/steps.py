@@ -17,10 +17,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer_jax.decoding.buckets import LENGTH_MULTIPLE, Shape
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.search import advance
-from transformer_jax.decoding.state import Constraints, SearchState, constraints_of, initial_state
+from transformer_jax.decoding.search_state import Constraints, SearchState, constraints_of, initial_state
+from transformer_jax.decoding.slot_shapes import LENGTH_MULTIPLE, Shape
 from transformer_jax.model.cache import DecodingCache, KeyValues, map_key_values
 from transformer_jax.ops.cpu_decoding import has_column_major_logits, untransposed
 from transformer_jax.ops.matmul import true_precision

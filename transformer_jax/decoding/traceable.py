@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from transformer_jax.decoding.options import SAMPLING, DecodingOptions, SearchOverrides, chosen_options
 from transformer_jax.decoding.search import advance
-from transformer_jax.decoding.state import FREE, Constraints, Hypotheses, SearchState, Settings, initial_state
+from transformer_jax.decoding.search_state import FREE, Constraints, Hypotheses, SearchState, Settings, initial_state
 from transformer_jax.decoding.steps import mean_probability
 from transformer_jax.errors import InputError
 from transformer_jax.model.transformer import Transformer

@@ -17,7 +17,7 @@ from transformer_jax.data.tokenizers.languages import format_codes
 from transformer_jax.files import AnyPath, local_or_remote
 from transformer_jax.findings import Finding
 from transformer_jax.inference import probes
-from transformer_jax.inference.loading import is_a_model, read_bundle
+from transformer_jax.inference.load_model import is_a_model, read_bundle
 from transformer_jax.model.base import Model
 
 

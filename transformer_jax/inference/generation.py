@@ -13,7 +13,7 @@ from transformer_jax.data.arguments import as_bool, as_int, as_texts
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions, SearchOverrides, chosen_options, defaults_of
-from transformer_jax.decoding.state import Request
+from transformer_jax.decoding.search_state import Request
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.inference.probes import require_cached_decoding

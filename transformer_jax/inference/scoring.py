@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from transformer_jax.data.tokenizers.tokenizer import pad
-from transformer_jax.decoding.buckets import bucket
+from transformer_jax.decoding.slot_shapes import bucket
 from transformer_jax.decoding.steps import Program, mean_probability
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError

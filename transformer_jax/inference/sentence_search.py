@@ -16,7 +16,7 @@ from transformer_jax.data.tokenizers.spelling import name_lines
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import DecodingOptions
-from transformer_jax.decoding.state import Hypotheses, Request
+from transformer_jax.decoding.search_state import Hypotheses, Request
 from transformer_jax.errors import InputError
 from transformer_jax.inference.directions import encode_each
 from transformer_jax.inference.glossary import Glossary, Term

@@ -16,7 +16,6 @@ from transformer_jax.data.arguments import as_bool, as_int, as_iterable, as_text
 from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.data.tokenizers.spelling import name_lines
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
-from transformer_jax.decoding.buckets import FULL_LENGTH, up_to
 from transformer_jax.decoding.engine import Engine
 from transformer_jax.decoding.options import (
     DecodingOptions,
@@ -25,13 +24,14 @@ from transformer_jax.decoding.options import (
     chosen_options,
     defaults_of,
 )
-from transformer_jax.decoding.state import Request
+from transformer_jax.decoding.search_state import Request
+from transformer_jax.decoding.slot_shapes import FULL_LENGTH, up_to
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
 from transformer_jax.inference.directions import Language, encode_each, reliable_tokenizers_for, tokenizers_for
 from transformer_jax.inference.glossary import Glossary
-from transformer_jax.inference.loading import load_bundle
+from transformer_jax.inference.load_model import load_bundle
 from transformer_jax.inference.probes import require_cached_decoding, takes_ids
 from transformer_jax.inference.scoring import token_scores
 from transformer_jax.inference.sentence_search import (
@@ -46,7 +46,7 @@ from transformer_jax.inference.text.alignment import Aligner
 from transformer_jax.inference.text.formats import Format
 from transformer_jax.inference.text.pipeline import Pipeline, bans_unknown
 from transformer_jax.inference.text.placeholders import UnknownTextFinder
-from transformer_jax.inference.text.steps import has_one_language, steps_of
+from transformer_jax.inference.text.step_choice import has_one_language, steps_of
 from transformer_jax.inference.tokenizer_checks import (
     check_input,
     check_output,

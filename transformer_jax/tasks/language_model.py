@@ -14,7 +14,7 @@ from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.registry import register
-from transformer_jax.tasks.text import TextTask
+from transformer_jax.tasks.text_task import TextTask
 
 _MAX_LOSS = 700  # Above it, the exponential overflows.
 

@@ -19,7 +19,7 @@ from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.inference.evaluation import choose_bleu_tokenizer, evaluate
 from transformer_jax.inference.sentence_search import Translation, default_max_length
-from transformer_jax.inference.text.steps import steps_for_pairs
+from transformer_jax.inference.text.step_choice import steps_for_pairs
 from transformer_jax.inference.translator import SteadyTranslator
 from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
@@ -28,7 +28,7 @@ from transformer_jax.progress import log
 from transformer_jax.registry import register
 from transformer_jax.tasks.run_tokenizer import tokenizer_for
 from transformer_jax.tasks.task import average_sets
-from transformer_jax.tasks.text import TextTask
+from transformer_jax.tasks.text_task import TextTask
 
 _SAMPLES = 3
 _PAIRS_FOR_TEXT_STEPS, _PAIRS_FOR_TIMING = 2000, 128

@@ -27,7 +27,7 @@ from transformer_jax.config.schema import RunConfig, Training
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.files import is_remote
-from transformer_jax.inference.loading import read_bundle
+from transformer_jax.inference.load_model import read_bundle
 from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.progress import log

@@ -8,7 +8,7 @@ from typing import Literal
 import regex
 
 from transformer_jax.errors import InputError
-from transformer_jax.inference.text.blocks import Parts
+from transformer_jax.inference.text.documents import Parts
 from transformer_jax.inference.text.html import read_html
 from transformer_jax.inference.text.inline import with_blocks
 from transformer_jax.inference.text.placeholders import ADDRESS, ICU_MESSAGE

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import regex
 
-from transformer_jax.inference.text.blocks import DEEPEST, OBJECT, Block, Parts, Protected
+from transformer_jax.inference.text.documents import DEEPEST, OBJECT, Block, Parts, Protected
 from transformer_jax.inference.text.placeholders import ADDRESS
 from transformer_jax.inference.text.words import WORD, word_spans
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 import regex
 
 from transformer_jax.inference.text import html
-from transformer_jax.inference.text.blocks import DEEPEST, OBJECT, Block, Parts
+from transformer_jax.inference.text.documents import DEEPEST, OBJECT, Block, Parts
 from transformer_jax.inference.text.placeholders import ADDRESS
 from transformer_jax.inference.text.words import Span
 

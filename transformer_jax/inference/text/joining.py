@@ -9,7 +9,7 @@ import numpy as np
 import regex
 
 from transformer_jax.inference.sentence_search import Translation
-from transformer_jax.inference.text.blocks import Block, Element, Parts
+from transformer_jax.inference.text.documents import Block, Element, Parts
 from transformer_jax.inference.text.segments import Segment
 from transformer_jax.inference.text.stand_ins import Fragment
 from transformer_jax.inference.text.words import UNSPACED_OR_ITS_PUNCTUATION, Span

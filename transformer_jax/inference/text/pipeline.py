@@ -15,12 +15,12 @@ from transformer_jax.errors import InputError
 from transformer_jax.inference.sentence_search import SentenceSearch, TooLong, Translation
 from transformer_jax.inference.text import checks, formats
 from transformer_jax.inference.text.alignment import Aligner
-from transformer_jax.inference.text.blocks import Block, Parts, Protected, blocks_in, within
+from transformer_jax.inference.text.documents import Block, Parts, Protected, blocks_in, within
 from transformer_jax.inference.text.joining import Writer
 from transformer_jax.inference.text.placeholders import UnknownTextFinder, icu_branches, placeholders
 from transformer_jax.inference.text.segments import Context, Segment, merged
 from transformer_jax.inference.text.stand_ins import NO_STAND_INS, Draft, ModelInput
-from transformer_jax.inference.text.steps import T5_TRANSLATION, steps_of
+from transformer_jax.inference.text.step_choice import T5_TRANSLATION, steps_of
 from transformer_jax.inference.text.words import without_case, words_of
 
 _REPEATED_TOKENS = 4  # When a loop is searched again, no sequence of so many tokens occurs twice.

@@ -8,7 +8,7 @@ import regex
 
 from transformer_jax.data.tokenizers.spelling import check_spelling
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
-from transformer_jax.inference.text.blocks import OBJECT, Protected
+from transformer_jax.inference.text.documents import OBJECT, Protected
 from transformer_jax.inference.text.words import LETTER, UNSPACED_OR_ITS_PUNCTUATION
 
 

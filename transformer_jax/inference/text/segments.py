@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import regex
 
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
-from transformer_jax.inference.text.blocks import Block, Protected, within
+from transformer_jax.inference.text.documents import Block, Protected, within
 from transformer_jax.inference.text.words import WORD
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ import regex
 
 from transformer_jax.inference.sentence_search import Translation
 from transformer_jax.inference.text.alignment import Pair
-from transformer_jax.inference.text.blocks import OBJECT, POSITIONAL, Protected
 from transformer_jax.inference.text.checks import is_all_capitals
+from transformer_jax.inference.text.documents import OBJECT, POSITIONAL, Protected
 from transformer_jax.inference.text.placeholders import ARGUMENT
 from transformer_jax.inference.text.segments import Segment, merged
 from transformer_jax.inference.text.words import LETTER, Span, is_unspaced, word_spans

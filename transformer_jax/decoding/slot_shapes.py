@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from transformer_jax.data.batching.packing import round_up
-from transformer_jax.decoding.state import Request
+from transformer_jax.decoding.search_state import Request
 
 Shape = tuple[int, int]  # How many rows or slots, and how long each is.
 
