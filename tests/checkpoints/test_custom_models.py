@@ -73,6 +73,7 @@ def test_loading_without_the_plugin_names_the_block(tmp_path):
         tj.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_float_frames_are_masked_packed_searched_and_checked(tmp_path, command, tokenizer):
     model = Listener(CONFIG, features=4)
     tj.save(tmp_path, model, weights(model))

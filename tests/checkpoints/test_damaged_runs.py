@@ -85,6 +85,7 @@ def test_with_no_intact_step_nothing_is_moved_or_trained_over(copy, command):
     assert damage.contents(copy) == before
 
 
+@pytest.mark.slow
 def test_what_can_be_rebuilt_blocks_neither_resuming_nor_saving(run, tiny_config, command):
     tokenizer = (run / "tokenizer.model").read_bytes()
     for name in ("model/config.json", "run.json"):

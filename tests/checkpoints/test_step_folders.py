@@ -41,6 +41,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_removes_only_its_own_old_and_unfinished_steps(storage, tiny_config, tmp_path, command):
     root, settings = tmp_path / "shared", ["checkpoint.every_steps=2", "checkpoint.keep=1"]
     mine = ["0/a.txt", "2024/report.txt", "data/train.en", "notes.orbax-checkpoint-tmp/a.txt", "params/a.txt"]

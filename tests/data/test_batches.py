@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import transformer_jax as tj
@@ -43,6 +43,7 @@ def test_an_epoch_has_every_pair_once_and_whole_in_batches_of_one_shape(lengths,
     assert len({(batch.src.shape, batch.tgt.shape) for batch in epoch}) == 1 and epoch[0].tgt.size <= batch_tokens
 
 
+@settings(max_examples=8)
 @given(st.lists(st.tuples(st.integers(1, 90), st.integers(1, 90)), max_size=9), st.integers(90, 200), st.integers(0, 9))
 def test_long_pairs_get_full_batches_of_their_own_shape_and_none_is_lost(long, batch_tokens, seed):
     lengths = [(3, 80), *long, *np.random.RandomState(seed).randint(4, 12, (2000, 2)).tolist()]

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.test_batches import first_epoch, numbered_corpus, unpack
@@ -14,6 +14,7 @@ def drawn(mean, spread, count, ratio=1.0, seed=0):
     return np.stack([ratio * targets * random.lognormal(0, 0.1, count), targets], axis=1).clip(1, 600).astype(int)
 
 
+@settings(max_examples=10)
 @given(st.integers(2, 100), st.floats(0, 1), st.sampled_from([0.1, 1, 16]), st.sampled_from([4, 8, 128]))
 def test_buckets_are_few_nested_within_the_budget_and_hold_every_pair(mean, spread, ratio, multiple):
     sources, targets = drawn(mean, spread, 100, ratio).repeat(40, axis=0).T

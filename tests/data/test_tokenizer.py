@@ -36,6 +36,7 @@ def test_an_alphabet_larger_than_the_vocabulary_falls_back_on_bytes():
     assert tokenizer.vocab_size <= 1000 and [tokenizer.decode(ids) for ids in tokenizer.encode_all(lines)] == lines
 
 
+@pytest.mark.slow
 def test_ten_million_lines_give_a_bounded_even_seeded_sample():
     sample = np.array(_reservoir_sample(map(str, range(10_000_000)), 5000, seed=0), int)
     assert len(sample) == 5000 and abs(np.bincount(sample // 1_000_000) - 500).max() < 80

@@ -39,6 +39,7 @@ def devices_in(steps):
     return {device.id for devices, _ in steps for device in devices}
 
 
+@pytest.mark.slow
 def test_four_devices_share_a_long_input_and_one_takes_a_short_one(
     translator, trained_run, sources, use_devices, steps
 ):

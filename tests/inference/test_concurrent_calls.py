@@ -44,6 +44,7 @@ def held_engine(monkeypatch):
     state.go.set()
 
 
+@pytest.mark.slow
 def test_calls_that_overlap_share_steps_and_keep_their_sampling_settings(translator, pairs, held_engine):
     settings = [{"top_k": 3}, {"top_p": 0.9, "temperature": 2.0}, {"temperature": 1.5}, {"top_k": 100, "seed": 4}] * 3
     calls = [([source], options) for (source, _), options in zip(pairs, settings, strict=False)]

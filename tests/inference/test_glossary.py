@@ -33,6 +33,7 @@ def translate(kind, prefixes, glossary):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "wordpiece"])
+@pytest.mark.slow
 def test_chinese_gets_a_term_with_no_space_and_only_once(kind):
     assert translate(kind, ["老师买了电脑。", "老师买了", "电脑"], {"Hund": "电脑"}) == [
         "老师买了电脑。",

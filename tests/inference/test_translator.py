@@ -146,6 +146,7 @@ def test_a_mesh_translates_thirteen_sentences_in_order(trained_run, translator, 
     assert on_mesh.translate(SOURCES[:13], batch_size=8) == translator.translate(SOURCES[:13], batch_size=7)
 
 
+@pytest.mark.slow
 def test_bfloat16_translates_nearly_as_float32_does_from_half_the_memory(trained_run, translator, pairs):
     sources, half = [source for source, _ in pairs[:20]], tj.Translator.load(trained_run, precision="bfloat16")
     result = half.search(sources)

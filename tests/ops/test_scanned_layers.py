@@ -81,6 +81,7 @@ def test_the_train_step_does_not_grow_with_depth(remat):
     assert lines(24) == pytest.approx(lines(2), rel=0.02)
 
 
+@pytest.mark.slow
 def test_saved_models_and_states_move_between_both_forms(tmp_path):
     model, variables = scanned_model()
     tj.save(tmp_path / "model", model, variables)

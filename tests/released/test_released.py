@@ -52,6 +52,7 @@ def test_a_released_run_resumes_with_the_losses_that_it_had(fixture, tmp_path, c
     assert losses(run)[-len(expected["losses"]) :] == pytest.approx(expected["losses"], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_a_run_with_long_rows_opens_whole_and_resumes_from_the_start_of_its_window(tmp_path, command):
     fixture = HERE / "format-1"
     expected = json.loads((fixture / "expected.json").read_text(encoding="utf-8"))

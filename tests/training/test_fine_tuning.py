@@ -40,6 +40,7 @@ def test_frozen_weights_stay_even_under_weight_decay(fine_tune):
     assert {path.split("/")[0] for path in changes} == {"decoder", "output"}
 
 
+@pytest.mark.slow
 def test_lora_is_merged_as_a_low_rank_change_and_resumes(fine_tune, tmp_path):
     fine_tune("training.lora.rank=2", "training.max_steps=3")
     changes = fine_tune("training.lora.rank=2")

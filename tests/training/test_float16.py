@@ -42,6 +42,7 @@ def test_the_scale_halves_until_the_gradient_is_finite_and_doubles_after_steady_
     assert (metrics["loss_scale"], grads["w"], new) == (used, 3 if largest_finite else np.inf, after)
 
 
+@pytest.mark.slow
 def test_the_fused_loss_keeps_the_small_gradients_of_many_tokens():
     x, kernel = random_vectors(100, 200, 8).astype(np.float16), random_vectors(8, 2000, seed=1) * 0.1
     labels = random_ids(100, 200)

@@ -121,6 +121,7 @@ def test_dicts_with_a_state_in_bytes_follow_a_list_that_ends(train_on, batches, 
         train_on(iter(some), 5)
 
 
+@pytest.mark.slow
 def test_a_loader_that_refills_its_arrays_and_then_fails_loses_nothing(train_on, batches, tmp_path):
     some = list(itertools.islice(batches(), 4))
 
@@ -150,6 +151,7 @@ def test_an_id_past_the_vocabulary_and_a_field_that_nothing_reads_are_named(trai
         train_on([one._asdict() | {"labels": one.labels + 10_000, "weights": one.labels}] * 2, 2)
 
 
+@pytest.mark.slow
 def test_custom_batches_are_validated_on_text(train_on, batches, settings):
     valid = {"data.dir": settings["data"]["dir"], "data.valid": {"source": "valid.en", "target": "valid.de"}}
     assert "valid_bleu" in train_on(batches(), 1, overrides=valid | {"decoding": settings["decoding"]}).scores

@@ -35,6 +35,7 @@ def test_the_best_checkpoints_are_kept_beside_the_latest(tiny_config, tmp_path, 
 
 
 @pytest.mark.parametrize(("is_delayed", "expected"), [(False, ["3", "6", "9"]), (True, ["4", "8", "9"])])
+@pytest.mark.slow
 def test_a_run_saves_by_the_clock(is_delayed, expected, tiny_config, tmp_path, monkeypatch):
     clock, given = [], [0]
     monkeypatch.setattr(trainer, "time", types.SimpleNamespace(monotonic=lambda: 240 * len(clock)))

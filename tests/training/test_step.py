@@ -66,6 +66,7 @@ def test_a_nan_or_an_empty_batch_changes_nothing_but_the_step(batch, skipped):
     assert_trees_equal(state.replace(step=0), new_state())
 
 
+@pytest.mark.slow
 def test_the_balancing_loss_reaches_the_router_but_not_the_logged_loss():
     model, variables = random_model(num_experts=3, num_decoder_layers=1)
     results = []
@@ -186,6 +187,7 @@ def test_a_state_that_a_mesh_could_split_and_does_not_is_named(use_devices):
 
 
 @pytest.mark.parametrize("told", [False, True])
+@pytest.mark.slow
 def test_a_state_keeps_the_sharding_of_custom_rules(told, use_devices):
     use_devices(4)
     mesh, rules = tj.make_mesh(fsdp=2), [("kernel$", (None, "fsdp")), ("embedding$", (None, "data"))]
@@ -203,6 +205,7 @@ def test_rules_without_a_mesh_are_refused():
         tj.make_train_step(MODEL, OPTIMIZER, rules=tj.SHARDING_RULES)
 
 
+@pytest.mark.slow
 def test_the_step_works_inside_a_scan_of_the_users(use_devices):
     use_devices(2)
     step = tj.make_train_step(MODEL, OPTIMIZER, average_decay=0.15, mesh=tj.make_mesh(fsdp=2))

@@ -64,6 +64,7 @@ def test_another_run_is_refused_by_name_and_a_finished_one_says_so(tiny_config, 
     assert_trees_equal((saved_state(tmp_path / "run"), (tmp_path / "run/config.yaml").read_text()), before)
 
 
+@pytest.mark.slow
 def test_a_model_whose_checkpoints_are_not_found_is_not_trained_over(tiny_config, tmp_path, command, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     command("train", tiny_config, "checkpoint.dir=~/store").ok()
@@ -158,6 +159,7 @@ def test_later_epochs_and_validations_compile_nothing(tiny_config, command, monk
     assert len(counts) == 6 and counts[0] > 0 and set(counts) == {counts[0]}
 
 
+@pytest.mark.slow
 def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(tiny_config, tmp_path, command, monkeypatch):
     stream = loader.DataLoader.stream
 
@@ -174,6 +176,7 @@ def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(tiny_confi
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(saved_state(tmp_path / "run")[0]))
 
 
+@pytest.mark.slow
 def test_a_batch_that_cannot_fit_fails_before_the_first_step(tiny_config, tmp_path, command, monkeypatch):
     monkeypatch.setattr(memory.resource, "getrlimit", lambda _: (10**8, 10**8))
     command("train", tiny_config, "training.batch_tokens=100000", "training.micro_batch_tokens=100000").refused(
@@ -198,6 +201,7 @@ def test_a_corpus_with_a_few_long_pairs_trains_in_two_shapes_and_resumes_to_the_
 
 
 @pytest.mark.parametrize("steps", [3, 9])
+@pytest.mark.slow
 def test_a_profiler_trace_is_recorded_even_if_the_run_ends_first(tiny_config, tmp_path, command, steps):
     assert (
         "trace is in"

@@ -12,7 +12,7 @@ from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbedding
 from transformer_jax.model.layers import Decoder, Encoder, Memory, Vectors, new_norm
-from transformer_jax.ops.masks import Mask, Segments, as_segments, segment_positions
+from transformer_jax.ops.masks import Mask, Segments, as_mask, as_segments, segment_positions
 from transformer_jax.ops.matmul import project
 from transformer_jax.registry import register
 
@@ -68,7 +68,7 @@ class Transformer(Model, kw_only=True):
         """The encoder's output, one vector for each source token."""
         segments = as_segments("src", src.shape[:2], src_mask, src_segments)
         x = embed(self.embed_source, src, segments, packed=src_segments is not None, train=train)
-        return self.encoder(x, Mask(src_segments, segments), train=train)
+        return self.encoder(x, as_mask(Mask(src_segments, segments), x), train=train)
 
     def embed_source(
         self, src: Array, positions: Int[Array, "batch length"] | None = None, *, train: bool = False
@@ -116,7 +116,8 @@ class Transformer(Model, kw_only=True):
         segments = as_segments("tgt", tgt.shape, tgt_mask, tgt_segments)
         memory_segments = as_segments("src", memory.shape[:-1], src_mask, src_segments)
         x = embed(self.tgt_embedding, tgt, segments, packed=tgt_segments is not None, train=train)
-        return self.decoder(x, memory, Mask(tgt_segments, segments), Mask(tgt_segments, memory_segments), train=train)
+        mask = as_mask(Mask(tgt_segments, segments), x)
+        return self.decoder(x, memory, mask, as_mask(Mask(tgt_segments, memory_segments), x, memory), train=train)
 
     def output_operands(self, hidden: Vectors) -> OutputOperands:
         """The `x`, `W` and `b` of the logits `x W + b`, which `output_cross_entropy` takes in place of the logits."""

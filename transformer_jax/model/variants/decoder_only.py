@@ -12,7 +12,7 @@ from transformer_jax.model.base import Model
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.layers import Decoder, Vectors
 from transformer_jax.model.transformer import Ids, IsReal, OutputLayer, OutputOperands, embed, new_embedding
-from transformer_jax.ops.masks import Mask, Segments, as_segments
+from transformer_jax.ops.masks import Mask, Segments, as_mask, as_segments
 from transformer_jax.ops.matmul import project
 from transformer_jax.registry import register
 
@@ -48,7 +48,7 @@ class LanguageModel(Model):
         """The decoder's output: `__call__` without the output layer."""
         key_segments = as_segments("ids", ids.shape, mask, segments)
         x = embed(self.embedding, ids, key_segments, packed=segments is not None, train=train)
-        return self.decoder(x, None, Mask(segments, key_segments), train=train)
+        return self.decoder(x, None, as_mask(Mask(segments, key_segments), x), train=train)
 
     def output_operands(self, hidden: Vectors) -> OutputOperands:
         """As in `Transformer`."""

@@ -12,7 +12,7 @@ from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding
 from transformer_jax.model.layers import Encoder, Vectors, new_norm
 from transformer_jax.model.transformer import Ids, IsReal
 from transformer_jax.ops.dropout import Dropout
-from transformer_jax.ops.masks import Mask
+from transformer_jax.ops.masks import Mask, as_mask
 from transformer_jax.ops.matmul import Linear
 from transformer_jax.registry import register
 
@@ -47,7 +47,7 @@ class Bert(Model):
         """The last layer's hidden states."""
         types = jnp.zeros_like(ids) if token_types is None else token_types
         x = self.embedding_norm(self.positions(self.tokens(ids) + self.token_types(types)))
-        hidden = self.encoder(self.drop(x, train=train), Mask(None, mask), train=train)
+        hidden = self.encoder(self.drop(x, train=train), as_mask(Mask(None, mask), x), train=train)
         if self.is_initializing() and self.has_pooler:
             self.pool(hidden)
         return hidden
