@@ -31,6 +31,7 @@ from transformer_jax.tasks.task import average_sets
 from transformer_jax.tasks.text_task import TextTask
 
 _SAMPLES = 3
+_LENGTH_KEYS = {"data.max_length", "decoding.max_source_tokens", "decoding.min_length", "decoding.max_length"}
 _PAIRS_FOR_TEXT_STEPS, _PAIRS_FOR_TIMING = 2000, 128
 _MAX_OUTLIERS = 0.01  # Up to this fraction, targets that are outside the decoding limits are taken for noise.
 
@@ -85,6 +86,8 @@ class TranslationTask(TextTask):
     def _length_defaults(self, tokenizer: Tokenizer) -> dict[str, Any]:
         """Raises the length limits of training and decoding, if the tokenized pairs need that."""
         config, given, train = self.config, set_keys(self.initial_config), self.corpora.train
+        if given.keys() >= _LENGTH_KEYS:  # As in a run that resumes.
+            return {}
         tokenizers = [tokenizer_for(corpus, tokenizer) for corpus in train]
         samples = [EncodedCorpus.from_text(even_sample([c]), t) for c, t in zip(train, tokenizers, strict=True)]
         max_length, batch_tokens, defaults = config.data.max_length, config.training.batch_tokens, {}
