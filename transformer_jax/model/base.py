@@ -47,6 +47,8 @@ class Model(Module):
             activation_dtype = jnp.float32
         if is_like_t5 and backend == "auto":  # cuDNN would round the relative bias to 16 bits.
             backend = "plain"
+        if self.scope is not None and self.is_initializing():  # A kernel adds no weight, and may need another device.
+            backend = "plain"
         return dataclasses.replace(settings, dtype=dtype, activation_dtype=activation_dtype, attention_backend=backend)
 
     @nn.nowrap
