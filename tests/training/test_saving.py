@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 import transformer_jax as tj
 from tests.commands import VALID, assert_trees_equal, records
 from transformer_jax.checkpoints import store
-from transformer_jax.training import metrics, trainer, validation
+from transformer_jax.training import metrics, save_timer, validation
 
 
 def names(folder):
@@ -38,17 +38,17 @@ def test_the_best_checkpoints_are_kept_beside_the_latest(tiny_config, tmp_path, 
 @pytest.mark.slow
 def test_a_run_saves_by_the_clock(is_delayed, expected, tiny_config, tmp_path, monkeypatch):
     clock, given = [], [0]
-    monkeypatch.setattr(trainer, "time", types.SimpleNamespace(monotonic=lambda: 240 * len(clock)))
-    is_due = trainer.SaveTimer.is_due
-    monkeypatch.setattr(trainer.SaveTimer, "is_due", lambda *both: clock.append(0) or is_due(*both))
+    monkeypatch.setattr(save_timer, "time", types.SimpleNamespace(monotonic=lambda: 240 * len(clock)))
+    is_due = save_timer.SaveTimer.is_due
+    monkeypatch.setattr(save_timer.SaveTimer, "is_due", lambda *both: clock.append(0) or is_due(*both))
     if is_delayed:  # As among several hosts.
-        init = trainer.SaveTimer.__init__
+        init = save_timer.SaveTimer.__init__
 
         def delayed_init(timer, *arguments):
             init(timer, *arguments)
             timer._global_max = lambda number: given.append(number) or given[-2]
 
-        monkeypatch.setattr(trainer.SaveTimer, "__init__", delayed_init)
+        monkeypatch.setattr(save_timer.SaveTimer, "__init__", delayed_init)
     tj.train(tiny_config, overrides={"checkpoint.every_minutes": 10, "training.max_steps": 9})
     assert names(tmp_path / "run/checkpoints") == expected
 

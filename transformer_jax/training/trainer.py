@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import signal
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,6 @@ from transformer_jax.checkpoints.shapes import count_weights
 from transformer_jax.checkpoints.store import CheckpointWriter
 from transformer_jax.config import ignored, resuming
 from transformer_jax.config.loading import settings_of, validated
-from transformer_jax.config.schema import Checkpointing
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike
@@ -37,13 +35,13 @@ from transformer_jax.training.loader import LoadedBatch, can_split, place_batch
 from transformer_jax.training.loss import has_tokens, micro_batch_shape, num_micro_batches, segments_of
 from transformer_jax.training.metrics import Callback, Meter, MetricsFiles, MetricsLogger
 from transformer_jax.training.run import Run, make_run, read_run
+from transformer_jax.training.save_timer import SaveTimer
 from transformer_jax.training.setup import Inputs, RunSetup, StepFactory, is_finished, prepare_run
 from transformer_jax.training.state import checkpoint_parts, model_variables, read_state
 from transformer_jax.training.step import batch_signature
 from transformer_jax.training.validation import Report, Validator, format_metrics
 
 _MAX_SKIPS_IN_A_ROW = 10
-_DEFAULT_STEPS_PER_CHECKPOINT = 1000
 _MODEL_IS_BEHIND = "model_is_behind"  # Marks a checkpoint for which `model/` could not be updated.
 
 
@@ -469,28 +467,6 @@ class Trainer:
             variables = model_variables(self.state, self.best, self.progress)
             run_folder.save_model(self.config.folder, self.setup.bundle._replace(variables=variables))
             self._model_step = self._step_of_model
-
-
-class SaveTimer:
-    """Says when a checkpoint is due, by steps or by time. Hosts' clocks differ, so all must make the same calls."""
-
-    def __init__(self, settings: Checkpointing, mesh: Mesh) -> None:
-        self._minutes = settings.every_minutes
-        self._steps = settings.every_steps or (None if self._minutes else _DEFAULT_STEPS_PER_CHECKPOINT)
-        self._global_max, self._interval = hosts.delayed_global_max(mesh), 0
-        self.restart()
-
-    def restart(self) -> None:
-        """Call it after every save, whatever its reason."""
-        self._started, self._interval = time.monotonic(), self._interval + 1
-
-    def is_due(self, step: int) -> bool:
-        if self._minutes:
-            has_elapsed = time.monotonic() - self._started >= 60 * self._minutes
-            # The hosts' answer arrives a step late. It carries the interval's number, so it is ignored after a save.
-            if self._global_max(self._interval * has_elapsed) == self._interval:
-                return True
-        return self._steps is not None and step % self._steps == 0
 
 
 def _describe_batch(batch: Any) -> str:
