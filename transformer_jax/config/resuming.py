@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from transformer_jax.config.resolve import flatten
-from transformer_jax.config.schema import TokenizerSection
+from transformer_jax.config.schema import RunConfig
 from transformer_jax.errors import InputError
 
 # Changing one of these would make the saved state, data position or best score mean something else.
@@ -16,8 +16,8 @@ _FIXED_KEYS = (
     "training.lora", "training.first_new_ids", "validation.metric", "validation.tokenize",
 )  # fmt: skip
 _DROPOUT_KEYS = ("model.dropout", "model.attention_dropout", "model.token_dropout")
-# A stored config holds only those keys of the tokenizer that took effect.
-_TOKENIZER_DEFAULTS = {f"tokenizer.{name}": value for name, value in TokenizerSection()}
+# A stored config lacks the tokenizer keys that had no effect, and the keys that were added after it was written.
+_DEFAULTS = flatten(RunConfig().model_dump(mode="json"))
 
 
 def require_same_task(stored: Mapping[str, Any], task: str, output_dir: str) -> None:
@@ -73,7 +73,7 @@ def _require_equal(before: dict, now: dict, output_dir: str) -> None:
 
 
 def _fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    flat = _TOKENIZER_DEFAULTS | flatten(settings)
+    flat = _DEFAULTS | flatten(settings)
     flat["tokenizer.extend"] = bool(flat["tokenizer.extend"])  # It is stored as true wherever it took effect.
     fixed = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS) and key not in _DROPOUT_KEYS}
     entries = (settings["data"]["train"], settings["data"]["valid"])

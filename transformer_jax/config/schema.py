@@ -338,6 +338,8 @@ class Training(Section):
     """Recompute each layer in the backward pass, which trades time for memory."""
     init_from: str | None = None
     """Start from the weights, tokenizer and architecture of a run, a model or a Hugging Face model."""
+    teacher: str | None = None
+    """Distill from this run, model folder or Hugging Face model, which must have the same vocabulary."""
     freeze: list[str] = []
     """Shell patterns for the paths of parameters that are not trained, such as `encoder/*`."""
     lora: Lora | None = None
@@ -454,6 +456,10 @@ class RunConfig(Section):
     @property
     def folder(self) -> Path:
         return Path(self.output_dir).expanduser()
+
+    @property
+    def cache_dir(self) -> Path:
+        return Path(self.data.cache_dir).expanduser() if self.data.cache_dir else self.folder / "cache"
 
     @property
     def checkpoint_dir(self) -> str:
