@@ -18,8 +18,9 @@ BATCH_KEYS = (
     "data.cache_dir", "data.sampling_temperature", "data.drop_lossy", "tokenizer", "training.batch_tokens",
     "training.length_multiple",
 )  # fmt: skip
+TRANSLATION_KEYS = (*BATCH_KEYS, "data.valid", "data.source_prefix", "validation.tokenize", "validation.batch_size")
 # The keys that take effect only if the task reads them.
-TASK_KEYS = (*BATCH_KEYS, "data.valid", "data.source_prefix", "validation.tokenize", "validation.batch_size")
+TASK_KEYS = (*TRANSLATION_KEYS, "denoising")
 
 _DEFAULTS = flatten(RunConfig().model_dump(mode="json"))
 _MAX_KEYS_NAMED = 4

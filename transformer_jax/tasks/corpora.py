@@ -82,6 +82,19 @@ class Corpora:
         return [*self.valid.values(), *self.held_out.values()]
 
 
+def sampling_weights(data: Data, sizes: Sequence[int]) -> list[float] | None:
+    """A weight for each corpus of `Corpora.train`, given their sizes; None if the config asks for no weights.
+
+    A corpus that is used both ways shares its weight between the two directions.
+    """
+    if temperature := data.sampling_temperature:
+        return [(size / max(sizes)) ** (1 / temperature) for size in sizes]
+    if not any(files.weight for files in data.corpora):
+        return None
+    ways = [(files.weight or 1.0, 1 + files.both_ways) for files in data.corpora]
+    return [weight / count for weight, count in ways for _ in range(count)]
+
+
 def open_pairs(data: Data, files: Files, key: str) -> Corpus:
     if files.source and files.target:
         return Corpus.open(_file(data, files.source), _file(data, files.target))
