@@ -28,14 +28,14 @@ MODELS = VARIANTS | {
 def export(tmp_path, tokenizer, command):
     """Exports a random model; returns the command's result and the formula's log-probabilities of the target."""
 
-    def run(name, format):
+    def run(name, format, *flags):
         model, variables = random_model(**MODELS[name] | {"src_vocab_size": 400, "tgt_vocab_size": 400})
         tj.save(tmp_path / "ours", model, variables, tokenizer)
         labels = tokenizer.encode_target(TARGET)
         logits = formulas.transformer(
             model.config, variables["params"], tokenizer.encode(SOURCE), [tokenizer.start_id, *labels[:-1]]
         )
-        result = command("export", tmp_path / "ours", tmp_path / "theirs", "--format", format)
+        result = command("export", tmp_path / "ours", tmp_path / "theirs", "--format", format, *flags)
         return result, np.log(formulas.softmax(logits))[range(len(labels)), labels]
 
     return run
@@ -53,6 +53,29 @@ def test_ctranslate2_gives_the_formulas_scores_from_plain_pieces(export, tmp_pat
     source, target = sentencepiece.SentencePieceProcessor(str(pieces_file)).encode([SOURCE, TARGET], out_type=str)
     [scored] = ctranslate2.Translator(str(tmp_path / "theirs")).score_batch([source], [target])
     np.testing.assert_allclose(scored.log_probs, expected, atol=2e-4)
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("name", ["paper", "t5"])
+def test_an_int8_export_is_what_ctranslate2_makes_of_the_float_one(export, tmp_path, tokenizer, command, name):
+    import ctranslate2
+
+    result, expected = export(name, "ctranslate2", "--quantization", "int8")
+    result.ok()
+    command("export", tmp_path / "ours", tmp_path / "float", "--format", "ctranslate2").ok()
+    source, target = (tokenizer.pieces(ids) for ids in tokenizer.encode_plain([SOURCE, TARGET]))
+
+    def scores(folder, **options):
+        return ctranslate2.Translator(str(tmp_path / folder), **options).score_batch([source], [target])[0].log_probs
+
+    assert ctranslate2.Translator(str(tmp_path / "theirs")).compute_type.startswith("int8")
+    np.testing.assert_allclose(scores("float"), expected, atol=2e-4)
+    np.testing.assert_allclose(scores("theirs"), scores("float", compute_type="int8"), atol=1e-4)
+
+
+def test_only_ctranslate2_is_quantized(tmp_path, command):
+    result = command("export", "any", tmp_path / "theirs", "--format", "huggingface", "--quantization", "int8")
+    result.refused("--quantization needs --format ctranslate2")
 
 
 @pytest.mark.parity

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from transformer_jax.cli.flags import ModelPath, SourcePrefix, Step
+from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, local_or_remote, require_free
 from transformer_jax.progress import log
 
@@ -46,6 +47,9 @@ def export(
         Literal["ctranslate2", "huggingface"], Option(help="`ctranslate2`, or `huggingface` for transformers.")
     ],
     step: Step = None,
+    quantization: Annotated[
+        Literal["int8"] | None, Option(help="For `ctranslate2`: store the weight matrices as 8-bit integers.")
+    ] = None,
 ) -> None:
     """Write a folder that CTranslate2 or transformers loads."""
     from transformer_jax.inference.load_model import read_bundle
@@ -53,9 +57,14 @@ def export(
     from transformer_jax.interop.generation_settings import for_ctranslate2, how_to_choose_languages
     from transformer_jax.interop.huggingface_export import export_huggingface
 
+    if quantization and format != "ctranslate2":
+        raise InputError(f"--quantization needs --format ctranslate2; the {format} format is written in float32")
     folder = _destination(out)
     bundle = read_bundle(model, step, inference_only=True)
-    (export_ctranslate2 if format == "ctranslate2" else export_huggingface)(bundle, folder)
+    if format == "ctranslate2":
+        export_ctranslate2(bundle, folder, quantization)
+    else:
+        export_huggingface(bundle, folder)
     log.info("Wrote %s", folder)
     if format == "ctranslate2" and bundle.tokenizer:
         search = for_ctranslate2(bundle.decoding, bundle.tokenizer)

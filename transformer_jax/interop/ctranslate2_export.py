@@ -1,6 +1,6 @@
 """Writing a folder that CTranslate2 runs."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -29,10 +29,11 @@ _CHOICES = {
 }
 
 
-def export_ctranslate2(bundle: Bundle, path: AnyPath) -> None:
+def export_ctranslate2(bundle: Bundle, path: AnyPath, quantization: Literal["int8"] | None = None) -> None:
     """The model takes plain pieces and adds the end token itself. The tokenizer's files are written too.
 
     A model with source language tags takes all special tokens from the caller, as after CTranslate2's converter.
+    With `quantization`, kernels and embedding matrices are stored as integers, with one scale for each row.
     """
     if type(bundle.model) is not Transformer:
         raise InputError(
@@ -68,7 +69,7 @@ def export_ctranslate2(bundle: Bundle, path: AnyPath) -> None:
         spec.config.decoder_start_token = None
     spec.config.layer_norm_epsilon = config.norm_epsilon
     spec.validate()
-    spec.optimize()
+    spec.optimize(quantization)
     with new_folder(path, last="model.bin") as folder:
         spec.save(str(folder))
         for name, content in tokenizer.files().items():
