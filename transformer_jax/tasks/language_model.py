@@ -14,13 +14,13 @@ from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.registry import register
-from transformer_jax.tasks.text_task import TextTask
+from transformer_jax.tasks.packed_text import PackedTextTask
 
 _MAX_LOSS = 700  # Above it, the exponential overflows.
 
 
 @register("task", "language_model")
-class LanguageModelTask(TextTask):
+class LanguageModelTask(PackedTextTask):
     """The task `language_model`. Subclass it to keep its data and change its loss, its teacher or its scores."""
 
     reads = (*(key for key in BATCH_KEYS if key != "data.max_length_ratio"), "data.valid")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from transformer_jax.config.ignored import TASK_KEYS
+from transformer_jax.config.ignored import TRANSLATION_KEYS
 from transformer_jax.config.resolve import corpus_defaults, set_keys
 from transformer_jax.config.schema import Mode
 from transformer_jax.data.batching.encoded import EncodedCorpus, Trainable
@@ -26,9 +26,9 @@ from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.progress import log
 from transformer_jax.registry import register
+from transformer_jax.tasks.packed_text import PackedTextTask
 from transformer_jax.tasks.run_tokenizer import tokenizer_for
 from transformer_jax.tasks.task import average_sets
-from transformer_jax.tasks.text_task import TextTask
 
 _SAMPLES = 3
 _LENGTH_KEYS = {"data.max_length", "decoding.max_source_tokens", "decoding.min_length", "decoding.max_length"}
@@ -37,10 +37,10 @@ _MAX_OUTLIERS = 0.01  # Up to this fraction, targets that are outside the decodi
 
 
 @register("task", "translation")
-class TranslationTask(TextTask):
+class TranslationTask(PackedTextTask):
     """The task `translation`. Subclass it to keep its data and change its loss, its teacher or its scores."""
 
-    reads, slow_scores = TASK_KEYS, True
+    reads, slow_scores = TRANSLATION_KEYS, True
     decoder_only, metrics = False, ("loss", "bleu", "chrf")
 
     def model(self, config: TransformerConfig) -> Model:
