@@ -222,3 +222,14 @@ def test_a_scalar_or_a_lookup_array_in_a_batch_goes_to_every_micro_batch():
     state = tj.TrainState.create({"w": np.float32(1)}, optax.sgd(1))
     _, metrics = tj.make_train_step(MODEL, optax.sgd(1), loss=loss)(state, batch)
     assert [metrics["loss"], metrics["gradient_norm"]] == pytest.approx([2 * (x * table).mean()] * 2)
+
+
+def test_full_rows_need_no_source_segments_and_a_dict_must_say_so():
+    model, variables = random_model()
+    src, tgt, is_real = random_ids(2, 6), random_ids(2, 5, seed=1), np.arange(5) < np.array([[5], [3]])
+    batch = {"src": src, "tgt": tgt, "labels": tgt[:, ::-1], "tgt_segments": is_real.astype(int)}
+    loss = jax.jit(lambda batch: tj.next_token_loss(model, variables, batch, None)[0])
+    with_segments = float(loss(batch | {"src_segments": np.ones_like(src)}))
+    assert loss(batch | {"src_segments": None}) == pytest.approx(with_segments, rel=1e-5)
+    with pytest.raises(tj.InputError, match="the batch has no src_segments"):
+        loss(batch)

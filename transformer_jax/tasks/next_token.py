@@ -30,6 +30,8 @@ def next_token_loss(
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The default loss, for a `Batch` or a dict with its keys. A `key` turns dropout on.
 
+    If `src_segments` is None, each row is one pair whose source has no padding, and attention needs no mask.
+
     Returns the mean over real target tokens plus the auxiliary losses of a mixture of experts, and metrics in which
     `loss` is the cross-entropy alone.
     """
@@ -45,8 +47,7 @@ def next_token_loss(
         if batch.src is None:
             logits, sown = apply(batch.tgt, segments=batch.tgt_segments, train=train)
         else:
-            segments = {"src_segments": batch.src_segments, "tgt_segments": batch.tgt_segments}
-            logits, sown = apply(batch.src, batch.tgt, **segments, train=train)
+            logits, sown = apply(batch.src, batch.tgt, **_packing(batch), train=train)
         loss = cross_entropy(logits, batch.labels, batch.tgt_segments, label_smoothing=label_smoothing)
     auxiliary = jax.tree.leaves(sown)
     if not auxiliary and balance_weight not in (0, BALANCE_WEIGHT):
@@ -60,12 +61,21 @@ def _as_batch(tree: Any, model: Model) -> Batch:
     if decoder_only and batch.src is not None:
         raise InputError("a language model takes no src; make_batches(None, texts, ...) makes its batches")
     needed = [name for name in Batch._fields if not (decoder_only and name.startswith("src"))]
+    # Forgetting the key must not pass for saying that the sources have no padding.
+    has_full_sources = "src_segments" in tree if isinstance(tree, Mapping) else hasattr(tree, "src_segments")
+    needed = [name for name in needed if not (name == "src_segments" and has_full_sources)]
     if missing := [name for name in needed if getattr(batch, name) is None]:
         raise InputError(
             f"the batch has no {missing[0]}; this loss takes a Batch or a dict with {', '.join(needed)}, "
             "and other batches need a custom loss"
         )
     return batch
+
+
+def _packing(batch: Batch) -> dict[str, Any]:
+    """An encoder-decoder's segment arguments. In an unpacked row, causality already hides the target's padding."""
+    is_packed = batch.src_segments is not None
+    return {"src_segments": batch.src_segments, "tgt_segments": batch.tgt_segments if is_packed else None}
 
 
 def _can_fuse_output_layer(model: Model, base: type) -> bool:
@@ -81,7 +91,7 @@ def _fused_loss(model: Any, batch: Any, label_smoothing: float, train: bool) -> 
         x = model.hidden_states(batch.tgt, None, batch.tgt_segments, train)
     else:
         memory = model.encode(batch.src, None, src_segments=batch.src_segments, train=train)
-        x = model.hidden_states(batch.tgt, memory, None, None, batch.src_segments, batch.tgt_segments, train)
+        x = model.hidden_states(batch.tgt, memory, **_packing(batch), train=train)
     x, kernel, bias = model.output_operands(x)
     return output_cross_entropy(
         x, kernel, bias, batch.labels, batch.tgt_segments, label_smoothing, model.execution.dtype

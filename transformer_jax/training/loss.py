@@ -69,8 +69,11 @@ def with_extra(loss: Loss, extra: Mapping[str, Any]) -> Loss:
 
 
 def segments_of(batch: Any, side: str = "tgt") -> Any:
-    """The batch's `tgt_segments` or `src_segments`, or None."""
-    return field_of(_arrays(batch), f"{side}_segments")
+    """The batch's `tgt_segments` or `src_segments`, or None. Source ids without segments have no padding."""
+    segments, src = (field_of(_arrays(batch), name) for name in (f"{side}_segments", "src"))
+    if side == "src" and segments is None and has_tokens(batch) and getattr(src, "ndim", 0) == segments_of(batch).ndim:
+        return np.broadcast_to(1, src.shape)
+    return segments
 
 
 def has_tokens(batch: Any) -> bool:
