@@ -155,9 +155,9 @@ def test_a_module_on_its_own_follows_its_input_and_one_taken_from_a_model_keeps_
     assert jax.eval_shape(model.clone(dtype=jnp.bfloat16).bind(variables).encoder.__call__, x).dtype == jnp.bfloat16
 
 
-def test_t5s_positions_keep_plain_attention_and_under_float16_float32_activations():
+def test_t5s_positions_keep_float32_activations_under_float16():
     model = random_model(positions="relative")[0]
-    assert model.execution.attention_backend == "plain"
+    assert model.execution.attention_backend == "auto"
     assert model.clone(dtype=jnp.float16).execution.activation_dtype == jnp.float32
     assert model.clone(dtype=jnp.bfloat16).execution.activation_dtype == jnp.bfloat16
 

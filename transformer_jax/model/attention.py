@@ -12,13 +12,14 @@ from jaxtyping import Array, Float
 from transformer_jax.errors import InputError
 from transformer_jax.model.cache import cached
 from transformer_jax.model.config import TransformerConfig, check_heads
+from transformer_jax.model.initializers import kernel_init, scaled
 from transformer_jax.model.variants.positions import rotate
 from transformer_jax.ops.activations import softmax
 from transformer_jax.ops.attention_kernels import Bias, Heads, choose_kernel, fused_attention
 from transformer_jax.ops.dropout import Dropout
 from transformer_jax.ops.execution import Backend, Module
 from transformer_jax.ops.masks import AnyMask, Mask, as_mask
-from transformer_jax.ops.matmul import Linear, matmul
+from transformer_jax.ops.matmul import XAVIER, Linear, matmul
 from transformer_jax.registry import register
 
 Weights = Float[Array, "batch heads queries keys"]
@@ -80,7 +81,8 @@ class MultiHeadAttention(Module):
         num_heads: Number of heads; must divide `d_model` unless `d_head` is set.
         dropout: Dropout rate on the attention weights.
         d_head, num_kv_heads, use_bias: As in `TransformerConfig`.
-        scale: The factor on the scores, in place of `1 / sqrt(d_head)`.
+        scale: The factor on the scores, in place of `1 / sqrt(d_head)`. The initial queries are scaled to offset it.
+        kernel_init: Draws the initial kernels.
         rotary_base: If set, queries and keys get rotary position embeddings.
         score_bias: A function of the query positions `[batch, 1, queries, 1]` and the key positions
             `[batch, 1, 1, keys]`. Its result is added to the scores, as in ALiBi.
@@ -99,6 +101,7 @@ class MultiHeadAttention(Module):
     num_kv_heads: int | None = None
     use_bias: bool = True
     scale: float | None = None
+    kernel_init: nn.initializers.Initializer = XAVIER
     rotary_base: float | None = None
     score_bias: Callable[[Array, Array], Array] | None = None
     query_transform: Callable[[Heads], Heads] | None = None
@@ -110,16 +113,17 @@ class MultiHeadAttention(Module):
         """Builds the module from `config`; `fields` override it. Pass `rotary_base` for rotary positions."""
         configured = {name: getattr(config, name) for name in ("d_head", "num_kv_heads", "use_bias")}
         configured |= {"dropout": config.attention_dropout, "scale": None if config.scale_attention else 1.0}
-        return cls(config.d_model, config.num_heads, **configured | fields)
+        return cls(config.d_model, config.num_heads, **configured | {"kernel_init": kernel_init(config)} | fields)
 
     def setup(self) -> None:
         check_heads(self.d_model, self.num_heads, self.d_head, self.num_kv_heads)
         self.d_k = self.d_head or self.d_model // self.num_heads
         kv_width = (self.num_kv_heads or self.num_heads) * self.d_k
-        self.query = Linear(self.num_heads * self.d_k, self.use_bias)
-        self.key = Linear(kv_width, self.use_bias)
-        self.value = Linear(kv_width, self.use_bias)
-        self.output = Linear(self.d_model, self.use_bias)
+        query_init = scaled(self.kernel_init, self.d_k**-0.5 / self.scale) if self.scale else self.kernel_init
+        self.query = Linear(self.num_heads * self.d_k, self.use_bias, query_init)
+        self.key = Linear(kv_width, self.use_bias, self.kernel_init)
+        self.value = Linear(kv_width, self.use_bias, self.kernel_init)
+        self.output = Linear(self.d_model, self.use_bias, self.kernel_init)
         self.drop = Dropout(self.dropout)
 
     def __call__(

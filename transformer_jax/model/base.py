@@ -23,8 +23,7 @@ class Model(Module):
             float16 model with relative positions keeps float32 activations, because T5's activations
             exceed the range of float16.
         attention_backend: "plain", or a fused kernel: "cudnn", "splash", "blocks" or "xla". "auto" selects cuDNN for
-            16-bit attention on an Ampere or later GPU, and splash for long bfloat16 sequences on a TPU. With relative
-            positions it is "plain".
+            16-bit attention on an Ampere or later GPU, and splash for long bfloat16 sequences on a TPU.
         remat: Recompute each layer in the backward pass, which trades time for memory.
         scan_layers: Run the layers in a `scan`, so that compile time does not grow with depth. `init` then stacks
             the layers' weights along a leading axis. `apply` accepts stacked and per-layer weights, and checkpoints
@@ -45,8 +44,6 @@ class Model(Module):
         activation_dtype = dtype if settings.activation_dtype is None else settings.activation_dtype
         if is_like_t5 and jnp.dtype(dtype) == jnp.float16 and self.activation_dtype is None:
             activation_dtype = jnp.float32
-        if is_like_t5 and backend == "auto":  # cuDNN would round the relative bias to 16 bits.
-            backend = "plain"
         if self.scope is not None and self.is_initializing():  # A kernel adds no weight, and may need another device.
             backend = "plain"
         return dataclasses.replace(settings, dtype=dtype, activation_dtype=activation_dtype, attention_backend=backend)

@@ -54,7 +54,8 @@ class TransformerConfig:
         gated: The activation gates a second linear layer, as in GEGLU and SwiGLU.
         d_head: Width of a head. If unset, `d_model / num_heads`.
         num_kv_heads: Key and value heads, each shared by a group of query heads. If unset, `num_heads`.
-        scale_attention: Divide attention scores by `sqrt(d_head)`.
+        scale_attention: Divide attention scores by `sqrt(d_head)`. If false, the weights get T5's initialization, whose
+            smaller queries take the place of the division.
         relative_buckets: The number of distance buckets of relative positions.
         relative_max_distance: Distances of at least this share the last bucket.
         rotary_base: The base (theta) of the rotary position embeddings' frequencies.

@@ -24,15 +24,17 @@ class TokenEmbedding(nn.Module):
         d_model: Width of a vector.
         scale: Multiply by `sqrt(d_model)`.
         padding_idx: An id whose vector is zero and gets no gradient.
+        stddev: The standard deviation of the initial matrix. If unset, `1 / sqrt(d_model)`.
     """
 
     vocab_size: int
     d_model: int
     scale: bool = True
     padding_idx: int | None = None
+    stddev: float | None = None
 
     def setup(self) -> None:
-        initializer = nn.initializers.normal(self.d_model**-0.5)
+        initializer = nn.initializers.normal(self.stddev or self.d_model**-0.5)
         self.embedding = self.param("embedding", initializer, (self.vocab_size, self.d_model))
 
     def table(self) -> Float[Array, "vocab d_model"]:
@@ -106,7 +108,7 @@ class TransformerEmbedding(nn.Module):
     """The input of the encoder or the decoder: `dropout(token embedding + positions)`.
 
     Attributes:
-        vocab_size, d_model, scale, padding_idx: As in `TokenEmbedding`.
+        vocab_size, d_model, scale, padding_idx, stddev: As in `TokenEmbedding`.
         max_len, scheme: As in `PositionalEncoding`.
         dropout: Dropout rate on the sum.
         shared: Another module's token embedding, to use instead of creating one.
@@ -124,9 +126,11 @@ class TransformerEmbedding(nn.Module):
     shared: TokenEmbedding | None = None
     norm: nn.Module | None = None
     token_dropout: float = 0.0
+    stddev: float | None = None
 
     def setup(self) -> None:
-        self.tokens = self.shared or TokenEmbedding(self.vocab_size, self.d_model, self.scale, self.padding_idx)
+        fields = self.vocab_size, self.d_model, self.scale, self.padding_idx, self.stddev
+        self.tokens = self.shared or TokenEmbedding(*fields)
         self.positions = PositionalEncoding(self.d_model, self.max_len, self.scheme)
         self.drop = Dropout(self.dropout)
         self.drop_tokens = Dropout(self.token_dropout)

@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Any, Self
 
+import flax.linen as nn
 from jaxtyping import Array, Float
 
 from transformer_jax.model.config import Activation, TransformerConfig
+from transformer_jax.model.initializers import kernel_init
 from transformer_jax.ops.activations import ACTIVATIONS
 from transformer_jax.ops.execution import Module
-from transformer_jax.ops.matmul import Linear
+from transformer_jax.ops.matmul import XAVIER, Linear
 from transformer_jax.registry import register
 
 
@@ -19,6 +21,7 @@ class FeedForward(Module):
         d_model: Width of the output.
         d_ff: Width between the two linear layers.
         activation, gated, use_bias: As in `TransformerConfig`.
+        kernel_init: Draws the initial kernels.
         dtype, activation_dtype: As in `Model`. If unset, they are inherited, or else follow the input.
     """
 
@@ -28,17 +31,19 @@ class FeedForward(Module):
     activation: Activation = "relu"
     gated: bool = False
     use_bias: bool = True
+    kernel_init: nn.initializers.Initializer = XAVIER
 
     @classmethod
     def from_config(cls, config: TransformerConfig, **fields: Any) -> Self:
         """Builds the module from `config`; `fields` override it."""
         configured = {name: getattr(config, name) for name in ("d_model", "d_ff", "activation", "gated", "use_bias")}
+        configured["kernel_init"] = kernel_init(config)
         return cls(**configured | fields)
 
     def setup(self) -> None:
-        self.hidden = Linear(self.d_ff, self.use_bias)
-        self.gate = Linear(self.d_ff, self.use_bias)
-        self.output = Linear(self.d_model, self.use_bias)
+        self.hidden = Linear(self.d_ff, self.use_bias, self.kernel_init)
+        self.gate = Linear(self.d_ff, self.use_bias, self.kernel_init)
+        self.output = Linear(self.d_model, self.use_bias, self.kernel_init)
 
     def __call__(
         self, x: Float[Array, "*batch d_model"], is_real: Array | None = None, *, train: bool = False

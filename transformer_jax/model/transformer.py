@@ -11,6 +11,7 @@ from transformer_jax.model.base import Model
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbedding
+from transformer_jax.model.initializers import embedding_stddev
 from transformer_jax.model.layers import Decoder, Encoder, Memory, Vectors, new_norm
 from transformer_jax.ops.masks import Mask, Segments, as_mask, as_segments, segment_positions
 from transformer_jax.ops.matmul import project
@@ -34,10 +35,9 @@ class Transformer(Model, kw_only=True):
 
     def setup(self) -> None:
         config = self.config
+        sizes, options = (config.tgt_vocab_size, config.d_model), (config.scale_embeddings, config.padding_idx)
         self.shared_embedding = (
-            TokenEmbedding(config.tgt_vocab_size, config.d_model, config.scale_embeddings, config.padding_idx)
-            if config.share_embeddings
-            else None
+            TokenEmbedding(*sizes, *options, embedding_stddev(config)) if config.share_embeddings else None
         )
         self.src_embedding = new_embedding(config, config.src_vocab_size, self.shared_embedding)
         self.tgt_embedding = new_embedding(config, config.tgt_vocab_size, self.shared_embedding)
@@ -169,6 +169,7 @@ def new_embedding(
         shared=shared,
         norm=new_norm(config) if config.embedding_norm else None,
         token_dropout=config.token_dropout,
+        stddev=embedding_stddev(config),
     )
 
 

@@ -13,6 +13,8 @@ from jaxtyping import Array, Float
 from transformer_jax.ops.cpu_decoding import matmul_kernel_first, should_put_kernel_first
 from transformer_jax.ops.execution import Module, cast
 
+XAVIER = nn.initializers.xavier_uniform()
+
 
 class Linear(Module):
     """`x W + b`, with float32 weights.
@@ -20,15 +22,17 @@ class Linear(Module):
     Attributes:
         features: Width of the output.
         use_bias: Whether there is a `b`.
+        kernel_init: Draws the initial `W`.
         dtype, activation_dtype: As in `Model`. If unset, they are inherited, or else follow the input.
     """
 
     features: int
     use_bias: bool = True
+    kernel_init: nn.initializers.Initializer = XAVIER
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch d_in"]) -> Float[Array, "*batch features"]:
-        kernel = self.param("kernel", nn.initializers.xavier_uniform(), (x.shape[-1], self.features))
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else None
         return project(x, kernel, bias, *self.execution.dtypes_for(x))
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.initializers import relative_bias_stddev
 from transformer_jax.ops.attention_kernels import Bias, Heads
 from transformer_jax.ops.block_attention import DistanceBias
 from transformer_jax.ops.execution import Module
@@ -40,17 +41,19 @@ class RelativeBias(Module):
     buckets: int
     max_distance: int
     bidirectional: bool
+    stddev: float
 
     @classmethod
     def from_config(cls, config: TransformerConfig, bidirectional: bool) -> Self | None:
         if config.positions != "relative":
             return None
-        return cls(config.num_heads, config.relative_buckets, config.relative_max_distance, bidirectional)
+        sizes = config.num_heads, config.relative_buckets, config.relative_max_distance
+        return cls(*sizes, bidirectional, relative_bias_stddev(config))
 
     @nn.compact
     def __call__(self, mask: Mask) -> Bias:
         """The bias for the self-attention that `mask` belongs to."""
-        embedding = self.param("embedding", nn.initializers.normal(0.02), (self.buckets, self.num_heads))
+        embedding = self.param("embedding", nn.initializers.normal(self.stddev), (self.buckets, self.num_heads))
         reach, length = self.max_distance, mask.sizes[1]
 
         def between(queries: Int[Array, "#batch queries"], keys: Int[Array, "keys"]) -> Array:
