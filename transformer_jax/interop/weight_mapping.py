@@ -29,7 +29,7 @@ def nested(path: str, name: str, names: Names) -> Names:
 def to_tensors(weights: Tensors, names: Names) -> Tensors:
     return {
         name: np.concatenate([_transposed(path, weights[path]) for path in paths])
-        for name, paths in _paths_by_name(weights, names).items()
+        for name, paths in paths_by_name(weights, names).items()
     }
 
 
@@ -39,9 +39,9 @@ def to_weights(like: dict, tensors: Tensors, names: Names, skipped: Sequence[str
     Every tensor must be used, or match a pattern in `skipped`.
     """
     shapes = {path: shape[::-1] if path.endswith("/kernel") else shape for path, shape in shapes_by_path(like).items()}
-    paths_by_name = _paths_by_name(shapes, names)
-    rows = {name: [shapes[path][0] for path in paths] for name, paths in paths_by_name.items()}
-    expected = {name: (sum(rows[name]), *shapes[paths[0]][1:]) for name, paths in paths_by_name.items()}
+    grouped = paths_by_name(shapes, names)
+    rows = {name: [shapes[path][0] for path in paths] for name, paths in grouped.items()}
+    expected = {name: (sum(rows[name]), *shapes[paths[0]][1:]) for name, paths in grouped.items()}
     kept = {
         name: tensor.shape
         for name, tensor in tensors.items()
@@ -50,12 +50,12 @@ def to_weights(like: dict, tensors: Tensors, names: Names, skipped: Sequence[str
     check_tensors(kept, expected, origin)
     return {
         path: _transposed(path, part)
-        for name, paths in paths_by_name.items()
+        for name, paths in grouped.items()
         for path, part in zip(paths, np.split(tensors[name], np.cumsum(rows[name])[:-1]), strict=True)
     }
 
 
-def _paths_by_name(paths: Iterable[str], names: Names) -> dict[str, list[str]]:
+def paths_by_name(paths: Iterable[str], names: Names) -> dict[str, list[str]]:
     parts_by_name: dict[str, list[tuple[int, str]]] = {}
     for path in paths:
         layer = re.search(r"(?<=layers_)\d+", path)
