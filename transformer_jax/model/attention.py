@@ -13,7 +13,8 @@ from transformer_jax.errors import InputError
 from transformer_jax.model.cache import cached
 from transformer_jax.model.config import TransformerConfig, check_heads
 from transformer_jax.model.initializers import kernel_init, scaled
-from transformer_jax.model.variants.positions import rotate
+from transformer_jax.model.variants.gemma import soft_cap
+from transformer_jax.model.variants.positions import rotary_frequencies, rotate
 from transformer_jax.ops.activations import softmax
 from transformer_jax.ops.attention_kernels import Bias, Heads, choose_kernel, fused_attention
 from transformer_jax.ops.dropout import Dropout
@@ -33,12 +34,13 @@ def attend(
     bias: Bias | None,
     scale: float,
     dropout: Callable[[Weights], Weights] | None = None,
+    softcap: float | None = None,
 ) -> tuple[Heads, Weights]:
     """Equation 1, `softmax(Q Kᵀ / sqrt(d_k)) V`, and the attention weights. `scale` is the `1 / sqrt(d_k)`."""
     transposed_keys, dtype = keys.mT, queries.dtype
     if (group := queries.shape[1] // keys.shape[1]) > 1:  # In grouped-query attention, heads share keys and values.
         transposed_keys, values = jnp.repeat(transposed_keys, group, axis=1), jnp.repeat(values, group, axis=1)
-    scores = matmul(queries, transposed_keys, dtype) * scale
+    scores = soft_cap(matmul(queries, transposed_keys, dtype) * scale, softcap)
     if bias is not None:
         scores += jnp.asarray(bias)
     weights = softmax(scores, mask.as_array(scores.shape))
@@ -83,13 +85,15 @@ class MultiHeadAttention(Module):
         d_head, num_kv_heads, use_bias: As in `TransformerConfig`.
         scale: The factor on the scores, in place of `1 / sqrt(d_head)`. The initial queries are scaled to offset it.
         kernel_init: Draws the initial kernels.
+        softcap: As `TransformerConfig.attention_softcap`.
         rotary_base: If set, queries and keys get rotary position embeddings.
+        rotary_scaling, rotary_original_len: As in `TransformerConfig`.
         score_bias: A function of the query positions `[batch, 1, queries, 1]` and the key positions
             `[batch, 1, 1, keys]`. Its result is added to the scores, as in ALiBi.
         query_transform, key_transform: A function or module that is applied to the heads
             `[batch, heads, length, d_head]` before any rotation, as in QK-norm. It must not mix positions.
         backend: As `Model.attention_backend`, which it inherits if unset. A call that the kernel does not support, such
-            as one with dropout or one that returns weights, uses plain attention.
+            as one with dropout or soft-capping, or one that returns weights, uses plain attention.
         dtype, activation_dtype: As in `Model`. If unset, they are inherited, or else follow the input.
     """
 
@@ -102,7 +106,10 @@ class MultiHeadAttention(Module):
     use_bias: bool = True
     scale: float | None = None
     kernel_init: nn.initializers.Initializer = XAVIER
+    softcap: float | None = None
     rotary_base: float | None = None
+    rotary_scaling: float = 1.0
+    rotary_original_len: int | None = None
     score_bias: Callable[[Array, Array], Array] | None = None
     query_transform: Callable[[Heads], Heads] | None = None
     key_transform: Callable[[Heads], Heads] | None = None
@@ -111,9 +118,12 @@ class MultiHeadAttention(Module):
     @classmethod
     def from_config(cls, config: TransformerConfig, **fields: Any) -> Self:
         """Builds the module from `config`; `fields` override it. Pass `rotary_base` for rotary positions."""
-        configured = {name: getattr(config, name) for name in ("d_head", "num_kv_heads", "use_bias")}
-        configured |= {"dropout": config.attention_dropout, "scale": None if config.scale_attention else 1.0}
-        return cls(config.d_model, config.num_heads, **configured | {"kernel_init": kernel_init(config)} | fields)
+        same_names = ("d_head", "num_kv_heads", "use_bias", "rotary_scaling", "rotary_original_len")
+        configured = {name: getattr(config, name) for name in same_names}
+        configured |= {"dropout": config.attention_dropout, "softcap": config.attention_softcap}
+        configured["kernel_init"] = kernel_init(config)
+        configured["scale"] = config.attention_scale if config.scale_attention else 1.0
+        return cls(config.d_model, config.num_heads, **configured | fields)
 
     def setup(self) -> None:
         check_heads(self.d_model, self.num_heads, self.d_head, self.num_kv_heads)
@@ -150,7 +160,10 @@ class MultiHeadAttention(Module):
         def split_heads(x: Array, transform: Callable | None = None, rotary_base: float | None = None) -> Heads:
             heads = x.reshape(*x.shape[:2], -1, self.d_k).swapaxes(1, 2)
             heads = transform(heads) if transform else heads
-            return (rotate(heads, rotary_base, mask.position) if rotary_base else heads).astype(dtype)
+            if rotary_base:
+                frequencies = rotary_frequencies(self.d_k, rotary_base, self.rotary_scaling, self.rotary_original_len)
+                heads = rotate(heads, frequencies, mask.position)
+            return heads.astype(dtype)
 
         def keys_and_values() -> tuple[Heads, Heads]:
             return split_heads(self.key(key), self.key_transform, self.rotary_base), split_heads(self.value(value))
@@ -181,9 +194,11 @@ class MultiHeadAttention(Module):
         dropout = functools.partial(self.drop, train=True) if train and self.dropout else None
         records_weights = self.is_mutable_collection("attention") and not self.is_initializing()
         kernel = choose_kernel(self.backend or self.execution.attention_backend, queries, keys, mask, bias)
-        if kernel != "plain" and not (dropout or needs_weights or records_weights or self.is_initializing()):
+        if kernel != "plain" and not (
+            dropout or self.softcap or needs_weights or records_weights or self.is_initializing()
+        ):
             return fused_attention(kernel, queries, keys, values, mask, bias, scale), None
-        heads, attention_weights = attend(queries, keys, values, mask, bias, scale, dropout)
+        heads, attention_weights = attend(queries, keys, values, mask, bias, scale, dropout, self.softcap)
         if records_weights:
             self.sow("attention", "weights", attention_weights)
         return heads, attention_weights

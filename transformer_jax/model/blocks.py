@@ -17,6 +17,7 @@ from transformer_jax import registry
 from transformer_jax.errors import InputError
 from transformer_jax.model.cache import cached, history_of_each_beam
 from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.variants.gemma import with_window
 from transformer_jax.ops.layer_stack import apply_layers
 from transformer_jax.ops.masks import AnyMask, Mask, NotCacheable, as_mask
 
@@ -87,23 +88,44 @@ def _block_options(kind: str, config: TransformerConfig, is_cross: bool) -> dict
     return {"attention": attention, "feed_forward": feed_forward}.get(kind, attention | feed_forward)
 
 
-def run_layers(stack: Any, x: Array, mask: Mask, bias: Any, train: bool, **memory: Any) -> Array:
-    """Applies a stack's layers in turn. A decoder's stack also has `memory` and `memory_mask`."""
-    kind, memory_mask = "decoder_layer" if memory else "encoder_layer", memory.get("memory_mask")
-    inputs = {"memory": memory["memory"], "mask": mask, "memory_mask": memory_mask} if memory else {"mask": mask}
-    # A subclass of the standard layers that took no `train` would turn the config's dropout off.
-    has_dropout = train and (stack.config.dropout or stack.config.attention_dropout)
+def run_layers(
+    stack: Any, x: Array, mask: Mask, bias: Any, train: bool, keep_all: bool = False, **memory: Any
+) -> list[Array]:
+    """Applies a stack's layers in turn. Returns the last layer's output, or with `keep_all` every layer's.
 
-    def call_layer(layer: Any, x: Array) -> Array:
-        offered = {"bias": bias, "train": train}
+    A decoder's stack also has `memory` and `memory_mask`.
+    """
+    config, memory_mask = stack.config, memory.get("memory_mask")
+    kind = "decoder_layer" if memory else "encoder_layer"
+    has_layer_bias = config.positions == "relative" and not config.share_relative_bias
+    # A subclass of the standard layers that took no `train` would turn the config's dropout off.
+    has_dropout = train and (config.dropout or config.attention_dropout)
+
+    def call_layer(layer: Any, x: Array, index: int | Array) -> Array:
+        inputs: dict[str, Any] = {"mask": with_window(mask, config, index)}
+        if memory:
+            inputs = {"memory": memory["memory"], **inputs, "memory_mask": memory_mask}
+        offered = {"bias": _bias_of(layer, mask) if has_layer_bias else bias, "train": train}
         if "positions" in _parameters(layer):
             offered["positions"] = mask.query_positions
         if "memory_positions" in _parameters(layer):
             offered["memory_positions"] = memory_mask and memory_mask.key_positions
-        required = {"bias": bias is not None, "train": has_dropout and getattr(layer, "uses_named_blocks", False)}
+        required = {
+            "bias": offered["bias"] is not None,
+            "train": has_dropout and getattr(layer, "uses_named_blocks", False),
+        }
         return _call(layer, kind, x, inputs, offered, required, any_length=True)
 
-    return apply_layers(stack, call_layer, x)
+    return apply_layers(stack, call_layer, x, keep_all)
+
+
+def _bias_of(layer: Any, mask: Mask) -> Any:
+    if not hasattr(layer, "relative_bias"):
+        raise InputError(
+            f"share_relative_bias=False needs a relative bias in each layer, and {type(layer).__name__} has none; "
+            "derive it from EncoderLayer or DecoderLayer"
+        )
+    return layer.relative_bias(mask)
 
 
 class _Adapter(nn.Module):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import re
 from typing import Literal, get_args
 
 from transformer_jax.errors import InputError
@@ -15,8 +16,10 @@ MAX_SIZES = {
     "src_vocab_size": 2**22, "tgt_vocab_size": 2**22, "d_model": 2**16, "d_ff": 2**20, "num_heads": 1024,
     "num_kv_heads": 1024, "d_head": 2**16, "num_encoder_layers": 1024, "num_decoder_layers": 1024, "max_len": 2**20,
     "relative_buckets": 2**16, "relative_max_distance": 2**20, "num_experts": 4096, "experts_per_token": 4096,
+    "sliding_window": 2**20, "rotary_original_len": 2**20,
 }  # fmt: skip
 MAX_SINUSOIDS = 2**27
+_POSITIVE = ("norm_epsilon", "rotary_base", "rotary_scaling", "logit_softcap", "attention_scale", "attention_softcap")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,11 +47,13 @@ class TransformerConfig:
         tie_output: The target embedding matrix is also the output layer's kernel.
         output_bias: The output layer has a bias.
         pre_norm: Normalize each sub-layer's input, instead of its sum with the residual.
+        sandwich_norm: With `pre_norm`, also normalize each sub-layer's output, as in Gemma 2.
         final_norm: Normalize each stack's output. If unset, true for a pre-norm model.
         norm_epsilon: Added to the variance in every norm.
         norm: "layer" for LayerNorm, "rms" for RMSNorm.
         embedding_norm: Normalize the sum of embeddings and positions.
         scale_output: Divide the decoder's output by `sqrt(d_model)` before the output layer.
+        logit_softcap: Keep the logits within this bound, as `cap * tanh(logits / cap)`.
         use_bias: The linear layers of attention and feed-forward blocks have biases.
         activation: The feed-forward activation; "gelu" is the exact form and "gelu_tanh" the approximate one.
         gated: The activation gates a second linear layer, as in GEGLU and SwiGLU.
@@ -56,9 +61,19 @@ class TransformerConfig:
         num_kv_heads: Key and value heads, each shared by a group of query heads. If unset, `num_heads`.
         scale_attention: Divide attention scores by `sqrt(d_head)`. If false, the weights get T5's initialization, whose
             smaller queries take the place of the division.
+        attention_scale: The factor on attention scores, in place of `1 / sqrt(d_head)`.
+        attention_softcap: Keep attention scores within this bound, as `logit_softcap` does. No fused kernel does that.
+        sliding_window: In self-attention, a token sees only the latest this many tokens, itself included. In the
+            encoder, it sees this many tokens on each side.
+        window_pattern: Which layers use `sliding_window`: "S" for sliding and "F" for full attention, repeated over
+            each stack. Gemma 2 has "SF".
         relative_buckets: The number of distance buckets of relative positions.
         relative_max_distance: Distances of at least this share the last bucket.
+        share_relative_bias: The layers of a stack share one relative bias. If false, each has one, as in umT5.
         rotary_base: The base (theta) of the rotary position embeddings' frequencies.
+        rotary_scaling: Divides the rotary frequencies, which stretches the context by this factor.
+        rotary_original_len: The context length before `rotary_scaling`. If set, only the low frequencies are divided,
+            as in Llama 3.1.
         num_experts: Above 1, every feed-forward block is a mixture of this many experts.
         experts_per_token: How many of the experts each token is routed to.
         attention: The registered name of the block for self- and cross-attention.
@@ -85,20 +100,29 @@ class TransformerConfig:
     tie_output: bool = False
     output_bias: bool = True
     pre_norm: bool = False
+    sandwich_norm: bool = False
     final_norm: bool | None = None
     norm_epsilon: float = 1e-5
     norm: Norm = "layer"
     embedding_norm: bool = False
     scale_output: bool = False
+    logit_softcap: float | None = None
     use_bias: bool = True
     activation: Activation = "relu"
     gated: bool = False
     d_head: int | None = None
     num_kv_heads: int | None = None
     scale_attention: bool = True
+    attention_scale: float | None = None
+    attention_softcap: float | None = None
+    sliding_window: int | None = None
+    window_pattern: str = "S"
     relative_buckets: int = 32
     relative_max_distance: int = 128
+    share_relative_bias: bool = True
     rotary_base: float = 10000.0
+    rotary_scaling: float = 1.0
+    rotary_original_len: int | None = None
     num_experts: int = 1
     experts_per_token: int = 2
     attention: str = "multi_head"
@@ -111,19 +135,20 @@ class TransformerConfig:
         self._check_combinations()
 
     def _check_each_field(self) -> None:
+        if not (isinstance(self.window_pattern, str) and re.fullmatch("[SF]+", self.window_pattern)):
+            raise InputError(f'window_pattern must consist of "S" and "F", such as "SF", not {self.window_pattern!r}')
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
             if value is None and field.default is None:
                 continue
             if name in MAX_SIZES and not (isinstance(value, numbers.Integral) and 1 <= int(value) <= MAX_SIZES[name]):
                 raise InputError(f"{name} must be a positive whole number up to {MAX_SIZES[name]:,}, not {value!r}")
+            if name in _POSITIVE and not value > 0:
+                raise InputError(f"{name} must be positive, not {value}")
             if field.type in (bool, bool | None) and value not in (True, False):
                 raise InputError(f"{name} must be true or false, not {value!r}")
             if field.type is str and not isinstance(value, str):
                 raise InputError(f'{name} must be the name that register("{name}", NAME) gave a block, not {value!r}')
-        for name in ("norm_epsilon", "rotary_base"):
-            if not getattr(self, name) > 0:
-                raise InputError(f"{name} must be positive, not {getattr(self, name)}")
         for name in ("dropout", "attention_dropout", "token_dropout"):
             if not 0 <= getattr(self, name) < 1:
                 raise InputError(f"{name} must be at least 0 and below 1, not {getattr(self, name)}")
@@ -137,6 +162,12 @@ class TransformerConfig:
             raise InputError(f"max_len times d_model must be at most {MAX_SINUSOIDS:,} with {self.positions} positions")
         if self.positions == "rotary" and self.head_width % 2:
             raise InputError(f"rotary positions need heads of even width, not {self.head_width}")
+        if self.sandwich_norm and not self.pre_norm:
+            raise InputError("sandwich_norm needs pre_norm")
+        if self.attention_scale and not self.scale_attention:
+            raise InputError("attention_scale contradicts scale_attention=False; remove one of them")
+        if self.window_pattern != TransformerConfig.window_pattern and not self.sliding_window:
+            raise InputError("window_pattern needs a sliding_window")
         if not 4 <= self.relative_buckets < 2 * self.relative_max_distance:
             raise InputError("relative_buckets must be at least 4 and below twice relative_max_distance")
         if 1 < self.num_experts < self.experts_per_token:

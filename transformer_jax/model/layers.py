@@ -10,6 +10,7 @@ from transformer_jax.model import cache as kv_cache
 from transformer_jax.model.blocks import new_block, run_layers
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.config import TransformerConfig
+from transformer_jax.model.variants.gemma import SandwichNorm
 from transformer_jax.model.variants.positions import RelativeBias
 from transformer_jax.ops.attention_kernels import Bias
 from transformer_jax.ops.dropout import Dropout
@@ -20,10 +21,16 @@ from transformer_jax.registry import register
 
 Vectors = Float[Array, "batch length d_model"]
 Memory = Float[Array, "batch source d_model"]  # The encoder's output.
+# A stack's input and then each layer's output, as in transformers. The last has passed the final norm.
+HiddenStates = tuple[Vectors, ...]
 
 
 def new_norm(config: TransformerConfig) -> nn.Module:
     return NORMS[config.norm](config.norm_epsilon)
+
+
+def _block_norm(config: TransformerConfig) -> nn.Module:
+    return SandwichNorm(config) if config.sandwich_norm else new_norm(config)
 
 
 class Layer(Module):
@@ -36,18 +43,22 @@ class Layer(Module):
     # It builds the attention and feed-forward blocks that the config names. They handle options such as rotary
     # positions, so a subclass needs no fields for those.
     uses_named_blocks = True
+    bidirectional = True
 
     def setup(self) -> None:
         self.self_attention = new_block("attention", self)  # `MultiHeadAttention`, unless the config names another.
-        self.self_attention_norm = new_norm(self.config)
+        self.self_attention_norm = _block_norm(self.config)
         self.feed_forward = new_block("feed_forward", self)  # Likewise `FeedForward`.
-        self.feed_forward_norm = new_norm(self.config)
+        self.feed_forward_norm = _block_norm(self.config)
         self.drop = Dropout(self.config.dropout)
+        # Only in umT5. The stack computes it, and passes it to `__call__` as `bias`.
+        self.relative_bias = RelativeBias.from_config(self.config, self.bidirectional, shared=False)
 
     @nn.nowrap
     def residual(self, block: Any, norm: nn.Module, x: Vectors, *inputs: Array, train: bool, **options: Any) -> Vectors:
         # `norm(x + dropout(block(x)))` as in the paper, or with `pre_norm`, `x + dropout(block(norm(x)))`.
         output = block(norm(x) if self.config.pre_norm else x, *inputs, train=train, **options)
+        output = norm.after(output) if isinstance(norm, SandwichNorm) else output
         x = x + self.drop(output.astype(x.dtype), train=train)
         return x if self.config.pre_norm else norm(x)
 
@@ -74,10 +85,12 @@ class DecoderLayer(Layer, kw_only=True):
     With `memory=None` it is a layer of a decoder-only model. Its attributes are those of `EncoderLayer`.
     """
 
+    bidirectional = False
+
     def setup(self) -> None:
         super().setup()
         self.cross_attention = new_block("attention", self, is_cross=True)
-        self.cross_attention_norm = new_norm(self.config)
+        self.cross_attention_norm = _block_norm(self.config)
 
     def __call__(
         self,
@@ -114,11 +127,12 @@ class Stack(Module):
         self.relative_bias = RelativeBias.from_config(config, bidirectional)
 
     @nn.nowrap
-    def _run(self, x: Vectors, mask: Mask, train: bool, **memory: Any) -> Vectors:
-        bias = self.relative_bias(mask) if self.relative_bias else None
+    def _run(self, x: Vectors, mask: Mask, train: bool, keep_all: bool = False, **memory: Any) -> HiddenStates:
+        """The input and the output, and with `keep_all` the other layers' outputs between them."""
+        x, bias = self.execution.as_activations(x), self.relative_bias(mask) if self.relative_bias else None
         # This is `for layer in self.layers: x = layer(x, ...)`, rematerialized or scanned on request.
-        x = run_layers(self, self.execution.as_activations(x), mask=mask, bias=bias, train=train, **memory)
-        return self.final_norm(x) if self.final_norm else x
+        *earlier, last = run_layers(self, x, mask, bias, train, keep_all, **memory)
+        return x, *earlier, self.final_norm(last) if self.final_norm else last
 
 
 class Encoder(Stack, kw_only=True):
@@ -130,8 +144,16 @@ class Encoder(Stack, kw_only=True):
     def setup(self) -> None:
         self._build("encoder_layer", self.config.num_encoder_layers, bidirectional=True)
 
-    def __call__(self, x: Vectors, mask: AnyMask = None, *, train: bool = False) -> Vectors:
-        return self._run(x, as_mask(mask, x), train)
+    def __call__(
+        self, x: Vectors, mask: AnyMask = None, *, train: bool = False, return_hidden_states: bool = False
+    ) -> Any:
+        """The output, or with `return_hidden_states` a pair of the output and the hidden states.
+
+        As in transformers, the hidden states are a tuple of the input and each layer's output. The last is the
+        output itself, after the final norm.
+        """
+        states = self._run(x, as_mask(mask, x), train, keep_all=return_hidden_states)
+        return (states[-1], states) if return_hidden_states else states[-1]
 
 
 class Decoder(Stack, kw_only=True):
@@ -153,7 +175,7 @@ class Decoder(Stack, kw_only=True):
         train: bool = False,
     ) -> Vectors:
         memory_mask = None if memory is None else as_mask(memory_mask, x, memory)
-        return self._run(x, as_mask(mask, x, causal=True), train, memory=memory, memory_mask=memory_mask)
+        return self._run(x, as_mask(mask, x, causal=True), train, memory=memory, memory_mask=memory_mask)[-1]
 
     def init_cache(
         self, batch: int, length: int, beams: int = 1, memory: Memory | None = None, memory_mask: Array | None = None

@@ -1,6 +1,7 @@
 """The whole model (figure 1 of the paper): ids in, logits out."""
 
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import TokenEmbedding, TransformerEmbedding
 from transformer_jax.model.initializers import embedding_stddev
 from transformer_jax.model.layers import Decoder, Encoder, Memory, Vectors, new_norm
+from transformer_jax.model.variants.gemma import soft_cap
 from transformer_jax.ops.masks import Mask, Segments, as_mask, as_segments, segment_positions
 from transformer_jax.ops.matmul import project
 from transformer_jax.registry import register
@@ -63,12 +65,19 @@ class Transformer(Model, kw_only=True):
         )
 
     def encode(
-        self, src: Ids, src_mask: IsReal | None = None, *, src_segments: Segments | None = None, train: bool = False
-    ) -> Memory:
-        """The encoder's output, one vector for each source token."""
+        self,
+        src: Ids,
+        src_mask: IsReal | None = None,
+        *,
+        src_segments: Segments | None = None,
+        train: bool = False,
+        return_hidden_states: bool = False,
+    ) -> Any:
+        """The encoder's output, one vector for each source token. `return_hidden_states` is as in `Encoder`."""
         segments = as_segments("src", src.shape[:2], src_mask, src_segments)
         x = embed(self.embed_source, src, segments, packed=src_segments is not None, train=train)
-        return self.encoder(x, as_mask(Mask(src_segments, segments), x), train=train)
+        options = {"return_hidden_states": True} if return_hidden_states else {}  # A custom encoder need not take it.
+        return self.encoder(x, as_mask(Mask(src_segments, segments), x), train=train, **options)
 
     def embed_source(
         self, src: Array, positions: Int[Array, "batch length"] | None = None, *, train: bool = False
@@ -95,8 +104,7 @@ class Transformer(Model, kw_only=True):
         train: bool = False,
     ) -> Float[Array, "batch length vocab"]:
         """The logits of the token that follows each token of `tgt`, given the encoder's output."""
-        x = self.hidden_states(tgt, memory, src_mask, tgt_mask, src_segments, tgt_segments, train)
-        return project(*self.output_operands(x), self.execution.dtype)
+        return self.logits(self.hidden_states(tgt, memory, src_mask, tgt_mask, src_segments, tgt_segments, train))
 
     def hidden_states(
         self,
@@ -119,8 +127,15 @@ class Transformer(Model, kw_only=True):
         mask = as_mask(Mask(tgt_segments, segments), x)
         return self.decoder(x, memory, mask, as_mask(Mask(tgt_segments, memory_segments), x, memory), train=train)
 
+    def logits(self, hidden: Vectors) -> Float[Array, "batch length vocab"]:
+        """The output layer, applied to the decoder's output."""
+        return soft_cap(project(*self.output_operands(hidden), self.execution.dtype), self.config.logit_softcap)
+
     def output_operands(self, hidden: Vectors) -> OutputOperands:
-        """The `x`, `W` and `b` of the logits `x W + b`, which `output_cross_entropy` takes in place of the logits."""
+        """The `x`, `W` and `b` of `x W + b`, which are the logits unless the config has a `logit_softcap`.
+
+        `output_cross_entropy` takes them in place of the logits.
+        """
         return self.output(hidden, self.tgt_embedding.tokens)
 
     def init_cache(self, memory: Memory, length: int, src_mask: IsReal | None = None, beams: int = 1) -> DecodingCache:
@@ -135,7 +150,7 @@ class Transformer(Model, kw_only=True):
         """Appends one token to each hypothesis. Returns the next token's logits and the new cache."""
         x = self.tgt_embedding(tokens.reshape(tokens.shape[0], -1), cache.position[:, None])
         x, cache = self.decoder.step(x, cache)
-        return project(*self.output_operands(x), self.execution.dtype).reshape(*tokens.shape, -1), cache
+        return self.logits(x).reshape(*tokens.shape, -1), cache
 
     @nn.nowrap
     def example_inputs(self) -> tuple:

@@ -18,6 +18,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.ops.execution import inheriting
 
 Tree = TypeVar("Tree")
+CallLayer = Callable[[Any, Array, int | Array], Array]  # It takes a layer, its input and its index.
 
 SCANNED = "scanned_layers"
 
@@ -102,20 +103,26 @@ def _stack_like(like: Any, *layers: Any) -> Any:
     return np.stack(layers) if isinstance(like, np.ndarray) else jax.device_put(jnp.stack(layers), like.sharding)
 
 
-def apply_layers(stack: Any, call_layer: Callable[[Any, Array], Array], x: Array) -> Array:
-    """`x = call_layer(layer, x)` for each of a bound stack's `layers`. Weights in the scanned form are scanned."""
+def apply_layers(stack: Any, call_layer: CallLayer, x: Array, keep_all: bool = False) -> list[Array]:
+    """`x = call_layer(layer, x, index)` for each of a bound stack's `layers`. Weights in the scanned form are scanned.
 
-    def call_transformed(layer: nn.Module, x: Array) -> Array:
-        return inheriting(stack.execution, layer, lambda layer: call_layer(layer, x))
+    Returns the last layer's output, or with `keep_all` every layer's.
+    """
+
+    def call_transformed(layer: nn.Module, x: Array, index: int | Array) -> Array:
+        return inheriting(stack.execution, layer, lambda layer: call_layer(layer, x, index))
 
     if stack.execution.scan_layers or stack.has_variable("params", SCANNED):
-        return _scan(stack, call_transformed, x)
-    for layer in stack.layers:
-        x = nn.remat(call_transformed)(layer, x) if stack.execution.remat else call_layer(layer, x)
-    return x
+        return _scan(stack, call_transformed, x, keep_all)
+    call, kept = nn.remat(call_transformed, static_argnums=(2,)) if stack.execution.remat else call_layer, []
+    for index, layer in enumerate(stack.layers):
+        x = call(layer, x, index)
+        if keep_all:
+            kept.append(x)
+    return kept or [x]
 
 
-def _scan(stack: Any, call_layer: Callable[[Any, Array], Array], x: Array) -> Array:
+def _scan(stack: Any, call_layer: CallLayer, x: Array, keep_all: bool) -> list[Array]:
     """Uses `lax.scan`, because `nn.scan` would need stacked weights and would stack the layers' sown values too."""
     layer, depth = _unbound(stack.layers[0]), len(stack.layers)
     if any(_unbound(other) != layer for other in stack.layers):
@@ -123,7 +130,7 @@ def _scan(stack: Any, call_layer: Callable[[Any, Array], Array], x: Array) -> Ar
     if stack.is_initializing() and not stack.has_variable("params", SCANNED):
 
         def initialize(key: Array) -> dict:
-            return layer.init({"params": key, "dropout": key}, x, method=call_layer)["params"]
+            return layer.init({"params": key, "dropout": key}, x, 0, method=call_layer)["params"]
 
         stack.put_variable("params", SCANNED, jax.vmap(initialize)(jax.random.split(stack.make_rng("params"), depth)))
     weights = stack_layers(stack.variables.get("params", {}), depth).get(SCANNED)
@@ -132,18 +139,22 @@ def _scan(stack: Any, call_layer: Callable[[Any, Array], Array], x: Array) -> Ar
     keys = {name: jax.random.split(stack.make_rng(name), depth) for name in stack.scope.rngs}
     mutable = False if stack.is_initializing() else stack.scope.mutable
 
-    def body(x: Array, weights_and_keys: tuple) -> tuple[Array, dict]:
-        bound = layer.bind({"params": weights_and_keys[0]}, rngs=weights_and_keys[1], mutable=mutable)
-        x = call_layer(bound, x)
-        return x, {name: values for name, values in bound.variables.items() if name != "params"}
+    def body(x: Array, of_layer: tuple) -> tuple[Array, tuple]:
+        params, rngs, index = of_layer
+        bound = layer.bind({"params": params}, rngs=rngs, mutable=mutable)
+        x = call_layer(bound, x, index)
+        sown = {name: values for name, values in bound.variables.items() if name != "params"}
+        return x, (x if keep_all else None, sown)
 
-    x, sown = jax.lax.scan(
-        jax.checkpoint(body, prevent_cse=False) if stack.execution.remat else body, x, (weights, keys)
+    x, (kept, sown) = jax.lax.scan(
+        jax.checkpoint(body, prevent_cse=False) if stack.execution.remat else body,
+        x,
+        (weights, keys, np.arange(depth, dtype=np.int32)),
     )
     for collection, values in sown.items():
         for name, of_one_layer in unstack_layers({SCANNED: values}).items():
             stack.put_variable(collection, name, of_one_layer)
-    return x
+    return [x] if kept is None else list(kept)
 
 
 def _unbound(layer: nn.Module) -> Any:

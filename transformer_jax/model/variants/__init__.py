@@ -1,1 +1,1 @@
-"""Variants from later papers: decoder-only and encoder-only models, mixtures of experts, LoRA and position schemes."""
+"""Variants from later papers: decoder-only and encoder-only models, experts, LoRA, positions and Gemma's layers."""

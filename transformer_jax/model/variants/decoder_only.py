@@ -12,6 +12,7 @@ from transformer_jax.model.base import Model
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.model.layers import Decoder, Vectors
 from transformer_jax.model.transformer import Ids, IsReal, OutputLayer, OutputOperands, embed, new_embedding
+from transformer_jax.model.variants.gemma import soft_cap
 from transformer_jax.ops.masks import Mask, Segments, as_mask, as_segments
 from transformer_jax.ops.matmul import project
 from transformer_jax.registry import register
@@ -40,7 +41,7 @@ class LanguageModel(Model):
         self, ids: Ids, mask: IsReal | None = None, *, segments: Segments | None = None, train: bool = False
     ) -> Float[Array, "batch length vocab"]:
         """The logits of the token that follows each token."""
-        return project(*self.output_operands(self.hidden_states(ids, mask, segments, train)), self.execution.dtype)
+        return self.logits(self.hidden_states(ids, mask, segments, train))
 
     def hidden_states(
         self, ids: Ids, mask: IsReal | None = None, segments: Segments | None = None, train: bool = False
@@ -49,6 +50,10 @@ class LanguageModel(Model):
         key_segments = as_segments("ids", ids.shape, mask, segments)
         x = embed(self.embedding, ids, key_segments, packed=segments is not None, train=train)
         return self.decoder(x, None, as_mask(Mask(segments, key_segments), x), train=train)
+
+    def logits(self, hidden: Vectors) -> Float[Array, "batch length vocab"]:
+        """As in `Transformer`."""
+        return soft_cap(project(*self.output_operands(hidden), self.execution.dtype), self.config.logit_softcap)
 
     def output_operands(self, hidden: Vectors) -> OutputOperands:
         """As in `Transformer`."""
@@ -71,7 +76,7 @@ class LanguageModel(Model):
         """Appends one token to each hypothesis. Returns the next token's logits and the new cache."""
         x = self.embedding(tokens.reshape(tokens.shape[0], -1), cache.position[:, None])
         x, cache = self.decoder.step(x, cache)
-        return project(*self.output_operands(x), self.execution.dtype).reshape(*tokens.shape, -1), cache
+        return self.logits(x).reshape(*tokens.shape, -1), cache
 
     @nn.nowrap
     def example_inputs(self) -> tuple:

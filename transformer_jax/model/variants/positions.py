@@ -44,8 +44,9 @@ class RelativeBias(Module):
     stddev: float
 
     @classmethod
-    def from_config(cls, config: TransformerConfig, bidirectional: bool) -> Self | None:
-        if config.positions != "relative":
+    def from_config(cls, config: TransformerConfig, bidirectional: bool, shared: bool = True) -> Self | None:
+        """A stack's `shared` bias, or else one layer's. None if the model has no such bias."""
+        if config.positions != "relative" or shared != config.share_relative_bias:
             return None
         sizes = config.num_heads, config.relative_buckets, config.relative_max_distance
         return cls(*sizes, bidirectional, relative_bias_stddev(config))
@@ -78,13 +79,25 @@ class RelativeBias(Module):
         return np.where(distance < near, distance, far) + count * (self.bidirectional & (offsets > 0))
 
 
-def rotate(heads: Heads, base: float, position: Int[Array, "batch"] | None = None) -> Heads:
-    """Rotary embeddings (Su et al., 2021): rotates columns `i` and `i + d/2` by the angle `position / base^(2i/d)`.
+def rotary_frequencies(
+    d_head: int, base: float, scaling: float = 1.0, original_len: int | None = None
+) -> Float[np.ndarray, "half"]:
+    """`1 / base^(2i/d)`, divided by `scaling`.
+
+    Given `original_len`, Llama 3.1's rule applies: a frequency that turns four times within that length stays as it is,
+    one that turns at most once is divided, and those in between are interpolated.
+    """
+    frequencies = base ** (-np.arange(0, d_head, 2) / d_head)
+    turns = frequencies * (original_len or 0) / (2 * np.pi)
+    return frequencies * np.interp(turns, (1, 4), (1 / scaling, 1))
+
+
+def rotate(heads: Heads, frequencies: Float[np.ndarray, "half"], position: Int[Array, "batch"] | None = None) -> Heads:
+    """Rotary embeddings (Su et al., 2021): rotates columns `i` and `i + d/2` by the angle `position * frequencies[i]`.
 
     Positions count from 0 along each row. In a decoding step, `position` gives the one position of each row's beams.
     """
     length, half = heads.shape[2], heads.shape[3] // 2
-    frequencies = base ** (-np.arange(half) / half)
     frequencies = np.concatenate([-frequencies, frequencies]).astype(np.float32)
     # Known positions go through NumPy, or XLA would compute the sines again for every row and head.
     xp = numpy_for(length) if position is None else jnp
