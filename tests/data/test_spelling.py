@@ -19,7 +19,7 @@ learned = functools.cache(lambda kind: learn(kind, TEXTS, 300))
 @given(texts=st.lists(st.text(KNOWN + UNKNOWN + "  ", max_size=9), max_size=6), target=st.booleans())
 def test_the_texts_with_characters_that_training_never_had_are_found(kind, texts, target):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spelling, "_TEXTS_PER_CHUNK", 2)
+        patch.setattr("transformer_jax.data.readers.text._ITEMS_PER_CHUNK", 2)
         patch.setattr(spelling, "_MAX_CACHED_WORDS", 5)
         report = check_spelling(texts, learned(kind), target=target)
     unknown = set(UNKNOWN if kind in WITH_UNKNOWNS else "")

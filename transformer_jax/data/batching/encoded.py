@@ -16,6 +16,7 @@ import numpy as np
 
 from transformer_jax.data.batching.packing import round_up
 from transformer_jax.data.corpus import Corpus
+from transformer_jax.data.readers.text import in_chunks
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.files import staged
 from transformer_jax.progress import log
@@ -23,7 +24,6 @@ from transformer_jax.progress import log
 DEFAULT_MAX_LENGTH = 256
 MAX_DROPPED = 0.02  # The fraction of a corpus that default settings may leave out.
 _CACHE_VERSION = 1
-_PAIRS_PER_CHUNK = 20_000
 _CHECKSUMS = "checksums.json"
 
 
@@ -150,6 +150,22 @@ def encode_cached(
     decoder_only: bool = False,
 ) -> EncodedCorpus:
     """Tokenizes `corpus` unless the cache holds this text under this tokenizer, undamaged, and maps it into memory."""
+    arrays = _cached_arrays(corpus, tokenizer, cache_dir, on_progress, decoder_only)
+    sides = [Sentences.end_to_end(side["ids"], side["lengths"]) for side in arrays]
+    return EncodedCorpus(sides[0], sides[-1])
+
+
+def encode_as_one_array(
+    texts: Corpus, tokenizer: Tokenizer, cache_dir: Path, on_progress: Callable[[int], None]
+) -> np.ndarray:
+    """Like `encode_cached`, for single texts: all their ids in order, with the end token after each text."""
+    return _cached_arrays(texts, tokenizer, cache_dir, on_progress, decoder_only=True)[0]["ids"]
+
+
+def _cached_arrays(
+    corpus: Corpus, tokenizer: Tokenizer, cache_dir: Path, on_progress: Callable[[int], None], decoder_only: bool
+) -> list[dict[str, np.ndarray]]:
+    """The memory-mapped "ids" and "lengths" of each side."""
     is_wide = max(tokenizer.vocab_size, tokenizer.source_side.vocab_size) > 2**16
     key = f"{_CACHE_VERSION} {corpus.fingerprint} {tokenizer.fingerprint}" + " decoder-only" * decoder_only
     sides = ("target",) if decoder_only else ("source", "target")
@@ -170,8 +186,7 @@ def encode_cached(
     def mapped(side: str, part: str) -> np.ndarray:
         return np.asarray(np.memmap(folder / f"{side}.{part}", dtypes[part], mode="r"))
 
-    mapped_sides = [Sentences.end_to_end(mapped(side, "ids"), mapped(side, "lengths")) for side in sides]
-    return EncodedCorpus(mapped_sides[0], mapped_sides[-1])
+    return [{part: mapped(side, part) for part in dtypes} for side in sides]
 
 
 def _is_intact(folder: Path, names: Sequence[str]) -> bool:
@@ -201,8 +216,8 @@ def _write(
             for side in sides
             for part in dtypes
         }
-        pairs, done = iter(corpus), 0
-        while chunk := list(itertools.islice(pairs, _PAIRS_PER_CHUNK)):
+        done = 0
+        for chunk in in_chunks(corpus, lambda pair: len(pair[0]) + len(pair[1])):
             encoded = encode(chunk)
             for (side, part), file in files.items():
                 file.write(getattr(getattr(encoded, side), part).astype(dtypes[part]).tobytes())

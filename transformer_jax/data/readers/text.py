@@ -2,16 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, TypeVar
 
 from transformer_jax.data.readers.compression import open_bytes
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, local_or_remote
 
 Pair = tuple[str, str]  # A source and its target.
+Item = TypeVar("Item")
 
 MAX_LINE_BYTES = 1_000_000
+_ITEMS_PER_CHUNK, _CHARACTERS_PER_CHUNK = 20_000, 4_000_000
 SAVE_AS_UTF8 = 'save the file as UTF-8, and a spreadsheet as "CSV UTF-8"'
 
 
@@ -40,6 +42,19 @@ def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
             raise InputError(f"{name} has CRs and no LF, and a CR alone does not end a line; save it with LF or CRLF")
         if line:
             yield line.removesuffix("\n").removesuffix("\r")
+
+
+def in_chunks(items: Iterable[Item], characters_in: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Lists of consecutive items that take little memory, whether the items are sentences or whole documents."""
+    chunk, characters = [], 0
+    for item in items:
+        chunk.append(item)
+        characters += characters_in(item)
+        if len(chunk) == _ITEMS_PER_CHUNK or characters >= _CHARACTERS_PER_CHUNK:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
 
 
 def encode_lines(lines: Iterable[str]) -> bytes:

@@ -7,18 +7,17 @@ an unknown id, a normalizer that drops a character, or a piece that the vocabula
 import collections
 import dataclasses
 import functools
-import itertools
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from transformer_jax.data.readers.text import in_chunks
 from transformer_jax.data.tokenizers.vocabulary import SPACE
 from transformer_jax.errors import InputError
 
 if TYPE_CHECKING:
     from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 
-_TEXTS_PER_CHUNK = 20_000
 _MAX_CACHED_WORDS = 500_000
 _MOST_NAMED = 10
 _EXCERPT = 30
@@ -156,7 +155,7 @@ def _flawed_words(
 ) -> Iterator[tuple[int, str, str, Flaw]]:
     seen: set[str] = set()
     flawed: dict[str, Flaw] = {}
-    while chunk := list(itertools.islice(texts, _TEXTS_PER_CHUNK)):
+    for chunk in in_chunks(texts, lambda numbered: len(numbered[1])):
         if len(seen) > _MAX_CACHED_WORDS:
             seen, flawed = set(), {}
         new = list(set(" ".join(text for _, text in chunk).split(" ")) - seen)
