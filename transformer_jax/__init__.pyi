@@ -4,6 +4,7 @@ from .checkpoints.store import save_state as save_state
 from .data.batching.batches import Batch as Batch
 from .data.batching.batches import GlobalBatch as GlobalBatch
 from .data.batching.in_memory import make_batches as make_batches
+from .data.batching.span_corruption import Denoiser as Denoiser
 from .data.tokenizers.tokenizer import Tokenizer as Tokenizer
 from .decoding.options import DecodingOptions as DecodingOptions
 from .decoding.traceable import beam_search as beam_search
@@ -46,6 +47,7 @@ from .registry import register as register
 from .runtime.mesh import make_mesh as make_mesh
 from .runtime.sharding import SHARDING_RULES as SHARDING_RULES
 from .runtime.sharding import shardings as shardings
+from .tasks.denoising import DenoisingTask as DenoisingTask
 from .tasks.language_model import LanguageModelTask as LanguageModelTask
 from .tasks.next_token import next_token_loss as next_token_loss
 from .tasks.task import Task as Task

@@ -22,7 +22,7 @@ _KINDS = {
     "loss": ["tasks.next_token"],
     "optimizer": ["training.optimizer"],
     "schedule": ["training.optimizer"],
-    "task": ["tasks.translation", "tasks.language_model"],
+    "task": ["tasks.translation", "tasks.language_model", "tasks.denoising"],
 }
 _parts: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
 _replacements = 0

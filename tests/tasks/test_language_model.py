@@ -57,6 +57,13 @@ def test_gpt2_is_fine_tuned_from_its_own_weights(settings, tmp_path, tokenizer, 
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
 
 
+@pytest.mark.slow
+def test_the_default_architecture_is_exported_as_llama(settings, tmp_path, command):
+    command("train", *settings[:-1], "training.max_steps=1", "data.valid=null").ok()
+    command("export", tmp_path / "run", tmp_path / "exported", "--format", "huggingface").ok()
+    assert '"LlamaForCausalLM"' in (tmp_path / "exported/config.json").read_text()
+
+
 def test_check_reports_on_plain_text(settings, command):
     report = command("check", *settings).ok().out
     assert "Texts: " in report and "to validate" in report and "source positions" not in report

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import jax
+
 from transformer_jax import registry
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.migrate import FORMER_DEFAULTS
@@ -16,7 +18,7 @@ from transformer_jax.errors import InputError
 BATCH_KEYS = (
     "data.train", "data.split", "data.drop_duplicates", "data.max_length_ratio", "data.synthetic", "data.max_length",
     "data.cache_dir", "data.sampling_temperature", "data.drop_lossy", "tokenizer", "training.batch_tokens",
-    "training.length_multiple",
+    "training.batch_tokens_per_device", "training.length_multiple",
 )  # fmt: skip
 TRANSLATION_KEYS = (*BATCH_KEYS, "data.valid", "data.source_prefix", "validation.tokenize", "validation.batch_size")
 # The keys that take effect only if the task reads them.
@@ -86,12 +88,16 @@ def _table(
     is_built_in = not registry.custom_parts(bundle.model)  # A user's code may read any field of the model.
     decoder_only = not getattr(bundle.model, "has_encoder", True)
     directions = sum(1 + files.both_ways for files in data.corpora) or data.synthetic
-    limit, limited_by = min((model.max_len, "model.max_len"), (training.batch_tokens, "training.batch_tokens"))
+    limit, limited_by = model.max_len, "model.max_len"
+    if training.length_multiple and training.batch_tokens < limit:  # The task packs rows, and a batch holds a row.
+        limit, limited_by = training.batch_tokens, "training.batch_tokens"
     return [
         (" ".join(for_extending), True, "tokenizer.extend is not set"),
         (for_learning, origin, f"training.init_from ({origin}) brings its own tokenizer"),
         (for_learning, tokenizer_keys and not origin and tokenizer.path, "tokenizer.path gives the tokenizer"),
         (for_learning, tokenizer_keys and not origin and not tokenizer.path, "the tokenizer is learned from this text"),
+        (for_learning, training.teacher and not (origin or tokenizer_keys), "training.teacher brings its tokenizer"),
+        ("training.teacher_weight training.teacher_temperature", not training.teacher, "training.teacher is not set"),
         ("tokenizer.extend", origin and not directions, "data.train gives no text"),
         ("data.sampling_temperature", directions == 1, "there is only one corpus"),
         ("data.train.weight", len(data.corpora) == 1, "there is only one corpus"),
@@ -99,6 +105,11 @@ def _table(
         ("data.synthetic", data.train, "data.train is set"),
         ("data.dir", not (data.train or data.valid), "the config names no file"),
         ("data.max_length", data.max_length > limit, f"{limited_by} limits lengths to {limit}"),
+        (
+            "training.batch_tokens_per_device",
+            (training.batch_tokens_per_device or 0) * jax.device_count() != training.batch_tokens,
+            f"training.batch_tokens is {training.batch_tokens}",
+        ),
         ("model.preset", origin, f"training.init_from ({origin}) brings its architecture"),
         (
             "model.relative_buckets model.relative_max_distance",

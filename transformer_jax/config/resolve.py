@@ -100,8 +100,11 @@ def _device_defaults(
     config: RunConfig, device: jax.Device, packs_rows: bool, scannable_layers: int | None
 ) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
+    batch_tokens = config.training.batch_tokens
+    if per_device := config.training.batch_tokens_per_device:
+        defaults["training.batch_tokens"] = batch_tokens = per_device * jax.device_count()
     if packs_rows and (config.data.train or config.data.synthetic):
-        defaults["training.length_multiple"] = length_multiple(device, config.training.batch_tokens)
+        defaults["training.length_multiple"] = length_multiple(device, batch_tokens)
     if scannable_layers is not None:
         defaults["training.scan_layers"] = scannable_layers > _MAX_UNROLLED_LAYERS and device.platform != "cpu"
     return defaults
@@ -112,6 +115,7 @@ def _device_defaults(
 _BYTES_PER_TOKEN = 4
 _EPOCHS, _FINE_TUNING_EPOCHS = 20, 3
 _ADAM_LEARNING_RATE = 5e-4
+_T5_LEARNING_RATE = 0.01  # For Adafactor, whose steps are relative to the size of each weight.
 _TOTAL_WEIGHT_DECAY = 12  # The learning rate times the weight decay times the number of steps.
 
 
@@ -140,6 +144,7 @@ class CorpusStatistics(NamedTuple):
     Attributes:
         longest: The most tokens that a text could have.
         characters: How many different characters there are.
+        preset: The default of `model.preset` for a new model.
     """
 
     source_tokens: float
@@ -148,6 +153,7 @@ class CorpusStatistics(NamedTuple):
     characters: int
     target_languages: int
     decoder_only: bool
+    preset: str = "modern"
 
     @classmethod
     def of(cls, corpora: Sequence[Corpus], decoder_only: bool = False) -> "CorpusStatistics":
@@ -179,7 +185,7 @@ def corpus_defaults(config: RunConfig, corpus: CorpusStatistics, max_length: int
 
     is_sized, optimizer = False, config.training.optimizer
     if not is_fine_tuning:
-        defaults["model.preset"] = name = config.model.preset or "modern"
+        defaults["model.preset"] = name = config.model.preset or corpus.preset
         is_sized, optimizer = PRESETS[name].grows_with_corpus, given.get("training.optimizer", PRESETS[name].optimizer)
         if not config.tokenizer.path:
             defaults["tokenizer.vocab_size"] = _round_and_clip(5.5 * tokens**0.5 + corpus.characters, 500, 500, 32_000)
@@ -189,6 +195,8 @@ def corpus_defaults(config: RunConfig, corpus: CorpusStatistics, max_length: int
         weight_decay = round(min(_TOTAL_WEIGHT_DECAY / (size.muon_learning_rate * steps), 0.5), 2)
         defaults |= {"training.learning_rate": size.muon_learning_rate, "training.weight_decay": weight_decay}
         defaults["training.clip_norm"] = 1
+    elif defaults.get("model.preset") == "t5" and optimizer == "adafactor":
+        defaults["training.learning_rate"] = _T5_LEARNING_RATE
     elif "training.warmup_steps" not in given:  # After a short warm-up, the paper's formula peaks too high.
         defaults["training.learning_rate"] = _ADAM_LEARNING_RATE
     return {key: value for key, value in defaults.items() if key not in given or key == "model.preset"}
@@ -201,7 +209,8 @@ def _model_of_size(size: _Size, d_model: int, corpus: CorpusStatistics) -> dict[
         "model.d_ff": round(d_model * size.feed_forward_ratio),
     }
     if corpus.decoder_only:
-        return widths | {"model.num_decoder_layers": size.encoder_layers + size.decoder_layers}
+        layers = size.encoder_layers + size.decoder_layers
+        return widths | {"model.num_decoder_layers": layers, "model.output_bias": False}  # Llama has no such bias.
     return widths | {
         "model.num_encoder_layers": size.encoder_layers,
         "model.num_decoder_layers": size.decoder_layers,

@@ -13,7 +13,7 @@ _FIXED_KEYS = (
     "task", "model_type", "seed", "model.", "tokenizer.", "data.max_length", "data.max_length_ratio",
     "data.drop_duplicates", "data.drop_lossy", "data.split.", "data.source_prefix", "data.sampling_temperature",
     "training.batch_tokens", "training.length_multiple", "training.optimizer", "training.init_from", "training.freeze",
-    "training.lora", "training.first_new_ids", "validation.metric", "validation.tokenize",
+    "training.lora", "training.first_new_ids", "validation.metric", "validation.tokenize", "denoising.",
 )  # fmt: skip
 _DROPOUT_KEYS = ("model.dropout", "model.attention_dropout", "model.token_dropout")
 # A stored config lacks the tokenizer keys that had no effect, and the keys that were added after it was written.

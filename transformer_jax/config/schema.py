@@ -54,6 +54,15 @@ PRESETS = {
         "muon",
         grows_with_corpus=True,
     ),
+    "t5": Preset(
+        {
+            "pre_norm": True, "norm": "rms", "norm_epsilon": 1e-6, "positions": "relative", "activation": "gelu_tanh",
+            "gated": True, "use_bias": False, "output_bias": False, "scale_attention": False, "scale_embeddings": False,
+            "share_embeddings": True,
+        },
+        "adafactor",
+        grows_with_corpus=True,
+    ),
 }  # fmt: skip
 
 
@@ -81,7 +90,8 @@ def _section_for(dataclass: type, **more_fields: Any) -> Any:
 _PRESET_HELP = (
     "The architecture that the other model keys change. `paper` is the base model of 2017, trained with Adam. `modern` "
     "has pre-norm RMSNorm, rotary positions, SwiGLU, no biases and tied embeddings, is trained with Muon, and is sized "
-    "to the corpus. If unset, `modern` for a built-in task with a corpus, and otherwise `paper`."
+    "to the corpus. `t5` is T5 1.1 with T5's initialization, is trained with Adafactor, and is sized likewise. "
+    "If unset, `t5` for denoising, `modern` for another built-in task with a corpus, and otherwise `paper`."
 )
 
 if TYPE_CHECKING:  # The classes are made at run time, so their fields are unknown to a type checker.
@@ -102,7 +112,7 @@ class Files(Section):
     """The file with their translations, line by line."""
     path: str | None = None
     """Instead of `source` and `target`, one file of pairs: CSV, JSON, Parquet, a workbook, TMX or XLIFF by its
-    extension, and otherwise TSV. For a language model, a file with one document per line."""
+    extension, and otherwise TSV. For a language model or denoising, a file with one document per line."""
     columns: tuple[Column, Column] | None = None
     """The source column and the target column, each as a name, a language or a number from 1. If unset, the columns
     named `source` and `target`, or the only two."""
@@ -188,7 +198,7 @@ class Data(Section):
     max_length: int = Field(default=256, ge=2)
     """A training pair with more tokens on either side is dropped. If unset, it is the length of the longest pair or
     twice the 99th percentile, whichever is less, rounded up to a multiple of 256. A language model splits a longer
-    document instead."""
+    document instead. For denoising, it is the length of every source, by default 512."""
     drop_lossy: bool | None = None
     """Whether to drop training pairs that the tokenizer cannot represent, because it loses a character or reads text as
     a control token. If unset, they are dropped, but a run that would drop over 2% of a corpus is refused."""
@@ -274,6 +284,22 @@ class TokenizerSection(Section):
         return not self.shared or isinstance(self.path, tuple)
 
 
+class Denoising(Section):
+    objective: Literal["span_corruption", "ul2"] = "span_corruption"
+    """T5's span corruption, or UL2's mixture of seven denoisers."""
+    noise_density: float = Field(default=0.15, gt=0, le=0.99)
+    """The fraction of the tokens that span corruption masks."""
+    mean_span_length: float = Field(default=3.0, ge=1)
+    """The mean number of tokens in a masked span."""
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in ("noise_density", "mean_span_length"):
+            if self.objective == "ul2" and getattr(self, name) != Denoising.model_fields[name].default:
+                raise ValueError(f"{name} cannot be combined with objective ul2, whose denoisers each set it")
+        return self
+
+
 class Lora(Section):
     rank: PositiveInt = 8
     """The rank of each kernel's update."""
@@ -291,6 +317,8 @@ class Training(Section):
     batch_tokens: PositiveInt = 4096
     """Target positions in one update, over all devices and with padding. A batch has fewer if its sources would take
     over twice as many."""
+    batch_tokens_per_device: PositiveInt | None = None
+    """Instead of `batch_tokens`: a new run multiplies it by the number of devices, and keeps that batch on any mesh."""
     micro_batch_tokens: PositiveInt | None = None
     """The maximum number of target positions that one device computes at once, but at least one row. Gradients are
     accumulated over such micro-batches. For batches without `tgt_segments`, it counts rows. If unset, as many as fit in
@@ -321,7 +349,7 @@ class Training(Section):
     clip_norm: PositiveFloat | None = None
     """Clip the gradients to this global norm."""
     label_smoothing: Fraction = 0.1
-    """The label smoothing of the training loss. For a language model, the default is 0."""
+    """The label smoothing of the training loss. For a language model and for denoising, the default is 0."""
     balance_weight: NonNegativeFloat = 0.01
     """The weight of a mixture of experts' load-balancing loss."""
     average_decay: Fraction | None = None
@@ -340,6 +368,11 @@ class Training(Section):
     """Start from the weights, tokenizer and architecture of a run, a model or a Hugging Face model."""
     teacher: str | None = None
     """Distill from this run, model folder or Hugging Face model, which must have the same vocabulary."""
+    teacher_weight: float = Field(default=0.5, gt=0, le=1)
+    """The weight of the KL divergence from the teacher's next-token distribution. The cross-entropy with the labels has
+    the rest."""
+    teacher_temperature: PositiveFloat = 1.0
+    """Both models' logits are divided by this in the KL divergence, which is then multiplied by its square."""
     freeze: list[str] = []
     """Shell patterns for the paths of parameters that are not trained, such as `encoder/*`."""
     lora: Lora | None = None
@@ -413,15 +446,16 @@ class RunConfig(Section):
     output_dir: str = Field(default="runs/default", min_length=1)
     """The run folder."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """Decides the initial weights, the order of the data and dropout."""
+    """Decides the initial weights, the order of the data, dropout, and the noise of denoising."""
     task: str = "translation"
-    """`translation`, `language_model` or a registered one."""
+    """`translation`, `language_model`, `denoising` or a registered one."""
     model_type: str | None = None
     """A registered model class to train in place of the task's, such as a subclass of `Transformer`."""
     model: ModelSection = ModelSection()
     """A `preset`, and the fields of `TransformerConfig`. The vocabulary sizes follow the tokenizer, if there is one."""
     tokenizer: TokenizerSection = TokenizerSection()
     data: Data = Data()
+    denoising: Denoising = Denoising()
     training: Training = Training()
     validation: Validation = Validation()
     decoding: DecodingSection = DecodingSection()

@@ -112,10 +112,10 @@ def open_texts(data: Data, files: Files, key: str) -> Corpus:
     if pair_keys := [
         name for name, value in files if name not in _PLAIN_TEXT_KEYS and value != Files.model_fields[name].default
     ]:
-        raise InputError(f"{key}.{pair_keys[0]} is for pairs; a language model takes one file, as {key}=text.txt")
+        raise InputError(f"{key}.{pair_keys[0]} is for pairs; this task takes one file, as {key}=text.txt")
     path = _file(data, files.path)
     if format_of(path) in FORMATS:
-        raise InputError(f"{path} is a table, and a language model takes plain text, one text a line")
+        raise InputError(f"{path} is a table, and this task takes plain text, one text a line")
     return Corpus.of(str(path), lambda: ((line, line) for line in read_lines(path)))
 
 

@@ -28,8 +28,8 @@ def report_on_corpora(
             yield from (Finding("Texts", f"{corpus.name}: {trainable}"), _lengths(trainable, sides))
         else:
             yield from (_pairs(corpus, trainable), _lengths(trainable, sides), _alignment(corpus))
-    yield from _selection(config, corpora)
-    yield from _pieces(config, corpora, tokenizer, sides)
+    yield from report_on_selection(config, corpora)
+    yield from report_on_pieces(config, corpora, tokenizer, sides)
     yield from _packing(config, trainables, batcher, sides)
 
 
@@ -71,7 +71,7 @@ def _alignment(corpus: Corpus) -> Finding:
     return Finding("Alignment", correlation + counts, problem)
 
 
-def _selection(config: RunConfig, corpora: Corpora) -> Iterator[Finding]:
+def report_on_selection(config: RunConfig, corpora: Corpora) -> Iterator[Finding]:
     if config.data.drop_duplicates:
         yield Finding("Duplicates", f"dropped {corpora.duplicates}")
     if corpora.held_out:
@@ -86,7 +86,9 @@ def _selection(config: RunConfig, corpora: Corpora) -> Iterator[Finding]:
         yield Finding("Validation", text, problem if shared > 0.01 * valid.size else None)
 
 
-def _pieces(config: RunConfig, corpora: Corpora, tokenizer: Tokenizer, sides: Sequence[str]) -> Iterator[Finding]:
+def report_on_pieces(
+    config: RunConfig, corpora: Corpora, tokenizer: Tokenizer, sides: Sequence[str]
+) -> Iterator[Finding]:
     is_learned = not (config.training.init_from or config.tokenizer.path)
     extended = ", with those that the text needed" * bool(config.tokenizer.extend)
     fix = "raise tokenizer.vocab_size" if is_learned else "set tokenizer.extend=true"

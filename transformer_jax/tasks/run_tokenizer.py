@@ -16,7 +16,7 @@ from transformer_jax.data.tokenizers.languages import (
     matching_codes,
     suggest_codes,
 )
-from transformer_jax.data.tokenizers.sentencepiece_vocabulary import checked_reserved
+from transformer_jax.data.tokenizers.sentencepiece_vocabulary import MIN_VOCAB_SIZE, checked_reserved
 from transformer_jax.data.tokenizers.spelling import Losses, check_spelling, find_losses
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.data.tokenizers.vocabulary import NotExtensible
@@ -34,7 +34,7 @@ _FIX = "tokenizer.extend=true adds"
 def new_tokenizer(config: RunConfig, corpora: Corpora, decoder_only: bool) -> Tokenizer:
     settings = config.tokenizer
     if not settings.path:
-        return _learned(config, corpora.train, decoder_only)
+        return learn_tokenizer(config, corpora.train, decoder_only)
     paths = [settings.path] if isinstance(settings.path, str) else settings.path
     return _joined([Tokenizer.load(path) for path in paths])
 
@@ -65,10 +65,13 @@ def _extended(tokenizer: Tokenizer, config: RunConfig, corpora: Corpora) -> Toke
     return with_reserved(tokenizer, config)
 
 
-def _learned(config: RunConfig, train: Sequence[Corpus], decoder_only: bool) -> Tokenizer:
-    settings, tags = config.tokenizer, count_tags(train)
+def learn_tokenizer(config: RunConfig, train: Sequence[Corpus], decoder_only: bool, sentinels: int = 0) -> Tokenizer:
+    """It leaves room within `tokenizer.vocab_size` for the language tags and the sentinels that are added later."""
+    settings, later = config.tokenizer, count_tags(train) + sentinels
+    if sentinels and settings.vocab_size < (least := MIN_VOCAB_SIZE + len(settings.reserved) + later):
+        raise InputError(f"tokenizer.vocab_size must be at least {least}, because {sentinels} ids go to sentinels")
     both = _side(train, 1) if decoder_only else itertools.chain.from_iterable(itertools.chain(*train))
-    sides = [(both, tags)] if settings.shared else [(_side(train, 0), tags), (_side(train, 1), 0)]
+    sides = [(both, later)] if settings.shared else [(_side(train, 0), later), (_side(train, 1), 0)]
     options = settings.model_dump(include={"algorithm", "sample_size", "reserved"})
     with progress_bar("Learning pieces", None):
         learned = [
@@ -152,7 +155,7 @@ def with_languages_of(corpora: Sequence[Corpus], tokenizer: Tokenizer, may_add_t
     elif codes_by_side:
         languages = dataclasses.replace(languages, directions=())
     if new := [tag for tag in languages.tags if tokenizer.source.id_of(tag) is None]:
-        tokenizer = with_tokens(tokenizer, tags=new)
+        tokenizer = with_tokens(tokenizer, special=new)
     return tokenizer.replace(languages=languages)
 
 

@@ -24,6 +24,9 @@ class Batch(NamedTuple):
     The segment arrays number the pairs of a row from 1, and are 0 on padding.
     `labels` are the targets, and `tgt` is the decoder's input: each target shifted right by one. For a language
     model, `src` and `src_segments` are None.
+
+    If only `src_segments` is None, each row is one pair whose source has no padding, as in denoising. The model then
+    runs without masks, and `tgt_segments` only keeps the padding at the end of a target out of the loss.
     """
 
     src: Any

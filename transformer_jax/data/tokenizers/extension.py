@@ -14,9 +14,9 @@ _MIN_OCCURRENCES = 20  # The embedding of a rarer piece would learn too little.
 _LONGEST_WORD = 1000
 
 
-def with_tokens(tokenizer: Tokenizer, reserved: Sequence[str] = (), tags: Sequence[str] = ()) -> Tokenizer:
-    """Makes each string one token. With a vocabulary for each side, only the source's gets the language tags."""
-    tokenizer = _with_vocabulary(tokenizer, tokenizer.source.with_tokens(reserved, tags), target=False)
+def with_tokens(tokenizer: Tokenizer, reserved: Sequence[str] = (), special: Sequence[str] = ()) -> Tokenizer:
+    """Makes each string one token. With a vocabulary for each side, only the source's gets the `special` tokens."""
+    tokenizer = _with_vocabulary(tokenizer, tokenizer.source.with_tokens(reserved, special), target=False)
     if tokenizer.is_shared:
         return tokenizer
     return _with_vocabulary(tokenizer, tokenizer.target.with_tokens(reserved, ()), target=True)
