@@ -43,6 +43,9 @@ VALUES = {
     "mesh.data": 2, "data.sampling_temperature": 3, "tokenizer.reserved": ["Hund"], "tokenizer.path": "none_such",
     **{f"data.{part}.{key}": "xx" for part in ("train", "valid") for key in ("source_lang", "target_lang")},
     "model.preset": "modern", "data.valid.name": "mine", "data.drop_lossy": False, "decoding.text_steps": ["recase"],
+    "model.sliding_window": 1, "model.logit_softcap": 2.0, "model.attention_softcap": 2.0, "model.attention_scale": 0.3,
+    "model.rotary_original_len": 8, "decoding.stop_ids": [5], "training.batch_tokens_per_device": 128,
+    "denoising.objective": "ul2",
 }  # fmt: skip
 
 

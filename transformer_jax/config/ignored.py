@@ -112,11 +112,16 @@ def _table(
         ),
         ("model.preset", origin, f"training.init_from ({origin}) brings its architecture"),
         (
-            "model.relative_buckets model.relative_max_distance",
+            "model.relative_buckets model.relative_max_distance model.share_relative_bias",
             is_built_in and model.positions != "relative",
             "model.positions is not relative",
         ),
-        ("model.rotary_base", is_built_in and model.positions != "rotary", "model.positions is not rotary"),
+        (
+            "model.rotary_base model.rotary_scaling model.rotary_original_len",
+            is_built_in and model.positions != "rotary",
+            "model.positions is not rotary",
+        ),
+        ("model.rotary_original_len", is_built_in and model.rotary_scaling == 1, "model.rotary_scaling is 1"),
         ("model.experts_per_token", is_built_in and model.num_experts == 1, "model.num_experts is 1"),
         (
             "model.num_encoder_layers model.encoder_layer model.share_embeddings",

@@ -46,6 +46,8 @@ class PretrainedVocabulary(Vocabulary):
         self.unused_ids, self.forced_ids = tuple(settings["unused_ids"]), tuple(settings["forced_ids"])
         ids = {name: settings[name] for name in ("pad_id", "start_id", "eos_id", "unused_ids", "forced_ids")}
         super().__init__(files, ids)
+        if template := settings.get("chat_template"):  # It is never run here, but an export needs it.
+            self.settings["chat_template"] = template
         declared = {int(token): fields for token, fields in settings.get("added_tokens", {}).items()}
         if extra := self._load(dict(sorted(declared.items()))):
             self.settings["added_tokens"] = {str(token): fields for token, fields in extra.items()}

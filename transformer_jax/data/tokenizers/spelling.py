@@ -127,6 +127,10 @@ def _flaws(words: list[str], tokenizer: "Tokenizer", target: bool) -> Iterator[F
     unknown, special = vocabulary.unknown_id, vocabulary.special_ids
     # Some models pad with an ordinary piece.
     controls = {token: piece for token, piece in tokenizer.control_tokens.items() if token in {unknown, *special}}
+    # A chat model's texts are meant to contain its end token and the tokens of its template.
+    template = str(vocabulary.settings.get("chat_template", ""))
+    expected = {token for token, piece in controls.items() if piece in template or token == tokenizer.eos_id}
+    unexpected = controls.keys() - expected if template else controls.keys()
 
     def decoded(ids: list[int]) -> str:
         return vocabulary.decode([token for token in ids if token != unknown], keep_special_tokens=True)
@@ -136,7 +140,7 @@ def _flaws(words: list[str], tokenizer: "Tokenizer", target: bool) -> Iterator[F
         return bool(_lost(character * 2, decoded(vocabulary.encode([character * 2])[0])))
 
     for word, ids in zip(words, vocabulary.encode(words), strict=True):
-        spelt = [controls[token] for token in ids if token in controls and controls[token] in word]
+        spelt = [controls[token] for token in ids if token in unexpected and controls[token] in word]
         unknown_piece = controls[unknown] if unknown is not None and unknown in ids else ""
         lost = _lost(word.replace(unknown_piece, ""), decoded(ids))
         if unknown_piece:

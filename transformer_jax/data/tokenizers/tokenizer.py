@@ -92,7 +92,10 @@ class Tokenizer:
         vocabulary = self.target if target else self.source
         if prefix := "" if target else f"{self.languages.tag_in_text} {self.source_prefix}".strip():
             texts = [f"{prefix} {text}" if text.strip() else prefix for text in texts]
-        if not (frame := self.languages.frame(vocabulary, target)):
+        frame = self.languages.frame(vocabulary, target)
+        if not frame and target and self._is_framed_like_a_prompt:
+            frame = [], [self.eos_id]
+        if not frame:
             return self._encode(vocabulary, texts, add_special_tokens=True)
         return [[*frame[0], *ids, *frame[1]] for ids in self._encode(vocabulary, texts)]
 
@@ -135,6 +138,11 @@ class Tokenizer:
                     f"vocabulary of {self.vocab_size}; take it out of the text"
                 )
         return rows
+
+    @functools.cached_property
+    def _is_framed_like_a_prompt(self) -> bool:
+        """Gemma's tokenizer adds no end token to a text, and a target needs one."""
+        return self.eos_id not in self.target.encode([""], add_special_tokens=True)[0]
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
         ids = as_ids(ids, "ids")
