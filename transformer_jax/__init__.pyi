@@ -37,6 +37,7 @@ from .model.variants.encoders import Bert as Bert
 from .model.variants.encoders import Vit as Vit
 from .model.variants.experts import MixtureOfExperts as MixtureOfExperts
 from .ops.cross_entropy import cross_entropy as cross_entropy
+from .ops.cross_entropy import kl_divergence as kl_divergence
 from .ops.cross_entropy import output_cross_entropy as output_cross_entropy
 from .ops.dropout import Dropout as Dropout
 from .ops.masks import Mask as Mask
@@ -51,6 +52,7 @@ from .tasks.denoising import DenoisingTask as DenoisingTask
 from .tasks.language_model import LanguageModelTask as LanguageModelTask
 from .tasks.next_token import next_token_loss as next_token_loss
 from .tasks.task import Task as Task
+from .tasks.teacher import Teacher as Teacher
 from .tasks.translation import TranslationTask as TranslationTask
 from .training.loss import MicroBatches as MicroBatches
 from .training.run import Run as Run

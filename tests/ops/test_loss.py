@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -40,6 +41,36 @@ def test_the_fused_loss_has_the_formulas_value_and_gradients(dtype, chunk, devic
     assert [gradient.dtype for gradient in (value, *gradients)] == ["float32", dtype, "float32", "float32"]
     actual = jax.tree.map(np.float32, (value, gradients))
     assert_trees_close(actual, formula(), atol=1e-6 if dtype == "float32" else 0.01)
+
+
+def distillation_formula(teacher_logits, weight=0.7, temperature=2.0):
+    """The student has 20 ids. Those that the teacher lacks have probability 0, and any further ids are left out."""
+    logits = X.astype(float) @ KERNEL + BIAS
+    student, teacher = formulas.softmax(logits / temperature), np.zeros_like(logits)
+    teacher[..., : teacher_logits.shape[-1]] = formulas.softmax(teacher_logits[..., :20] / temperature)
+    divergence = temperature**2 * scipy.special.rel_entr(teacher, student).sum(-1)[MASK].mean()
+    slope = temperature * (student - teacher) * MASK[..., None] / MASK.sum()
+    of_teacher = divergence, (slope @ KERNEL.T, np.einsum("bld,blv->dv", X, slope), slope.sum((0, 1)))
+    value, gradients = jax.tree.map(lambda a, b: (1 - weight) * a / 3 + weight * b, formula(), of_teacher)
+    return (value, {"loss": formula()[0] / 3, "kl_divergence": divergence}), gradients
+
+
+@pytest.mark.parametrize(("is_fused", "teacher_ids"), [(True, 18), (True, 24), (False, 18)])
+def test_distillation_has_the_formulas_value_and_gradients(is_fused, teacher_ids, monkeypatch):
+    monkeypatch.setattr(loss, "_LOGITS_IN_A_CHUNK", 600)
+    x, kernel = random_vectors(4, 13, 6, seed=3), random_vectors(6, teacher_ids, seed=4)
+    teacher = loss.TeacherOutput(x, kernel, None, jnp.float32, weight=0.7, temperature=2.0)
+
+    def losses(*operands):
+        if is_fused:
+            return loss.output_losses(*operands, LABELS, MASK, 0.1, jnp.float32, teacher)
+        logits = operands[0] @ operands[1] + operands[2]
+        with_labels = loss.cross_entropy(logits, LABELS, MASK, label_smoothing=0.1)
+        divergence = loss.kl_divergence(logits, x @ kernel, MASK, temperature=2.0)
+        return 0.3 * with_labels + 0.7 * divergence, {"loss": with_labels, "kl_divergence": divergence}
+
+    actual = jax.jit(jax.value_and_grad(losses, (0, 1, 2), has_aux=True))(X, KERNEL, BIAS)
+    assert_trees_close(actual, distillation_formula(x.astype(float) @ kernel), atol=1e-6)
 
 
 in_one_pass = jax.jit(loss._in_one_pass)

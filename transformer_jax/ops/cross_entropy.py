@@ -1,10 +1,12 @@
-"""Cross-entropy with label smoothing (section 5.4 of the paper), alone and fused with the output layer."""
+"""Cross-entropy with label smoothing, and the KL divergence from a teacher: alone, and fused with the output layer."""
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
@@ -16,6 +18,9 @@ from transformer_jax.ops.mesh_axes import TENSOR_AXIS, axes_that_split, axes_tha
 _LOGITS_IN_A_CHUNK = 2**28
 # A chunk's gradients are taken before the loss scale is known. This weight on each token keeps them in float16's range.
 _FLOAT16_TOKEN_WEIGHT = 2.0**8
+_IMPOSSIBLE_LOGIT = -1e9
+
+Losses = tuple[Float[Array, ""], dict[str, Float[Array, ""]]]  # The loss to minimize, and its terms by name.
 
 
 def token_losses(
@@ -45,6 +50,23 @@ def cross_entropy(
     return losses.sum() / jnp.maximum(is_real.sum(), 1) + _nan_if_past(logits.shape[-1], labels, is_real)
 
 
+def kl_divergence(
+    logits: Float[Array, "*batch vocab"],
+    teacher_logits: Float[Array, "*batch teacher_vocab"],
+    mask: Shaped[Array, "*batch"] | None = None,
+    *,
+    temperature: float = 1.0,
+) -> Float[Array, ""]:
+    """The mean of KL(teacher || student) over the tokens where `mask` is true or non-zero; 0 if there are none.
+
+    Both models' logits are divided by `temperature`, and the result is multiplied by its square, which keeps the size
+    of the gradient. The teacher gets no gradient. Either model may have unused logits after those of the vocabulary.
+    """
+    is_real = _for_each_token("mask", True if mask is None else mask, logits).astype(bool)
+    divergences, _ = _divergences_and_gradients(logits, jax.lax.stop_gradient(teacher_logits), temperature)
+    return jnp.where(is_real, divergences, 0).sum() / jnp.maximum(is_real.sum(), 1)
+
+
 def counted(labels: Array, mask: Array) -> Bool[Array, "*batch"]:
     return jnp.asarray(mask, bool) & (labels >= 0)
 
@@ -62,13 +84,44 @@ def output_cross_entropy(
 
     It saves the memory of the logits. `dtype` is the compute dtype of the matmul, by default that of `x`.
     """
-    dtype = x.dtype if dtype is None else dtype
+    return output_losses(x, kernel, bias, labels, mask, label_smoothing, x.dtype if dtype is None else dtype)[0]
+
+
+class TeacherOutput(struct.PyTreeNode):
+    """A teacher's logits as `x @ kernel + bias` with a matmul in `dtype`, and the settings of their KL divergence."""
+
+    x: Float[Array, "batch length teacher_d_model"]
+    kernel: Float[Array, "teacher_d_model teacher_vocab"]
+    bias: Float[Array, "teacher_vocab"] | None
+    dtype: DTypeLike = struct.field(pytree_node=False)
+    weight: float = struct.field(pytree_node=False)
+    temperature: float = struct.field(pytree_node=False)
+
+
+def mix_losses(with_labels: Array, with_teacher: Array, teacher_weight: float) -> Array:
+    return (1 - teacher_weight) * with_labels + teacher_weight * with_teacher
+
+
+def output_losses(
+    x: Float[Array, "batch length d_model"],
+    kernel: Float[Array, "d_model vocab"],
+    bias: Float[Array, "vocab"] | None,
+    labels: Int[Array, "batch length"],
+    mask: Shaped[Array, "batch length"],
+    label_smoothing: float,
+    dtype: DTypeLike,
+    teacher: TeacherOutput | None = None,
+) -> Losses:
+    """`output_cross_entropy`, mixed with the `kl_divergence` from a teacher, whose logits are chunked in the same way.
+
+    The terms are named "loss" and "kl_divergence". They are for logging, and have no gradient.
+    """
     parts = device_count(axes_that_split_rows(len(x)))
     tokens, columns = (
         labels.size // parts,
         kernel.shape[1] / device_count(axes_that_split((TENSOR_AXIS,), kernel.shape[1])),
     )
-    count = math.ceil(tokens * columns / _LOGITS_IN_A_CHUNK)
+    count = math.ceil(tokens * columns * (1 if teacher is None else 2) / _LOGITS_IN_A_CHUNK)
 
     def in_chunks(array: Array) -> Array:
         """Each device has a part of every chunk. XLA would copy the logits to make their rows a multiple of 8."""
@@ -80,8 +133,11 @@ def output_cross_entropy(
     total = jnp.maximum(is_real.sum(), 1)
     scale = total * _FLOAT16_TOKEN_WEIGHT if x.dtype == jnp.float16 else 1
     weights = (is_real * scale / total).astype(jnp.float32)
-    loss = _chunked(label_smoothing, dtype, in_chunks(x), kernel, bias, in_chunks(labels), in_chunks(weights))
-    return loss / scale + _nan_if_past(kernel.shape[1], labels, is_real)
+    teacher = teacher and jax.lax.stop_gradient(teacher.replace(x=in_chunks(teacher.x)))
+    sums = _chunked(label_smoothing, dtype, in_chunks(x), kernel, bias, in_chunks(labels), in_chunks(weights), teacher)
+    nan_or_zero = _nan_if_past(kernel.shape[1], labels, is_real)
+    loss, terms = jax.tree.map(lambda value: value / scale + nan_or_zero, sums)
+    return loss, jax.lax.stop_gradient(terms)
 
 
 def _for_each_token(name: str, values: ArrayLike, logits: Array) -> Array:
@@ -100,6 +156,18 @@ def _nan_if_past(vocab_size: int, labels: Array, is_real: Array) -> Array:
 def _target(labels: Array, vocab_size: int, label_smoothing: float) -> Array:
     is_label = jnp.arange(vocab_size) == labels[..., None]
     return jnp.where(is_label, 1 - label_smoothing, 0) + label_smoothing / vocab_size
+
+
+def _divergences_and_gradients(logits: Array, teacher_logits: Array, temperature: float) -> tuple[Array, Array]:
+    """Each token's term of `kl_divergence`, and that term's gradient with respect to `logits`."""
+    # Models with one tokenizer may pad their embedding matrices differently, as T5 does from 32,100 to 32,128 rows.
+    teacher_logits = teacher_logits[..., : logits.shape[-1]].astype(jnp.float32)
+    padding = [(0, 0)] * (logits.ndim - 1) + [(0, logits.shape[-1] - teacher_logits.shape[-1])]
+    log_teacher = jax.nn.log_softmax(jnp.pad(teacher_logits, padding, constant_values=_IMPOSSIBLE_LOGIT) / temperature)
+    log_student = jax.nn.log_softmax(logits.astype(jnp.float32) / temperature)
+    teacher = jnp.exp(log_teacher)
+    divergences = jnp.where(teacher == 0, 0, teacher * (log_teacher - log_student)).sum(-1)
+    return temperature**2 * divergences, temperature * (jnp.exp(log_student) - teacher)
 
 
 def _row_sums(logits: Array, terms: Array) -> tuple[Array, Array]:
@@ -122,34 +190,48 @@ def _in_one_pass(logits: Array, terms: Array) -> tuple[Array, Array]:
 _in_one_pass.defjvp(functools.partial(jax.jvp, _row_sums))
 
 
-def _loss_and_gradients(
-    label_smoothing: float, dtype: DTypeLike, x: Array, kernel: Array, bias: Array | None, labels: Array, weights: Array
-) -> tuple[Array, tuple]:
+def _losses_and_gradients(
+    label_smoothing: float,
+    dtype: DTypeLike,
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    weights: Array,
+    teacher: TeacherOutput | None,
+) -> tuple[Losses, tuple]:
     """A chunk's gradients are taken together with its logits, so the logits are neither saved nor recomputed."""
 
     def add_chunk(totals: tuple, chunk: tuple) -> tuple[tuple, Array]:
-        x, labels, weights = chunk
+        x, labels, weights, teacher_x = chunk
         rounded, vjp = jax.vjp(functools.partial(project, dtype=dtype, result_dtype=x.dtype), x, kernel, bias)
         logits = rounded.astype(jnp.float32)
         target = _target(labels, kernel.shape[1], label_smoothing)
         log_total, expected = jax.lax.platform_dependent(logits, target * logits, cuda=_in_one_pass, default=_row_sums)
-        loss = jnp.where(weights != 0, weights * (log_total - expected), 0).sum()
-        d_logits = weights[..., None] * (jnp.exp(logits - log_total[..., None]) - target)
-        x_gradient, *gradients = vjp(d_logits.astype(x.dtype))
-        return jax.tree.map(jnp.add, totals, (loss, *gradients)), x_gradient
+        terms, d_logits = {"loss": log_total - expected}, jnp.exp(logits - log_total[..., None]) - target
+        if teacher:
+            teacher_logits = project(teacher_x, teacher.kernel, teacher.bias, teacher.dtype, teacher_x.dtype)
+            terms["kl_divergence"], d_kl = _divergences_and_gradients(logits, teacher_logits, teacher.temperature)
+            d_logits = mix_losses(d_logits, d_kl, teacher.weight)
+        sums = {name: jnp.where(weights != 0, weights * term, 0).sum() for name, term in terms.items()}
+        x_gradient, *gradients = vjp((weights[..., None] * d_logits).astype(x.dtype))
+        return jax.tree.map(jnp.add, totals, (sums, *gradients)), x_gradient
 
-    zeros = jax.tree.map(jnp.zeros_like, (jnp.float32(0), kernel, bias))
-    (loss, *gradients), x_gradient = jax.lax.scan(add_chunk, zeros, (x, labels, weights))
-    return loss, (x_gradient, *gradients)
+    no_terms = dict.fromkeys(["loss", "kl_divergence"] if teacher else ["loss"], jnp.float32(0))
+    zeros = jax.tree.map(jnp.zeros_like, (no_terms, kernel, bias))
+    (terms, *gradients), x_gradient = jax.lax.scan(add_chunk, zeros, (x, labels, weights, teacher and teacher.x))
+    loss = mix_losses(terms["loss"], terms["kl_divergence"], teacher.weight) if teacher else terms["loss"]
+    return (loss, terms), (x_gradient, *gradients)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked(label_smoothing: float, dtype: DTypeLike, *arrays: Array) -> Array:
-    return _loss_and_gradients(label_smoothing, dtype, *arrays)[0]
+def _chunked(label_smoothing: float, dtype: DTypeLike, *arguments: Any) -> Losses:
+    return _losses_and_gradients(label_smoothing, dtype, *arguments)[0]
 
 
-def _backward(_: float, __: DTypeLike, gradients: tuple, cotangent: Array) -> tuple:
-    return *jax.tree.map(lambda gradient: (cotangent * gradient).astype(gradient.dtype), gradients), None, None
+def _backward(_: float, __: DTypeLike, gradients: tuple, cotangents: Losses) -> tuple:
+    scaled = jax.tree.map(lambda gradient: (cotangents[0] * gradient).astype(gradient.dtype), gradients)
+    return *scaled, None, None, None
 
 
-_chunked.defvjp(_loss_and_gradients, _backward)
+_chunked.defvjp(_losses_and_gradients, _backward)

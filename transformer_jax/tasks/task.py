@@ -1,5 +1,6 @@
 """`Task`: the model, data, loss and metrics that the trainer needs. The built-in tasks use only this interface."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -15,9 +16,11 @@ from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath
 from transformer_jax.findings import Finding
+from transformer_jax.inference.load_model import read_bundle
 from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.runtime import hosts
+from transformer_jax.tasks.teacher import Teacher
 
 
 class Task:
@@ -63,11 +66,24 @@ class Task:
         raise InputError(f"the task {self.config.task} has no loss method")
 
     def teacher(self) -> Any:
-        """Fixed weights for the loss, such as a teacher's variables. It receives them as its parameter `teacher`.
+        """What the loss receives as its parameter `teacher`. By default, `training.teacher` as a `Teacher`, if set.
 
-        They are sharded like the model's weights, passed to the step as an argument, and not saved with the run.
+        It may be any pytree of fixed weights. They are sharded like the model's weights, and passed to the step as an
+        argument. A `Teacher` also gets the run's precision and attention kernel. The run does not save the weights,
+        and refuses to resume if they have changed.
         """
-        return None
+        training, bundle = self.config.training, self.teacher_bundle
+        return bundle and Teacher(bundle.model, bundle.variables, training.teacher_weight, training.teacher_temperature)
+
+    @functools.cached_property
+    def teacher_bundle(self) -> Bundle | None:
+        """The `model`, `variables` and `tokenizer` of `training.teacher`. The weights are memory-mapped if possible."""
+        if not (name := self.config.training.teacher):
+            return None
+        try:
+            return read_bundle(name, inference_only=True, place=lambda _, mapped: mapped)
+        except InputError as error:
+            raise InputError(f"training.teacher: {error}") from error
 
     # Validation.
 
@@ -114,7 +130,7 @@ class Task:
     def adapt_pretrained(self, pretrained: Bundle, may_extend: bool) -> Bundle:
         """Changes what `training.init_from` loaded: a named tuple of `model`, `variables`, `tokenizer` and `decoding`.
 
-        `may_extend` is false if the tokenizer was passed to `train`, and so must keep its vocabulary.
+        `may_extend` is false if the vocabulary must stay as it is: `train` was given it, or the run has a teacher.
         """
         return pretrained
 

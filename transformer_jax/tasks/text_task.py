@@ -27,6 +27,7 @@ from transformer_jax.tasks.run_tokenizer import (
     with_reserved,
 )
 from transformer_jax.tasks.task import Task, average_sets
+from transformer_jax.tasks.teacher import Teacher
 
 _CHARACTERS_SHOWN = 100
 
@@ -45,6 +46,8 @@ class TextTask(Task):
     metrics: ClassVar[Sequence[str]]
 
     def __init__(self, config: RunConfig) -> None:
+        if config.training.teacher and config.tokenizer.extend:
+            raise InputError("tokenizer.extend cannot be combined with training.teacher, whose vocabulary is fixed")
         super().__init__(config)
         self.initial_config = config
         self.extension_settings: dict[str, Any] = {}
@@ -84,6 +87,13 @@ class TextTask(Task):
     # The tokenizer and the model.
 
     def tokenizer(self) -> Tokenizer | None:
+        if (teacher := self.teacher_bundle) and not self.config.tokenizer.path:
+            if teacher.tokenizer is None:
+                raise InputError(f"training.teacher ({self.config.training.teacher}) was saved without a tokenizer")
+            inherited = with_only_its_prefix(teacher.tokenizer, self.config.data.source_prefix)
+            prefix = inherited.source_prefix if "data.source_prefix" in self.reads else ""
+            # As under `training.init_from`, the targets decide whether punctuation has a space before it.
+            return inherited.replace(source_prefix=prefix, clean_up_spaces=False)
         if not (self.corpora.train or self.config.tokenizer.path):
             return None
         tokenizer = new_tokenizer(self.config, self.corpora, self.decoder_only)
@@ -92,7 +102,7 @@ class TextTask(Task):
         return self.extended(tokenizer) or with_reserved(tokenizer, self.config)
 
     def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
-        return with_languages_of(self.corpora.train, tokenizer, may_add_tags=True)
+        return with_languages_of(self.corpora.train, tokenizer, may_add_tags=not self.config.training.teacher)
 
     def adapt_pretrained(self, pretrained: Bundle, may_extend: bool) -> Bundle:
         config, train = self.config, self.corpora.train
@@ -121,6 +131,8 @@ class TextTask(Task):
 
     def extended(self, old: Tokenizer) -> Tokenizer | None:
         """`old` with the tokens that the corpora need, or None if it stays as it is."""
+        if self.config.training.teacher:
+            return None
         if new := extended_if_needed(old, self.config, self.corpora, self.decoder_only):
             self.extension_settings["tokenizer.extend"] = True
             sizes = [side.vocab_size for side in (old.source_side, new.source_side, old, new)]
@@ -137,8 +149,10 @@ class TextTask(Task):
         key: jax.Array | None,
         label_smoothing: float = 0.0,
         balance_weight: float = 0.0,
+        teacher: Teacher | None = None,
     ) -> Any:
-        return next_token_loss(model, variables, batch, key, label_smoothing, balance_weight)
+        teacher = None if key is None else teacher  # Validation reports the cross-entropy alone.
+        return next_token_loss(model, variables, batch, key, label_smoothing, balance_weight, teacher)
 
     def metric_modes(self) -> dict[str, Mode]:
         if not self.corpora.valid:

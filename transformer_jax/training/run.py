@@ -59,7 +59,7 @@ class _Continuation:
     @functools.cached_property
     def step(self) -> CompiledStep:
         with jax.ensure_compile_time_eval():  # The first call may come from inside the user's `jit`.
-            task, teacher = self.task, self.factory.place_teacher(self.task)
+            task, (teacher, _) = self.task, self.factory.place_teacher(self.task, self.record)
         return self.factory.compiled_step(task, teacher, self.optimizer)
 
 

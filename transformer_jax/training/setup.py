@@ -8,15 +8,18 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from transformer_jax import registry
 from transformer_jax.checkpoints import run_folder
+from transformer_jax.checkpoints.checksums import checksums
 from transformer_jax.checkpoints.description import Bundle, describe
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.store import Checkpoint, saved_steps
@@ -30,11 +33,13 @@ from transformer_jax.files import is_remote
 from transformer_jax.inference.load_model import read_bundle
 from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
+from transformer_jax.ops.layer_stack import layer_name
 from transformer_jax.progress import log
 from transformer_jax.runtime import hosts, sharding
 from transformer_jax.runtime.attention_choice import choose_attention
 from transformer_jax.runtime.mesh import auto_mesh
 from transformer_jax.runtime.precision import (
+    dtype_in_use,
     is_float16,
     precision_name,
     with_fields,
@@ -42,6 +47,7 @@ from transformer_jax.runtime.precision import (
     without_float16,
 )
 from transformer_jax.tasks.task import Task
+from transformer_jax.tasks.teacher import Teacher, require_same_prefix, require_same_vocabulary
 from transformer_jax.training import validation
 from transformer_jax.training.loader import DataLoader
 from transformer_jax.training.loss import with_extra
@@ -104,7 +110,7 @@ class RunSetup:
         """The training batches from the run's position, and the batches of each validation set."""
         record, tokenizer, step = self.record, self.bundle.tokenizer, self.progress.step
         shared = [record["description"], record["corpora"], record["config"]["seed"], record["config"]["training"]]
-        hosts.require_agreement(hashlib.sha256(json.dumps(shared).encode()).hexdigest(), "config, data or tokenizer")
+        hosts.require_agreement(_hash_of(shared), "config, data or tokenizer")
         loader = open_loader(self.task, tokenizer, self.inputs.batches, self.progress, mesh)
         given = self.inputs.valid_batches
         sets = validation.read_sets(self.task.valid_batches(tokenizer) if given is None else given)
@@ -174,7 +180,7 @@ def prepare_run(
     else:
         depth = _scannable_layers(task, pretrained, inputs)  # It also finds mistakes before a tokenizer is learned.
         if pretrained:
-            pretrained = task.adapt_pretrained(pretrained, may_extend=not inputs.tokenizer)
+            pretrained = task.adapt_pretrained(pretrained, may_extend=not (inputs.tokenizer or user.training.teacher))
             tokenizer = pretrained.tokenizer
         elif tokenizer := inputs.tokenizer or task.tokenizer():
             tokenizer = task.adapt_tokenizer(tokenizer)
@@ -186,7 +192,8 @@ def prepare_run(
     model, config = _make_model(task, pretrained, _vocabulary_sizes(pretrained, tokenizer)), task.config
     bundle = Bundle(model, {}, tokenizer, config.decoding_options).with_source_prefix(config.data.source_prefix)
     task.config = config.model_copy(update={"model": config.model.model_copy(update=dataclasses.asdict(model.config))})
-    makes_tokenizer = not origin and ("tokenizer" in stored["config"] if stored else not inputs.tokenizer)
+    is_given = inputs.tokenizer or (config.training.teacher and not config.tokenizer.path)
+    makes_tokenizer = not origin and ("tokenizer" in stored["config"] if stored else not is_given)
     record = run_folder.new_record(
         bundle,
         config=_settings_to_store(task.config, bundle, makes_tokenizer),
@@ -196,6 +203,10 @@ def prepare_run(
     )
     record = json.loads(json.dumps(record))  # As it will be read back, with lists for tuples.
     progress = _resumed_progress(stored, record, config) if stored else Progress()
+    if (name := config.training.teacher) and not is_finished(config, progress) and (teacher := task.teacher_bundle):
+        require_same_vocabulary(teacher, bundle, name)
+        if ignored.is_under("data.source_prefix", task.reads):
+            require_same_prefix(teacher, bundle, name)
     weights = _pretrained_weights(pretrained, model, origin) if pretrained and not stored else None
     return RunSetup(user, inputs, task, bundle, record, progress, checkpoint, stored), weights
 
@@ -286,7 +297,8 @@ def _scannable_layers(task: Task, pretrained: Bundle | None, inputs: Inputs) -> 
 
 def _pretrained_weights(pretrained: Bundle, model: Model, origin: str | None) -> dict:
     """A model of another class may have new weights, such as a head, and may leave old weights out."""
-    weights, expected = flatten_dict(pretrained.variables["params"], sep="/"), shapes_by_path(weight_shapes(model))
+    params = _with_fewer_layers(pretrained.variables["params"], model.config, origin)
+    weights, expected = flatten_dict(params, sep="/"), shapes_by_path(weight_shapes(model))
     if type(model) is not type(pretrained.model):
         new, unused = sorted(expected.keys() - weights.keys()), sorted(weights.keys() - expected.keys())
         if len(new) == len(expected):
@@ -307,11 +319,26 @@ def _pretrained_weights(pretrained: Bundle, model: Model, origin: str | None) ->
     return unflatten_dict(weights, sep="/")
 
 
+def _with_fewer_layers(params: dict, config: TransformerConfig, origin: str | None) -> dict:
+    """A stack that `config` makes shallower keeps evenly spaced layers, from its first to its last."""
+    params = dict(params)
+    for name, depth in (("encoder", config.num_encoder_layers), ("decoder", config.num_decoder_layers)):
+        others = dict(params.get(name, {}))
+        layers: list[dict] = []
+        while layer_name(len(layers)) in others:
+            layers.append(others.pop(layer_name(len(layers))))
+        if depth < len(layers):
+            kept = np.linspace(0, len(layers) - 1, depth).round().astype(int).tolist()
+            params[name] = others | {layer_name(new): layers[old] for new, old in enumerate(kept)}
+            log.info("The %s starts from layers %s of the %d in %s", name, kept, len(layers), origin)
+    return params
+
+
 # What is stored.
 
 
 def _settings_to_store(config: RunConfig, bundle: Bundle, makes_tokenizer: bool) -> dict:
-    """The config for checkpoints: every key except unused tokenizer keys, with absolute data and checkpoint paths."""
+    """The config for checkpoints: every key except unused tokenizer keys, with absolute paths."""
     settings = config.model_dump(mode="json") | {"decoding": dataclasses.asdict(bundle.decoding)}
     tokenizer = config.tokenizer
     names = (
@@ -329,6 +356,8 @@ def _settings_to_store(config: RunConfig, bundle: Bundle, makes_tokenizer: bool)
     for section, key in (("data", "dir"), ("data", "cache_dir"), ("checkpoint", "dir")):
         if (path := settings[section][key]) and not is_remote(path):
             settings[section][key] = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+    if (teacher := config.training.teacher) and Path(teacher).expanduser().exists():  # Or else it is a Hub name.
+        settings["training"]["teacher"] = os.path.abspath(Path(teacher).expanduser())  # noqa: PTH100
     validated(settings)  # Some contradictions involve a default, and would otherwise show only when the run resumes.
     return settings
 
@@ -349,6 +378,19 @@ def _resumed_progress(stored: dict, record: dict, config: RunConfig) -> Progress
         )
     log.info("validation.mode has changed, so the model is chosen among the validations after step %d", progress.step)
     return Progress(progress.step, progress.position, progress.skipped, overflowed=progress.overflowed)
+
+
+def _require_same_teacher(stored: str | None, current: str | None, output_dir: str) -> None:
+    if stored != current:
+        change = "had no teacher" if not stored else "had a teacher" + " with other weights" * bool(current)
+        raise InputError(
+            f"cannot resume {output_dir}: it {change}; undo the change to training.teacher, or choose a new "
+            "output_dir (training.init_from starts a new run from these weights)"
+        )
+
+
+def _hash_of(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
 # How the model runs.
@@ -389,14 +431,37 @@ class StepFactory:
         overflowed: bool,
     ) -> None:
         self.config, self.mesh, self.rules, training = config, mesh, rules, config.training
-        self.model, self.description = fit_to_device(model, training, auto_mesh(mesh), row_lengths, overflowed)
+        self._fit_to_device = functools.partial(
+            fit_to_device, mesh=auto_mesh(mesh), lengths=row_lengths, overflowed=overflowed
+        )
+        self.model, self.description = self._fit_to_device(model, training)
         self.schedule = Schedule(training, model.config.d_model)
         self.optimizer = make_optimizer(training, model.config.d_model, self.schedule)
         self.state_maker = StateMaker(model, training, config.seed, self.optimizer, mesh, rules, is_float16(self.model))
 
-    def place_teacher(self, task: Task) -> Any:
+    def place_teacher(self, task: Task, record: dict | None) -> tuple[Any, str | None]:
+        """The task's teacher on the devices, and a hash of its weights, which must equal that in a stored `record`."""
         teacher = task.teacher()
-        return jax.device_put(teacher, sharding.shardings(teacher, self.mesh, self.rules))
+        fingerprint = None if teacher is None else _hash_of(checksums(teacher))
+        if record:
+            _require_same_teacher(record.get("teacher"), fingerprint, self.config.output_dir)
+        if not isinstance(teacher, Teacher):
+            return jax.device_put(teacher, sharding.shardings(teacher, self.mesh, self.rules)), fingerprint
+
+        # The teacher has no backward pass and no dropout, and its architecture may rule out the student's kernel.
+        attention = "plain" if self.config.training.attention == "plain" else "auto"
+        training = self.config.training.model_copy(
+            update={"remat": False, "scan_layers": False, "attention": attention}
+        )
+        config = dataclasses.replace(teacher.model.config, attention_dropout=0.0)
+        model, _ = self._fit_to_device(teacher.model.clone(config=config), training)
+
+        def place(path: tuple, weight: np.ndarray, target: jax.sharding.Sharding) -> jax.Array:
+            dtype = dtype_in_use(model, path)
+            return jax.device_put(weight.astype(np.float32 if dtype is None else dtype), target).block_until_ready()
+
+        targets = sharding.shardings(teacher, self.mesh, self.rules)
+        return jax.tree.map_with_path(place, teacher, targets).replace(model=model), fingerprint
 
     def make_step(
         self, task: Task, model: Model, optimizer: optax.GradientTransformation, **placement: Any

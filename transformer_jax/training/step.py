@@ -21,6 +21,7 @@ from transformer_jax.runtime.compiling import compiler_options
 from transformer_jax.runtime.mesh import as_auto, as_explicit, auto_mesh, explicit_mesh_of, use_auto_mesh
 from transformer_jax.runtime.precision import dtypes_of, is_float16
 from transformer_jax.tasks.next_token import BALANCE_WEIGHT, next_token_loss
+from transformer_jax.tasks.teacher import gather_teacher_on_use
 from transformer_jax.training.loss import Loss, Metrics, compute_loss, count, micro_batch, num_micro_batches
 from transformer_jax.training.loss_scale import with_loss_scale
 from transformer_jax.training.state import TrainState
@@ -49,8 +50,9 @@ def make_train_step(
     """A compiled `step(state, batch, teacher=None) -> (state, metrics)`, which donates the old state's buffers.
 
     A batch is any tree of arrays that the loss takes. To accumulate gradients, wrap it in `MicroBatches`, or give
-    `tgt_segments` the shape `[micro_batches, rows, length]`. `teacher` is any tree of fixed weights that the loss
-    needs; weights in a closure would be compiled into the program. An update that is not finite is skipped.
+    `tgt_segments` the shape `[micro_batches, rows, length]`. `teacher` is a `Teacher` to distill from, or any tree of
+    fixed weights that your loss needs; weights in a closure would be compiled into the program. An update that is not
+    finite is skipped.
 
     The metrics are the `loss` per target token, the number of those `tokens` (of rows, in a batch without
     `tgt_segments`), the `gradient_norm`, whether the update was `skipped`, the `loss_scale` if the state has one, and
@@ -88,8 +90,9 @@ def make_train_step(
         def weighted_loss(params: dict, part: Any, key: jax.Array) -> tuple[jax.Array, Metrics]:
             variables = {"params": sharding.all_gather_on_use(model, combine(params, state.frozen), *weight_layout)}
             sharded = sharding.shard_batch(part, layout and layout.step.mesh, weight_layout)
+            gathered = gather_teacher_on_use(teacher, layout and layout.step.mesh, rules)
             value, metrics = compute_loss(
-                loss_function, model, variables, sharded, key, **settings, step=state.step, teacher=teacher
+                loss_function, model, variables, sharded, key, **settings, step=state.step, teacher=gathered
             )
             weight = count(part) / jnp.maximum(total, 1)
             # An empty micro-batch's mean may be NaN.

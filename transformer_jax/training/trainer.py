@@ -30,6 +30,7 @@ from transformer_jax.runtime.devices import peak_flops
 from transformer_jax.runtime.mesh import auto_mesh, make_mesh, no_context_mesh
 from transformer_jax.runtime.precision import with_fields, without_float16
 from transformer_jax.runtime.profiling import profiler
+from transformer_jax.tasks.teacher import Teacher
 from transformer_jax.training.flops import matmul_flops, transformer_flops
 from transformer_jax.training.loader import LoadedBatch, can_split, place_batch
 from transformer_jax.training.loss import has_tokens, micro_batch_shape, num_micro_batches, segments_of
@@ -111,7 +112,7 @@ class Trainer:
         self.mesh, self.rules, task = mesh, rules, setup.task
         self.loader, validation_sets = setup.open_data(mesh)
         self.factory = self._make_factory()
-        self.teacher = self.factory.place_teacher(task)
+        self.teacher, self._teacher_hash = self.factory.place_teacher(task, setup.stored)
         if rules is not sharding.SHARDING_RULES:
             sharding.require_rules_match(rules, self.factory.state_maker.abstract(), self.teacher)
         self._compile(is_new=not setup.checkpoint)
@@ -141,6 +142,8 @@ class Trainer:
         devices = f"{self.mesh.size} x {jax.devices()[0].device_kind} ({axes})"
         parameters = count_weights(self.factory.model)
         self.summary = {"Model": f"{parameters:,} parameters on {devices}; {self.factory.description}"}
+        if isinstance(self.teacher, Teacher):
+            self.summary["Model"] += f"; a teacher of {count_weights(self.teacher.model):,} parameters"
         log.info("Model: %s", self.summary["Model"])
 
         self.step = self.factory.compiled_step(self.setup.task, self.teacher)
@@ -350,6 +353,7 @@ class Trainer:
     def _switch_to_float32(self) -> None:
         log.warning("no loss scale makes that step finite in float16, so the run continues in float32")
         self.state, self.factory = self.state.replace(loss_scale=None), self._make_factory()
+        self.teacher, _ = self.factory.place_teacher(self.setup.task, self._record)
         self._compile(is_new=True)
 
     # Logging.
@@ -361,6 +365,8 @@ class Trainer:
         flops = self._traced_flops.get(batch_signature(loaded.batch)) if self._traced_flops else None
         if flops is None:
             flops = transformer_flops(self.factory.model.config, loaded.source_ratio * tokens, tokens)
+            if isinstance(self.teacher, Teacher):  # A forward pass is a third of a training step.
+                flops += transformer_flops(self.teacher.model.config, loaded.source_ratio * tokens, tokens) / 3
         self._meter.add(metrics, flops)
         self.progress.skipped += skipped
         self.progress.overflowed |= skipped and self.factory.state_maker.loss_scale
@@ -431,10 +437,11 @@ class Trainer:
 
     @property
     def _record(self) -> dict:
-        """The checkpoint metadata, with the micro-batch size and the row lengths that compiling has fixed."""
+        """The checkpoint metadata, with the teacher's hash, and the micro-batch size and row lengths as compiled."""
         settings = self.setup.record["config"]
         training = settings["training"] | {"micro_batch_tokens": self.loader.micro_batch_size}
-        return self.setup.record | {"config": settings | {"training": training}, "row_lengths": self.loader.row_lengths}
+        record = {"config": settings | {"training": training}, "row_lengths": self.loader.row_lengths}
+        return self.setup.record | record | {"teacher": self._teacher_hash}
 
     @property
     def _step_of_model(self) -> int:

@@ -21,6 +21,7 @@ from transformer_jax.runtime import hosts, sharding
 from transformer_jax.runtime.mesh import use_auto_mesh
 from transformer_jax.runtime.precision import dtypes_of, with_precision, without_float16
 from transformer_jax.tasks.task import Task, average_sets
+from transformer_jax.tasks.teacher import gather_teacher_on_use
 from transformer_jax.training.loader import copy_batch, iterate, place_batch
 from transformer_jax.training.loss import Metrics, compute_loss, count, micro_batch, num_micro_batches, with_extra
 
@@ -153,6 +154,7 @@ class Validator:
             weights = sharding.all_gather_on_use(model, params, sharding.shardings(params, mesh, self._rules))
             part = micro_batch(batch, index)
             means: Metrics = {}
+            teacher = gather_teacher_on_use(teacher, mesh, self._rules)
             settings = {"label_smoothing": 0.0, "balance_weight": 0.0, "step": step, "teacher": teacher}
             for loss, module, needs_key in calls:  # The task's metrics come last, and take precedence.
                 key = jax.random.key(0) if needs_key else None
