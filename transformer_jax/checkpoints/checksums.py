@@ -9,7 +9,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -30,11 +30,20 @@ _SYSTEM_FAILURE = re.compile(
 )
 
 
-def checksums(tree: Any) -> Checksums:
-    """The checksum of every leaf. If an array spans several hosts, all must call this, and each reads its shards."""
+def checksums(tree: Any, release: Callable[[Any], None] = lambda leaf: None) -> Checksums:
+    """The checksum of every leaf. If an array spans several hosts, all must call this, and each reads its shards.
+
+    `release` is called with each leaf once that has been read.
+    """
+
+    def local_sum(leaf: jax.Array | np.ndarray) -> int:
+        total = _local_sum(leaf)
+        release(leaf)
+        return total
+
     leaves = {path_name(path): _as_array(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
     with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:  # NumPy releases the GIL.
-        sums = dict(zip(leaves, threads.map(_local_sum, leaves.values()), strict=True))
+        sums = dict(zip(leaves, threads.map(local_sum, leaves.values()), strict=True))
     if multi_host := [name for name, leaf in leaves.items() if not getattr(leaf, "is_fully_addressable", True)]:
         partial_sums = zip(*hosts.all_gather([sums[name] for name in multi_host]), strict=True)
         sums |= dict(zip(multi_host, map(sum, partial_sums), strict=True))

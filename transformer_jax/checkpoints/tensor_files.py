@@ -51,8 +51,10 @@ def write_json(path: Path, content: dict) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def read_tensors_and_metadata(path: AnyPath) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Memory-maps the tensors, and verifies their checksums if the file has ours."""
+def read_tensors_and_metadata(
+    path: AnyPath, is_needed: Callable[[str], bool] | None = None
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Memory-maps all tensors. If the file has our checksums, it verifies those that are needed, by default all."""
     # `safe_open` validates the header against the file, but it returns only copies of tensors, and no offsets.
     with _reading(path), local_file(path) as file, safetensors.safe_open(file, "numpy"):
         content = map_file(file)
@@ -67,8 +69,11 @@ def read_tensors_and_metadata(path: AnyPath) -> tuple[dict[str, np.ndarray], dic
             name: np.ndarray(entry["shape"], _DTYPES[entry["dtype"]], content, start + entry["data_offsets"][0])
             for name, entry in header.items()
         }
-    if saved is not None and (name := first_difference(checksums(tensors), saved)):
-        raise InputError(f"{path} is damaged: tensor {name} differs from what was saved; {HOW_TO_REPAIR}")
+    if saved is not None:
+        needed = {name: tensors[name] for name in filter(is_needed, tensors)}
+        expected = {name: saved[name] for name in filter(is_needed, saved)}
+        if name := first_difference(checksums(needed, _release_pages), expected):
+            raise InputError(f"{path} is damaged: tensor {name} differs from what was saved; {HOW_TO_REPAIR}")
     return tensors, metadata
 
 
@@ -113,6 +118,11 @@ def copy_to_host(path: str, array: np.ndarray, dtype: DTypeLike = np.float32) ->
         copy[block] = array[block]
         _release_pages(array[block])
     return copy
+
+
+def leave_mapped(path: str, array: np.ndarray) -> np.ndarray:
+    """The `PlaceWeight` that reads nothing yet."""
+    return array
 
 
 def load_all(arrays: Mapping[str, np.ndarray], place: PlaceWeight = copy_to_host) -> dict[str, Any]:
