@@ -34,6 +34,7 @@ from .model.transformer import Transformer as Transformer
 from .model.variants.decoder_only import Gpt2 as Gpt2
 from .model.variants.decoder_only import LanguageModel as LanguageModel
 from .model.variants.encoders import Bert as Bert
+from .model.variants.encoders import TextEncoder as TextEncoder
 from .model.variants.encoders import Vit as Vit
 from .model.variants.experts import MixtureOfExperts as MixtureOfExperts
 from .ops.cross_entropy import cross_entropy as cross_entropy

@@ -9,10 +9,13 @@ import threading
 
 import huggingface_hub.constants
 import huggingface_hub.hf_api
+import numpy as np
 import pytest
+import safetensors.numpy
 
 import transformer_jax as tj
 from tests.commands import assert_trees_equal
+from transformer_jax.checkpoints.tensor_files import write_tensors
 
 NAME, OLD, NEW = "someone/tiny", "a" * 40, "b" * 40
 
@@ -67,10 +70,12 @@ def publish(tmp_path, monkeypatch):
         def download(name, revision, allow_patterns, ignore_patterns):
             for pattern in allow_patterns:
                 for file in fnmatch.filter(names, pattern):
-                    shutil.copy(folder / file, fetched)
+                    (fetched / file).parent.mkdir(exist_ok=True)
+                    shutil.copy(folder / file, fetched / file)
             return fetched
 
-        names, fetched = [path.name for path in folder.iterdir()], tmp_path / "fetched"
+        names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+        fetched = tmp_path / "fetched"
         shutil.rmtree(fetched, ignore_errors=True)
         fetched.mkdir()
         monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
@@ -116,20 +121,38 @@ def test_a_refusal_of_the_hub_is_explained(refusing_hub, cache, marian_folder, c
     command("translate", f"{NAME}@main").refused(*words)
 
 
-def test_an_adapter_is_named_with_its_base_model(tmp_path, marian_folder, publish, command):
-    folder = tmp_path / "adapter"
+def test_an_adapter_by_name_is_merged_into_the_base_that_it_names(tmp_path, marian_folder, publish):
+    folder, module = tmp_path / "adapter", "base_model.model.model.encoder.layers.0.self_attn.q_proj"
     folder.mkdir()
-    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "someone/base"}))
-    (folder / "adapter_model.safetensors").touch()
+    settings = {"peft_type": "LORA", "base_model_name_or_path": str(marian_folder), "r": 1, "lora_alpha": 3}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    factors = {f"{module}.lora_A.weight": np.ones((1, 16)), f"{module}.lora_B.weight": np.ones((16, 1))}
+    write_tensors(folder / "adapter_model.safetensors", factors)
+    expected = tj.load(marian_folder)[1]
+    expected["params"]["encoder"]["layers_0"]["self_attention"]["query"]["kernel"] += 3
     publish(folder)
-    for name in (folder, NAME):
-        command("translate", name).refused("PEFT adapter", "someone/base", "merge_and_unload")
-    shutil.copy(marian_folder / "config.json", folder)
-    command("translate", folder).refused("PEFT adapter")
-    shutil.copy(folder / "adapter_config.json", marian_folder)
+    assert_trees_equal(tj.load(NAME)[1], expected)
+
+    shutil.copytree(folder, marian_folder, dirs_exist_ok=True)
     publish(marian_folder)
-    for name in (marian_folder, NAME):
-        command("translate", name).refused("PEFT adapter", "merge_and_unload")
+    assert_trees_equal(tj.load(NAME)[1], expected)
+
+
+def test_of_a_pipeline_only_the_encoders_shards_and_its_tokenizer_are_fetched(tmp_path, marian_folder, publish):
+    pipeline, tensors = tmp_path / "pipeline", safetensors.numpy.load_file(marian_folder / "model.safetensors")
+    shutil.copytree(marian_folder, pipeline / "tokenizer_2", ignore=shutil.ignore_patterns("model.*", "config.json"))
+    for name in ("text_encoder_2", "transformer"):
+        (pipeline / name).mkdir()
+        shutil.copy(marian_folder / "config.json", pipeline / name)
+    shards = {name: f"{'decoder' if 'decoder' in name else 'rest'}.safetensors" for name in tensors}
+    (pipeline / "text_encoder_2/model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    for shard in set(shards.values()):
+        write_tensors(pipeline / "text_encoder_2" / shard, {n: tensors[n] for n in tensors if shards[n] == shard})
+    fetched = publish(pipeline)
+    _, variables, tokenizer = tj.load(f"{NAME}/text_encoder_2", encoder_only=True)
+    assert_trees_equal(variables, tj.load(marian_folder, encoder_only=True)[1])
+    assert tokenizer.encode("A dog.") == tj.load(marian_folder)[2].encode("A dog.")
+    assert not (fetched / "transformer").exists() and not (fetched / "text_encoder_2/decoder.safetensors").exists()
 
 
 def test_a_missing_part_is_named(marian_folder, publish, command, monkeypatch):

@@ -31,6 +31,7 @@ from transformer_jax.decoding.options import DecodingOptions, defaults_of
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, PathLike, local_or_remote, read_bytes, staged
 from transformer_jax.model.base import Model
+from transformer_jax.model.variants.encoders import encoder_of, is_encoder_weight
 from transformer_jax.ops.layer_stack import unstack_layers
 from transformer_jax.runtime import hosts, sharding
 
@@ -127,10 +128,10 @@ def has_checksums(folder: AnyPath) -> bool:
     return bool({CHECKSUMS, migrate.WEIGHTS_SHA256} & read_metadata(folder / WEIGHTS).keys())
 
 
-def read_model_folder(folder: AnyPath, place: PlaceWeight = copy_to_host) -> Bundle:
+def read_model_folder(folder: AnyPath, place: PlaceWeight = copy_to_host, encoder_only: bool = False) -> Bundle:
     description = read_json(folder / CONFIG)
     bundle = rebuild(description, lambda name: read_bytes(folder / name), str(folder / CONFIG))
-    tensors, metadata = read_tensors_and_metadata(folder / WEIGHTS)
+    tensors, metadata = read_tensors_and_metadata(folder / WEIGHTS, is_encoder_weight if encoder_only else None)
     _check_weights(bundle, tensors, str(folder / WEIGHTS))
     if migrate.fails_old_checksum(tensors, metadata):
         raise InputError(
@@ -139,6 +140,9 @@ def read_model_folder(folder: AnyPath, place: PlaceWeight = copy_to_host) -> Bun
     if _DESCRIPTION in metadata:
         # The rebuilt config includes the defaults of any fields that config.json omits.
         _require_unchanged(description | {"model": dataclasses.asdict(bundle.model.config)}, metadata, folder)
+    if encoder_only:
+        bundle = bundle._replace(model=encoder_of(bundle.model))
+        tensors = {path: tensors[path] for path in filter(is_encoder_weight, tensors)}
     return bundle._replace(variables={"params": unflatten_dict(load_all(tensors, place), sep="/")})
 
 

@@ -13,7 +13,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import filelock
 import jax
@@ -33,6 +33,7 @@ from transformer_jax.checkpoints.run_layout import (
     RUN_MARKER,
     checkpoint_dir_of,
     has_run_steps,
+    has_trained_weights,
     read_marker,
 )
 from transformer_jax.checkpoints.store import Checkpoint, DamagedCheckpoint
@@ -40,6 +41,7 @@ from transformer_jax.checkpoints.tensor_files import HOW_TO_REPAIR, read_json
 from transformer_jax.data.tokenizers.sentencepiece_vocabulary import FILE_NAME
 from transformer_jax.errors import InputError
 from transformer_jax.files import PathLike, as_path, clear_listing_cache, is_remote, write_atomically
+from transformer_jax.model.variants.encoders import encoder_of, is_encoder_weight
 from transformer_jax.model.variants.lora import combine
 from transformer_jax.progress import log
 from transformer_jax.runtime import hosts
@@ -75,18 +77,55 @@ def bundle_of(record: dict, origin: str) -> Bundle:
     return rebuild(record["description"], lambda name: base64.b64decode(record["tokenizer_files"][name]), origin)
 
 
-def read_model(path: PathLike, step: int | None = None) -> Bundle:
+def read_model(path: PathLike, step: int | None = None, encoder_only: bool = False) -> Bundle:
     """The run's best model, or the model at `step`, with NumPy weights. They are the EMA, if the run kept one."""
+    return _read_weights(*_open_step(path, step), encoder_only)[0]
+
+
+class LoraRun(NamedTuple):
+    """A run's merged model, the factors and other weights that it trained, by path, and its settings for them."""
+
+    bundle: Bundle
+    trained: dict[str, np.ndarray]
+    rank: int
+    alpha: float
+    init_from: str
+
+
+def read_lora_run(path: PathLike, step: int | None = None) -> LoraRun:
+    """As `read_model`. Only checkpoints hold the factors; in a model folder they are merged."""
+    if not has_trained_weights(as_path(path)):
+        raise InputError(f"{path} is not a run; only a run's checkpoints hold LoRA factors that are not yet merged")
+    checkpoint, record, part = _open_step(path, step)
+    training = record["config"]["training"]
+    if not (lora := training.get("lora")):
+        raise InputError(f"{path} was trained without training.lora, so it has no adapter")
+    bundle, trained = _read_weights(checkpoint, record, part)
+    return LoraRun(bundle, flatten_dict(trained, sep="/"), lora["rank"], lora["alpha"], training["init_from"])
+
+
+def _open_step(path: PathLike, step: int | None) -> tuple[Checkpoint, dict, str]:
+    """The checkpoint, its record, and the name of the part that holds the model's trained weights."""
     directory = checkpoint_dir_of(path)
     if (as_path(path) / model_folder.WEIGHTS).exists() and not store.saved_steps(directory):
         raise InputError(f"{path} has weights but no {model_folder.CONFIG}; {HOW_TO_REPAIR}")
     checkpoint = Checkpoint(directory, step)
     record = read_record(checkpoint)
     latest = "average" if checkpoint.has("average") else "params"
-    part = "best" if step is None and record["progress"]["best_is_model"] else latest
-    trees = checkpoint.read_to_host([part, "frozen"] if checkpoint.has("frozen") else [part])
+    return checkpoint, record, "best" if step is None and record["progress"]["best_is_model"] else latest
+
+
+def _read_weights(checkpoint: Checkpoint, record: dict, part: str, encoder_only: bool = False) -> tuple[Bundle, dict]:
+    """The model with its trained and frozen weights combined, and the trained weights alone."""
+    parts, origin = [part, "frozen"] if checkpoint.has("frozen") else [part], str(checkpoint.path)
+    bundle = bundle_of(record, origin)
+    if encoder_only:
+        bundle = bundle._replace(model=encoder_of(bundle.model))
+        trees = {name: checkpoint.read_subset(name, is_encoder_weight) for name in parts}
+    else:
+        trees = checkpoint.read_to_host(parts)
     weights = flatten_dict(combine(trees[part], trees.get("frozen")), sep="/")
-    return model_folder.with_weights(bundle_of(record, str(checkpoint.path)), weights, str(checkpoint.path))
+    return model_folder.with_weights(bundle, weights, origin), trees[part]
 
 
 def average_checkpoints(path: PathLike, last: int | None = None) -> tuple[Bundle, list[int]]:

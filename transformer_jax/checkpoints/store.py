@@ -17,6 +17,7 @@ from typing import Any, Self, TypeVar
 import jax
 import numpy as np
 from etils import epath
+from flax.traverse_util import flatten_dict, unflatten_dict
 from orbax.checkpoint import step as orbax_step
 from orbax.checkpoint import v1 as ocp
 
@@ -178,6 +179,15 @@ class Checkpoint:
         shapes = {part: self.shapes(part) for part in parts}
         return self.read_trees(jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes))
 
+    def read_subset(self, part: str, is_needed: Callable[[str], bool]) -> dict:
+        """`read_to_host` for those arrays in a tree of dicts whose paths are needed."""
+        shapes = flatten_dict(self.shapes(part), sep="/")
+        arrays = {path: np.empty(shapes[path].shape, shapes[path].dtype) for path in filter(is_needed, shapes)}
+        like = {part: unflatten_dict(arrays, sep="/")}
+        tree = self._read(part, lambda: ocp.load_checkpointables(self.path, like)[part], partial=True) if arrays else {}
+        self._verify(part, tree, is_needed)
+        return tree
+
     def _parts_and_checksums(self) -> tuple[list[str], dict[str, Checksums]]:
         metadata = json.loads((self.path / ORBAX_METADATA).read_bytes())
         parts, custom = sorted(metadata["item_handlers"] or ()), metadata.get("custom_metadata")
@@ -198,17 +208,19 @@ class Checkpoint:
 
         return jax.tree.map_with_path(target, like) if self.checksums else like
 
-    def _verify(self, part: str, tree: Any) -> None:
-        name = first_difference(checksums(tree), self.checksums[part]) if self.checksums else None
+    def _verify(self, part: str, tree: Any, is_needed: Callable[[str], bool] = lambda path: True) -> None:
+        saved = {path: checksum for path, checksum in self.checksums.get(part, {}).items() if is_needed(path)}
+        name = first_difference(checksums(tree), saved) if self.checksums else None
         if problem := hosts.any_error(name and f"{part}/{name} differs from what was saved"):
             raise self._damaged(problem)
 
-    def _read(self, what: str, read: Callable[[], Tree]) -> Tree:
+    def _read(self, what: str, read: Callable[[], Tree], partial: bool = False) -> Tree:
         """Calls `read`, and retries once, because Orbax reports some transient failures as a missing file."""
         # Each host reads alone, because Orbax's barrier would wait for a host that has failed.
         context, failure = ocp.Context(), None
         context.multiprocessing.active_processes = {jax.process_index()}
         context.multiprocessing.primary_host = jax.process_index()
+        context.pytree.loading.partial_load = partial
         _silence_abandoned_orbax_tasks()
         # All hosts retry together: Orbax counts its operations, and a later save needs the same count on every host.
         for _ in range(2):

@@ -44,14 +44,18 @@ def export(
     model: ModelPath,
     out: Out,
     format: Annotated[
-        Literal["ctranslate2", "huggingface"], Option(help="`ctranslate2`, or `huggingface` for transformers.")
+        Literal["ctranslate2", "huggingface", "peft"],
+        Option(help="`ctranslate2`, `huggingface` for transformers, or `peft` for a run's LoRA adapter alone."),
     ],
     step: Step = None,
     quantization: Annotated[
         Literal["int8"] | None, Option(help="For `ctranslate2`: store the weight matrices as 8-bit integers.")
     ] = None,
+    base: Annotated[
+        str | None, Option(help="For `peft`: the base model's Hugging Face name or folder. By default, `init_from`.")
+    ] = None,
 ) -> None:
-    """Write a folder that CTranslate2 or transformers loads."""
+    """Write a folder that CTranslate2, transformers or peft loads."""
     from transformer_jax.inference.load_model import read_bundle
     from transformer_jax.interop.ctranslate2_export import export_ctranslate2
     from transformer_jax.interop.generation_settings import for_ctranslate2, how_to_choose_languages
@@ -59,12 +63,22 @@ def export(
 
     if quantization and format != "ctranslate2":
         raise InputError(f"--quantization needs --format ctranslate2; the {format} format is written in float32")
+    if base and format != "peft":
+        raise InputError("--base needs --format peft")
     folder = _destination(out)
-    bundle = read_bundle(model, step, inference_only=True)
-    if format == "ctranslate2":
-        export_ctranslate2(bundle, folder, quantization)
+    if format == "peft":
+        from transformer_jax.checkpoints.run_folder import read_lora_run  # Orbax is slow to import.
+        from transformer_jax.interop.peft_export import export_peft
+
+        run = read_lora_run(model, step)
+        export_peft(run, folder, base)
+        bundle = run.bundle
     else:
-        export_huggingface(bundle, folder)
+        bundle = read_bundle(model, step, inference_only=True)
+        if format == "ctranslate2":
+            export_ctranslate2(bundle, folder, quantization)
+        else:
+            export_huggingface(bundle, folder)
     log.info("Wrote %s", folder)
     if format == "ctranslate2" and bundle.tokenizer:
         search = for_ctranslate2(bundle.decoding, bundle.tokenizer)

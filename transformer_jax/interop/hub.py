@@ -3,14 +3,23 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from transformer_jax.errors import InputError
 
 
+def tokenizer_beside(folder_name: str) -> str | None:
+    """In a diffusion pipeline, the tokenizer of the folder `text_encoder_2` is in the folder `tokenizer_2`."""
+    match = re.fullmatch(r"text_encoder(_\d+)?", folder_name)
+    return f"tokenizer{match[1] or ''}" if match else None
+
+
 class Repository:
-    """The model that `NAME` or `NAME@REVISION` means. A revision is a branch, a tag or a commit."""
+    """The model that `NAME` or `NAME@REVISION` means. A revision is a branch, a tag or a commit.
+
+    `OWNER/PIPELINE/text_encoder` means that folder of a diffusion pipeline.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -21,8 +30,12 @@ class Repository:
                 f"{name} does not exist; @ picks a revision on the Hugging Face Hub, and a folder has none "
                 "(--step picks a run's checkpoint)"
             )
+        pipeline, _, subfolder = self._id.rpartition("/")
+        self._subfolders: list[str] = []
+        if "/" in pipeline and (tokenizer := tokenizer_beside(subfolder)):
+            self._id, self._subfolders = pipeline, [subfolder, tokenizer]
         # A mistyped path should not be sent to the Hub.
-        is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+/-]*)?", name) and ".." not in name
+        is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+/-]*)?", self._id + at + revision) and ".." not in name
         if not is_name:
             raise InputError(f"{name} does not exist")
         if "/" in self._id and (parent := Path(self._id).parent).is_dir():
@@ -33,14 +46,17 @@ class Repository:
 
     def fetch(self, patterns: list[str]) -> Path:
         """The folder with the matching files. If the Hub fails, it is the cached folder, which may lack some files."""
+        allowed = [f"{folder}/{pattern}" for folder in self._subfolders for pattern in patterns] or patterns
+        nested = ["*/*/*" if self._subfolders else "*/*"]
         with self._hub() as hub:
-            options = {"revision": self._revision, "allow_patterns": patterns, "ignore_patterns": ["*/*"]}
-            return Path(hub.snapshot_download(self._id, **options))
+            options = {"revision": self._revision, "allow_patterns": allowed, "ignore_patterns": nested}
+            return Path(hub.snapshot_download(self._id, **options), *self._subfolders[:1])
 
     def file_names(self) -> list[str]:
         """Never answered from the cache, so it tells a file that is absent from one that could not be fetched."""
         with self._hub() as hub:
-            return list(hub.list_repo_files(self._id, revision=self._revision))
+            paths = map(PurePosixPath, hub.list_repo_files(self._id, revision=self._revision))
+        return [path.name for path in paths if list(path.parent.parts) == self._subfolders[:1]]
 
     @contextlib.contextmanager
     def _hub(self) -> Iterator[Any]:

@@ -1,5 +1,7 @@
 """Writing a folder that transformers loads, as the family that can express the model."""
 
+import dataclasses
+
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.tensor_files import write_json, write_tensors
 from transformer_jax.data.tokenizers.pretrained import TOKENIZER_JSON
@@ -11,12 +13,19 @@ from transformer_jax.interop.config_mapping import fields_of, from_config, refus
 from transformer_jax.interop.families import FAMILIES
 from transformer_jax.interop.generation_settings import for_transformers
 from transformer_jax.interop.tokenizer_files import Files, require_tokenizer
-from transformer_jax.interop.weight_mapping import flat_weights, repeat_kv_heads
+from transformer_jax.interop.weight_files import is_encoder_tensor
+from transformer_jax.interop.weight_mapping import (
+    SHARED_EMBEDDING,
+    SOURCE_EMBEDDING,
+    Tensors,
+    flat_weights,
+    repeat_kv_heads,
+)
 from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
-from transformer_jax.model.variants.encoders import Bert
+from transformer_jax.model.variants.encoders import Bert, TextEncoder
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 # transformers has no length limit that follows the source, and would otherwise stop after 20 tokens.
@@ -25,13 +34,20 @@ _DEFAULT_NEW_TOKENS = 50  # As in our `generate`.
 
 
 def export_huggingface(bundle: Bundle, path: AnyPath) -> None:
-    model, config = bundle.model, bundle.model.config
+    model, weights, is_encoder = bundle.model, flat_weights(bundle.variables), type(bundle.model) is TextEncoder
+    if is_encoder:
+        model, weights = _as_half_of_a_t5(model.config, weights)
+    config = model.config
     model_type = _model_type(model, config)
-    family, weights = FAMILIES[model_type], flat_weights(bundle.variables)
+    family = FAMILIES[model_type]
     if "num_kv_heads" not in fields_of(family.settings).values():
         weights = repeat_kv_heads(config, weights)
     family_settings, tensors = family.write(model, weights)
     settings = {"model_type": model_type, **from_config(config, family.settings), **family_settings}
+    if is_encoder:
+        architecture = settings["architectures"][0].replace("ForConditionalGeneration", "EncoderModel")
+        settings |= {"architectures": [architecture], "is_encoder_decoder": False}
+        tensors = {name: tensors[name] for name in filter(is_encoder_tensor, tensors)}
     files, special_ids, tokenizer_settings = _text_files(bundle)
     files[_CONFIG] = settings | special_ids
     if (tokenizer := bundle.tokenizer) and tokenizer_settings:
@@ -45,6 +61,15 @@ def export_huggingface(bundle: Bundle, path: AnyPath) -> None:
                 write_json(folder / name, content)
             else:
                 (folder / name).write_bytes(content)
+
+
+def _as_half_of_a_t5(config: TransformerConfig, weights: Tensors) -> tuple[Transformer, Tensors]:
+    """An encoder-decoder with this encoder, whose other options are those that T5 needs."""
+    if config.positions != "relative":
+        raise InputError("transformers has classes for the encoder of T5 and umT5 alone; export the whole model")
+    config = dataclasses.replace(config, tgt_vocab_size=config.src_vocab_size, share_embeddings=True)
+    model = Transformer(dataclasses.replace(config, tie_output=True, scale_output=True, output_bias=False))
+    return model, {SHARED_EMBEDDING if path == SOURCE_EMBEDDING else path: weight for path, weight in weights.items()}
 
 
 def _model_type(model: Model, config: TransformerConfig) -> str:
@@ -75,6 +100,10 @@ def _text_files(bundle: Bundle) -> tuple[Files, dict, dict]:
         return _language_model_files(bundle, require_tokenizer(bundle), bundle.model.start_token)
     if isinstance(bundle.model, Bert) and bundle.tokenizer:
         return _encoder_files(bundle, bundle.tokenizer)
+    if isinstance(bundle.model, TextEncoder) and bundle.tokenizer:
+        files, ids, settings = _encoder_decoder_files(bundle, bundle.tokenizer.source_side)
+        del files[_GENERATION], ids["is_encoder_decoder"]
+        return files, ids, settings
     return {}, {}, {}
 
 

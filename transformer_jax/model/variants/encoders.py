@@ -1,4 +1,4 @@
-"""BERT and ViT: other inputs and outputs around the same encoder."""
+"""Models without a decoder: the encoder of an encoder-decoder, BERT and ViT."""
 
 import dataclasses
 
@@ -9,12 +9,67 @@ from jaxtyping import Array, Float
 from transformer_jax.errors import InputError
 from transformer_jax.model.base import Model
 from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding
+from transformer_jax.model.initializers import embedding_stddev
 from transformer_jax.model.layers import Encoder, Vectors, new_norm
-from transformer_jax.model.transformer import Ids, IsReal
+from transformer_jax.model.transformer import Ids, IsReal, Transformer, embed, new_embedding
 from transformer_jax.ops.dropout import Dropout
-from transformer_jax.ops.masks import Mask, as_mask
+from transformer_jax.ops.masks import Mask, Segments, as_mask, as_segments
 from transformer_jax.ops.matmul import Linear
 from transformer_jax.registry import register
+
+
+@register("model", "text_encoder")
+class TextEncoder(Model, kw_only=True):
+    """A `Transformer` without its decoder, such as the T5 encoder of a diffusion model.
+
+    Its attributes are those of `Model`, and its weights have the paths that they have in a `Transformer`.
+    """
+
+    def setup(self) -> None:
+        config = self.config
+        sizes, options = (config.src_vocab_size, config.d_model), (config.scale_embeddings, config.padding_idx)
+        self.shared_embedding = (
+            TokenEmbedding(*sizes, *options, embedding_stddev(config)) if config.share_embeddings else None
+        )
+        self.src_embedding = new_embedding(config, config.src_vocab_size, self.shared_embedding)
+        self.encoder = Encoder(config)
+
+    def __call__(
+        self,
+        ids: Ids,
+        mask: IsReal | None = None,
+        *,
+        segments: Segments | None = None,
+        train: bool = False,
+        return_hidden_states: bool = False,
+    ) -> Vectors | tuple[Vectors, tuple[Vectors, ...]]:
+        """The encoder's output, as from `Transformer.encode`. For packed rows, pass `segments` in place of `mask`.
+
+        With `return_hidden_states`, it returns `(output, hidden_states)`. As in transformers, the hidden states are the
+        embeddings and then each layer's output, the last one after the final norm.
+        """
+        key_segments = as_segments("ids", ids.shape, mask, segments)
+        x = embed(self.src_embedding, ids, key_segments, packed=segments is not None, train=train)
+        attention_mask = as_mask(Mask(segments, key_segments), x)
+        return self.encoder(x, attention_mask, train=train, return_hidden_states=return_hidden_states)
+
+    @nn.nowrap
+    def example_inputs(self) -> tuple:
+        return (jnp.zeros((1, 1), jnp.int32),)
+
+
+def encoder_of(model: Model) -> Model:
+    """The model without its decoder. A subclass of `Transformer` is refused, because it may encode in another way."""
+    if type(model) is Transformer:
+        return TextEncoder(model.config)
+    if isinstance(model, TextEncoder | Bert | Vit):
+        return model
+    hint = '; load all of it, and apply it with method="encode"' if isinstance(model, Transformer) else ""
+    raise InputError(f"encoder_only takes a Transformer or an encoder, not a {type(model).__name__}{hint}")
+
+
+def is_encoder_weight(path: str) -> bool:
+    return not path.startswith(("tgt_embedding/", "decoder/", "output/"))
 
 
 @register("model", "bert")
