@@ -11,7 +11,7 @@ data:
 # Short rows and much noise give many targets for little work.
 denoising:
   noise_density: 0.5
-  mean_span_length: 4
+  mean_span_length: 5
 
 tokenizer:
   vocab_size: 4000
@@ -26,7 +26,7 @@ model:
   dropout: 0.0
 
 training:
-  max_steps: 2600
+  max_steps: 2400
   batch_tokens: 2304
   optimizer: muon
   learning_rate: 0.01
