@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_jax.data.corpus import Corpus, split_by_source, without_duplicates
+from transformer_jax.data.corpus import Corpus, even_sample, split_by_source, without_duplicates
 
 pairs = st.lists(st.tuples(st.text("aAbc", min_size=1, max_size=3), st.text("xy", max_size=2)), min_size=1, max_size=40)
 
@@ -28,3 +28,8 @@ def test_a_split_loses_no_pair_shares_no_source_and_ignores_the_order(first, sec
 def test_the_first_of_equal_pairs_is_kept(pairs):
     spaced = [(f" {source}", target) for source, target in pairs]
     assert list(without_duplicates(corpus(pairs + spaced))) == list(dict.fromkeys(pairs))
+
+
+def test_a_sample_of_long_documents_is_bounded_in_characters():
+    books = Corpus.of("books", lambda: [("a" * 900_000, "")] * 150)
+    assert len(even_sample([books])) == 50 and len(even_sample([books], 10)) == 10

@@ -15,6 +15,8 @@ from transformer_jax.files import AnyPath
 
 Direction = tuple[str | None, str | None]
 
+_MAX_SAMPLED_CHARACTERS = 64_000_000
+
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
@@ -25,6 +27,7 @@ class Corpus:
         size: The number of pairs.
         fingerprint: A hash of the text. File names, formats, compression and line endings do not affect it.
         first: The first pair in the files, even if that pair was later dropped or held out.
+        mean_characters: The mean length of a pair in the files.
         direction: The source and target languages, if the user has named them.
     """
 
@@ -33,18 +36,19 @@ class Corpus:
     size: int
     fingerprint: str
     first: Pair
+    mean_characters: float
     direction: Direction = (None, None)
 
     @classmethod
     def of(cls, name: str, read: Callable[[], Iterable[Pair]]) -> "Corpus":
         """Reads all pairs once, so that a bad file is reported before any slow work starts."""
-        size, digest, first = 0, hashlib.sha256(), None
+        size, characters, digest, first = 0, 0, hashlib.sha256(), None
         for source, target in read():
-            size, first = size + 1, first or (source, target)
+            size, characters, first = size + 1, characters + len(source) + len(target), first or (source, target)
             digest.update(f"{source}\n{target}\n".encode())
         if first is None:
             raise InputError(f"{name} is empty")
-        return cls(name, read, size, digest.hexdigest(), first)
+        return cls(name, read, size, digest.hexdigest(), first, characters / size)
 
     @classmethod
     def open(cls, source: AnyPath, target: AnyPath) -> "Corpus":
@@ -65,9 +69,13 @@ class Corpus:
 
     def reverse(self) -> "Corpus":
         """The same pairs, with sources and targets swapped."""
-        name, fingerprint = f"{self.name} (reversed)", hashlib.sha256(self.fingerprint.encode()).hexdigest()
-        return Corpus(
-            name, lambda: (pair[::-1] for pair in self), self.size, fingerprint, self.first[::-1], self.direction[::-1]
+        return dataclasses.replace(
+            self,
+            name=f"{self.name} (reversed)",
+            read=lambda: (pair[::-1] for pair in self),
+            fingerprint=hashlib.sha256(self.fingerprint.encode()).hexdigest(),
+            first=self.first[::-1],
+            direction=self.direction[::-1],
         )
 
 
@@ -96,8 +104,9 @@ def split_by_source(corpora: Sequence[Corpus], sizes: Sequence[int]) -> list[lis
 
 
 def even_sample(corpora: Sequence[Corpus], size: int = 30_000) -> list[Pair]:
-    """Up to `size` evenly spaced pairs."""
-    stride = math.ceil(sum(corpus.size for corpus in corpora) / size)
+    """Up to `size` evenly spaced pairs; fewer if they are so long that they would take much memory."""
+    characters = sum(corpus.size * corpus.mean_characters for corpus in corpora)
+    stride = math.ceil(max(sum(corpus.size for corpus in corpora) / size, characters / _MAX_SAMPLED_CHARACTERS))
     return list(itertools.islice(itertools.chain(*corpora), 0, None, stride))
 
 
