@@ -228,6 +228,7 @@ CHANGES = {
     "beam_size": 7, "n_best": 2, "length_penalty": 1.5, "length_offset": 2.0, "exact_stopping": True, "min_length": 3,
     "max_length": 9, "repetition_penalty": 1.2, "no_repeat_ngram": 3, "temperature": 0.5, "top_k": 5, "top_p": 0.9,
     "seed": 1, "mbr": 4, "max_source_tokens": 20, "early_stopping": False, "renormalize": True, "force_end": True,
+    "stop_ids": (5,),
     "score_forced": True,
 }  # fmt: skip
 

@@ -44,6 +44,8 @@ class DecodingOptions:
         renormalize: Renormalize the probabilities after forbidden tokens are masked.
         force_end: At `max_length`, the last token is the end token.
         score_forced: Forced tokens, such as a prefix, count in the score that ranks hypotheses.
+        stop_ids: Other ids that end an output, such as a chat model's end of turn. The search treats each as the end
+            token, and writes the end token in its place.
         summarizes: The outputs are summaries, so no text step applies unless `text_steps` names it.
         text_steps: The steps of the text pipeline that suit the model: "split_sentences", "protect", "recase",
             "check_numbers", "check_repetition" and "check_language". Training and importing choose them.
@@ -68,6 +70,7 @@ class DecodingOptions:
     renormalize: bool = False
     force_end: bool = False
     score_forced: bool = True
+    stop_ids: tuple[int, ...] = ()
     summarizes: bool = False
     text_steps: tuple[str, ...] | None = None
 
@@ -80,6 +83,9 @@ class DecodingOptions:
         for name in _SWITCHES:
             if getattr(self, name) not in (True, False):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
+        if not isinstance(self.stop_ids, list | tuple) or any(type(i) is not int or i < 0 for i in self.stop_ids):
+            raise InputError(f"stop_ids must be a list of token ids, not {self.stop_ids!r}")
+        object.__setattr__(self, "stop_ids", tuple(self.stop_ids))
         if self.text_steps is not None:
             if not isinstance(self.text_steps, list | tuple) or any(step not in TEXT_STEPS for step in self.text_steps):
                 raise InputError(
@@ -154,6 +160,7 @@ class _Overrides(TypedDict, total=False):
     renormalize: bool | None
     force_end: bool | None
     score_forced: bool | None
+    stop_ids: Sequence[int] | None
     summarizes: bool | None
     text_steps: Sequence[str] | None
 

@@ -19,6 +19,7 @@ from transformer_jax.decoding.search_state import (
     take_beams,
     where_sentences,
 )
+from transformer_jax.errors import InputError
 
 Scores = Float[Array, "batch beams"]
 Indices = Int[Array, "batch beams"]
@@ -45,6 +46,7 @@ def advance(
 ) -> tuple[SearchState, Indices]:
     """The state one token later, and the old beam that each new one continues. `column_major` is as in `top_k`."""
     step, settings = state.step + 1, constraints.settings
+    log_probs = _with_one_end_token(log_probs, options, eos_id) if options.stop_ids else log_probs
     at_cap = step >= constraints.max_length
     prefix, terms_met = forced_tokens(state, constraints)[:, None], all_met(state.progress, constraints.terms)
     # A forced end gives way to a prefix or a term that needs the last place.
@@ -78,6 +80,17 @@ def advance(
     done = at_cap | _is_finished(step, live, finished, constraints, options)
     new_state = SearchState(step, choice.tokens, live, finished, choice.progress, done)
     return jax.tree.map(lambda old, new: where_sentences(state.done, old, new), state, new_state), choice.parents
+
+
+def _with_one_end_token(log_probs: LogProbs, options: DecodingOptions, eos_id: int) -> LogProbs:
+    """The end token stands for all of `stop_ids`: a search takes the likeliest of them, and a sample may draw any."""
+    vocab_size = log_probs.shape[-1]
+    if max(options.stop_ids) >= vocab_size:
+        raise InputError(f"stop_ids has {max(options.stop_ids)}, which is past the model's vocabulary of {vocab_size}")
+    ids, ends = jnp.arange(vocab_size), jnp.array(sorted({eos_id, *options.stop_ids}))
+    of_ends = log_probs[..., ends]
+    joint = jax.nn.logsumexp(of_ends, axis=-1) if options.samples else of_ends.max(axis=-1)
+    return jnp.where(ids == eos_id, joint[..., None], jnp.where(jnp.isin(ids, ends), -jnp.inf, log_probs))
 
 
 def _best(

@@ -56,6 +56,7 @@ class Program:
             n_best=options.width,
             temperature=1.0 if options.samples else None,
             repetition_penalty=1.0 if options.repetition_penalty == 1 else 2.0,  # Only on or off matters.
+            stop_ids=options.stop_ids,
             **{name: getattr(options, name) for name in switches},
         )
         steps = _STEPS_PER_CHECK.get(jax.default_backend(), 1)
