@@ -1,4 +1,4 @@
-"""Real pretrained weights against transformers: the largest difference relative to the largest output, and the text."""
+"""Real pretrained weights against transformers: the largest difference in the outputs, and the generated text."""
 
 import sys
 import warnings
@@ -20,7 +20,7 @@ TEXTS = [
 
 
 def encoder_decoder(name, model, variables, tokenizer, inputs):
-    peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
     ids, mask = inputs.input_ids, inputs.attention_mask
     ours = jax.jit(model.apply)(variables, ids.numpy(), ids.numpy(), mask.numpy())
     peer_tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -42,12 +42,19 @@ def bert(name, model, variables, tokenizer, inputs):
     return ours, transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state, [], []
 
 
-def gpt2(name, model, variables, tokenizer, inputs):
-    peer = transformers.AutoModelForCausalLM.from_pretrained(name)
-    prompts = [torch.tensor([tokenizer.encode(text)]) for text in TEXTS]
-    theirs = [tokenizer.decode(peer.generate(ids, max_new_tokens=20)[0, ids.shape[1] :]) for ids in prompts]
-    ours = jax.jit(model.apply)(variables, prompts[1].numpy())
-    return (ours, peer(prompts[1]).logits, tj.generate(model, variables, tokenizer, TEXTS, max_length=20), theirs)
+def language_model(name, model, variables, tokenizer, inputs):
+    """A chat model gets each text through its template, and also searches with beams."""
+    peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    peer_tokenizer, texts, widths = transformers.AutoTokenizer.from_pretrained(name), TEXTS, [1]
+    if peer_tokenizer.chat_template:
+        chats = [[{"role": "user", "content": text}] for text in TEXTS]
+        texts, widths = peer_tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True), [1, 3]
+    prompts, written, expected = [torch.tensor([ids]) for ids in peer_tokenizer(texts).input_ids], [], []
+    for beams in widths:
+        written += tj.generate(model, variables, tokenizer, texts, max_length=20, beam_size=beams)
+        outputs = [peer.generate(ids, max_new_tokens=20, num_beams=beams)[0, ids.shape[1] :] for ids in prompts]
+        expected += map(tokenizer.decode, outputs)
+    return jax.jit(model.apply)(variables, prompts[1].numpy()), peer(prompts[1]).logits, written, expected
 
 
 def vit(name, model, variables, tokenizer, inputs):
@@ -56,12 +63,14 @@ def vit(name, model, variables, tokenizer, inputs):
     return (jax.jit(model.apply)(variables, images), peer(torch.tensor(images).permute(0, 3, 1, 2)).logits, [], [])
 
 
+RUNS = {"bert": bert, "gpt2": language_model, "llama": language_model, "vit": vit}
 MODELS = (
     "google-t5/t5-small",
     "google/flan-t5-small",
     "facebook/bart-base",
     "google-bert/bert-base-uncased",
     "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
     "google/vit-base-patch16-224",
 )
 
@@ -74,17 +83,19 @@ def compare(name):
         assert tokenizer.encode_all(TEXTS) == transformers.AutoTokenizer.from_pretrained(name)(TEXTS).input_ids
         ids, mask = (torch.tensor(array).long() for array in tokenizer.encode_batch(TEXTS))
         inputs = transformers.BatchEncoding({"input_ids": ids, "attention_mask": mask})
-    run = {"bert": bert, "gpt2": gpt2, "vit": vit}.get(transformers.AutoConfig.from_pretrained(name).model_type)
-    ours, theirs, written, expected = (run or encoder_decoder)(name, model, variables, tokenizer, inputs)
+    run = RUNS.get(transformers.AutoConfig.from_pretrained(name).model_type, encoder_decoder)
+    ours, theirs, written, expected = run(name, model, variables, tokenizer, inputs)
     same = f"{sum(a == b for a, b in zip(written, expected, strict=True))} of {len(written)}" if written else ""
-    return name, f"{abs(np.asarray(ours) - theirs.numpy()).max() / theirs.abs().max():.1e}", same
+    difference = abs(np.asarray(ours) - theirs.numpy()).max()
+    return name, f"{difference:.1e}", f"{difference / theirs.abs().max():.1e}", same
 
 
 def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print_table(["Model", "Difference", "Equal greedy texts"], [compare(name) for name in sys.argv[1:] or MODELS])
+    header = ["Model", "Largest difference", "Relative to the largest output", "Equal texts"]
+    print_table(header, [compare(name) for name in sys.argv[1:] or MODELS])
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ PEERS = {
     ),
     "bert": ("BertForPreTraining", ENCODER | IDS),
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64} | IDS),
+    "llama": ("LlamaForCausalLM", ENCODER | IDS | {"num_key_value_heads": 1, "tie_word_embeddings": True}),
     "vit": ("ViTForImageClassification", ENCODER | {"image_size": 12, "patch_size": 4, "num_labels": 5}),
 }
 
@@ -94,7 +95,7 @@ def saved_peer(tmp_path, tokenizer, pairs):
             show_progress=False,
             special_tokens=["<pad>", "<unk>", "<s>", "</s>"],
         )
-        template = {"bart": "<s> $A </s>", "gpt2": "$A"}.get(name, "$A </s>")
+        template = {"bart": "<s> $A </s>", "gpt2": "$A", "llama": "<s> $A"}.get(name, "$A </s>")
         pieces.post_processor = tokenizers.processors.TemplateProcessing(
             template, special_tokens=[("<s>", 2), ("</s>", 3)]
         )

@@ -94,8 +94,6 @@ def test_transformers_gives_the_formulas_scores_and_the_folder_imports_again(exp
     log_probs = peer(**inputs).logits[0].log_softmax(-1).detach().numpy()
     np.testing.assert_allclose(log_probs[range(len(expected)), inputs.labels[0]], expected, atol=2e-4)
 
-    if name == "pre_norm":  # It goes out as Pegasus, which is not a family that we import.
-        return
     model, variables, _ = tj.load(tmp_path / "theirs")
     logits = formulas.transformer(
         model.config, jax.device_get(variables["params"]), tokenizer.encode(SOURCE), [tokenizer.start_id]
@@ -129,7 +127,7 @@ def test_a_trained_models_greedy_text_is_the_same_in_both(trained_run, translato
         ("experts", "ctranslate2", "model.num_experts=5"),
         ("learned", "ctranslate2", "model.final_norm=True"),
         ("learned", "huggingface", "model.final_norm=True"),
-        ("rotary", "huggingface", "model.positions=rotary"),
+        ("rotary", "huggingface", "model.sandwich_norm=False"),
         ("relative", "huggingface", "model.scale_embeddings=True"),
     ],
 )
@@ -165,5 +163,5 @@ def test_a_subclass_is_refused_by_name(tmp_path, tokenizer, write, base):
         pass
 
     with pytest.raises(tj.InputError, match="a Mine;"):
-        write(Bundle(Mine(tj.TransformerConfig()), {}, tokenizer), tmp_path / "theirs")
+        write(Bundle(Mine(tj.TransformerConfig()), {"params": {}}, tokenizer), tmp_path / "theirs")
     assert not (tmp_path / "theirs").exists()

@@ -101,11 +101,10 @@ def test_a_language_model_has_the_same_logits_and_text(
         expected = greedy(apply, variables, tokenizer, prompt)
         assert row[: len(expected)].tolist() == expected
 
-    if model_type == "gpt2":
-        again, weights, its_tokenizer = tj.load(tmp_path / "theirs")
-        assert again.start_token is start_token
-        assert its_tokenizer.encode_plain(PROMPTS) == tokenizer.encode_plain(PROMPTS)
-        assert_agree(jax.jit(again.apply)(weights, IDS), peer(tensor(IDS)).logits)
+    again, weights, its_tokenizer = tj.load(tmp_path / "theirs")
+    assert again.start_token is start_token
+    assert its_tokenizer.encode_plain(PROMPTS) == tokenizer.encode_plain(PROMPTS)
+    assert_agree(jax.jit(again.apply)(weights, IDS), peer(tensor(IDS)).logits)
 
 
 def trained_elsewhere(pairs, **options):

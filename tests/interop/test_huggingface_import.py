@@ -111,7 +111,7 @@ def test_what_cannot_be_imported_is_refused_by_name(saved_peer, tmp_path, comman
     folder = tmp_path / "bart"
     attempt, weights = (functools.partial(command, "import", folder, tmp_path / "ours"), folder / "model.safetensors")
     for file, change in [
-        ("config.json", {"model_type": "llama"}),
+        ("config.json", {"model_type": "mamba"}),
         ("config.json", {"activation_function": "mish"}),
         ("config.json", {"normalize_before": True}),
         ("config.json", {"decoder_ffn_dim": 48}),

@@ -59,6 +59,13 @@ def test_a_relative_bias_reaches_a_kernel_once_for_all_rows(monkeypatch):
     assert shapes == [(1, 4, 8, 8)]
 
 
+def test_a_16_bit_loss_has_the_soft_cap():
+    model, variables = random_model(logit_softcap=1e-3, num_decoder_layers=1)
+    batch = tj.Batch(src=IDS, src_segments=IDS * 0 + 1, tgt=IDS, tgt_segments=IDS * 0 + 1, labels=IDS)
+    loss, _ = jax.jit(lambda: tj.next_token_loss(model.clone(dtype=jnp.bfloat16), variables, batch, None))()
+    assert loss == pytest.approx(np.log(23), abs=2e-3)
+
+
 def test_a_layer_without_a_relative_bias_is_refused():
     @tj.register("encoder_layer", "test_without_bias")
     class WithoutBias(nn.Module):

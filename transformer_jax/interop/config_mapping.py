@@ -22,7 +22,11 @@ _HARMLESS = (
     "is_encoder_decoder", "initializer_range", "gradient_checkpointing", "chunk_size_feed_forward", "torchscript",
     "use_bfloat16", "tf_legacy_loss", "attn_implementation", "return_dict", "output_past", "id2label", "label2id",
     "num_labels", "problem_type", "classifier_dropout", "sep_token_id", "task_specific_params", "tie_word_embeddings",
+    "transformers.js_config",
 )  # fmt: skip
+ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
+ROTARY_FIELDS = ("rotary_base", "rotary_scaling", "rotary_original_len")
+_LLAMA3_BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _HARMLESS_WHEN_OFF = ("pruned_heads", "tie_encoder_decoder", "add_cross_attention", "is_decoder")
 
 
@@ -62,6 +66,32 @@ def from_config(config: TransformerConfig, settings: Settings) -> dict:
     values = vars(config) | {"activation": their_activation(config)}
     values |= {"d_head": config.head_width, "num_kv_heads": config.num_kv_heads or config.num_heads}
     return {key: values[field] for key, field in fields_of(settings).items()}
+
+
+def our_rotary_fields(saved: dict) -> dict[str, Any]:
+    """transformers 4 writes `rope_theta` and `rope_scaling`, and transformers 5 joins them in `rope_parameters`."""
+    rope = {key: saved[key] for key in ("rope_theta", "partial_rotary_factor") if saved.get(key)}
+    rope.update(saved.get("rope_scaling") or saved.get("rope_parameters") or {})
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "linear", "llama3"):
+        raise InputError(f"rope_scaling with the rope_type {kind} is not supported, only default, linear and llama3")
+    for key, value in (_LLAMA3_BAND | {"partial_rotary_factor": 1.0}).items():
+        if rope.get(key, value) != value:
+            raise InputError(f"{key}={rope[key]} is not supported, only {value}")
+    original_len = rope.get("original_max_position_embeddings", saved.get("max_position_embeddings"))
+    return {
+        "rotary_base": float(rope.get("rope_theta", 10000)),
+        "rotary_scaling": 1.0 if kind == "default" else float(rope["factor"]),
+        "rotary_original_len": original_len if kind == "llama3" else None,
+    }
+
+
+def their_rope_settings(config: TransformerConfig) -> dict:
+    """In the form of transformers 4, which transformers 5 reads too."""
+    scaling: dict[str, Any] = {"rope_type": "linear", "factor": float(config.rotary_scaling)}
+    if original_len := config.rotary_original_len:
+        scaling |= {"rope_type": "llama3", "original_max_position_embeddings": original_len, **_LLAMA3_BAND}
+    return {"rope_theta": config.rotary_base} | ({} if config.rotary_scaling == 1 else {"rope_scaling": scaling})
 
 
 def our_activation(name: str) -> Activation:
@@ -112,7 +142,8 @@ def _ignored_options(config: TransformerConfig) -> list[str]:
         "d_head": config.head_width * config.num_heads == config.d_model,
         "relative_buckets": config.positions != "relative",
         "relative_max_distance": config.positions != "relative",
-        "rotary_base": config.positions != "rotary",
+        "share_relative_bias": config.positions != "relative",
+        **dict.fromkeys(ROTARY_FIELDS, config.positions != "rotary"),
         "experts_per_token": config.num_experts == 1,
     }
     return ["dropout", "attention_dropout", "token_dropout", *(option for option in is_ignored if is_ignored[option])]

@@ -47,10 +47,12 @@ _LIBRARY_DEFAULTS = DecodingOptions(length_offset=0.0, score_forced=False)
 
 
 def special_ids(settings: dict, config: dict) -> dict:
-    settings = {key: config[key] for key in _SPECIAL_IDS if key in config} | settings
+    """Of several end tokens, the first becomes the tokenizer's, and `stop_ids` has the others."""
+    config = {**config.get("decoder", {}), **config}  # T5Gemma's are in the section of its decoder.
+    settings = {key: config[key] for key in _SPECIAL_IDS if config.get(key) is not None} | settings
     end, bad_words = _as_list(settings.get("eos_token_id", 0)), settings.get("bad_words_ids", [])
-    if len(end) != 1:
-        raise InputError("more than one eos_token_id is not supported")
+    if not end:
+        raise InputError("an empty eos_token_id is not supported")
     if any(len(word) > 1 for word in bad_words):
         raise InputError("bad_words_ids of more than one token are not supported")
     pad = settings.get("pad_token_id", end[0])
@@ -58,12 +60,15 @@ def special_ids(settings: dict, config: dict) -> dict:
         "pad_id": pad,
         "start_id": settings.get("decoder_start_token_id", settings.get("bos_token_id", pad)),
         "eos_id": end[0],
+        "stop_ids": end[1:],
         "unused_ids": sorted({*settings.get("suppress_tokens", []), *(word[0] for word in bad_words)} - {*end}),
         "forced_ids": _forced_ids(settings),
     }
 
 
-def decoding_options(settings: dict, ids: dict, max_len: int, forces_a_tag: bool) -> DecodingOptions:
+def decoding_options(
+    settings: dict, ids: dict, max_len: int, forces_a_tag: bool, has_prompt: bool = False
+) -> DecodingOptions:
     """`ids` are the `special_ids`."""
     given = _UNSET | settings
     refused = _REFUSED | (_REFUSED_IN_SAMPLING if given["do_sample"] else {})
@@ -77,6 +82,8 @@ def decoding_options(settings: dict, ids: dict, max_len: int, forces_a_tag: bool
             )
     # In transformers, lengths count the decoder's start token, and 20 is written when no maximum was chosen.
     longest = given["max_new_tokens"] or (given["max_length"] - 1 if given["max_length"] != 20 else None)
+    if has_prompt and not given["max_new_tokens"] and given["max_length"] >= max_len:
+        longest = None  # Llama 2 gives its context length, which would leave no room for a prompt.
     shortest = settings.get("min_new_tokens", given["min_length"] - 1)
     sampling = {}
     if given["do_sample"]:
@@ -95,6 +102,7 @@ def decoding_options(settings: dict, ids: dict, max_len: int, forces_a_tag: bool
         renormalize=bool(given["renormalize_logits"]),
         force_end=_as_list(given["forced_eos_token_id"]) == [ids["eos_id"]],
         score_forced=False,
+        stop_ids=tuple(ids["stop_ids"]),
         **sampling,
     )
 
@@ -144,8 +152,9 @@ def for_transformers(options: DecodingOptions, tokenizer: Tokenizer, rows: int, 
         "suppress_tokens": [*tokenizer.unused_ids, *range(tokenizer.vocab_size, rows)] or None,
         "renormalize_logits": options.renormalize or None,
         "forced_eos_token_id": tokenizer.eos_id if options.force_end else None,
+        "eos_token_id": [tokenizer.eos_id, *options.stop_ids] if options.stop_ids else None,
     }
-    carried = {*_CARRIED_BY_BOTH, "early_stopping", "renormalize", "force_end"}
+    carried = {*_CARRIED_BY_BOTH, "early_stopping", "renormalize", "force_end", "stop_ids"}
     if options.samples:
         settings |= {"do_sample": True, "temperature": options.temperature}
         settings |= {"top_k": options.top_k or 0, "top_p": options.top_p}

@@ -11,6 +11,7 @@ from transformer_jax.files import AnyPath, new_folder
 from transformer_jax.interop import tokenizer_files, tokenizer_json
 from transformer_jax.interop.config_mapping import fields_of, from_config, refuse_unsupported, unsupported_options
 from transformer_jax.interop.families import FAMILIES
+from transformer_jax.interop.families.family import Family
 from transformer_jax.interop.generation_settings import for_transformers
 from transformer_jax.interop.tokenizer_files import Files, require_tokenizer
 from transformer_jax.interop.weight_files import is_encoder_tensor
@@ -40,7 +41,7 @@ def export_huggingface(bundle: Bundle, path: AnyPath) -> None:
     config = model.config
     model_type = _model_type(model, config)
     family = FAMILIES[model_type]
-    if "num_kv_heads" not in fields_of(family.settings).values():
+    if "num_kv_heads" not in (*fields_of(family.settings).values(), *family.carried):
         weights = repeat_kv_heads(config, weights)
     family_settings, tensors = family.write(model, weights)
     settings = {"model_type": model_type, **from_config(config, family.settings), **family_settings}
@@ -48,8 +49,8 @@ def export_huggingface(bundle: Bundle, path: AnyPath) -> None:
         architecture = settings["architectures"][0].replace("ForConditionalGeneration", "EncoderModel")
         settings |= {"architectures": [architecture], "is_encoder_decoder": False}
         tensors = {name: tensors[name] for name in filter(is_encoder_tensor, tensors)}
-    files, special_ids, tokenizer_settings = _text_files(bundle)
-    files[_CONFIG] = settings | special_ids
+    files, special_ids, tokenizer_settings = _text_files(bundle, family)
+    files[_CONFIG] = family.with_special_ids(settings, special_ids)
     if (tokenizer := bundle.tokenizer) and tokenizer_settings:
         family.check_export(tokenizer)
         languages = tokenizer_files.language_settings(tokenizer.languages, family.conventions, TOKENIZER_JSON in files)
@@ -92,24 +93,24 @@ def _model_type(model: Model, config: TransformerConfig) -> str:
     return nearest
 
 
-def _text_files(bundle: Bundle) -> tuple[Files, dict, dict]:
+def _text_files(bundle: Bundle, family: Family) -> tuple[Files, dict, dict]:
     """The tokenizer's and the generation files, entries for `config.json`, and entries for `tokenizer_config.json`."""
     if isinstance(bundle.model, Transformer):
-        return _encoder_decoder_files(bundle, require_tokenizer(bundle))
+        return _encoder_decoder_files(bundle, require_tokenizer(bundle), family)
     if isinstance(bundle.model, LanguageModel):
         return _language_model_files(bundle, require_tokenizer(bundle), bundle.model.start_token)
     if isinstance(bundle.model, Bert) and bundle.tokenizer:
         return _encoder_files(bundle, bundle.tokenizer)
     if isinstance(bundle.model, TextEncoder) and bundle.tokenizer:
-        files, ids, settings = _encoder_decoder_files(bundle, bundle.tokenizer.source_side)
+        files, ids, settings = _encoder_decoder_files(bundle, bundle.tokenizer.source_side, family)
         del files[_GENERATION], ids["is_encoder_decoder"]
         return files, ids, settings
     return {}, {}, {}
 
 
-def _encoder_decoder_files(bundle: Bundle, tokenizer: Tokenizer) -> tuple[Files, dict, dict]:
+def _encoder_decoder_files(bundle: Bundle, tokenizer: Tokenizer, family: Family) -> tuple[Files, dict, dict]:
     config, options = bundle.model.config, bundle.decoding
-    files, tokenizer_class = tokenizer_files.write_tokenizer(tokenizer, config)
+    files, tokenizer_class = family.write_tokenizer(tokenizer, config)
     ids = _special_ids(tokenizer, start="decoder_start_token_id")
     longest = min(options.max_length or _DEFAULT_MAX_LENGTH, config.max_len)
     generation = ids | {"max_length": 1 + longest, "min_length": 1 + options.min_length}
@@ -155,6 +156,7 @@ def _tokenizer_settings(tokenizer: Tokenizer, files: Files, config: TransformerC
         "eos_token": end,
         **({} if start in (pad, end, *tokenizer.languages.tags) else {"bos_token": start}),
         **({"added_tokens_decoder": added} if (added := tokenizer.source.settings.get("added_tokens")) else {}),
+        **({"chat_template": template} if (template := tokenizer.source.settings.get("chat_template")) else {}),
         "model_max_length": config.max_len,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": tokenizer.clean_up_spaces,

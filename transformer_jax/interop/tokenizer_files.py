@@ -32,10 +32,10 @@ from transformer_jax.model.config import TransformerConfig
 Files = dict[str, bytes | dict]  # By name. A dict is written as JSON.
 
 CONFIG, _ADDED_TOKENS, _SPECIAL_TOKENS = "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"
-_TARGET_VOCAB = "target_vocab.json"
+_TARGET_VOCAB, _LLAMA_MODEL, _CHAT_TEMPLATE = "target_vocab.json", "tokenizer.model", "chat_template.jinja"
 FILE_NAMES = (
     TOKENIZER_JSON, *MarianVocabulary.required_files, _TARGET_VOCAB, T5_MODEL, FAIRSEQ_MODEL, CONFIG, _ADDED_TOKENS,
-    _SPECIAL_TOKENS,
+    _SPECIAL_TOKENS, _LLAMA_MODEL, _CHAT_TEMPLATE,
 )  # fmt: skip
 JSON_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
 _MARIAN_CLASS = {"tokenizer_class": "MarianTokenizer"}
@@ -81,13 +81,19 @@ class TokenizerFolder:
     def tokenizer(
         self, kind: type[PretrainedVocabulary], files: dict[str, bytes], added: dict, **ids: int
     ) -> Tokenizer:
+        settings = self.special_ids | ids | {"added_tokens": added, "chat_template": self._chat_template()}
         try:
-            vocabulary = kind(files, self.special_ids | ids | {"added_tokens": added})
+            vocabulary = kind(files, settings)
             tokenizer = Tokenizer(vocabulary)
         except Exception as error:  # The tokenizers library raises the base type.
             raise InputError(f"cannot read {', '.join(kind.required_files)}: {error}") from error
         is_bpe = isinstance(vocabulary, JsonVocabulary) and vocabulary.is_bpe  # transformers never cleans up after BPE.
         return tokenizer.replace(clean_up_spaces=bool(self.settings.get("clean_up_tokenization_spaces")) and not is_bpe)
+
+    def _chat_template(self) -> Any:
+        """A file that is no template is left out, or a link in its place could carry any file into a saved model."""
+        text = read_bytes(self.path / _CHAT_TEMPLATE).decode() if self.has(_CHAT_TEMPLATE) else ""
+        return text if "{%" in text and "messages" in text else self.settings.get("chat_template")
 
     def _read_json(self, name: str) -> dict:
         return read_json(self.path / name) if self.has(name) else {}
@@ -101,7 +107,7 @@ def read_tokenizer(folder: TokenizerFolder) -> Tokenizer | None:
         if folder.has(kind.required_files[0]):
             files = folder.read([*kind.required_files, *filter(folder.has, [T5_MODEL])])
             return folder.tokenizer(kind, files, folder.added_tokens())
-    if any(map(folder.has, (T5_MODEL, FAIRSEQ_MODEL, "vocab.txt", "merges.txt"))):
+    if any(map(folder.has, (T5_MODEL, FAIRSEQ_MODEL, _LLAMA_MODEL, "vocab.txt", "merges.txt"))):
         raise InputError(
             "there is no tokenizer.json; make one with AutoTokenizer's from_pretrained and save_pretrained"
         )
@@ -158,6 +164,13 @@ def write_tokenizer(tokenizer: Tokenizer, config: TransformerConfig) -> tuple[Fi
     if isinstance(tokenizer.target, MappedVocabulary):
         return _write_as_m2m_100(tokenizer)
     return dict(tokenizer.files()), JSON_CLASS
+
+
+def write_tokenizer_json(tokenizer: Tokenizer, config: TransformerConfig) -> tuple[Files, dict]:
+    """`write_tokenizer`, for a family whose `AutoTokenizer` reads nothing but `tokenizer.json`."""
+    if TOKENIZER_JSON in tokenizer.files():
+        return write_tokenizer(tokenizer, config)
+    return {TOKENIZER_JSON: tokenizer_json.as_json(tokenizer, [], [tokenizer.eos_id])}, JSON_CLASS
 
 
 def _write_as_marian(tokenizer: Tokenizer, config: TransformerConfig) -> tuple[Files, dict]:

@@ -1,15 +1,17 @@
 """The description that each pretrained family fills in."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from transformer_jax.checkpoints.tensor_files import arrays_equal
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.interop.config_mapping import Settings
-from transformer_jax.interop.tokenizer_files import Convention, TokenizerFolder, read_tokenizer
+from transformer_jax.interop.tokenizer_files import Convention, Files, TokenizerFolder, read_tokenizer, write_tokenizer
 from transformer_jax.interop.weight_mapping import Names, Tensors
 from transformer_jax.model.base import Model
+from transformer_jax.model.config import TransformerConfig
 
 TIED_COPIES = (r"(en|de)coder\.embed_tokens\.weight", r"lm_head\.weight", r"shared\.weight")
 # One config serves every model, so each kind of model leaves some options unread.
@@ -30,6 +32,15 @@ class Saved(NamedTuple):
     def is_copy(self, name: str, original: str) -> bool:
         tensors = self.tensors
         return name not in tensors or original not in tensors or arrays_equal(tensors[name], tensors[original])
+
+    @property
+    def adds_start_token(self) -> bool:
+        """Whether the tokenizer puts the start token before a text."""
+        tokenizer = self.tokenizer
+        return tokenizer is not None and tokenizer.encode("a") == [
+            tokenizer.start_id,
+            *tokenizer.encode_plain(["a"])[0],
+        ]
 
     def with_shared_embedding(self) -> "Saved":
         """A file may store a tied embedding matrix under any one of its names."""
@@ -57,6 +68,8 @@ class Family:
         carried: Our options, beside those in `settings`, that `write` expresses or that the model does not read.
             Every other option must have its default.
         write: Given our module and its weights, returns the settings that the map does not cover, and the tensors.
+        write_tokenizer: Returns an encoder-decoder's tokenizer files, and the settings that name their class.
+        with_special_ids: Adds the special ids to the settings of an exported `config.json`.
         check_export: Refuses a tokenizer that the family cannot work with.
     """
 
@@ -75,4 +88,6 @@ class Family:
     blocks: dict[str, Any]
     carried: tuple[str, ...]
     write: Callable[[Any, Tensors], tuple[dict, Tensors]]  # It takes an instance of one of `models`.
+    write_tokenizer: Callable[[Tokenizer, TransformerConfig], tuple[Files, dict]] = write_tokenizer
+    with_special_ids: Callable[[dict, dict], dict] = operator.or_
     check_export: Callable[[Tokenizer], None] = lambda tokenizer: None

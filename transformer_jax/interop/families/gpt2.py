@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.interop.config_mapping import Settings, to_config
 from transformer_jax.interop.families.family import UNREAD_BY_DECODERS, Family, Saved
@@ -54,13 +53,8 @@ def _read(saved: Saved) -> tuple[Gpt2, Tensors]:
     if not saved.is_copy("lm_head.weight", "wte.weight"):
         raise InputError("a GPT-2 whose lm_head is not tied to its embeddings is not supported")
     settings = saved.settings | {"n_inner": saved.settings.get("n_inner") or 4 * saved.settings["n_embd"]}
-    start_token = saved.tokenizer is not None and _adds_start_token(saved.tokenizer)
     config = to_config(settings, SETTINGS, **BLOCKS, scale_embeddings=False, tie_output=True, output_bias=False)
-    return Gpt2(config, start_token=start_token), _transposed(saved.tensors)
-
-
-def _adds_start_token(tokenizer: Tokenizer) -> bool:
-    return tokenizer.encode("a") == [tokenizer.start_id, *tokenizer.encode_plain(["a"])[0]]
+    return Gpt2(config, start_token=saved.adds_start_token), _transposed(saved.tensors)
 
 
 def _unlike_in_training(settings: dict) -> dict[str, str]:

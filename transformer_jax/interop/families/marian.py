@@ -1,11 +1,10 @@
-"""Marian (OPUS-MT) is BART with sinusoids and no embedding norm. Pegasus, for export only, is Marian with pre-norm."""
+"""Marian (OPUS-MT) is BART with sinusoids and no embedding norm."""
 
 import dataclasses
 
 from transformer_jax.interop.families import bart
 from transformer_jax.interop.families.family import Saved
 from transformer_jax.interop.weight_mapping import Tensors, reorder_sinusoids
-from transformer_jax.model.embeddings import FIXED_POSITIONS
 from transformer_jax.model.transformer import Transformer
 
 
@@ -23,14 +22,6 @@ def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
     return settings | sizes, tensors
 
 
-def _write_pegasus(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
-    """Pegasus stores its sinusoids."""
-    config = model.config
-    sinusoids = FIXED_POSITIONS["sines_then_cosines"](config.max_len, config.d_model)
-    positions = {f"{side}_embedding/positions/embedding": sinusoids for side in ("src", "tgt")}
-    return bart.write_as("PegasusForConditionalGeneration", model, reorder_sinusoids(config, weights) | positions)
-
-
 FAMILY = dataclasses.replace(
     bart.FAMILY,
     title="Marian",
@@ -39,12 +30,4 @@ FAMILY = dataclasses.replace(
     blocks={"positions": ("sinusoidal", "sines_then_cosines")},
     carried=(*bart.FAMILY.carried, "src_vocab_size"),
     write=_write,
-)
-PEGASUS = dataclasses.replace(
-    FAMILY,
-    title="Pegasus",
-    read=None,
-    blocks=FAMILY.blocks | {"pre_norm": True},
-    carried=bart.FAMILY.carried,
-    write=_write_pegasus,
 )

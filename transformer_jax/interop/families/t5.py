@@ -1,6 +1,10 @@
-"""T5, and the models that differ from it only in settings and tokenizer: mT5, Flan-T5, MADLAD-400 and ByT5."""
+"""T5, and the models that differ from it only in settings and tokenizer: mT5, Flan-T5, MADLAD-400 and ByT5.
+
+umT5 also has a relative bias in each layer.
+"""
 
 import dataclasses
+import functools
 from typing import Any
 
 from transformer_jax.data.tokenizers.languages import Languages
@@ -22,7 +26,13 @@ from transformer_jax.interop.config_mapping import (
     to_config,
 )
 from transformer_jax.interop.families.family import TIED_COPIES, Family, Saved
-from transformer_jax.interop.tokenizer_files import MARIAN_TAGS, Convention, TokenizerFolder, read_tokenizer
+from transformer_jax.interop.tokenizer_files import (
+    MARIAN_TAGS,
+    Convention,
+    TokenizerFolder,
+    read_tokenizer,
+    write_tokenizer_json,
+)
 from transformer_jax.interop.weight_mapping import (
     SHARED_EMBEDDING,
     SOURCE_EMBEDDING,
@@ -78,6 +88,10 @@ NAMES = {
     "decoder/final_norm": "decoder.final_layer_norm",
     "output": "lm_head",
 }
+_UMT5_NAMES = NAMES | {
+    f"{stack}/layers_*/relative_bias": f"{stack}.block.*.layer.0.SelfAttention.relative_attention_bias"
+    for stack in ("encoder", "decoder")
+}
 
 
 def _tokenizer(folder: TokenizerFolder) -> Tokenizer | None:
@@ -95,7 +109,7 @@ def _tokenizer(folder: TokenizerFolder) -> Tokenizer | None:
     return folder.tokenizer(JsonVocabulary, files, folder.added_tokens())
 
 
-def _read(saved: Saved) -> tuple[Transformer, Tensors]:
+def _read(saved: Saved, share_relative_bias: bool = True) -> tuple[Transformer, Tensors]:
     saved, settings = saved.with_shared_embedding(), saved.settings
     projection = settings.get("feed_forward_proj", "relu")
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
@@ -105,6 +119,7 @@ def _read(saved: Saved) -> tuple[Transformer, Tensors]:
         settings | {"num_decoder_layers": settings.get("num_decoder_layers") or settings["num_layers"]},
         SETTINGS,
         **BLOCKS,
+        share_relative_bias=share_relative_bias,
         max_len=_MAX_LEN,
         activation=our_activation(settings.get("dense_act_fn") or activation),
         gated=settings.get("is_gated_act", projection.startswith("gated-")),
@@ -120,7 +135,12 @@ def _read_mt5(saved: Saved) -> tuple[Transformer, Tensors]:
     return _read(saved._replace(settings=settings))
 
 
-def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
+def _read_umt5(saved: Saved) -> tuple[Transformer, Tensors]:
+    settings = {"feed_forward_proj": "gated-gelu"} | saved.settings
+    return _read(saved._replace(settings=settings), share_relative_bias=False)
+
+
+def _write(architecture: str, names: Names, model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
     config, weights = model.config, untie_embeddings(model.config, weights)
     if config.gated and config.activation == "gelu":  # In transformers, "gated-gelu" means the tanh form.
         refuse_unsupported(
@@ -132,12 +152,12 @@ def _write(model: Transformer, weights: Tensors) -> tuple[dict, Tensors]:
     tied, output = config.tie_output and config.scale_output, weights.pop("output/kernel")
     if not tied:
         weights["output/kernel"] = output * (config.d_model**-0.5 if config.scale_output else 1)
-    tensors = to_tensors(weights, NAMES)
+    tensors = to_tensors(weights, names)
     if config.gated:
         tensors = {name.replace(".wi.", ".wi_1."): tensor for name, tensor in tensors.items()}
     projection = ("gated-" * config.gated + their_activation(config)).replace("gated-gelu_new", "gated-gelu")
     settings = {"feed_forward_proj": projection, "tie_word_embeddings": tied}
-    return {"architectures": ["T5ForConditionalGeneration"], **settings}, tensors
+    return {"architectures": [architecture], **settings}, tensors
 
 
 FAMILY = Family(
@@ -156,7 +176,17 @@ FAMILY = Family(
     models=(Transformer,),
     blocks=BLOCKS,
     carried=("max_len", "activation", "gated", "tie_output", "scale_output", "padding_idx"),
-    write=_write,
+    write=functools.partial(_write, "T5ForConditionalGeneration", NAMES),
 )
 # It is exported as T5, which computes the same.
 MT5 = dataclasses.replace(FAMILY, title="mT5", read=_read_mt5, models=())
+UMT5 = dataclasses.replace(
+    FAMILY,
+    title="umT5",
+    names=_UMT5_NAMES,
+    read=_read_umt5,
+    known=(*FAMILY.known, "scalable_attention"),
+    blocks=BLOCKS | {"share_relative_bias": False},
+    write=functools.partial(_write, "UMT5ForConditionalGeneration", _UMT5_NAMES),
+    write_tokenizer=write_tokenizer_json,
+)
