@@ -122,6 +122,7 @@ def test_a_run_that_overflows_continues_in_float32(float32_fits, tiny_config, tm
             monkeypatch.setattr(memory, "bytes_needed", lambda _: int(next(sizes, 1000)))
 
     settings = {"training.init_from": tmp_path / "large", "training.precision": "float16"}
+    settings["training.teacher"] = tmp_path / "large" if float32_fits else None  # It must change to float32 too.
     run = tj.train(tiny_config, overrides=settings, callbacks=[after_a_step])
     actual = records(tmp_path / "run")
     assert run.step == 6 and actual[0]["loss"] is None and all(record["loss"] > 0 for record in actual[1:])

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import jax
 
 from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.checkpoints.tensor_files import leave_mapped
 from transformer_jax.config.schema import Files, Mode, RunConfig
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
@@ -81,7 +82,7 @@ class Task:
         if not (name := self.config.training.teacher):
             return None
         try:
-            return read_bundle(name, inference_only=True, place=lambda _, mapped: mapped)
+            return read_bundle(name, inference_only=True, place=leave_mapped)
         except InputError as error:
             raise InputError(f"training.teacher: {error}") from error
 
