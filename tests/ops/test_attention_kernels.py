@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +44,30 @@ def test_fused_attention_has_the_outputs_and_gradients_of_plain(backend, queries
     expected = output_and_gradients(plain)
     scale = max(abs(leaf).max() for leaf in jax.tree.leaves(expected))
     assert_trees_close(output_and_gradients(plain.clone(backend=backend)), expected, atol=tolerance * float(scale))
+
+
+@pytest.mark.parametrize(
+    ("backend", "devices"), [("xla", 1), ("xla", 4), pytest.param("cudnn", 1, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("length", [6, 7])
+def test_full_rows_share_one_bias_whose_gradient_is_the_sum_over_them(backend, devices, length, use_devices):
+    use_devices(devices)
+    dtype, tolerance = (jnp.bfloat16, 0.1) if backend == "cudnn" else (jnp.float32, 1e-4)
+    q, k, v, cotangent = (random_vectors(4, 2, length, 8, seed=seed).astype(dtype) for seed in range(4))
+    bias, mesh = random_vectors(1, 2, length, length), tj.make_mesh(tensor=2) if devices > 1 else None
+
+    def bias_gradient(bias):
+        _, vjp = jax.vjp(lambda bias: fused_attention(backend, q, k, v, Mask(causal=True), bias, 0.3), bias)
+        return vjp(cotangent)[0]
+
+    with use_auto_mesh(mesh), mock.patch("jax.nn.dot_product_attention", wraps=jax.nn.dot_product_attention) as kernel:
+        actual = jax.jit(bias_gradient, out_shardings=mesh and replicated(mesh))(bias)
+    assert len(kernel.call_args.args[3]) == 1
+    q, k, v, cotangent = (x.astype(float) for x in (q, k, v, cotangent))
+    weights = formulas.softmax(np.where(np.tri(length), 0.3 * q @ k.mT + bias, -1e9))
+    d_weights = cotangent @ v.mT
+    d_scores = weights * (d_weights - (weights * d_weights).sum(axis=-1, keepdims=True))
+    np.testing.assert_allclose(actual, d_scores.sum(axis=0, keepdims=True), atol=tolerance)
 
 
 KERNELS = pytest.mark.parametrize("backend", ["xla", "splash", "blocks", pytest.param("cudnn", marks=pytest.mark.gpu)])

@@ -27,7 +27,9 @@ def hopper(monkeypatch):
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: float(capability) <= 9)
 
 
-def traced_step(mesh, dtype=jnp.bfloat16, lengths=(SOURCE, TARGET), how=None, optimizer=None, **options):
+def traced_step(
+    mesh, dtype=jnp.bfloat16, lengths=(SOURCE, TARGET), how=None, optimizer=None, is_packed=True, **options
+):
     sizes = {"src_vocab_size": 64, "tgt_vocab_size": 64, "d_model": HEADS * WIDTH, "num_heads": HEADS, "d_ff": 64}
     config = tj.TransformerConfig(**sizes, num_encoder_layers=1, num_decoder_layers=1, **options)
     model = tj.Transformer(config, dtype=dtype, activation_dtype=dtype, attention_backend="cudnn").clone(**how or {})
@@ -39,7 +41,8 @@ def traced_step(mesh, dtype=jnp.bfloat16, lengths=(SOURCE, TARGET), how=None, op
         state = jax.tree.map(lambda shape, place: shape.update(sharding=place), state, tj.shardings(state, mesh))
     rows = mesh and sharding.batch_sharding(mesh)
     src, tgt = (jax.ShapeDtypeStruct((ROWS, length), jnp.int32, sharding=rows) for length in lengths)
-    return jax.jit(tj.make_train_step(model, optimizer, mesh=mesh)).trace(state, tj.Batch(src, tgt, tgt, src, tgt))
+    batch = tj.Batch(src, tgt, tgt, src if is_packed else None, tgt)
+    return jax.jit(tj.make_train_step(model, optimizer, mesh=mesh)).trace(state, batch)
 
 
 def cudnn_calls(traced):
@@ -65,6 +68,14 @@ def check_calls(traced, rows=ROWS, heads=HEADS, key_heads=None, dtype="bf16", fo
 
 def test_on_one_device_with_grouped_keys_and_odd_lengths():
     check_calls(traced_step(None, lengths=(SOURCE - 1, TARGET - 1), num_kv_heads=2), key_heads=2)
+
+
+def test_full_rows_share_a_relative_bias_and_packed_rows_get_a_copy_each():
+    mesh = mesh_from_devices(jax.devices()[:4], data=2, tensor=2)
+    for is_packed, rows in ((False, 1), (True, ROWS // 2)):
+        forward, _ = cudnn_calls(traced_step(mesh, is_packed=is_packed, positions="relative"))
+        biases = {operand for operands in forward for operand in operands[3:]}
+        assert {f"{rows}x{HEADS // 2}x{length}x{length}xbf16" for length in (SOURCE, TARGET)} <= biases
 
 
 def test_on_a_mesh_each_device_gets_its_rows_and_heads():

@@ -84,6 +84,8 @@ def test_float32_matmuls_are_float32_in_training_and_decoding_unless_the_user_sa
     [
         (H100, {}, "bfloat16, cuDNN attention"),
         (H100, {"attention_dropout": 0.1}, "bfloat16, plain attention (cuDNN has no attention dropout)"),
+        (H100, {"positions": "relative"}, "bfloat16, cuDNN attention"),
+        (H100, {"attention_softcap": 50.0}, "plain attention (cuDNN has no soft-capping)"),
         (H100, {"d_head": 12}, "multiple of 8"),
         (T4, {}, "float16, plain attention"),
         (T4, {"positions": "relative"}, "float16 matmuls, plain attention"),
@@ -175,6 +177,19 @@ def test_a_kernel_that_fails_its_trial_is_not_used(monkeypatch):
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *arrays, scale, **_: real(*arrays, scale=scale))
     assert "cudnn gave a wrong result" in fitted(H100, **sizes)[1]  # This one is not causal.
+
+
+@pytest.mark.slow
+def test_the_trial_of_relative_positions_checks_the_gradient_of_the_bias(monkeypatch):
+    config = tj.TransformerConfig(**SIZES | {"d_model": 32}, positions="relative")
+    assert failed_trial("xla", config, jnp.bfloat16, tj.make_mesh(), [(12, 16)]) is None
+    real = jax.nn.dot_product_attention
+
+    def without_it(query, key, value, bias, *others, **options):
+        return real(query, key, value, jax.lax.stop_gradient(bias), *others, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", without_it)
+    assert "wrong result" in failed_trial("xla", config, jnp.bfloat16, tj.make_mesh(), [(12, 16)])
 
 
 def test_the_flop_count_is_close_to_xlas():

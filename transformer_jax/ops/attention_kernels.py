@@ -76,27 +76,32 @@ def fused_attention(
 def _dot_product_attention(
     backend: Any, queries: Heads, keys: Heads, values: Heads, mask: Mask, bias: Bias | None, scale: float
 ) -> Heads:
-    """cuDNN takes causality as a flag. It has no packed layout, so segments become a dense mask."""
-    batch, heads, length, _ = queries.shape
-    shape = (batch, heads, length, keys.shape[2])
+    """cuDNN takes causality as a flag. It has no packed layout, so segments become a dense mask.
+
+    It adds the mask to the bias. So rows that need no mask share one bias, and others get a copy each.
+    """
+    shape = (*queries.shape[:3], keys.shape[2])
     allowed = mask.replace(causal=False).as_array(shape)
     if allowed is None and (shape[2] % 2 or shape[3] % 2):
         allowed = jnp.ones((1, 1, 1, 1), bool)  # Lengths are padded to be even, and the extra key needs a mask.
     if allowed is not None:
-        allowed = _padded(jnp.broadcast_to(allowed, (batch, allowed.shape[1], *shape[2:])), 2, axes=(2, 3))
-        seen = Mask(pattern=allowed, causal=mask.causal).as_array((batch, heads, *allowed.shape[2:]))
+        allowed = _padded(jnp.broadcast_to(allowed, (*allowed.shape[:2], *shape[2:])), 2, axes=(2, 3))
+        seen = Mask(pattern=allowed, causal=mask.causal).as_array((*shape[:2], *allowed.shape[2:]))
         allowed |= ~seen.any(axis=-1, keepdims=True)  # type: ignore[union-attr]  # A row with no key could give NaN.
     if bias is not None:
-        bias = _padded(jnp.broadcast_to(jnp.asarray(bias), shape), 2, axes=(2, 3)).astype(queries.dtype)
+        bias = jnp.array(bias, ndmin=4)
+        rows = max(len(bias), 1 if allowed is None else len(allowed))
+        bias = _padded(jnp.broadcast_to(bias, (rows, *shape[1:])), 2, axes=(2, 3))
 
     def kernel(queries: Heads, keys: Heads, values: Heads, bias: Array | None, allowed: Array | None) -> Heads:
         query, key, value = (x.swapaxes(1, 2) for x in (queries, keys, values))
+        bias = None if bias is None else bias.astype(query.dtype)  # Only here, so that devices sum float32 gradients.
         return jax.nn.dot_product_attention(
             query, key, value, bias, allowed, scale=scale, is_causal=mask.causal, implementation=backend
         ).swapaxes(1, 2)
 
     inputs = (_padded(x, 2, axes=(2,)) for x in (queries, keys, values))
-    return _on_each_device(kernel, *inputs, bias, allowed)[:, :, :length]
+    return _on_each_device(kernel, *inputs, bias, allowed)[:, :, : shape[2]]
 
 
 def _blocks(queries: Heads, keys: Heads, values: Heads, mask: Mask, bias: Any, scale: float) -> Heads:
@@ -155,7 +160,8 @@ def _on_each_device(kernel: Callable[..., Heads], queries: Heads, keys: Heads, *
     if not mesh.are_all_axes_auto or device_count(mesh.axis_names) == 1:
         return kernel(queries, keys, *others)
     specs = [
-        None if x is None else PartitionSpec(rows, heads if x.shape[1] > 1 else None) for x in (queries, keys, *others)
+        None if x is None else PartitionSpec(rows if len(x) > 1 else None, heads if x.shape[1] > 1 else None)
+        for x in (queries, keys, *others)
     ]
     return jax.shard_map(kernel, in_specs=tuple(specs), out_specs=specs[0], check_vma=False)(queries, keys, *others)
 

@@ -3,7 +3,6 @@
 The trial is needed because what a kernel supports depends on the driver and the card.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -72,7 +71,6 @@ def _unmet_requirement(backend: Backend, model: Model, mesh: Mesh, device: Any) 
             "needs an NVIDIA GPU from Ampere on": is_ampere_or_later(device),
             "needs bfloat16 or float16": dtypes_of(model)[0] in (jnp.bfloat16, jnp.float16),
             "needs a head width that is a multiple of 8, up to 128": config.head_width in CUDNN_HEAD_WIDTHS,
-            "would round the relative bias to 16 bits": config.positions != "relative",
         },
         "splash": {
             "needs a TPU": device.platform == "tpu",
@@ -83,6 +81,7 @@ def _unmet_requirement(backend: Backend, model: Model, mesh: Mesh, device: Any) 
     }
     conditions = requirements[backend] | {
         "has no attention dropout": not config.attention_dropout,
+        "has no soft-capping": not config.attention_softcap,
         f"needs mesh.tensor ({tensor}) to divide the {heads} heads of keys and values": heads % tensor == 0,
     }
     return next((f"{_NAMES[backend]} {reason}" for reason, holds in conditions.items() if not holds), None)
@@ -96,16 +95,19 @@ def failed_trial(
 ) -> str | None:
     """What went wrong on any host, in a few packed rows of each of these source and target `lengths`."""
     rows = 2 * sharding.num_batch_shards(mesh)
-    masks = []
+    cases = []  # Each mask, and whether the scores also get a bias.
+    is_relative = config.positions == "relative"
     for source, target in ([_ragged_segments(rows, length) for length in pair] for pair in lengths):
-        masks += [
-            Mask(source, source),
-            Mask(target, target, causal=True),
-            Mask(target, source),
+        cases += [
+            (_between(source, source), is_relative),
+            (_between(target, target).replace(causal=True), is_relative),
+            (_between(target, source), False),
         ]
+        if is_relative:  # Full rows share one bias, which is another kernel.
+            cases.append((Mask(sizes=_between(source, source).sizes), True))
 
     def largest_error() -> jax.Array:
-        return jnp.array([_errors(backend, config, dtype, mesh, mask) for mask in masks]).max()
+        return jnp.array([error for case in cases for error in _errors(backend, config, dtype, mesh, *case)]).max()
 
     reason = None
     try:
@@ -133,24 +135,31 @@ def _ragged_segments(rows: int, length: int) -> Any:
     return np.resize([row % 4, row * 0], (rows, length))
 
 
-def _errors(backend: Backend, config: TransformerConfig, dtype: Any, mesh: Mesh, mask: Any) -> list[jax.Array]:
-    """The relative errors of the output, and of the gradients of queries, keys and values."""
-    scale, (rows, length) = config.head_width**-0.5, mask.query_segments.shape
-    query_shape = (rows, config.num_heads, length, config.head_width)
-    key_shape = (rows, config.num_kv_heads or config.num_heads, mask.key_segments.shape[1], config.head_width)
+def _between(queries: Any, keys: Any) -> Mask:
+    return Mask(queries, keys, sizes=(*queries.shape, keys.shape[1]))
+
+
+def _errors(
+    backend: Backend, config: TransformerConfig, dtype: Any, mesh: Mesh, mask: Mask, has_bias: bool
+) -> list[jax.Array]:
+    """The relative errors of the output, and of the gradients of queries, keys, values and bias."""
+    scale, (rows, *lengths) = config.head_width**-0.5, mask.sizes
+    query_shape = (rows, config.num_heads, lengths[0], config.head_width)
+    key_shape = (rows, config.num_kv_heads or config.num_heads, lengths[1], config.head_width)
     shapes = (query_shape, key_shape, key_shape, query_shape)
     drawn = [jax.random.normal(jax.random.key(seed), shape, dtype) for seed, shape in enumerate(shapes)]
     *inputs, cotangent = sharding.shard_batch(drawn, mesh)
+    bias = jax.random.normal(jax.random.key(len(shapes)), (1, config.num_heads, *lengths)) if has_bias else None
 
-    def plain(queries: Heads, keys: Heads, values: Heads) -> Heads:
-        return attend(queries, keys, values, mask, None, scale)[0]
+    def plain(queries: Heads, keys: Heads, values: Heads, bias: Any) -> Heads:
+        return attend(queries, keys, values, mask, bias, scale)[0]
 
-    def results(attention: Any) -> tuple:
-        output, vjp = jax.vjp(attention, *inputs)
-        return output, *vjp(cotangent)
+    def fused(queries: Heads, keys: Heads, values: Heads, bias: Any) -> Heads:
+        return fused_attention(backend, queries, keys, values, mask, bias, scale)
 
-    fused = results(functools.partial(fused_attention, backend, mask=mask, bias=None, scale=scale))
-    return [
-        abs(actual - expected).max() / abs(expected).max()
-        for actual, expected in zip(fused, results(plain), strict=True)
-    ]
+    def results(attention: Any) -> list[jax.Array]:
+        output, vjp = jax.vjp(attention, *inputs, bias)
+        return jax.tree.leaves((output, vjp(cotangent)))
+
+    pairs = zip(results(fused), results(plain), strict=True)
+    return [abs(actual - expected).max() / abs(expected).max() for actual, expected in pairs]
