@@ -15,6 +15,7 @@ from transformer_jax import registry
 from transformer_jax.config.schema import Training
 from transformer_jax.errors import InputError
 from transformer_jax.model.variants.lora import NEW_IDS, new_entries, vocabulary_paths
+from transformer_jax.ops.adafactor import adafactor
 from transformer_jax.ops.layer_stack import SCANNED
 from transformer_jax.ops.muon import scale_by_muon
 
@@ -133,7 +134,7 @@ registry.register("optimizer", "muon")(functools.update_wrapper(functools.partia
 @registry.register("optimizer", "adafactor")
 def _adafactor(schedule: optax.Schedule) -> optax.GradientTransformation:
     """T5's embeddings hold values near 20, which Adam's steps hardly move."""
-    return optax.adafactor(schedule)
+    return adafactor(schedule)
 
 
 def _scale_new_embeddings(first_ids: tuple[int, int], updates: dict, params: Any) -> dict:
