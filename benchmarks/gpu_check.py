@@ -28,6 +28,10 @@ from measuring import missing, print_table, versions
 
 ROOT = Path(__file__).resolve().parents[1]
 GPU_SECONDS = 540
+SMALL_T5 = (
+    "--steps 1 --rounds 1 --set tokenizer.vocab_size=500 data.max_length=32 training.batch_tokens_per_device=16 "
+    "model.d_model=24 model.d_ff=16 model.num_encoder_layers=1 model.num_decoder_layers=1"
+)
 DESCRIBE_DEVICES = """
 import json, jax
 device = jax.devices()[0]
@@ -158,19 +162,28 @@ def main_job(check):
 
 def training_speed(check):
     """The paper's base model beside PyTorch, on synthetic pairs of WMT's lengths."""
-    peers = {"packed": "PyTorch, packed", "eager": "PyTorch, eager"}
     sizes = check.sized(
         "--size base --vocab-size 37000 --batch-tokens 25000 --steps 16 --rounds 3",
         "--size toy --batch-tokens 256 --steps 2 --rounds 1",
     )
+    arguments = "training_speed.py", "--wmt-lengths", "--precision", "auto", *sizes
+    compare_training(check, "Training base", ["packed", "eager"], *arguments, target="700,000 on an H100")
+
+
+def t5_speed(check):
+    """Pretraining T5 1.1 Base beside transformers under `torch.compile`."""
+    compare_training(check, "Pretraining T5", ["compiled"], "t5_speed.py", check.data, *check.sized("", SMALL_T5))
+
+
+def compare_training(check, stage, peers, script, *arguments, target=""):
     try:
-        check.python("benchmarks/training_speed.py", "--wmt-lengths", "--precision", "auto", *sizes, "--peers", *peers)
+        check.python(f"benchmarks/{script}", *arguments, "--peers", *peers)
     finally:  # Our result is available before the peers have compiled.
         if ours := speed(check, "ours") or check.find(r"^Ours, while the peers start: ([\d,]+)"):
             how = check.find(r"^Ours: (.*)")
-            check.add("Training base: target tokens/s", f"{ours} ({how})", "700,000 on an H100")
-    speeds = [add_peer(check, "Training base", name) for name in peers.values()]
-    add_ratio(check, "Training base: ours over the faster PyTorch peer", speeds, "1.2")
+            check.add(f"{stage}: target tokens/s", f"{ours} ({how})", target)
+    speeds = [add_peer(check, stage, f"PyTorch, {name}") for name in peers]
+    add_ratio(check, f"{stage}: ours over the faster PyTorch peer", speeds, "1.2")
 
 
 def decoding_speed(check):
@@ -230,6 +243,7 @@ def tests(check):
 STAGES = {
     "multi30k": (main_job, 0.7),
     "training": (training_speed, 0.45),
+    "t5": (t5_speed, 0.45),
     "decoding": (decoding_speed, 0.3),
     "attention": (attention, 0.1),
     "tests": (tests, 0.2),

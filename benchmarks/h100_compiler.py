@@ -1,8 +1,10 @@
 """XLA's real GPU compiler, on a machine that has no GPU. `make estimate` installs what it needs."""
 
+import functools
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import topologies
 
 # An H100 SXM, in the terms of XLA's `GpuTargetConfigProto`.
@@ -52,30 +54,39 @@ def without_cudnn():
     def attention(query, key, value, bias=None, mask=None, *, implementation=None, **options):
         if implementation != "cudnn":
             return real(query, key, value, bias, mask, implementation=implementation, **options)
-        return _attention(query, key, value, [array.astype(query.dtype) for array in (bias, mask) if array is not None])
+        learns_bias = bias is not None
+        if mask is not None:  # As in JAX, which gives cuDNN one array for both.
+            bias = jnp.where(mask, bias if learns_bias else 0, -jnp.inf).astype(query.dtype)
+        return _attention(learns_bias, query, key, value, *([] if bias is None else [bias]))
 
     return mock.patch("jax.nn.dot_product_attention", attention)
 
 
-def _kernel(results, *inputs):
-    return jax.ffi.ffi_call(STAND_IN, [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in results])(*inputs)
+def _kernel(results, matmuls, query, key, *inputs, more_bytes=0):
+    """`kernel_costs.py` reads the two attributes. Each of `matmuls` is as large as `Q Kᵀ`, causal or not."""
+    shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in results]
+    flop = 2 * matmuls * query.size * key.shape[1]
+    return jax.ffi.ffi_call(STAND_IN, shapes)(query, key, *inputs, flop=flop, more_bytes=more_bytes)
 
 
-@jax.custom_vjp
-def _attention(query, key, value, biases):
-    return _kernel([query], query, key, value, *biases)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(learns_bias, query, *inputs):
+    return _kernel([query], 2, query, *inputs)[0]
 
 
-def _forward(*inputs):
-    output = _attention(*inputs)
+def _forward(learns_bias, *inputs):
+    output = _attention(learns_bias, *inputs)
     return output, (inputs, output)
 
 
-def _backward(residuals, cotangent):
-    (*heads, biases), output = residuals
+def _backward(learns_bias, residuals, cotangent):
+    inputs, output = residuals
     if cotangent.dtype != output.dtype:
         raise TypeError(f"cuDNN's backward pass takes {output.dtype}, and would get {cotangent.dtype}")
-    return *_kernel(heads, *heads, *biases, output, cotangent), None
+    learned, is_shared = inputs[: 3 + learns_bias], learns_bias and len(inputs[3]) < len(output)
+    more_bytes = len(output) * inputs[3].size * output.dtype.itemsize if is_shared else 0  # Each row adds its part.
+    gradients = _kernel(learned, 5, *inputs, output, cotangent, more_bytes=more_bytes)
+    return *gradients, *[None] * (len(inputs) - len(learned))
 
 
 _attention.defvjp(_forward, _backward)

@@ -16,6 +16,8 @@ from measuring import print_table, timed
 
 import transformer_jax as tj
 from transformer_jax.config.loading import read_config
+from transformer_jax.config.resolve import resolve
+from transformer_jax.data.batching.span_corruption import Counts, Denoiser
 from transformer_jax.runtime.memory import bytes_needed
 from transformer_jax.runtime.mesh import mesh_from_devices
 from transformer_jax.runtime.sharding import batch_sharding, num_batch_shards
@@ -28,10 +30,12 @@ ROW_LENGTH = 96  # About what packing gives WMT's sentences.
 
 def compile_step(config, axes):
     """The train step with an H100's settings, on one batch of the config's `batch_tokens`."""
+    config = resolve(config)
+    vocabulary = dict.fromkeys(("src_vocab_size", "tgt_vocab_size"), config.tokenizer.vocab_size)
     training, mesh = config.training, mesh_from_devices(h100s(math.prod(axes.values())), **axes)
     dtype = jnp.float32 if training.precision == "float32" else jnp.bfloat16
     model = tj.Transformer(
-        config.architecture(),
+        config.architecture(**vocabulary),
         dtype=dtype,
         attention_backend="plain" if training.attention == "plain" or dtype == jnp.float32 else "cudnn",
         remat=training.remat,
@@ -39,10 +43,24 @@ def compile_step(config, axes):
     )
     optimizer = make_optimizer(training, model.config.d_model)
     state = StateMaker(model, training, config.seed, optimizer, mesh).abstract()
-    rows = math.ceil(training.batch_tokens // ROW_LENGTH / num_batch_shards(mesh)) * num_batch_shards(mesh)
-    ids = jax.ShapeDtypeStruct((rows, ROW_LENGTH), jnp.int32, sharding=batch_sharding(mesh))
     step = jax.jit(tj.make_train_step(model, optimizer, mesh=mesh), donate_argnums=0)
-    return compile_for_h100(step, state, tj.Batch(*[ids] * 5))
+    return compile_for_h100(step, state, abstract_batch(config, mesh))
+
+
+def abstract_batch(config, mesh):
+    """Packed rows of pairs, or the full rows of span corruption."""
+    training, shards, is_packed = config.training, num_batch_shards(mesh), config.task != "denoising"
+    source_length = target_length = ROW_LENGTH
+    if not is_packed:
+        source_length = config.data.max_length
+        target_length = Counts.for_source(source_length, Denoiser()).target_length
+    tokens = (training.batch_tokens_per_device or 0) * mesh.size or training.batch_tokens
+    rows = math.ceil(tokens // target_length / shards) * shards
+    source, target = (
+        jax.ShapeDtypeStruct((rows, length), jnp.int32, sharding=batch_sharding(mesh))
+        for length in (source_length, target_length)
+    )
+    return tj.Batch(source, target, target, source if is_packed else None, target)
 
 
 def summary(compiled):

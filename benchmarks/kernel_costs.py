@@ -26,6 +26,11 @@ class Instruction:
     def bytes(self):
         return sum(math.prod(shape) * int(re.sub(r"\D", "", dtype) or 8) // 8 for dtype, shape in self.arrays)
 
+    def number(self, key):
+        """An attribute of the stand-in for cuDNN; 0 on any other kernel."""
+        match = re.search(rf"\b{key} = (\d+)", self.attributes)
+        return int(match[1]) if match else 0
+
     def called(self, key):
         return re.search(rf"\b{key}=%([\w.-]+)", self.attributes)[1]
 
@@ -84,7 +89,8 @@ def _walk(computations, name, runs):
         elif opcode == "fusion":
             yield Kernel("fusion", title, op.arrays, runs, _fusion_bytes(computations[op.called("calls")]))
         elif opcode in ("custom-call", "copy") and "AllocateBuffer" not in op.attributes:
-            yield Kernel("fusion", title, op.arrays, runs, op.bytes + sum(operand.bytes for operand in op.operands))
+            moved = op.bytes + sum(operand.bytes for operand in op.operands) + op.number("more_bytes")
+            yield Kernel("fusion", title, op.arrays, runs, moved, op.number("flop"))
 
 
 def _matmul(op, title, runs):

@@ -9,6 +9,7 @@ import argparse
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import queue
@@ -49,6 +50,14 @@ ENVIRONMENTS = {
     "compiled": TUNED_ALLOCATOR,
     "packed": TUNED_ALLOCATOR,
 }
+HEADER = [
+    "",
+    "Target tokens/s",
+    "Our speedup",
+    "MFU, of the measured matmul throughput",
+    "Start-up and compile time, s",
+    "Peak GB",
+]
 
 
 def model_config(settings):
@@ -125,31 +134,39 @@ def stop():
         worker.stop()
 
 
-def start_ours(settings, sources, targets, folder):
+def start_our_run(config, **options):
+    """Starts a run on one device, in which each logged step ends a round. Call `tune_like_the_train_command` first."""
     import jax
 
     from transformer_jax.progress import log
-    from transformer_jax.runtime.devices import length_multiple
 
     def print_precision_and_attention(record):
         if record.getMessage().startswith("Model: "):
             print(f"Ours: {record.getMessage().partition('; ')[2]}\n", flush=True)
         return True
 
+    device = jax.devices()[0]
+    worker.peak_bytes = lambda: (device.memory_stats() or {}).get("peak_bytes_in_use")
+    log.setLevel("INFO")
+    with mock.patch.object(log, "filters", [print_precision_and_attention]):
+        start_in_rounds(config, bool, mesh=jax.sharding.Mesh([device], "data"), **options)
+
+
+def start_ours(settings, sources, targets, folder):
+    import jax
+
+    from transformer_jax.runtime.devices import length_multiple
+
     tune_like_the_train_command()
-    device, model = jax.devices()[0], dataclasses.asdict(model_config(settings))
     training = {"max_steps": 10**6, "log_every": settings.steps, "precision": settings.precision}
     config = {
         "output_dir": folder,
-        "model": model | {"preset": "paper"},
+        "model": dataclasses.asdict(model_config(settings)) | {"preset": "paper"},
         "training": training | {"optimizer": "adam", "learning_rate": 1e-4},
         "checkpoint": {"every_steps": 10**6},
     }
-    worker.peak_bytes = lambda: (device.memory_stats() or {}).get("peak_bytes_in_use")
-    batches = packed_batches(settings, sources, targets, length_multiple(device, settings.batch_tokens))
-    log.setLevel("INFO")
-    with mock.patch.object(log, "filters", [print_precision_and_attention]):
-        start_in_rounds(config, bool, batches=Repeated(batches), mesh=jax.sharding.Mesh([device], "data"))
+    batches = packed_batches(settings, sources, targets, length_multiple(jax.devices()[0], settings.batch_tokens))
+    start_our_run(config, batches=Repeated(batches))
     return np.sum([[np.count_nonzero(b.src_segments), np.count_nonzero(b.tgt_segments)] for b in batches], axis=0)
 
 
@@ -177,9 +194,17 @@ def peak():
 def measure(settings, pairs, gflops):
     from transformer_jax.training.flops import transformer_flops
 
+    with tempfile.TemporaryDirectory() as folder:
+        starts = {"ours": (start_ours, settings, *pairs, folder)}
+        starts |= {name: (start_peer, name, settings, *pairs) for name in settings.peers}
+        yield from take_turns(starts, settings, functools.partial(transformer_flops, model_config(settings)), gflops)
+
+
+def take_turns(starts, settings, flops_of, gflops):
+    """A row for each of `starts`: a function and its arguments. It sets `worker.run` and counts a round's tokens."""
     with contextlib.ExitStack() as stack:
-        processes, folder = {}, stack.enter_context(tempfile.TemporaryDirectory())
-        for name in ("ours", *settings.peers):
+        processes = {}
+        for name in starts:
             if name != "ours" and (reason := missing("torch")):
                 print(f"PyTorch, {name}, is left out: {reason}\n", flush=True)
                 continue
@@ -189,33 +214,31 @@ def measure(settings, pairs, gflops):
             stack.callback(processes[name].submit, stop)
         starting = {}
         for name, process in processes.items():
-            start = (start_ours, settings, *pairs, folder) if name == "ours" else (start_peer, name, settings, *pairs)
-            starting[name] = process.submit(timed, *start)
+            starting[name] = process.submit(timed, *starts[name])
             if os.cpu_count() < 4 * len(processes):  # With cores to spare, they compile side by side.
                 starting[name].exception()
-        starts = {}
+        started = {}
         for name, future in starting.items():
             if name != "ours" and future.exception():
                 print(f"PyTorch, {name}, is left out: {future.exception()!r}\n", flush=True)
                 del processes[name]
                 continue
-            starts[name] = future.result()
+            started[name] = future.result()
             if name == "ours":  # A peer may yet run out of time.
-                speed = starts[name][0][1] / processes[name].submit(one_round).result()[1]
+                speed = started[name][0][1] / processes[name].submit(one_round).result()[1]
                 print(f"Ours, while the peers start: {speed:,.0f} target tokens/s\n", flush=True)
         rounds = [
             {name: p.submit(one_round).result()[1] for name, p in processes.items()} for _ in range(settings.rounds)
         ]
-        ours = starts["ours"][0][1] / statistics.mean(times["ours"] for times in rounds)
-        for name, ((source_tokens, target_tokens), start) in starts.items():
+        ours = started["ours"][0][1] / statistics.mean(times["ours"] for times in rounds)
+        for name, ((source_tokens, target_tokens), start) in started.items():
             times = [times[name] for times in rounds]
             seconds, speeds = statistics.mean(times), [target_tokens / time for time in times]
-            flops = transformer_flops(model_config(settings), source_tokens, target_tokens)
             yield (
                 name if name == "ours" else f"PyTorch, {name}",
                 f"{target_tokens / seconds:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})",
                 f"{ours * seconds / target_tokens:.2f}",
-                f"{flops / seconds / gflops / 1e9:.0%}",
+                f"{flops_of(source_tokens, target_tokens) / seconds / gflops / 1e9:.0%}",
                 f"{max(0, start - seconds):.0f}",
                 f"{processes[name].submit(peak).result():.1f}",
             )
@@ -264,22 +287,14 @@ def main():
     if settings.precision == "auto":
         settings.precision = in_new_process(automatic_precision, settings)
     gflops = print_machine(*["torch"][: len(settings.peers)])
-    header = [
-        "",
-        "Target tokens/s",
-        "Our speedup",
-        "MFU, of the measured matmul throughput",
-        "Start-up and compile time, s",
-        "Peak GB",
-    ]
     if settings.lengths:
         rows = [(n, *row) for n in settings.lengths for row in measure(settings, synthetic(settings, n), gflops)]
-        print_table(["Length", *header], rows)
+        print_table(["Length", *HEADER], rows)
     else:
         # With fewer tokens there would be only one length bucket.
         tokens = max(40, 2 * settings.steps) * settings.batch_tokens
         pairs = random_pairs(tokens, settings.vocab_size) if settings.wmt_lengths else real_pairs(settings)
-        print_table(header, list(measure(settings, pairs, gflops)))
+        print_table(HEADER, list(measure(settings, pairs, gflops)))
 
 
 if __name__ == "__main__":

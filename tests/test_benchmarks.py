@@ -99,6 +99,7 @@ TOYS = {
     "perplexity_agreement": Toy("{gpt2} {data}/val.en.gz", "transformers ", parity),
     "pretrained_agreement": Toy("{bart} {bert} {gpt2} {vit}", "/vit |", parity, {"TEXTS": ["A dog.", "A man."]}),
     "reading": Toy("20", "Seconds to refuse", constants={"BOMB_MEGABYTES": 10}),
+    "rounded_bias": Toy("{data} {t5} --sentences 2", " of 2 |", parity),
     "serving": Toy(
         "{trained_run} {data}/val.en.gz --beam-size 1 --singles 1 --minutes 0.01 --max-source-tokens 16",
         "The server ended with status 0",
@@ -107,6 +108,7 @@ TOYS = {
     "summary_agreement": Toy(
         "{data}/train.en --model {marian} --articles 1", "of 1 texts are equal", parity, {"ARTICLE_TOKENS": 10}
     ),
+    "t5_speed": Toy(f"{{data}} {gpu_check.SMALL_T5} --peers compiled", "| PyTorch, compiled |", parity),
     "text_pipeline": Toy("{trained_run} " + VALID + " --timed 2 --rounds 1 --repeats 1", "| subtitles |"),
     "training_curve": Toy("{trained_run} {tmp_path}/curve.png", "curve.png"),
     "training_speed": Toy(
@@ -158,7 +160,7 @@ def run_script(request, monkeypatch, tmp_path):
 
     class Paths(dict):
         def __missing__(self, name):
-            if name not in ("bart", "bert", "gpt2", "marian", "vit"):
+            if name not in ("bart", "bert", "gpt2", "marian", "t5", "vit"):
                 return shlex.quote(str(request.getfixturevalue(name)))
             _, tokenizer = request.getfixturevalue("saved_peer")(name)
             if tokenizer:
@@ -211,6 +213,7 @@ def test_a_script_runs_at_toy_size(name, run_script, monkeypatch, capfd):
     toy = TOYS[name]
     if name == "gpu_check":
         monkeypatch.setattr(gpu_check.Check, "python", in_this_process(run_script, capfd))
+        monkeypatch.delitem(gpu_check.STAGES, "t5")  # It only passes the arguments of t5_speed's toy run.
         for script in ("training_speed", "decoding_speed"):  # Their peers are covered by their own toy runs.
             monkeypatch.setattr(f"{script}.missing", lambda *_: "not in this test")
     for constant, value in (toy.constants or {}).items():
