@@ -44,8 +44,10 @@ def adafactor(schedule: optax.Schedule) -> optax.GradientTransformation:
             for name, moment in moments.items():
                 stored[name][index] = moment
         count, others = jax.tree.map(optax.safe_increment, (factored.count, others))  # The others are step counts.
-        factored = optax.FactoredState(count, **{name: structure.unflatten(leaves) for name, leaves in stored.items()})
-        return structure.unflatten(update for update, _ in results), (factored, *others)
+        factored = optax.FactoredState(
+            count, **{name: jax.tree.unflatten(structure, leaves) for name, leaves in stored.items()}
+        )
+        return jax.tree.unflatten(structure, [update for update, _ in results]), (factored, *others)
 
     return optax.GradientTransformation(inner.init, update)
 
@@ -64,5 +66,5 @@ def _map_over_layers(function: Callable, paths: list[tuple], inputs: list[tuple]
         stacked = jax.tree.map(lambda *layers: jnp.stack(layers), *(inputs[index] for index in indices))
         leaves, structure = jax.tree.flatten(jax.vmap(function)(*stacked))
         for layer, index in enumerate(indices):
-            results[index] = structure.unflatten(leaf[layer] for leaf in leaves)
+            results[index] = jax.tree.unflatten(structure, [leaf[layer] for leaf in leaves])
     return [results[index] for index in range(len(inputs))]
