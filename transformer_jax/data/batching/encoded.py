@@ -68,9 +68,7 @@ class EncodedCorpus:
     ) -> "EncodedCorpus":
         pairs = list(pairs)
         if decoder_only:
-            texts = Sentences.from_lists(
-                [[*ids, tokenizer.eos_id] for ids in tokenizer.encode_plain(text for _, text in pairs)]
-            )
+            texts = Sentences.from_lists(tokenizer.encode_documents(text for _, text in pairs))
             return cls(texts, texts)
         sources = tokenizer.encode_all(source for source, _ in pairs)
         targets = tokenizer.encode_all((target for _, target in pairs), target=True)

@@ -92,7 +92,7 @@ def _encoded(side: Any, tokenizer: Tokenizer | None, name: str, decoder_only: bo
     role = "text" if decoder_only else name.removesuffix("s")
     losses = find_losses(texts, len(texts), tokenizer, role, lambda index: item_name(side, name, index))
     if decoder_only:
-        blank, *ids = ([*ids, tokenizer.eos_id] for ids in tokenizer.encode_plain(["", *texts]))
+        blank, *ids = tokenizer.encode_documents(["", *texts])
     else:
         blank, *ids = tokenizer.encode_all(["", *texts], target=role == "target")
     return Sentences.from_lists([row if len(row) > len(blank) else [] for row in ids]), losses

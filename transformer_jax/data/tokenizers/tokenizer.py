@@ -107,6 +107,11 @@ class Tokenizer:
         # The target's ids with no special token and no prefix, as a language model takes them.
         return self._encode(self.target, as_texts(texts, "texts"))
 
+    def encode_documents(self, texts: Iterable[str]) -> list[list[int]]:
+        # The labels of a language model. A chat template writes the start token, which is an input and no label.
+        start = [self.start_id] * ("chat_template" in self.target.settings)
+        return [[*(ids[len(start) :] if ids[:1] == start else ids), self.eos_id] for ids in self.encode_plain(texts)]
+
     def decode(self, ids: Iterable[int], *, keep_special_tokens: bool = False) -> str:
         """The text of these ids. Padding, start and end ids and language tags are skipped.
 
