@@ -99,6 +99,7 @@ class CommonSearchOptions:
     temperature: Annotated[float | None, Option(help="Sample at this temperature.")] = None
     top_k: Annotated[int | None, Option(help="Sample from the k most likely tokens.")] = None
     top_p: Annotated[float | None, Option(help="Nucleus sampling, with this probability mass.")] = None
+    stop_ids: Annotated[list[int] | None, Option(help="Another token id that ends an output. Repeatable.")] = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -129,8 +129,8 @@ class Generator:
     def _encode(self, prompts: list[str]) -> list[list[int]]:
         tokenizer = self._tokenizer
         plain = tokenizer.encode_plain(prompts)
-        if self._model.start_token:
-            return [[tokenizer.start_id, *ids] for ids in plain]
+        if self._model.start_token:  # A chat template may already begin with it.
+            return [ids if ids[:1] == [tokenizer.start_id] else [tokenizer.start_id, *ids] for ids in plain]
         # A pretrained tokenizer knows what goes before a text. No end token may come after it.
         end = [tokenizer.eos_id]
         rows = [

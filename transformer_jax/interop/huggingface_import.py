@@ -28,6 +28,7 @@ from transformer_jax.interop.peft_import import Adapter
 from transformer_jax.interop.tokenizer_files import with_language_tags, with_task_prefixes
 from transformer_jax.interop.weight_mapping import to_weights
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.model.variants.decoder_only import LanguageModel
 from transformer_jax.model.variants.encoders import encoder_of
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
@@ -98,7 +99,8 @@ def convert(pretrained: Pretrained, inference_only: bool = False, place: PlaceWe
         elif isinstance(model, Transformer) and all(map(weight_files.is_encoder_tensor, stored)):
             raise InputError("the weights of its decoder are missing; tj.load takes the rest with encoder_only=True")
         forces_a_tag = bool(tokenizer and tokenizer.languages.target_tag == "forced")
-        decoding = generation_settings.decoding_options(generation, ids, model.config.max_len, forces_a_tag)
+        has_prompt = isinstance(model, LanguageModel)
+        decoding = generation_settings.decoding_options(generation, ids, model.config.max_len, forces_a_tag, has_prompt)
         if tokenizer and _translates(settings["model_type"], tokenizer, decoding.min_length):
             decoding = dataclasses.replace(decoding, text_steps=TEXT_STEPS)
     except KeyError as error:
@@ -114,7 +116,7 @@ def convert(pretrained: Pretrained, inference_only: bool = False, place: PlaceWe
     if hasattr(model, "decode_step"):
         overruled = dict.fromkeys(generation_settings.overruled(given, generation), "ignored")
         _warn(f"{name}: as in transformers, {_GENERATION} overrules {_CONFIG}", overruled, given)
-        reasons |= generation_settings.not_followed(generation, ids, has_prompt=not model.has_encoder)
+        reasons |= generation_settings.not_followed(generation, ids, has_prompt)
     _warn(f"{name}: the output may differ from that of transformers", reasons, given | generation)
     if not inference_only:
         _warn(f"{name}: training differs from that in transformers", family.unlike_in_training(given), given)
