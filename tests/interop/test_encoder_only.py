@@ -11,6 +11,7 @@ from flax.traverse_util import flatten_dict
 import transformer_jax as tj
 from tests.commands import assert_trees_equal
 from tests.interop.conftest import IDS, T5
+from tests.interop.test_recent_families import folders, load_peer  # noqa: F401
 from tests.models import VARIANTS, random_ids, random_model
 
 SOURCE, MASK = random_ids(2, 7), np.arange(7) < np.array([[7], [4]])
@@ -30,7 +31,7 @@ def their_hidden_states(encoder):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize(("family", "dtype", "variant"), [("T5", "float16", "fp16")])
+@pytest.mark.parametrize(("family", "dtype", "variant"), [("T5", "float16", "fp16"), ("UMT5", "bfloat16", None)])
 def test_a_pipelines_encoder_gives_transformers_hidden_states(tmp_path, tokenizer, command, family, dtype, variant):
     import torch
     import transformers
@@ -77,6 +78,19 @@ def test_an_imported_encoder_needs_none_of_the_decoders_shards(saved_peer, tmp_p
     np.testing.assert_allclose(hidden_states(model, variables), their_hidden_states(peer.get_encoder()), atol=1e-4)
     with pytest.raises(tj.InputError, match="missing"):
         tj.load(tmp_path / name)
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("family", ["t5gemma", "pegasus"])
+def test_other_families_encoders_give_transformers_hidden_states(folders, family):  # noqa: F811
+    expected = their_hidden_states(load_peer(folders / family)[0].get_encoder())
+    np.testing.assert_allclose(hidden_states(*tj.load(folders / family, encoder_only=True)[:2]), expected, atol=1e-4)
+
+
+@pytest.mark.parity
+def test_bert_is_its_own_encoder_and_has_hidden_states_too(saved_peer, tmp_path):
+    expected = their_hidden_states(saved_peer("bert")[0].bert)
+    np.testing.assert_allclose(hidden_states(*tj.load(tmp_path / "bert", encoder_only=True)[:2]), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["pre_norm_tied", "learned"])

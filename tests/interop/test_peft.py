@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict
 
 import transformer_jax as tj
 from tests.commands import assert_trees_equal
+from tests.interop.test_recent_families import folders, load_peer  # noqa: F401
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.run_folder import LoraRun
 from transformer_jax.checkpoints.tensor_files import write_tensors
@@ -24,14 +25,14 @@ QUERY = "model.encoder.layers.0.self_attn.q_proj"
 FACTORS = {f"{QUERY}.lora_A.weight": np.ones((8, 16)), f"{QUERY}.lora_B.weight": np.ones((16, 8))}
 
 
-def our_output(model, variables):
-    return jax.jit(model.apply)(variables, *[IDS] * len(model.example_inputs()))
+def our_output(model, variables, ids=IDS):
+    return jax.jit(model.apply)(variables, *[ids] * len(model.example_inputs()))
 
 
-def their_output(peer):
+def their_output(peer, ids=IDS):
     import torch
 
-    ids = torch.tensor(IDS)
+    ids = torch.tensor(ids)
     inputs = {"decoder_input_ids": ids} if peer.config.is_encoder_decoder else {}
     return peer.eval()(input_ids=ids, **inputs)[0].detach().numpy()
 
@@ -83,6 +84,11 @@ def handmade_adapter(tmp_path, marian_folder):
         ),
         ("bart", {"target_modules": ["q_proj", "fc1"], "bias": "all", "lora_bias": True, "layers_to_transform": [0]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj", "wpe"], "bias": "lora_only", "init_lora_weights": "gaussian"}),
+        ("llama", {"target_modules": ["k_proj", "embed_tokens"]}),
+        ("llama", {"target_modules": ["up_proj", "lm_head"]}),
+        ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"]}),
+        ("llama", {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     ],
 )
 def test_an_adapter_gives_pefts_logits_alone_or_beside_its_base(saved_adapter, tmp_path, change_json, family, options):
@@ -168,6 +174,7 @@ def random_run(base, layers, unfrozen=()):
         ("flan-t5", ["*"], ["*final_norm", "*relative_bias"]),
         ("bart", ["*attention/query", "*hidden"], ["decoder/*/hidden/bias"]),
         ("gpt2", ["*attention/query", "*attention/value", "*attention/output"], ["*feed_forward/hidden"]),
+        ("llama", ["*"], []),
     ],
 )
 def test_peft_gives_the_logits_of_an_exported_adapter(saved_peer, tmp_path, family, layers, unfrozen):
@@ -178,6 +185,19 @@ def test_peft_gives_the_logits_of_an_exported_adapter(saved_peer, tmp_path, fami
     export_peft(run, tmp_path / "adapter")
     peer = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     np.testing.assert_allclose(their_output(peer), our_output(*run.bundle[:2]), atol=1e-4)
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("family", ["umt5", "t5gemma", "pegasus"])
+def test_other_families_adapters_go_out_and_come_back(folders, tmp_path, family):  # noqa: F811
+    import peft
+
+    run = random_run(folders / family, ["*"], ["*final_norm"])
+    export_peft(run, tmp_path / "ours")
+    peer = peft.PeftModel.from_pretrained(load_peer(folders / family)[0], tmp_path / "ours")
+    peer.save_pretrained(tmp_path / "theirs")
+    ids = IDS % 20
+    np.testing.assert_allclose(our_output(*tj.load(tmp_path / "theirs")[:2], ids), their_output(peer, ids), atol=1e-4)
 
 
 def test_an_export_that_would_give_other_logits_is_refused(marian_folder, tmp_path, change_json):

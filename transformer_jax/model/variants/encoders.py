@@ -97,15 +97,21 @@ class Bert(Model):
         self.pooler = Linear(config.d_model, activation_dtype=jnp.float32)
 
     def __call__(
-        self, ids: Ids, mask: IsReal | None = None, token_types: Ids | None = None, *, train: bool = False
-    ) -> Vectors:
-        """The last layer's hidden states."""
+        self,
+        ids: Ids,
+        mask: IsReal | None = None,
+        token_types: Ids | None = None,
+        *,
+        train: bool = False,
+        return_hidden_states: bool = False,
+    ) -> Vectors | tuple[Vectors, tuple[Vectors, ...]]:
+        """The last layer's hidden states. `return_hidden_states` is as in `TextEncoder`."""
         types = jnp.zeros_like(ids) if token_types is None else token_types
         x = self.embedding_norm(self.positions(self.tokens(ids) + self.token_types(types)))
-        hidden = self.encoder(self.drop(x, train=train), as_mask(Mask(None, mask), x), train=train)
         if self.is_initializing() and self.has_pooler:
-            self.pool(hidden)
-        return hidden
+            self.pool(x)
+        x, attention_mask = self.drop(x, train=train), as_mask(Mask(None, mask), x)
+        return self.encoder(x, attention_mask, train=train, return_hidden_states=return_hidden_states)
 
     def pool(self, hidden: Vectors) -> Float[Array, "batch d_model"]:
         """One vector for each row, from its first token's hidden state."""
