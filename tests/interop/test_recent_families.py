@@ -252,6 +252,13 @@ def test_what_the_model_lacks_is_refused_by_name(folders, tmp_path, family, sect
         tj.load(changed_copy(folders / family, tmp_path, section, **settings))
 
 
+def test_a_chat_is_trained_on_with_its_special_tokens_and_one_start_token(folders):
+    _, _, tokenizer = tj.load(folders / "llama")
+    chat = "<|start|>A man.<|end|><|start|>Ein Mann."
+    batch = next(tj.make_batches(None, [chat], tokenizer, batch_tokens=64))
+    assert batch.tgt[batch.tgt_segments != 0].tolist() == tokenizer.encode(chat)
+
+
 def test_a_llama_with_only_a_sentencepiece_file_is_told_how_to_convert_it(folders, tmp_path):
     folder = changed_copy(folders / "llama", tmp_path)
     (folder / "tokenizer.json").rename(folder / "tokenizer.model")
