@@ -14,10 +14,10 @@ training:
   teacher: runs/finetune-t5
   teacher_weight: 0.8
   freeze: [encoder, shared_embedding]  # Only the decoder has lost layers, and frozen weights make a step cheaper.
-  max_steps: 320
+  max_steps: 360
   batch_tokens: 512
-  optimizer: adam
-  learning_rate: 3e-3
+  optimizer: adafactor  # Its steps follow each weight's size, so it repairs the decoder faster than Adam.
+  learning_rate: 2e-2
   schedule: linear
   warmup_steps: 20
   clip_norm: 1.0
@@ -25,5 +25,5 @@ training:
   log_every: 20
 
 checkpoint:
-  every_steps: 160
+  every_steps: 180
   keep: 1
