@@ -20,6 +20,11 @@ def test_greedy_search_ends_only_where_one_stop_id_is_the_likeliest_token():
     assert search([0.3, 0.3, 0.4], beam_size=1, stop_ids=[STOP]).tokens[0, 0].tolist() == [WORD] * 3
 
 
+def test_a_stop_id_in_a_prefix_is_written():
+    result = search([0.1, 0.2, 0.7], beam_size=1, stop_ids=[STOP], prefix=jnp.array([[STOP, WORD]]))
+    assert result.tokens[0, 0].tolist() == [STOP, WORD, WORD]
+
+
 def test_a_sample_ends_with_the_probability_of_all_stop_ids():
     result = search([0.2, 0.3, 0.5], rows=2000, key=jax.random.key(0), min_length=0, stop_ids=[STOP])
     assert np.mean(result.lengths == 1) == pytest.approx(0.5, abs=0.04)

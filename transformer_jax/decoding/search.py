@@ -46,9 +46,10 @@ def advance(
 ) -> tuple[SearchState, Indices]:
     """The state one token later, and the old beam that each new one continues. `column_major` is as in `top_k`."""
     step, settings = state.step + 1, constraints.settings
-    log_probs = _with_one_end_token(log_probs, options, eos_id) if options.stop_ids else log_probs
     at_cap = step >= constraints.max_length
     prefix, terms_met = forced_tokens(state, constraints)[:, None], all_met(state.progress, constraints.terms)
+    if options.stop_ids:  # Within a prefix, a stop id is an ordinary token.
+        log_probs = jnp.where(prefix[..., None] == FREE, _with_one_end_token(log_probs, options, eos_id), log_probs)
     # A forced end gives way to a prefix or a term that needs the last place.
     must_end = (at_cap[:, None] & (prefix == FREE) & terms_met) if options.force_end else False
     may_end = must_end | ((state.step >= settings.min_length)[:, None] & terms_met)
