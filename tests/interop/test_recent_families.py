@@ -153,6 +153,7 @@ def test_ids_logits_and_hidden_states_agree_and_survive_an_export(folders, tmp_p
     assert_same_logits(model, variables, peer)
     if model.has_encoder:
         assert tokenizer.encode_target("A man.") == [*pieces("A man.", add_special_tokens=False).input_ids, 1]
+    if family == "t5gemma":  # Its layers differ in their windows.
         scanned = model.clone(scan_layers=True)
         _, states = jax.jit(lambda: scanned.apply(variables, IDS, MASK, method="encode", return_hidden_states=True))()
         for ours, theirs in zip(states, their_outputs(peer).encoder_hidden_states, strict=True):
@@ -257,6 +258,27 @@ def test_a_chat_is_trained_on_with_its_special_tokens_and_one_start_token(folder
     chat = "<|start|>A man.<|end|><|start|>Ein Mann."
     batch = next(tj.make_batches(None, [chat], tokenizer, batch_tokens=64))
     assert batch.tgt[batch.tgt_segments != 0].tolist() == tokenizer.encode(chat)
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_llama_2s_tokenizer_adds_the_spaces_that_it_adds_in_transformers(folders, tmp_path, settings):
+    import tokenizers
+    import transformers
+    from tokenizers import decoders, normalizers
+
+    folder, pieces = changed_copy(folders / "llama", tmp_path), ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a"]
+    made = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    )
+    made.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    made.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1)])
+    made.add_special_tokens(pieces[:3])
+    made.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"} | settings))
+    ours, theirs = tj.load(folder)[2], transformers.AutoTokenizer.from_pretrained(folder)
+    texts = ["a b", " a", "a</s>a b", "<s>a"]
+    assert ours.encode_all(texts) == theirs(texts).input_ids
+    assert ours.decode([6, 3, 5]) == theirs.decode([6, 3, 5])
 
 
 def test_a_llama_with_only_a_sentencepiece_file_is_told_how_to_convert_it(folders, tmp_path):

@@ -1,7 +1,11 @@
 """Llama, and the models that share its architecture, such as SmolLM2 and TinyLlama."""
 
+import json
 from typing import Any
 
+from transformer_jax.data.tokenizers.pretrained import TOKENIZER_JSON, JsonVocabulary
+from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+from transformer_jax.data.tokenizers.vocabulary import SPACE
 from transformer_jax.interop.config_mapping import (
     ROPE_KEYS,
     ROTARY_FIELDS,
@@ -12,6 +16,7 @@ from transformer_jax.interop.config_mapping import (
     to_config,
 )
 from transformer_jax.interop.families.family import UNREAD_BY_DECODERS, Family, Saved
+from transformer_jax.interop.tokenizer_files import TokenizerFolder, read_tokenizer
 from transformer_jax.interop.weight_mapping import Tensors, fold_scales, nested, to_tensors
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.variants.decoder_only import Gpt2, LanguageModel
@@ -49,6 +54,30 @@ NAMES = {
 }
 
 
+def _tokenizer(folder: TokenizerFolder) -> Tokenizer | None:
+    """In Llama 2's tokenizer, the settings decide where a space is added, as they do in transformers.
+
+    The rule in the published `tokenizer.json` adds a space after every special token too, which changes a chat's ids.
+    """
+    tokenizer, settings = read_tokenizer(folder), folder.settings
+    if not (tokenizer and folder.has(TOKENIZER_JSON) and settings["tokenizer_class"] == "LlamaTokenizer"):
+        return tokenizer
+    content = json.loads(tokenizer.files()[TOKENIZER_JSON])
+    if not content["model"].get("byte_fallback"):  # Some byte-level tokenizers name this class too.
+        return tokenizer
+    scheme = "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
+    spaces = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
+    decoders = [
+        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": int(scheme != "never"), "stop": 0},
+    ]
+    content |= {"normalizer": None, "pre_tokenizer": spaces, "decoder": {"type": "Sequence", "decoders": decoders}}
+    files = {TOKENIZER_JSON: json.dumps(content, ensure_ascii=False).encode()}
+    return folder.tokenizer(JsonVocabulary, files, folder.added_tokens())
+
+
 def _read(saved: Saved) -> tuple[LanguageModel, Tensors]:
     settings = saved.settings
     tied = settings.get("tie_word_embeddings", False) and saved.is_copy("lm_head.weight", "embed_tokens.weight")
@@ -82,6 +111,7 @@ FAMILY = Family(
     settings=SETTINGS,
     names=NAMES,
     read=_read,
+    read_tokenizer=_tokenizer,
     prefix="model.",
     skipped=(r"lm_head\.weight", r".*rotary_emb\.inv_freq"),
     only={"rope_interleaved": False},
