@@ -205,5 +205,13 @@ class MultiHeadAttention(Module):
 
 
 @register("attention", "multi_head")
-def multi_head(config: TransformerConfig, attention_dropout: float, rotary_base: float | None) -> MultiHeadAttention:
-    return MultiHeadAttention.from_config(config, dropout=attention_dropout, rotary_base=rotary_base)
+def multi_head(
+    config: TransformerConfig,
+    attention_dropout: float,
+    attention_scale: float | None,
+    attention_softcap: float | None,
+    rotary_base: float | None,
+    rotary_scaling: float,
+) -> MultiHeadAttention:
+    """A block must declare each option that it implements. `from_config` reads all but `rotary_base` by itself."""
+    return MultiHeadAttention.from_config(config, rotary_base=rotary_base)

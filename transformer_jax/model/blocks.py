@@ -84,6 +84,9 @@ def _block_options(kind: str, config: TransformerConfig, is_cross: bool) -> dict
         "rotary_base": (base, 'positions="rotary"' if rotary else None),
         "attention_dropout": (dropout, f"attention_dropout={dropout}" if dropout else None),
     }
+    for name in ("attention_scale", "attention_softcap", "rotary_scaling"):
+        value = getattr(config, name)
+        attention[name] = (value, None if value == getattr(TransformerConfig, name) else f"{name}={value}")
     feed_forward: dict[str, tuple] = {"num_experts": (experts, f"num_experts={experts}" if experts > 1 else None)}
     return {"attention": attention, "feed_forward": feed_forward}.get(kind, attention | feed_forward)
 
