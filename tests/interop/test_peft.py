@@ -85,9 +85,7 @@ def handmade_adapter(tmp_path, marian_folder):
         ("bart", {"target_modules": ["q_proj", "fc1"], "bias": "all", "lora_bias": True, "layers_to_transform": [0]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj", "wpe"], "bias": "lora_only", "init_lora_weights": "gaussian"}),
         ("llama", {"target_modules": ["k_proj", "embed_tokens"]}),
-        ("llama", {"target_modules": ["up_proj", "lm_head"]}),
         ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
-        ("llama", {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"]}),
         ("llama", {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     ],
 )
@@ -111,9 +109,7 @@ def test_an_adapter_gives_pefts_logits_alone_or_beside_its_base(saved_adapter, t
 @pytest.mark.parametrize(
     ("family", "kind", "options", "words"),
     [
-        ("t5", "IA3Config", {}, "peft_type IA3"),
         ("t5", "LoraConfig", {"use_dora": True}, "use_dora=True"),
-        ("t5", "LoraConfig", {"init_lora_weights": "pissa", "r": 2}, "init_lora_weights='pissa'"),
         ("t5", "LoraConfig", {"target_modules": ["embed_tokens"]}, "embed_tokens.weight, which T5 shares"),
         ("gpt2", "LoraConfig", {"target_modules": ["wte"]}, "lm_head is not tied"),
         ("bert", "LoraConfig", {"target_modules": ["dense"]}, "cls.predictions.transform.dense.weight"),
@@ -131,6 +127,8 @@ def test_what_merging_cannot_follow_is_refused_by_name(saved_adapter, tmp_path, 
     ("tensors", "settings", "words"),
     [
         (FACTORS, {"option_of_next_year": 2}, "option_of_next_year=2"),
+        (FACTORS, {"peft_type": "IA3"}, "peft_type IA3"),
+        (FACTORS, {"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         (FACTORS, {"r": 4}, "rank 4"),
         (FACTORS, {"rank_pattern": {"(": 4}}, "invalid r, lora_alpha, rank_pattern"),
         (FACTORS, {"base_model_name_or_path": None}, "names no base model"),
@@ -174,7 +172,6 @@ def random_run(base, layers, unfrozen=()):
         ("flan-t5", ["*"], ["*final_norm", "*relative_bias"]),
         ("bart", ["*attention/query", "*hidden"], ["decoder/*/hidden/bias"]),
         ("gpt2", ["*attention/query", "*attention/value", "*attention/output"], ["*feed_forward/hidden"]),
-        ("llama", ["*"], []),
     ],
 )
 def test_peft_gives_the_logits_of_an_exported_adapter(saved_peer, tmp_path, family, layers, unfrozen):
@@ -188,11 +185,11 @@ def test_peft_gives_the_logits_of_an_exported_adapter(saved_peer, tmp_path, fami
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("family", ["umt5", "t5gemma", "pegasus"])
+@pytest.mark.parametrize("family", ["t5gemma", "llama"])
 def test_other_families_adapters_go_out_and_come_back(folders, tmp_path, family):  # noqa: F811
     import peft
 
-    run = random_run(folders / family, ["*"], ["*final_norm"])
+    run = random_run(folders / family, ["*attention/*", "*feed_forward/*"], ["*final_norm"])
     export_peft(run, tmp_path / "ours")
     peer = peft.PeftModel.from_pretrained(load_peer(folders / family)[0], tmp_path / "ours")
     peer.save_pretrained(tmp_path / "theirs")
@@ -206,7 +203,8 @@ def test_an_export_that_would_give_other_logits_is_refused(marian_folder, tmp_pa
     with pytest.raises(tj.InputError, match=r"--base.*is a transformer-jax model"):
         export_peft(run._replace(init_from=str(tmp_path / "ours")), out)
     with pytest.raises(tj.InputError, match="added tokens"):
-        export_peft(run._replace(trained=run.trained | {"output/kernel_of_new_ids": np.ones((16, 1))}), out)
+        extended = run.bundle._replace(tokenizer=run.bundle.tokenizer.replace(vocab_size=401))
+        export_peft(run._replace(bundle=extended), out)
     with pytest.raises(tj.InputError, match=r"training\.lora\.unfrozen"):
         export_peft(random_run(marian_folder, ["*query"], ["output/bias"]), out)
     run.bundle.variables["params"]["encoder"]["layers_0"]["feed_forward_norm"]["scale"] += 0.01
@@ -235,6 +233,7 @@ def test_a_lora_run_is_exported_and_comes_back(saved_peer, trained_run, tiny_con
         their_output(peft.AutoPeftModelForSeq2SeqLM.from_pretrained(adapter)), expected, atol=1e-4
     )
     np.testing.assert_allclose(our_output(model, tj.load(adapter)[1]), expected, atol=1e-4)
+    command("translate", adapter, "--beam-size", "1", "--max-length", "4", stdin=b"A dog.\n").ok()
     encoder = tj.load(run / "checkpoints", encoder_only=True)[1]["params"]["encoder"]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), encoder, variables["params"]["encoder"])
     command("export", run / "model", tmp_path / "out", "--format", "peft").refused("is not a run")

@@ -18,7 +18,7 @@ from transformer_jax.interop.weight_mapping import Tensors, flat_weights, paths_
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import Gpt2, LanguageModel
 from transformer_jax.model.variants.encoders import Bert, TextEncoder
-from transformer_jax.model.variants.lora import NEW_IDS
+from transformer_jax.progress import log
 
 _TASK_TYPES = {
     Transformer: "SEQ_2_SEQ_LM", LanguageModel: "CAUSAL_LM", Gpt2: "CAUSAL_LM", TextEncoder: "FEATURE_EXTRACTION",
@@ -32,24 +32,24 @@ def export_peft(run: LoraRun, path: AnyPath, base: str | None = None) -> None:
     model, base = run.bundle.model, base or run.init_from
     if type(model) not in _TASK_TYPES:
         raise InputError(f"--format peft does not take a {type(model).__name__}")
-    if any(path.endswith(NEW_IDS) for path in run.trained):
-        raise InputError(
-            f"the run added tokens to the vocabulary of {base}, which a PEFT adapter cannot do; "
-            f"train with tokenizer.extend=false, or {_EXPORT_MERGED}"
-        )
     try:
         pretrained = open_pretrained(base)
     except InputError as error:
         raise InputError(f"an adapter needs its base in transformers' format, which --base names: {error}") from error
     if pretrained.adapter:
         raise InputError(f"{base} is an adapter itself, so it cannot be the base of another; {_EXPORT_MERGED}")
-    _require_same_architecture(run.bundle, convert(pretrained, inference_only=True, place=leave_mapped), base)
+    original = convert(pretrained, inference_only=True, place=leave_mapped)
+    _require_same_vocabulary(run.bundle, original, base)
+    _require_same_architecture(run.bundle, original, base)
     adapter = _adapter(run, pretrained.family, base)
     _require_same_weights(run.bundle, pretrained._replace(adapter=adapter))
     with new_folder(path, last=peft_import.CONFIG) as folder:
         tensors = {peft_import.PREFIX + name: tensor for name, tensor in adapter.tensors.items()}
         write_tensors(folder / peft_import.SAFE_WEIGHTS, tensors, {"format": "pt"})
         write_json(folder / peft_import.CONFIG, adapter.settings)
+    if (tokenizer := run.bundle.tokenizer) and getattr(model, "start_token", False) and not original.model.start_token:
+        start = tokenizer.target.piece(tokenizer.start_id)
+        log.warning("the base's tokenizer adds no start token, but training did; start each prompt with %s", start)
 
 
 def _adapter(run: LoraRun, family: Family, base: str) -> Adapter:
@@ -89,7 +89,7 @@ def _adapter(run: LoraRun, family: Family, base: str) -> Adapter:
 
 
 def _true_name(name: str, bundle: Bundle) -> str:
-    """T5's name map calls this layer `wi`, which is its name only where it has no gate."""
+    """T5's name map always says `wi`, but transformers calls that layer `wi_1` in a gated T5."""
     return name.replace(".wi.", ".wi_1.") if bundle.model.config.gated else name
 
 
@@ -101,6 +101,18 @@ def _fused_factors(paths: list[str], weights: Tensors, trained: Tensors) -> tupl
             downs.append(trained[f"{layer}/lora_down"].T)
             ups.append(np.pad(trained[f"{layer}/lora_up"].T, [(sum(widths[:index]), sum(widths[index + 1 :])), (0, 0)]))
     return (np.concatenate(downs), np.concatenate(ups, axis=1)) if downs else None
+
+
+def _require_same_vocabulary(ours: Bundle, base: Bundle, name: str) -> None:
+    """New tokens may have taken spare rows of the embedding matrix, so the weights' shapes do not show them."""
+    if not (ours.tokenizer and base.tokenizer):
+        return
+    sizes, before = ((side.source_side.vocab_size, side.vocab_size) for side in (ours.tokenizer, base.tokenizer))
+    if sizes != before:
+        raise InputError(
+            f"the run added tokens to the vocabulary of {name}, which a PEFT adapter cannot do; "
+            f"train with tokenizer.extend=false, or {_EXPORT_MERGED}"
+        )
 
 
 def _require_same_architecture(ours: Bundle, base: Bundle, name: str) -> None:
