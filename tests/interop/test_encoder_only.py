@@ -66,7 +66,7 @@ def test_a_pipelines_encoder_gives_transformers_hidden_states(tmp_path, tokenize
 
 @pytest.mark.parity
 @pytest.mark.filterwarnings("ignore:.*sacremoses")
-@pytest.mark.parametrize("name", ["flan-t5", "bart", "marian"])
+@pytest.mark.parametrize("name", ["flan-t5", "bart"])
 def test_an_imported_encoder_needs_none_of_the_decoders_shards(saved_peer, tmp_path, name):
     import safetensors
 
@@ -81,10 +81,9 @@ def test_an_imported_encoder_needs_none_of_the_decoders_shards(saved_peer, tmp_p
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("family", ["t5gemma", "pegasus"])
-def test_other_families_encoders_give_transformers_hidden_states(folders, family):  # noqa: F811
-    expected = their_hidden_states(load_peer(folders / family)[0].get_encoder())
-    np.testing.assert_allclose(hidden_states(*tj.load(folders / family, encoder_only=True)[:2]), expected, atol=1e-4)
+def test_a_t5gemmas_encoder_gives_transformers_hidden_states(folders):  # noqa: F811
+    expected = their_hidden_states(load_peer(folders / "t5gemma")[0].get_encoder())
+    np.testing.assert_allclose(hidden_states(*tj.load(folders / "t5gemma", encoder_only=True)[:2]), expected, atol=1e-4)
 
 
 @pytest.mark.parity

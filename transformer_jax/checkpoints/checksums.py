@@ -33,7 +33,7 @@ _SYSTEM_FAILURE = re.compile(
 def checksums(tree: Any, release: Callable[[Any], None] = lambda leaf: None) -> Checksums:
     """The checksum of every leaf. If an array spans several hosts, all must call this, and each reads its shards.
 
-    `release` is called with each leaf once that has been read.
+    `release` is called with each leaf after the leaf has been read.
     """
 
     def local_sum(leaf: jax.Array | np.ndarray) -> int:

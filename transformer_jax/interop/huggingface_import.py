@@ -73,7 +73,6 @@ def open_pretrained(name: str, encoder_only: bool = False) -> Pretrained:
 
 def convert(pretrained: Pretrained, inference_only: bool = False, place: PlaceWeight = copy_to_host) -> Bundle:
     name, folder, tokenizer_folder, settings, family, adapter, encoder_only = pretrained
-    assert family.read
     stored = weight_files.read_weights(folder, name, encoder_only)
     tensors = {key.removeprefix(family.prefix): tensor for key, tensor in stored.items()}
     given = _without_nulls(settings)
@@ -156,9 +155,8 @@ def _family(settings: dict, name: str) -> Family:
         raise InputError(f"{name} is a transformer-jax model{fix}")
     if model_type is None:
         raise InputError(f"{name}: config.json has neither our format_version nor Hugging Face's model_type")
-    known = [key for key, family in FAMILIES.items() if family.read]
-    if model_type not in known:
-        raise InputError(f"{name}: model_type {model_type} is not supported, only {', '.join(known)}")
+    if not (isinstance(model_type, str) and model_type in FAMILIES):
+        raise InputError(f"{name}: model_type {model_type} is not supported, only {', '.join(FAMILIES)}")
     for setting, value in FAMILIES[model_type].only.items():
         if settings.get(setting, value) != value:
             raise InputError(f"{name}: {setting}={settings[setting]} is not supported, only {value}")

@@ -91,7 +91,7 @@ class TokenizerFolder:
         return tokenizer.replace(clean_up_spaces=bool(self.settings.get("clean_up_tokenization_spaces")) and not is_bpe)
 
     def _chat_template(self) -> Any:
-        """A file that is no template is left out, or a link in its place could carry any file into a saved model."""
+        """The file must look like a template. Otherwise a symlink could copy any private file into a saved model."""
         text = read_bytes(self.path / _CHAT_TEMPLATE).decode() if self.has(_CHAT_TEMPLATE) else ""
         return text if "{%" in text and "messages" in text else self.settings.get("chat_template")
 

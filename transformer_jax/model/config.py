@@ -62,9 +62,9 @@ class TransformerConfig:
         scale_attention: Divide attention scores by `sqrt(d_head)`. If false, the weights get T5's initialization, whose
             smaller queries take the place of the division.
         attention_scale: The factor on attention scores, in place of `1 / sqrt(d_head)`.
-        attention_softcap: Keep attention scores within this bound, as `logit_softcap` does. No fused kernel does that.
-        sliding_window: In self-attention, a token sees only the latest this many tokens, itself included. In the
-            encoder, it sees this many tokens on each side.
+        attention_softcap: Keep attention scores within this bound, as `logit_softcap` does. It needs plain attention.
+        sliding_window: In self-attention, how many of the latest tokens a token sees, itself included. In the
+            encoder, how many tokens it sees on each side.
         window_pattern: Which layers use `sliding_window`: "S" for sliding and "F" for full attention, repeated over
             each stack. Gemma 2 has "SF".
         relative_buckets: The number of distance buckets of relative positions.

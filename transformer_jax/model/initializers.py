@@ -22,7 +22,10 @@ def scaled(initializer: Initializer, factor: float) -> Initializer:
 
 
 def embedding_stddev(config: TransformerConfig) -> float | None:
-    """T5's embeddings have unit variance. None, the usual `d_model**-0.5`, if that would saturate what reads them."""
+    """1 for T5's initialization, or None for the usual `d_model**-0.5`.
+
+    Embeddings that are scaled up, or that serve as an unscaled output layer, stay small, or a softmax would saturate.
+    """
     needs_small_embeddings = config.scale_embeddings or (config.tie_output and not config.scale_output)
     return None if config.scale_attention or needs_small_embeddings else 1.0
 

@@ -51,7 +51,7 @@ class Layer(Module):
         self.feed_forward = new_block("feed_forward", self)  # Likewise `FeedForward`.
         self.feed_forward_norm = _block_norm(self.config)
         self.drop = Dropout(self.config.dropout)
-        # Only in umT5. The stack computes it, and passes it to `__call__` as `bias`.
+        # None except in umT5. The stack calls this module, and passes the result to `__call__` as `bias`.
         self.relative_bias = RelativeBias.from_config(self.config, self.bidirectional, shared=False)
 
     @nn.nowrap

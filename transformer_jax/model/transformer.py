@@ -37,10 +37,7 @@ class Transformer(Model, kw_only=True):
 
     def setup(self) -> None:
         config = self.config
-        sizes, options = (config.tgt_vocab_size, config.d_model), (config.scale_embeddings, config.padding_idx)
-        self.shared_embedding = (
-            TokenEmbedding(*sizes, *options, embedding_stddev(config)) if config.share_embeddings else None
-        )
+        self.shared_embedding = new_shared_embedding(config)
         self.src_embedding = new_embedding(config, config.src_vocab_size, self.shared_embedding)
         self.tgt_embedding = new_embedding(config, config.tgt_vocab_size, self.shared_embedding)
         self.encoder = Encoder(config)
@@ -168,6 +165,14 @@ class OutputLayer(nn.Module):
         kernel = tokens.table().T if config.tie_output else self.param("kernel", nn.initializers.lecun_normal(), shape)
         bias = self.param("bias", nn.initializers.zeros, shape[1:]) if config.output_bias else None
         return x * config.d_model**-0.5 if config.scale_output else x, kernel, bias
+
+
+def new_shared_embedding(config: TransformerConfig) -> TokenEmbedding | None:
+    if not config.share_embeddings:
+        return None
+    return TokenEmbedding(
+        config.tgt_vocab_size, config.d_model, config.scale_embeddings, config.padding_idx, embedding_stddev(config)
+    )
 
 
 def new_embedding(

@@ -36,11 +36,9 @@ class Saved(NamedTuple):
     @property
     def adds_start_token(self) -> bool:
         """Whether the tokenizer puts the start token before a text."""
-        tokenizer = self.tokenizer
-        return tokenizer is not None and tokenizer.encode("a") == [
-            tokenizer.start_id,
-            *tokenizer.encode_plain(["a"])[0],
-        ]
+        if (tokenizer := self.tokenizer) is None:
+            return False
+        return tokenizer.encode("a") == [tokenizer.start_id, *tokenizer.encode_plain(["a"])[0]]
 
     def with_shared_embedding(self) -> "Saved":
         """A file may store a tied embedding matrix under any one of its names."""
@@ -55,7 +53,7 @@ class Family:
     Attributes:
         title: Its name in messages.
         settings, names: The settings map (see `config_mapping`) and the name map (see `weight_mapping`).
-        read: Returns our module, and the tensors in the form that `names` expects. If unset, there is no import.
+        read: Returns our module, and the tensors in the form that `names` expects.
         read_tokenizer: Returns the folder's tokenizer, if it has one.
         conventions: The ways in which the family's models may mark languages.
         prefix: What tensor names start with in a model that has a head, and lack in a base model.
@@ -76,7 +74,7 @@ class Family:
     title: str
     settings: Settings
     names: Names
-    read: Callable[[Saved], tuple[Model, Tensors]] | None = None
+    read: Callable[[Saved], tuple[Model, Tensors]]
     read_tokenizer: Callable[[TokenizerFolder], Tokenizer | None] = read_tokenizer
     conventions: tuple[Convention, ...] = ()
     prefix: str = ""

@@ -9,9 +9,8 @@ from jaxtyping import Array, Float
 from transformer_jax.errors import InputError
 from transformer_jax.model.base import Model
 from transformer_jax.model.embeddings import PositionalEncoding, TokenEmbedding
-from transformer_jax.model.initializers import embedding_stddev
 from transformer_jax.model.layers import Encoder, Vectors, new_norm
-from transformer_jax.model.transformer import Ids, IsReal, Transformer, embed, new_embedding
+from transformer_jax.model.transformer import Ids, IsReal, Transformer, embed, new_embedding, new_shared_embedding
 from transformer_jax.ops.dropout import Dropout
 from transformer_jax.ops.masks import Mask, Segments, as_mask, as_segments
 from transformer_jax.ops.matmul import Linear
@@ -27,10 +26,7 @@ class TextEncoder(Model, kw_only=True):
 
     def setup(self) -> None:
         config = self.config
-        sizes, options = (config.src_vocab_size, config.d_model), (config.scale_embeddings, config.padding_idx)
-        self.shared_embedding = (
-            TokenEmbedding(*sizes, *options, embedding_stddev(config)) if config.share_embeddings else None
-        )
+        self.shared_embedding = new_shared_embedding(config)
         self.src_embedding = new_embedding(config, config.src_vocab_size, self.shared_embedding)
         self.encoder = Encoder(config)
 
