@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import shutil
 
@@ -12,8 +13,11 @@ import transformer_jax as tj
 from tests import formulas
 from tests.commands import assert_trees_close, assert_trees_equal, records, write_pairs
 from tests.models import SIZES, VARIANTS, random_ids, random_model, random_variables
+from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.config.loading import read_config
+from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.runtime.sharding import SHARDING_RULES
+from transformer_jax.tasks.teacher import require_same_vocabulary
 from transformer_jax.training.setup import StepFactory, prepare_run
 
 SEGMENTS = np.array([[1, 1, 2, 2, 2], [1, 1, 1, 0, 0]])
@@ -115,6 +119,15 @@ def test_a_teacher_with_other_ids_or_another_prefix_is_refused(prepare, trained_
         prepare(teacher, "data.source_prefix=A")
     with pytest.raises(tj.InputError, match=r"tokenizer\.extend cannot be combined"):
         prepare(teacher, "tokenizer.extend=true")
+
+
+def test_a_teacher_with_the_same_ids_must_also_frame_its_texts_as_the_student_does(tokenizer):
+    other_start = copy.copy(tokenizer.target)
+    other_start.start_id = tokenizer.eos_id
+    tagged = Languages(tag=">>{}<<", target_tag="source", targets=("de", "fr"))
+    for changes, message in (({"target": other_start}, "its start_id is"), ({"languages": tagged}, "language tags")):
+        with pytest.raises(tj.InputError, match=message):
+            require_same_vocabulary(Bundle(None, {}, tokenizer.replace(**changes)), Bundle(None, {}, tokenizer), "")
 
 
 def test_a_students_tokenizer_is_not_extended(prepare, pairs, tmp_path):

@@ -70,6 +70,12 @@ def _difference(teacher: Bundle, student: Bundle) -> str | None:
             if pieces[0] != pieces[1]:
                 in_teacher, in_student = ("unused" if piece is None else repr(piece) for piece in pieces)
                 return f"{side} id {token} is {in_teacher} in the teacher and {in_student} in the student"
+    for name in ("start_id", "eos_id"):
+        ids = [getattr(tokenizer.target, name) for tokenizer in tokenizers]
+        if ids[0] != ids[1]:
+            return f"its {name} is {ids[0]} and the student's is {ids[1]}"
+    if teacher.tokenizer.languages.convention != student.tokenizer.languages.convention:
+        return "the two models use language tags differently"
     return None
 
 
