@@ -2,7 +2,7 @@
 
 Ours is the whole run, which reads Multi30k's text and corrupts it. The peers get batches of random ids of the same
 shape, which are on the device already. They have `scaled_dot_product_attention`, autocast and fused AdamW, which is
-faster than PyTorch's Adafactor. The peer "compiled" also has `torch.compile`.
+faster than PyTorch's Adafactor but adds 2 GB of moments. The peer "compiled" also has `torch.compile`.
 """
 
 import argparse

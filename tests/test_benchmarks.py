@@ -68,6 +68,7 @@ TOYS = {
     ),
     "directions": Toy("{multilingual_run}", "| de to en |"),
     "documents": Toy("{trained_run} {data}/train.en.gz --sentences 4", "raw=False | 4 | 4 |"),
+    "encoder_agreement": Toy("{bert} --dtypes float32", "| float32 |", parity, {"TEXTS": ["A dog.", "A man."]}),
     "export_agreement": Toy("{trained_run} {data}/val.en.gz ctranslate2 huggingface", "huggingface: ", parity),
     "filtering": Toy("{trained_run} " + VALID, "| the source, copied | 1 |"),
     "float16_agreement": Toy("{data} --models {trained_run} --sentences 4", "| float16 |"),

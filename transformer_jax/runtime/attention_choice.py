@@ -95,16 +95,15 @@ def failed_trial(
 ) -> str | None:
     """What went wrong on any host, in a few packed rows of each of these source and target `lengths`."""
     rows = 2 * sharding.num_batch_shards(mesh)
-    cases = []  # Each mask, and whether the scores also get a bias.
-    is_relative = config.positions == "relative"
+    cases, is_relative = [], config.positions == "relative"  # Each mask, and whether the scores also get a bias.
     for source, target in ([_ragged_segments(rows, length) for length in pair] for pair in lengths):
         cases += [
             (_between(source, source), is_relative),
-            (_between(target, target).replace(causal=True), is_relative),
+            (_between(target, target, causal=True), is_relative),
             (_between(target, source), False),
         ]
-        if is_relative:  # Full rows share one bias, which is another kernel.
-            cases.append((Mask(sizes=_between(source, source).sizes), True))
+    if is_relative:  # Full rows need no mask and share one bias, for which cuDNN has other kernels.
+        cases += [(mask.replace(query_segments=None, key_segments=None), has_bias) for mask, has_bias in cases[:3]]
 
     def largest_error() -> jax.Array:
         return jnp.array([error for case in cases for error in _errors(backend, config, dtype, mesh, *case)]).max()
@@ -135,8 +134,8 @@ def _ragged_segments(rows: int, length: int) -> Any:
     return np.resize([row % 4, row * 0], (rows, length))
 
 
-def _between(queries: Any, keys: Any) -> Mask:
-    return Mask(queries, keys, sizes=(*queries.shape, keys.shape[1]))
+def _between(queries: Any, keys: Any, causal: bool = False) -> Mask:
+    return Mask(queries, keys, causal=causal, sizes=(*queries.shape, keys.shape[1]))
 
 
 def _errors(
