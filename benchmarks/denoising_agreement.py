@@ -19,8 +19,8 @@ SETTINGS = {
     "data": {"drop_lossy": False, "split": {"valid": 0}},
     "model": {"dropout": 0},
     "training": {
-        "freeze": ["shared_embedding"], "precision": "float32", "max_steps": 12, "batch_tokens": 342,
-        "learning_rate": 5e-4, "schedule": "linear", "warmup_steps": 2, "clip_norm": 1,
+        "precision": "float32", "max_steps": 64, "batch_tokens": 342, "optimizer": "adafactor", "learning_rate": 2e-3,
+        "schedule": "linear", "warmup_steps": 4,
     },
 }  # fmt: skip
 

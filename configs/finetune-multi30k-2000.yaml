@@ -9,16 +9,17 @@ data:
 
 model:
   dropout: 0.2
-  token_dropout: 0.1
+  token_dropout: 0.15
 
 training:
   init_from: runs/pretrain-multi30k
-  max_steps: 600
+  max_steps: 900
   batch_tokens: 1536
   optimizer: muon
-  learning_rate: 0.003
+  learning_rate: 0.01
   schedule: linear
-  warmup_steps: 30
+  warmup_steps: 100
+  weight_decay: 0.3
   clip_norm: 1.0
 
 checkpoint:
