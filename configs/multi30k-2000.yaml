@@ -1,4 +1,6 @@
-# Trains the model of `pretrain-multi30k.yaml` from scratch on Multi30k's first 2,000 pairs. Make their files with
+# Trains the architecture of `pretrain-multi30k.yaml` from scratch on Multi30k's first 2,000 pairs. Its tokenizer sees
+# only those pairs, so it has half the vocabulary. The recipe is that of `finetune-multi30k-2000.yaml`, but with the
+# stronger weight decay that is the default for so short a run from scratch. Make the files with
 #   for side in en de; do zcat data/multi30k/train.$side.gz | head -2000 > data/multi30k/first-2000.$side; done
 output_dir: runs/multi30k-2000
 

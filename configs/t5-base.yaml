@@ -1,4 +1,5 @@
-# Pretrains T5 1.1 Base by span corruption. Name your text, with one document a line: `data.train=corpus.txt`.
+# Pretrains T5 1.1 Base by span corruption.
+# Name your text, with one document a line: `data.train=corpus.txt data.valid=valid.txt`.
 output_dir: runs/t5-base
 task: denoising
 

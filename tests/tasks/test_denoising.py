@@ -102,8 +102,10 @@ def test_a_model_without_sentinels_gets_them_and_keeps_its_embeddings(trained_ru
     before, after = (tree["shared_embedding"]["embedding"] for tree in (variables["params"], weights))
     np.testing.assert_array_equal(after[:size], before)
     assert len(np.unique(after[size:], axis=0)) == 100
-    with pytest.raises(tj.InputError, match=r"lacks the sentinel <extra_id_0>, and with training\.teacher"):
+    with pytest.raises(tj.InputError, match=r"lacks the sentinel <extra_id_0>, .* with training\.teacher"):
         prepare({"model": {}, "training.init_from": trained_run, "training.teacher": trained_run})
+    with pytest.raises(tj.InputError, match=r"with tokenizer\.extend=false"):
+        prepare({"model": {}, "training.init_from": trained_run, "tokenizer.extend": False})
 
 
 def test_rows_hold_the_usable_lines_in_order(prepare, pairs):

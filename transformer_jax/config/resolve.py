@@ -142,18 +142,22 @@ class CorpusStatistics(NamedTuple):
     """A corpus's size. Tokens are estimated from bytes, because the tokenizer is trained only afterwards.
 
     Attributes:
+        vocabulary_tokens: The size of the text that the default vocabulary follows.
         longest: The most tokens that a text could have.
         characters: How many different characters there are.
         preset: The default of `model.preset` for a new model.
+        sentinels: How many ids a new vocabulary needs for sentinels.
     """
 
     source_tokens: float
     target_tokens: float
+    vocabulary_tokens: float
     longest: int
     characters: int
     target_languages: int
     decoder_only: bool
     preset: str = "modern"
+    sentinels: int = 0
 
     @classmethod
     def of(cls, corpora: Sequence[Corpus], decoder_only: bool = False) -> "CorpusStatistics":
@@ -161,7 +165,8 @@ class CorpusStatistics(NamedTuple):
         sizes = [[len(text.encode()) for text in side] for side in zip(*sample, strict=True)]
         source, target = (sum(size / _BYTES_PER_TOKEN + 1 for size in side) * pairs / len(sample) for side in sizes)
         characters, languages = set("".join(itertools.chain(*sample))), {corpus.direction[1] for corpus in corpora}
-        return cls(source, target, max(map(max, sizes)) + 1, len(characters), len(languages), decoder_only)
+        longest = max(map(max, sizes)) + 1
+        return cls(source, target, target, longest, len(characters), len(languages), decoder_only)
 
 
 def corpus_defaults(config: RunConfig, corpus: CorpusStatistics, max_length: int | None = None) -> dict[str, Any]:
@@ -188,7 +193,8 @@ def corpus_defaults(config: RunConfig, corpus: CorpusStatistics, max_length: int
         defaults["model.preset"] = name = config.model.preset or corpus.preset
         is_sized, optimizer = PRESETS[name].grows_with_corpus, given.get("training.optimizer", PRESETS[name].optimizer)
         if not config.tokenizer.path:
-            defaults["tokenizer.vocab_size"] = _round_and_clip(5.5 * tokens**0.5 + corpus.characters, 500, 500, 32_000)
+            pieces = _round_and_clip(5.5 * corpus.vocabulary_tokens**0.5 + corpus.characters, 500, 500, 32_000)
+            defaults["tokenizer.vocab_size"] = pieces + corpus.sentinels
     if is_sized:
         defaults |= _model_of_size(size, given.get("model.d_model", size.d_model), corpus)
     if is_sized and optimizer == "muon":

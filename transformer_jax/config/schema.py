@@ -315,8 +315,8 @@ class Training(Section):
     max_steps: PositiveInt = 100_000
     """How many updates to make. Raise it to continue a finished run."""
     batch_tokens: PositiveInt = 4096
-    """Target positions in one update, over all devices and with padding. A batch has fewer if its sources would take
-    over twice as many."""
+    """Target positions in one update, over all devices and with padding. In translation, a batch has fewer if its
+    sources would take over twice as many."""
     batch_tokens_per_device: PositiveInt | None = None
     """Instead of `batch_tokens`: a new run multiplies it by the number of devices, and keeps that batch on any mesh."""
     micro_batch_tokens: PositiveInt | None = None

@@ -28,8 +28,8 @@ def report_on_corpora(
             yield from (Finding("Texts", f"{corpus.name}: {trainable}"), _lengths(trainable, sides))
         else:
             yield from (_pairs(corpus, trainable), _lengths(trainable, sides), _alignment(corpus))
-    yield from report_on_selection(config, corpora)
-    yield from report_on_pieces(config, corpora, tokenizer, sides)
+    yield from report_on_selection(config, corpora, single_texts=batcher.decoder_only)
+    yield from report_on_pieces(config, corpora, tokenizer, ["text"] if batcher.decoder_only else sides)
     yield from _packing(config, trainables, batcher, sides)
 
 
@@ -71,18 +71,19 @@ def _alignment(corpus: Corpus) -> Finding:
     return Finding("Alignment", correlation + counts, problem)
 
 
-def report_on_selection(config: RunConfig, corpora: Corpora) -> Iterator[Finding]:
+def report_on_selection(config: RunConfig, corpora: Corpora, single_texts: bool) -> Iterator[Finding]:
+    unit, overlap = ("texts", "") if single_texts else ("pairs", " with a source that is")
     if config.data.drop_duplicates:
         yield Finding("Duplicates", f"dropped {corpora.duplicates}")
     if corpora.held_out:
-        yield Finding("Held out", ", ".join(f"{part.size} pairs as {name}" for name, part in corpora.held_out.items()))
+        yield Finding("Held out", ", ".join(f"{part.size} {unit} as {name}" for name, part in corpora.held_out.items()))
     if not corpora.valid:
         yield Finding("Validation", "none", "nothing will show how good the model is; set data.split.valid")
     problem = "training and validation overlap, so the scores will be too high; unset data.valid to split one off"
     for name, valid in corpora.valid.items():
         same_way = [corpus for corpus in corpora.train if corpus.direction == valid.direction]
         shared, label = count_overlap(valid, same_way or corpora.train), f"{name}: " * (len(corpora.valid) > 1)
-        text = f"{label}{valid.size} pairs, {shared} of them with a source that is trained on too"
+        text = f"{label}{valid.size} {unit}, {shared} of them{overlap} trained on too"
         yield Finding("Validation", text, problem if shared > 0.01 * valid.size else None)
 
 
@@ -95,7 +96,7 @@ def report_on_pieces(
     sizes = dict.fromkeys(f"{side.vocab_size:,}" for side in (tokenizer.source_side, tokenizer))
     yield Finding("Vocabulary", f"{' and '.join(sizes)} pieces{extended}")
     for side, texts in zip(sides, zip(*even_sample(corpora.train), strict=True), strict=False):
-        tokens, spelled = tokenizer_fit(texts, tokenizer.replace(languages=Languages()), target=side == "target")
+        tokens, spelled = tokenizer_fit(texts, tokenizer.replace(languages=Languages()), target=side != "source")
         problem = f"many characters of the {side} have no piece; {fix}"
         text = f"{tokens:.2f} tokens for each word; {spelled:.2%} are byte pieces or unknown"
         yield Finding(f"{side.capitalize()} pieces", text, problem if spelled > 0.05 else None)

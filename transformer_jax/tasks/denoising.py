@@ -83,7 +83,11 @@ class DenoisingTask(TextTask):
         text, targets = CorpusStatistics.of(self.corpora.train), [counts.target_length for counts in self._counts]
         fraction = len(targets) * max(targets) / sum(counts.text_length for counts in self._counts)
         return text._replace(
-            source_tokens=0, target_tokens=fraction * text.target_tokens, longest=max(targets), preset="t5"
+            source_tokens=0,
+            target_tokens=fraction * text.target_tokens,
+            longest=max(targets),
+            preset="t5",
+            sentinels=max(self._sentinels_needed, USUAL_SENTINELS),
         )
 
     # The tokenizer and the model.
@@ -95,7 +99,9 @@ class DenoisingTask(TextTask):
         return learn_tokenizer(self.config, self.corpora.train, decoder_only=True, sentinels=sentinels)
 
     def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
-        return self._with_sentinels(super().adapt_tokenizer(tokenizer), may_extend=True)
+        settings = self.config.tokenizer
+        may_extend = not (settings.path and settings.extend is False)
+        return self._with_sentinels(super().adapt_tokenizer(tokenizer), may_extend)
 
     def adapt_pretrained(self, pretrained: Bundle, may_extend: bool) -> Bundle:
         pretrained = super().adapt_pretrained(pretrained, may_extend)
@@ -103,7 +109,7 @@ class DenoisingTask(TextTask):
             return pretrained
         # The sources of this task have no prefix.
         pretrained = pretrained._replace(tokenizer=(old := old.replace(source_prefix="")))
-        if (new := self._with_sentinels(old, may_extend)) is old:
+        if (new := self._with_sentinels(old, may_extend and self.config.tokenizer.extend is not False)) is old:
             return pretrained
         log.info("Tokenizer: added %d sentinels", new.vocab_size - old.vocab_size)
         self.extension_settings.setdefault("training.first_new_ids", (old.vocab_size, old.vocab_size))
@@ -114,8 +120,8 @@ class DenoisingTask(TextTask):
             raise InputError("denoising needs one vocabulary, and the tokenizer has one for each side")
         teacher = self.config.training.teacher
         if (teacher or not may_extend) and (missing := missing_sentinels(tokenizer, self._sentinels_needed)):
-            reason = "with training.teacher" if teacher else "as it was passed to train"
-            raise InputError(f"the tokenizer lacks the sentinel {missing[0]}, and {reason} it cannot be extended")
+            reason = "with training.teacher" if teacher else "with tokenizer.extend=false or train(tokenizer=)"
+            raise InputError(f"the tokenizer lacks the sentinel {missing[0]}, and cannot be extended {reason}")
         return with_sentinels(tokenizer, self._sentinels_needed)
 
     def model(self, config: TransformerConfig) -> Model:
@@ -206,8 +212,8 @@ class DenoisingTask(TextTask):
         yield Finding("Rows", f"{rows.epoch_length:,} in an epoch and {batch_size:,} in a batch, of {shape}")
         for topic, ids in (("First source", example.src), ("First target", example.labels)):
             yield Finding(topic, tokenizer.decode(ids[0, :_TOKENS_SHOWN], keep_special_tokens=True) + " ...")
-        yield from report_on_selection(self.config, self.corpora)
-        yield from report_on_pieces(self.config, self.corpora, tokenizer, sides=["target"])
+        yield from report_on_selection(self.config, self.corpora, single_texts=True)
+        yield from report_on_pieces(self.config, self.corpora, tokenizer, sides=["text"])
         yield Finding("Epochs", f"about {self.config.training.max_steps * batch_size / rows.epoch_length:.1f}")
 
 

@@ -51,7 +51,10 @@ def csv_pairs(file: TableFile) -> Iterator[Pair]:
 
 def tsv_pairs(file: TableFile) -> Iterator[Pair]:
     rows = _delimited_rows(file, file.separator or "\t", bool(file.quoted))
-    fix = f"set {file.key}.separator, or if this is not a TSV, give it its format's extension, such as .csv or .tmx"
+    fix = (
+        f"set {file.key}.separator, or if this is not a TSV, give it its format's extension, such as .csv or .tmx; "
+        "to train on plain text, set task=denoising or task=language_model"
+    )
     return _pairs_from_rows(file, _refuse_spreadsheet_quotes(file, rows) if file.quoted is None else rows, fix)
 
 
