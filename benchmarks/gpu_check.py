@@ -243,10 +243,10 @@ def tests(check):
 STAGES = {
     "multi30k": (main_job, 0.7),
     "training": (training_speed, 0.45),
-    "t5": (t5_speed, 0.45),
     "decoding": (decoding_speed, 0.3),
     "attention": (attention, 0.1),
     "tests": (tests, 0.2),
+    "t5": (t5_speed, 1),  # Last, because its peer is the slowest to compile.
 }
 
 

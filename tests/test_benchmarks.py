@@ -66,6 +66,12 @@ TOYS = {
         "| ctranslate2 | 1 |",
         parity,
     ),
+    "denoising_agreement": Toy(
+        "{data}/train.en {data}/val.en --model {t5} --compared 1 --set data.max_length=32 training.batch_tokens=24 "
+        "training.max_steps=2",
+        "| after 2 steps |",
+        parity,
+    ),
     "directions": Toy("{multilingual_run}", "| de to en |"),
     "documents": Toy("{trained_run} {data}/train.en.gz --sentences 4", "raw=False | 4 | 4 |"),
     "encoder_agreement": Toy("{bert} --dtypes float32", "| float32 |", parity, {"TEXTS": ["A dog.", "A man."]}),
