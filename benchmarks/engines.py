@@ -52,23 +52,37 @@ def ours(model, folder, prefix, length=None):
     return translate
 
 
+def exported_tokenizer(folder):
+    """Functions from texts to their pieces, and from one text's pieces back. An extended T5 has only tokenizer.json."""
+    import sentencepiece
+    import tokenizers
+
+    if file := next(folder.glob("*.model"), None):
+        processor = sentencepiece.SentencePieceProcessor(str(file))
+        return functools.partial(processor.encode, out_type=str), processor.decode
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return (
+        lambda texts: [encoding.tokens for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)],
+        lambda pieces: tokenizer.decode([token for token in map(tokenizer.token_to_id, pieces) if token is not None]),
+    )
+
+
 def ctranslate2(model, folder, prefix, length=None, compute_type=None, workers=1):
     import ctranslate2
-    import sentencepiece
 
     folder = Path(folder, "ctranslate2")
-    tokenizer = sentencepiece.SentencePieceProcessor(str(next(folder.glob("*.model"))))
+    encode, decode = exported_tokenizer(folder)
     threads = {"inter_threads": workers, "intra_threads": os.cpu_count() // workers}
     device, usual_type = ("cuda", "float16") if ctranslate2.get_cuda_device_count() else ("cpu", "float32")
     translator = ctranslate2.Translator(str(folder), device, compute_type=compute_type or usual_type, **threads)
 
     def translate(sentences, beams, batch):
-        sources = tokenizer.encode([f"{prefix} {sentence}".strip() for sentence in sentences], out_type=str)
+        sources = encode([f"{prefix} {sentence}".strip() for sentence in sentences])
         cap = length or max(map(len, sources)) * 3 // 2 + 50
         limits = {"min_decoding_length": length or 1, "max_decoding_length": cap}
         # CTranslate2 sorts by length itself.
         results = translator.translate_batch(sources, beam_size=beams, max_batch_size=batch, **limits)
-        return [tokenizer.decode(result.hypotheses[0]) for result in results]
+        return [decode(result.hypotheses[0]) for result in results]
 
     return translate
 
