@@ -30,8 +30,8 @@ def measure(operation, folder):
 
     model, random, spent = tj.Transformer(tj.TransformerConfig(**MODEL)), np.random.default_rng(0), []
 
-    def timed_checksums(tree):
-        result, seconds = timed(checksums.checksums, tree)
+    def timed_checksums(*arguments):
+        result, seconds = timed(checksums.checksums, *arguments)
         spent.append(seconds)
         return result
 

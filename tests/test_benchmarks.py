@@ -67,8 +67,8 @@ TOYS = {
         parity,
     ),
     "denoising_agreement": Toy(
-        "{data}/train.en {data}/val.en --model {t5} --compared 1 --set data.max_length=32 training.batch_tokens=24 "
-        "training.max_steps=2",
+        "{data}/train.en {data}/val.en --model {exported_t5} --compared 1 --set data.max_length=32 "
+        "training.batch_tokens=24 training.max_steps=2",
         "| after 2 steps |",
         parity,
     ),
@@ -159,6 +159,15 @@ def multilingual_run(tiny_config):
     languages = {"data.train.source_lang": "en", "data.train.target_lang": "de", "data.train.both_ways": True}
     tj.train(tiny_config, overrides=languages | {"data.split": {"valid": 4, "test": 4}, "training.max_steps": 1})
     return tiny_config.parent / "run"
+
+
+@pytest.fixture
+def exported_t5(data, tmp_path):
+    """A T5 in transformers' format whose tokenizer has sentinels."""
+    settings = ["task=denoising", f"data.train={data}/val.en", "data.max_length=16", "training.max_steps=1"]
+    assert app.run(["train", *settings, *SMALL_SETTINGS, f"output_dir={tmp_path / 'pretrained'}"]) == 0
+    assert app.run(["export", str(tmp_path / "pretrained"), str(tmp_path / "t5"), "--format", "huggingface"]) == 0
+    return tmp_path / "t5"
 
 
 @pytest.fixture
