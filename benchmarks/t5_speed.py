@@ -1,8 +1,8 @@
 """Pretraining throughput of `configs/t5-base.yaml` on one device, beside transformers' T5 of the same sizes.
 
 Ours is the whole run, which reads Multi30k's text and corrupts it. The peers get batches of random ids of the same
-shape, which are on the device already. They have `scaled_dot_product_attention`, autocast and fused AdamW, which is
-faster than PyTorch's Adafactor but adds 2 GB of moments. The peer "compiled" also has `torch.compile`.
+shape, which are on the device already. They have `scaled_dot_product_attention`, autocast and fused AdamW, because
+PyTorch has no fused Adafactor. Its moments add 2 GB. The peer "compiled" also has `torch.compile`.
 """
 
 import argparse

@@ -37,7 +37,7 @@ _DEFAULT_NEW_TOKENS = 50  # As in our `generate`.
 def export_huggingface(bundle: Bundle, path: AnyPath) -> None:
     model, weights, is_encoder = bundle.model, flat_weights(bundle.variables), type(bundle.model) is TextEncoder
     if is_encoder:
-        model, weights = _as_half_of_a_t5(model.config, weights)
+        model, weights = _as_encoder_decoder(model.config, weights)
     config = model.config
     model_type = _model_type(model, config)
     family = FAMILIES[model_type]
@@ -64,7 +64,7 @@ def export_huggingface(bundle: Bundle, path: AnyPath) -> None:
                 (folder / name).write_bytes(content)
 
 
-def _as_half_of_a_t5(config: TransformerConfig, weights: Tensors) -> tuple[Transformer, Tensors]:
+def _as_encoder_decoder(config: TransformerConfig, weights: Tensors) -> tuple[Transformer, Tensors]:
     """An encoder-decoder with this encoder, whose other options are those that T5 needs."""
     if config.positions != "relative":
         raise InputError("transformers has classes for the encoder of T5 and umT5 alone; export the whole model")

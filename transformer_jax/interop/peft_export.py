@@ -55,7 +55,7 @@ def export_peft(run: LoraRun, path: AnyPath, base: str | None = None) -> None:
 def _adapter(run: LoraRun, family: Family, base: str) -> Adapter:
     """A module with a weight that was trained in full is saved whole. Any other module with factors gets LoRA."""
     weights, tensors = flat_weights(run.bundle.variables), {}
-    paths = {_true_name(name, run.bundle): paths for name, paths in paths_by_name(weights, family.names).items()}
+    paths = {_tensor_name(name, run.bundle): paths for name, paths in paths_by_name(weights, family.names).items()}
     whole = {name.rpartition(".")[0] for name in paths if run.trained.keys() & paths[name]}
     if whole:
         written = family.write(run.bundle.model, weights)[1]
@@ -88,7 +88,7 @@ def _adapter(run: LoraRun, family: Family, base: str) -> Adapter:
     return Adapter(settings, tensors)
 
 
-def _true_name(name: str, bundle: Bundle) -> str:
+def _tensor_name(name: str, bundle: Bundle) -> str:
     """T5's name map always says `wi`, but transformers calls that layer `wi_1` in a gated T5."""
     return name.replace(".wi.", ".wi_1.") if bundle.model.config.gated else name
 

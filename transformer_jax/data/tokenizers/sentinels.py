@@ -14,11 +14,11 @@ USUAL_SENTINELS = 100  # As many as T5 has.
 def sentinel_ids(tokenizer: Tokenizer, count: int) -> list[int]:
     if missing := missing_sentinels(tokenizer, count):
         raise InputError(f"a row has {count} masked spans, and the tokenizer has no sentinel {missing[0]}")
-    return [token for name in _names(count) if (token := _id_of(name, tokenizer)) is not None]
+    return [token for name in sentinel_names(count) if (token := _id_of(name, tokenizer)) is not None]
 
 
 def missing_sentinels(tokenizer: Tokenizer, count: int) -> list[str]:
-    return [name for name in _names(count) if _id_of(name, tokenizer) is None]
+    return [name for name in sentinel_names(count) if _id_of(name, tokenizer) is None]
 
 
 def with_sentinels(tokenizer: Tokenizer, count: int) -> Tokenizer:
@@ -32,7 +32,7 @@ def with_sentinels(tokenizer: Tokenizer, count: int) -> Tokenizer:
     return with_tokens(tokenizer, reserved=[SPACE + name for name in missing])
 
 
-def _names(count: int) -> list[str]:
+def sentinel_names(count: int) -> list[str]:
     return [f"<extra_id_{number}>" for number in range(count)]
 
 

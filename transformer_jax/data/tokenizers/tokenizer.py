@@ -93,7 +93,7 @@ class Tokenizer:
         if prefix := "" if target else f"{self.languages.tag_in_text} {self.source_prefix}".strip():
             texts = [f"{prefix} {text}" if text.strip() else prefix for text in texts]
         frame = self.languages.frame(vocabulary, target)
-        if not frame and target and self._is_framed_like_a_prompt:
+        if not frame and target and self._adds_no_end_token:
             frame = [], [self.eos_id]
         if not frame:
             return self._encode(vocabulary, texts, add_special_tokens=True)
@@ -145,7 +145,7 @@ class Tokenizer:
         return rows
 
     @functools.cached_property
-    def _is_framed_like_a_prompt(self) -> bool:
+    def _adds_no_end_token(self) -> bool:
         """Gemma's tokenizer adds no end token to a text, and a target needs one."""
         return self.eos_id not in self.target.encode([""], add_special_tokens=True)[0]
 

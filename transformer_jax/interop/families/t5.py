@@ -16,6 +16,7 @@ from transformer_jax.data.tokenizers.pretrained import (
     added_token,
 )
 from transformer_jax.data.tokenizers.sentencepiece_vocabulary import parse_model
+from transformer_jax.data.tokenizers.sentinels import sentinel_names
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.interop import tokenizer_json
 from transformer_jax.interop.config_mapping import (
@@ -96,7 +97,7 @@ _UMT5_NAMES = NAMES | {
 
 def _tokenizer(folder: TokenizerFolder) -> Tokenizer | None:
     def sentinels(default: int) -> list[str]:
-        return [f"<extra_id_{number}>" for number in range(folder.settings.get("extra_ids", default))]
+        return sentinel_names(folder.settings.get("extra_ids", default))
 
     if folder.settings["tokenizer_class"] == "ByT5Tokenizer":
         added = {str(token): added_token(text) for token, text in enumerate(sentinels(125), ByteVocabulary.FIRST_ADDED)}
