@@ -17,7 +17,7 @@ test: $(VENV)/.has-dev
 
 # Whole runs, also on meshes and in several processes.
 slow-test: $(VENV)/.has-dev
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m "slow and not parity"
 
 # Against PyTorch, transformers and CTranslate2; the recipes; and in a real browser.
 parity: $(VENV)/.has-dev $(VENV)/.has-parity $(VENV)/.has-recipes
