@@ -27,12 +27,14 @@ def restrict(
     vocab_size = log_probs.shape[-1]
     scores = jnp.where(banned, -jnp.inf, log_probs)
     if options.repetition_penalty != 1:
-        scores *= jnp.where(_would_repeat(state, 1, vocab_size), settings.repetition_penalty[:, None, None], 1)
+        is_repeat = _would_repeat(state, 1, settings, vocab_size)
+        scores *= jnp.where(is_repeat, settings.repetition_penalty[:, None, None], 1)
     if options.no_repeat_ngram:
-        scores = jnp.where(_would_repeat(state, options.no_repeat_ngram, vocab_size), -jnp.inf, scores)
+        scores = jnp.where(_would_repeat(state, options.no_repeat_ngram, settings, vocab_size), -jnp.inf, scores)
     ids, forced = jnp.arange(vocab_size), forced[..., None]
     if options.renormalize:
-        scores = jnp.where((ids == eos_id) & (state.step < settings.min_length)[:, None, None], -jnp.inf, scores)
+        is_too_short = state.step - settings.prompt_length < settings.min_length
+        scores = jnp.where((ids == eos_id) & is_too_short[:, None, None], -jnp.inf, scores)
         total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
         scores -= jnp.where(jnp.isneginf(total), 0, total)
     # Once renormalized, the only token that is allowed is certain.
@@ -44,11 +46,11 @@ def forced_tokens(state: SearchState, constraints: Constraints) -> Int[Array, "b
     return jnp.take_along_axis(constraints.prefix, state.step[:, None], axis=1, mode="clip")[:, 0]
 
 
-def _would_repeat(state: SearchState, n: int, vocab_size: int) -> Bool[Array, "batch beams vocab"]:
+def _would_repeat(state: SearchState, n: int, settings: Settings, vocab_size: int) -> Bool[Array, "batch beams vocab"]:
     """The tokens that would complete an n-gram that the hypothesis already has."""
     tokens, step = state.live.tokens, state.step[:, None, None]
     batch, beams, length = tokens.shape
-    ends_a_match = (jnp.arange(length) >= n - 1) & (jnp.arange(length) < step)
+    ends_a_match = (jnp.arange(length) >= settings.prompt_length[:, None, None] + n - 1) & (jnp.arange(length) < step)
     for back in range(1, n):
         recent = jnp.take_along_axis(tokens, jnp.maximum(step - back, 0), axis=2)
         ends_a_match &= jnp.roll(tokens, back, axis=2) == recent

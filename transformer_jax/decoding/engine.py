@@ -1,7 +1,8 @@
-"""The engine behind `Translator`, `generate` and the server. Any thread may submit requests at any time."""
+"""The engine behind `Translator`, `Transcriber`, `generate` and the server. Any thread may submit requests."""
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -20,7 +21,7 @@ import numpy as np
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.scheduler import Job, Part, Scheduler
 from transformer_jax.decoding.search_state import Hypotheses, Request, Settings, terms_shape
-from transformer_jax.decoding.slot_shapes import FULL_LENGTH, Buckets, CompiledShapes, Shape, bucket
+from transformer_jax.decoding.slot_shapes import FULL_LENGTH, Buckets, CompiledShapes, FixedMemoryBuckets, Shape, bucket
 from transformer_jax.decoding.steps import Program
 from transformer_jax.decoding.weights import DecodingWeights
 from transformer_jax.errors import InputError
@@ -41,6 +42,8 @@ _ACCELERATOR_ROWS = 2048
 _CPU_ROWS, _MOST_CPU_SENTENCES = 128, 64
 # A wide model's matmuls reach that throughput sooner.
 _CPU_ROWS_IF_WIDE, _MOST_CPU_SENTENCES_IF_WIDE = 64, 32
+# With long encoded sources, reading their keys and values sets the cost of a step, and more slots save little.
+_CPU_MEMORIES, _ACCELERATOR_MEMORIES = 8, 64
 _SHARE_OF_FREE_MEMORY = 0.9  # The allocator leaves gaps.
 
 
@@ -60,10 +63,13 @@ class Engine:
 
     Args:
         steady: Choose shapes by the sources alone, so that other weights never cause a compilation. See `Buckets`.
+        memory_length: If set, each request's source is an output of the encoder that has this length.
     """
 
-    def __init__(self, weights: DecodingWeights, eos_id: int, *, steady: bool = False) -> None:
-        self.weights, self._eos_id, self._steady = weights, eos_id, steady
+    def __init__(
+        self, weights: DecodingWeights, eos_id: int, *, steady: bool = False, memory_length: int | None = None
+    ) -> None:
+        self.weights, self._eos_id, self._steady, self._memory_length = weights, eos_id, steady, memory_length
         self._is_warm = self._compiles_in_background = False
         # By program and requested batch size: the slots on each device that fit the memory; and after the memory has
         # run out, a smaller number with the time until which it holds.
@@ -80,6 +86,7 @@ class Engine:
         banned: np.ndarray,
         batch_size: int | None = None,
         cancel: threading.Event | None = None,
+        prompt_length: int = 0,
     ) -> Generator[Result, None, None]:
         """Yields each request with its hypotheses, as NumPy arrays, in the order in which they finish.
 
@@ -88,8 +95,10 @@ class Engine:
             batch_size: The most sentences in progress at once on each device.
             cancel: Setting it abandons the remaining requests and raises `CancelledError`. Closing the iterator
                 abandons them too.
+            prompt_length: As in `Settings`.
         """
-        left, settings = {id(request): request for request in requests}, Settings.of(options)
+        left = {id(request): request for request in requests}
+        settings = Settings.of(options)._replace(prompt_length=prompt_length)
         while left:
             with (
                 self._attempt(options, batch_size) as plan,
@@ -100,6 +109,11 @@ class Engine:
                         yield left.pop(id(request)), hypotheses
                 if left:  # Only now, so that all hosts of a mesh have run the same programs.
                     self.weights.fall_back_to_float32()
+
+    def capacity(self, options: DecodingOptions, batch_size: int | None = None) -> int:
+        """How many requests can be in progress at once, on all devices."""
+        with self._attempt(options, batch_size) as plan:
+            return plan.buckets.slots * plan.workers
 
     def warm_up(
         self, largest: Request, options: DecodingOptions, batch_size: int | None = None, *, background: bool = False
@@ -126,7 +140,8 @@ class Engine:
     @contextlib.contextmanager
     def _attempt(self, options: DecodingOptions, batch_size: int | None) -> Iterator[_Plan]:
         """If the memory runs out inside, it ends quietly, and the next attempt has half the batch size."""
-        program, background = self.weights.program(options, self._eos_id), self._compiles_in_background
+        program = dataclasses.replace(self.weights.program(options, self._eos_id), memory_length=self._memory_length)
+        background = self._compiles_in_background
         key, (slots, workers) = (program, batch_size), _slots_and_workers(program, self.weights, batch_size)
         if key not in self._slots:
             free = least_free_bytes(self.weights)
@@ -137,8 +152,11 @@ class Engine:
         slots = reduced if time.monotonic() < until else self._slots[key]
         devices = sharding.num_batch_shards(program.mesh) if program.mesh else 1
         shapes = (program.has_encoder, self._steady, self._is_warm and not self._steady, program.steps_per_check)
+        buckets = Buckets(slots * devices, program.options.width, *shapes)
+        if program.memory_length:
+            buckets = FixedMemoryBuckets(**vars(buckets), max_len=program.max_len)
         try:
-            yield _Plan(program, Buckets(slots * devices, program.options.width, *shapes), workers, background)
+            yield _Plan(program, buckets, workers, background)
         except Exception as error:
             if not memory.is_out_of_memory(error):
                 raise
@@ -314,16 +332,24 @@ def _mesh_lock(program: Program) -> contextlib.AbstractContextManager:
 
 def _slots_and_workers(program: Program, weights: DecodingWeights, batch_size: int | None) -> tuple[int, int]:
     """How many sentences a worker works on at once on each of its devices, and how many workers there are."""
-    slots, devices = efficient_slots(program), len(weights.devices)
-    is_one_cpu = jax.default_backend() == "cpu" and devices == 1 and not program.mesh
-    if is_one_cpu and slots and (batch_size is None or batch_size > slots):
-        return batch_size // _CPU_WORKERS if batch_size else slots, _CPU_WORKERS
+    slots, devices, workers = efficient_slots(program), len(weights.devices), count_workers(weights)
+    if workers > devices and slots and (batch_size is None or batch_size > slots):
+        return batch_size // workers if batch_size else slots, workers
     return batch_size or max(1, slots), devices
+
+
+def count_workers(weights: DecodingWeights) -> int:
+    is_one_cpu = jax.default_backend() == "cpu" and len(weights.devices) == 1 and not weights.mesh
+    return _CPU_WORKERS if is_one_cpu else len(weights.devices)
 
 
 def efficient_slots(program: Program) -> int:
     """0 if one sentence's hypotheses are already more than enough."""
     width = program.options.width
+    if program.memory_length:
+        return (
+            _CPU_MEMORIES if jax.default_backend() == "cpu" else min(_ACCELERATOR_ROWS // width, _ACCELERATOR_MEMORIES)
+        )
     if jax.default_backend() != "cpu":
         return _ACCELERATOR_ROWS // width
     if program.is_wide:
@@ -343,6 +369,8 @@ def peak_bytes(program: Program, slots: int) -> int:
     beams, total = program.options.width, 0
     cached_tokens = slots * FULL_LENGTH * (beams + program.has_encoder)
     source_tokens = Buckets(slots, beams).source_tokens
+    if program.memory_length:
+        cached_tokens, source_tokens = slots * (program.max_len * beams + program.memory_length), program.memory_length
     for model in program.models:
         config, itemsize = model.config, jnp.dtype(model.execution.dtype).itemsize
         per_token = 2 * config.num_decoder_layers * (config.num_kv_heads or config.num_heads) * config.head_width

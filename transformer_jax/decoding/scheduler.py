@@ -151,7 +151,7 @@ class Scheduler:
 
     def _group(self, slots: int) -> int:
         """How many sentences are moved at once. About so many finish between two refills."""
-        return 1 + 2 * self.program.max_empty_slots(slots)
+        return 1 if self.program.memory_length else 1 + 2 * self.program.max_empty_slots(slots)
 
     def _admit(self, new: list[tuple[int, Job, int]]) -> None:
         assert self.shape
@@ -165,6 +165,11 @@ class Scheduler:
 
     def _encode(self) -> None:
         """Packs the next sources into rows and encodes them. Shorter ones jump the queue to fill the gaps."""
+        if self.program.memory_length:
+            self.started, memory = self.waiting[0].rank[0], self.waiting[0].request.source
+            self.sources = steps.project(self.program, self.variables, memory)
+            self.encoded.append((self.waiting.pop(0), 0))
+            return
         sizes = [len(job.request.source) for job in self.waiting[: self.buckets.source_tokens // 4]]
         tokens = sum(sizes) if self.buckets.has_encoder else len(sizes) * max(sizes[0], SHORTEST)
         rows, length = self._choose_shape("sources", self.buckets.for_sources(sizes[0], tokens))
@@ -210,7 +215,7 @@ class Scheduler:
         used, rows = min(used, self.shape[1] if self.shape else 0), self._group(self.buckets.slots)
         new = steps.empty_slots(self.program, layout, shape, jax.tree.leaves(self.variables)[0])
         freed = sum(array.nbytes for array in jax.tree.leaves(self.slots))
-        self.slots = steps.move(self.program, layout, self.slots, new, kept, used, rows)
+        self.slots = steps.move(self.program, layout, self.slots, new, kept, used, (rows, self.buckets.tile_length))
         if freed > _LARGE_CACHE and not self.buckets.steady and jax.default_backend() == "cpu":
             jax.block_until_ready(self.slots)
             release_freed_memory()

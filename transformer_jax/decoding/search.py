@@ -52,7 +52,7 @@ def advance(
         log_probs = jnp.where(prefix[..., None] == FREE, _with_one_end_token(log_probs, options, eos_id), log_probs)
     # A forced end gives way to a prefix or a term that needs the last place.
     must_end = (at_cap[:, None] & (prefix == FREE) & terms_met) if options.force_end else False
-    may_end = must_end | ((state.step >= settings.min_length)[:, None] & terms_met)
+    may_end = must_end | ((state.step - settings.prompt_length >= settings.min_length)[:, None] & terms_met)
     forced = jnp.where(must_end, eos_id, prefix)
     totals = state.live.scores[..., None] + restrict(log_probs, state, forced, settings, options, eos_id, banned)
     ending = jnp.where(may_end, totals[..., eos_id], -jnp.inf)
@@ -143,6 +143,7 @@ def _keep_best(*groups: Hypotheses) -> Hypotheses:
 
 
 def _length_penalty(length: Int[Array, "batch"], settings: Settings) -> Float[Array, "batch"]:
+    length = jnp.maximum(length - settings.prompt_length, 1)
     return ((settings.length_offset + length) / (settings.length_offset + 1)) ** settings.length_penalty
 
 

@@ -17,7 +17,8 @@ LogProbs = Float[Array, "batch beams vocab"]
 class Settings(NamedTuple):
     """The numeric fields of `DecodingOptions`, as data, so that a new value needs no compilation.
 
-    Each is a number, or one for each sentence. `top_k` and `top_p` are 0 if they are unset.
+    Each is a number, or one for each sentence. `top_k` and `top_p` are 0 if they are unset. `prompt_length` says
+    how many tokens of the prefix are a prompt, which the length settings and the repetition controls do not count.
     """
 
     temperature: Any
@@ -27,6 +28,7 @@ class Settings(NamedTuple):
     length_offset: Any
     min_length: Any
     repetition_penalty: Any
+    prompt_length: Any = 0
 
     @classmethod
     def of(cls, options: DecodingOptions) -> "Settings":
@@ -122,11 +124,12 @@ def where_sentences(condition: Bool[Array, "batch"], chosen: Array, other: Array
 class Request:
     """One sentence to decode. `index` identifies it to the caller, and the rest is as in `Constraints`.
 
-    A language model's `source` is its prompt without the last token, which is the `start`.
+    A language model's `source` is its prompt without the last token, which is the `start`. For an engine with a
+    `memory_length`, it is the encoder's output.
     """
 
     index: int
-    source: Sequence[int]
+    source: Sequence[int] | Float[np.ndarray, "memory_length d_model"]
     start: int
     max_length: int
     prefix: Sequence[int] = ()

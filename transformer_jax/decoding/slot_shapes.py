@@ -46,6 +46,11 @@ class Buckets:
     fine: bool = False
     steps: int = 1
 
+    @property
+    def tile_length(self) -> int:
+        """How many positions are copied at once when slots change their shape. It divides every slot's length."""
+        return LENGTH_MULTIPLE
+
     def room(self, request: Request, step: int = 0) -> int:
         """How long a slot the request needs now."""
         next_check = max(len(request.prefix) + 1, min(step + self.steps, request.max_length))
@@ -99,6 +104,25 @@ class Buckets:
     def all_for_sources(self, longest: int) -> list[Shape]:
         both = itertools.product(up_to(longest), up_to(self.source_tokens))
         return sorted(set(itertools.starmap(self.for_sources, both)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FixedMemoryBuckets(Buckets):
+    """For sources that the caller has encoded. Their memory outweighs the outputs' cache, so two lengths suffice."""
+
+    max_len: int
+
+    @property
+    def tile_length(self) -> int:
+        """Each tile copies the whole memory, so tiles are long: 160 tokens for Whisper, which most outputs fit."""
+        return round_up(math.ceil(self.max_len / 3), LENGTH_MULTIPLE)
+
+    def room(self, request: Request, step: int = 0) -> int:
+        return max(len(request.prefix) + 1, min(step + self.steps, request.max_length))
+
+    def for_slots(self, room: int, sentences: int, now: Shape | None = None) -> Shape:
+        count = min(count for count in (self.slots, self.slots // 4) if count >= min(max(1, sentences), self.slots))
+        return count, self.tile_length * (1 if room <= self.tile_length else 3)
 
 
 def up_to(length: int) -> list[int]:

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.search import advance
 from transformer_jax.decoding.search_state import Constraints, SearchState, constraints_of, initial_state
-from transformer_jax.decoding.slot_shapes import LENGTH_MULTIPLE, Shape
+from transformer_jax.decoding.slot_shapes import Shape
 from transformer_jax.model.cache import DecodingCache, KeyValues, map_key_values
 from transformer_jax.ops.cpu_decoding import has_column_major_logits, untransposed
 from transformer_jax.ops.matmul import true_precision
@@ -37,7 +37,8 @@ class Program:
     """The static argument of the compiled functions: all that they depend on, apart from shapes.
 
     `matmul_precision` is the caller's setting of JAX's default, which other threads do not see. The decoding loop
-    checks whether to return to the host once in `steps_per_check` steps.
+    checks whether to return to the host once in `steps_per_check` steps. With a `memory_length`, the sources are not
+    ids, but outputs of the encoder that all have this length, as Whisper's do.
     """
 
     models: tuple[Any, ...]
@@ -46,6 +47,7 @@ class Program:
     mesh: Mesh | None = None
     matmul_precision: str | None = None
     steps_per_check: int = 1
+    memory_length: int | None = None
 
     @classmethod
     def of(cls, models: tuple, mesh: Mesh | None, options: DecodingOptions, eos_id: int) -> "Program":
@@ -111,6 +113,7 @@ def mean_probability(logits: list[Array], column_major: bool = False) -> Array:
 
 # For each model, a cache whose keys and values are all `[tokens, heads, d_head]`, and which has no other arrays.
 # An encoder-decoder has its sources in `memory`, and an empty `past`. A language model has its prompts in `past`.
+# With a `memory_length`, there is one source, whose `memory` is laid out as in a slot.
 Sources = tuple[DecodingCache, ...]
 
 _MAX_STEPS_PER_CALL = 8  # Between calls, the host looks for new and cancelled requests.
@@ -165,6 +168,19 @@ def encode(program: Program, variables: tuple, ids: Array, segments: Array, toke
     )
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def project(program: Program, variables: tuple, memory: Float[Array, "length d_model"]) -> Sources:
+    """In place of `encode`, for a source that the caller has encoded: its keys and values for cross-attention."""
+
+    def read(model: Any) -> DecodingCache:
+        cache = model.init_cache(memory[None], 1)
+        token = map_key_values(lambda x: KeyValues(x.transposed_keys[:0, ..., 0], x.values[:0, :, 0]), cache.past)
+        return cache.replace(position=None, history=None, past=token, memory_mask=None)
+
+    sources = tuple(program.apply(sharding.all_gather_weights(variables, program.mesh), read))
+    return sharding.shard_batch(sources, program.mesh)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), keep_unused=True)
 def empty_slots(program: Program, layout: Layout, shape: Shape, beside: Any = None) -> Slots:
     """Empty slots on the same device as the array `beside`, because a change of device would recompile the steps."""
@@ -174,13 +190,20 @@ def empty_slots(program: Program, layout: Layout, shape: Shape, beside: Any = No
         keys, values = (jnp.zeros((count, x.shape[0], entries, x.shape[1]), x.dtype) for x in jax.tree.leaves(token))
         return KeyValues(keys.mT, values)
 
+    def empty_memory(source: KeyValues) -> KeyValues:
+        if program.memory_length:
+            return jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), source)
+        return zeros(length, source)
+
     caches = tuple(
         cache.replace(
             position=jnp.zeros(count, jnp.int32),
             history=jnp.zeros((count, beams, length * beams), bool),
             past=map_key_values(functools.partial(zeros, length * beams), cache.past),
-            memory=map_key_values(functools.partial(zeros, length), cache.memory),
-            memory_mask=jnp.zeros((count, 1, 1, length), bool) if program.has_encoder else None,
+            memory=map_key_values(empty_memory, cache.memory),
+            memory_mask=jnp.zeros((count, 1, 1, program.memory_length or length), bool)
+            if program.has_encoder
+            else None,
         )
         for cache in jax.tree.unflatten(layout.structure, layout.token)
     )
@@ -212,6 +235,9 @@ def admit(
         return jax.tree.map(lambda array, rows: array.at[targets].set(rows, mode="drop"), old, new)
 
     def start(cache: DecodingCache, source: DecodingCache) -> DecodingCache:
+        if program.memory_length:
+            memory, mask, history = put((cache.memory, cache.memory_mask, cache.history), (source.memory, True, False))
+            return cache.replace(history=history, memory=memory, memory_mask=mask)
         if program.has_encoder:
             mask, history = put((cache.memory_mask, cache.history), (is_real[:, None, None], False))
             memory = put(cache.memory, map_key_values(entries, source.memory))
@@ -269,43 +295,44 @@ def _ended_with_nan(search: SearchState, failed: Bool[Array, "slots"]) -> Search
     return search._replace(done=search.done | failed, finished=search.finished._replace(scores=scores))
 
 
-def move(program: Program, layout: Layout, slots: Slots, new: Slots, kept: list[int], used: int, rows: int) -> Slots:
-    """Copies the first `used` positions of the slots listed in `kept` to the start of `new`, `rows` slots at a time."""
+def move(program: Program, layout: Layout, slots: Slots, new: Slots, kept: list[int], used: int, tile: Shape) -> Slots:
+    """Copies the first `used` positions of the slots listed in `kept` to the start of `new`, a `tile` at a time."""
+    rows, length = tile
     for first in range(0, len(kept), rows):
         old_rows, new_rows = np.zeros(rows, np.int32), np.full(rows, len(new.search.done), np.int32)
         part = kept[first : first + rows]
         old_rows[: len(part)], new_rows[: len(part)] = part, range(first, first + len(part))
-        for start in np.arange(0, used, LENGTH_MULTIPLE, dtype=np.int32):
-            new = _put_tile(program, new, _take_tile(program, layout, slots, old_rows, start), new_rows, start)
+        for index in np.arange(-(-used // length), dtype=np.int32):
+            new = _put_tile(program, new, _take_tile(program, layout, length, slots, old_rows, index), new_rows, index)
     return new
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _take_tile(program: Program, layout: Layout, slots: Slots, rows: Array, start: Array) -> Slots:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _take_tile(program: Program, layout: Layout, length: int, slots: Slots, rows: Array, index: Array) -> Slots:
     def take(whole: Array, tile: Any) -> Array:
         def of_row(row: Array) -> Array:
-            return jax.lax.dynamic_slice(whole, (row, *_tile_offset(whole, tile, start)), (1, *tile.shape[1:]))[0]
+            return jax.lax.dynamic_slice(whole, (row, *_tile_offset(whole, tile, index)), (1, *tile.shape[1:]))[0]
 
         return jax.vmap(of_row)(rows)
 
-    like = empty_slots.eval_shape(program, layout, (len(rows), LENGTH_MULTIPLE))
+    like = empty_slots.eval_shape(program, layout, (len(rows), length))
     return _with_shardings(program, jax.tree.map(take, slots, like))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _put_tile(program: Program, slots: Slots, tile: Slots, rows: Array, start: Array) -> Slots:
+def _put_tile(program: Program, slots: Slots, tile: Slots, rows: Array, index: Array) -> Slots:
     def put(whole: Array, tile: Array) -> Array:
-        corners = jnp.stack(jnp.broadcast_arrays(rows, *_tile_offset(whole, tile, start)), axis=-1)
+        corners = jnp.stack(jnp.broadcast_arrays(rows, *_tile_offset(whole, tile, index)), axis=-1)
         axes = jax.lax.ScatterDimensionNumbers(tuple(range(1, tile.ndim)), (0,), tuple(range(tile.ndim)))
         return jax.lax.scatter(whole, corners, tile, axes, mode="drop")
 
     return _with_shardings(program, jax.tree.map(put, slots, tile))
 
 
-def _tile_offset(whole: Array, tile: Any, start: Array) -> list[Array]:
+def _tile_offset(whole: Array, tile: Any, index: Array) -> list[Array]:
     """Where a tile begins within a slot. Only the axis that runs along the positions is shorter in a tile."""
     sizes = zip(whole.shape[1:], tile.shape[1:], strict=True)
-    return [start * (0 if size == in_tile else in_tile // LENGTH_MULTIPLE) for size, in_tile in sizes]
+    return [index * (0 if size == in_tile else in_tile) for size, in_tile in sizes]
 
 
 def _with_shardings(program: Program, slots: Slots) -> Slots:
