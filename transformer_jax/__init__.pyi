@@ -1,6 +1,7 @@
 from .checkpoints.model_folder import save as save
 from .checkpoints.store import restore_state as restore_state
 from .checkpoints.store import save_state as save_state
+from .data.audio import read_audio as read_audio
 from .data.batching.batches import Batch as Batch
 from .data.batching.batches import GlobalBatch as GlobalBatch
 from .data.batching.in_memory import make_batches as make_batches
@@ -13,6 +14,11 @@ from .errors import InputError as InputError
 from .inference.generation import generate as generate
 from .inference.load_model import load as load
 from .inference.sentence_search import Translation as Translation
+from .inference.speech.transcript import SpeechSegment as SpeechSegment
+from .inference.speech.transcript import Transcript as Transcript
+from .inference.speech.transcript import Word as Word
+from .inference.transcriber import Transcriber as Transcriber
+from .inference.transcriber import UnreadableRecordings as UnreadableRecordings
 from .inference.translator import Translator as Translator
 from .interop.nnx import from_nnx as from_nnx
 from .interop.nnx import to_nnx as to_nnx
@@ -37,10 +43,12 @@ from .model.variants.encoders import Bert as Bert
 from .model.variants.encoders import TextEncoder as TextEncoder
 from .model.variants.encoders import Vit as Vit
 from .model.variants.experts import MixtureOfExperts as MixtureOfExperts
+from .model.variants.whisper import Whisper as Whisper
 from .ops.cross_entropy import cross_entropy as cross_entropy
 from .ops.cross_entropy import kl_divergence as kl_divergence
 from .ops.cross_entropy import output_cross_entropy as output_cross_entropy
 from .ops.dropout import Dropout as Dropout
+from .ops.log_mel import log_mel as log_mel
 from .ops.masks import Mask as Mask
 from .ops.matmul import Linear as Linear
 from .ops.norm import LayerNorm as LayerNorm
@@ -52,6 +60,7 @@ from .runtime.sharding import shardings as shardings
 from .tasks.denoising import DenoisingTask as DenoisingTask
 from .tasks.language_model import LanguageModelTask as LanguageModelTask
 from .tasks.next_token import next_token_loss as next_token_loss
+from .tasks.speech import SpeechTask as SpeechTask
 from .tasks.task import Task as Task
 from .tasks.teacher import Teacher as Teacher
 from .tasks.translation import TranslationTask as TranslationTask

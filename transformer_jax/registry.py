@@ -18,11 +18,11 @@ _KINDS = {
     "feed_forward": ["model.feed_forward", "model.variants.experts"],
     "encoder_layer": ["model.layers"],
     "decoder_layer": ["model.layers"],
-    "model": ["model.transformer", "model.variants.decoder_only", "model.variants.encoders"],
+    "model": ["model.transformer", "model.variants.decoder_only", "model.variants.encoders", "model.variants.whisper"],
     "loss": ["tasks.next_token"],
     "optimizer": ["training.optimizer"],
     "schedule": ["training.optimizer"],
-    "task": ["tasks.translation", "tasks.language_model", "tasks.denoising"],
+    "task": ["tasks.translation", "tasks.language_model", "tasks.denoising", "tasks.speech"],
 }
 _parts: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
 _replacements = 0

@@ -169,7 +169,7 @@ def test_at_its_published_size_each_tensor_has_its_place(name, monkeypatch):
         key.removeprefix(family.prefix): np.broadcast_to(np.float32(0), tensor.shape) for key, tensor in state.items()
     }
     monkeypatch.setattr(Saved, "is_copy", lambda *_: "t5" not in model_type)  # Only values could tell.
-    model, tensors = family.read(Saved(config.to_dict(), tensors, None))
+    model, tensors = family.read(Saved(config.to_dict(), tensors, None, {}))
     names = {path: theirs.removeprefix(family.prefix) for path, theirs in family.names.items()}
     weights = to_weights(weight_shapes(model), tensors, names, family.skipped, name)
     assert round(sum(weight.size for weight in weights.values()) / 1e6) == millions

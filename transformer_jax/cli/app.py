@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import transformer_jax
-from transformer_jax.cli import check, convert, download, generate, process, serve, train, translate
+from transformer_jax.cli import check, convert, download, generate, process, serve, train, transcribe, translate
 from transformer_jax.cli.flags import with_plugins
 from transformer_jax.errors import InputError
 from transformer_jax.progress import console, log
@@ -21,7 +21,7 @@ _MAX_REMEMBERED_WARNINGS = 1000
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     *(train.train, check.check, translate.translate, translate.evaluate, translate.score, translate.attention),
-    *(generate.generate, serve.serve),
+    *(transcribe.transcribe, generate.generate, serve.serve),
     *(convert.average, convert.import_, convert.export, download.download),
 ):
     app.command(command.__name__.rstrip("_"))(with_plugins(command))

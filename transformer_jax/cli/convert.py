@@ -60,6 +60,7 @@ def export(
     from transformer_jax.interop.ctranslate2_export import export_ctranslate2
     from transformer_jax.interop.generation_settings import for_ctranslate2, how_to_choose_languages
     from transformer_jax.interop.huggingface_export import export_huggingface
+    from transformer_jax.model.variants.whisper import Whisper
 
     if quantization and format != "ctranslate2":
         raise InputError(f"--quantization needs --format ctranslate2; the {format} format is written in float32")
@@ -80,7 +81,10 @@ def export(
         else:
             export_huggingface(bundle, folder)
     log.info("Wrote %s", folder)
-    if format == "ctranslate2" and bundle.tokenizer:
+    if isinstance(bundle.model, Whisper):
+        if format == "ctranslate2" and bundle.tokenizer and (language := bundle.tokenizer.languages.source):
+            log.warning("the format stores no language; pass language=%r to faster-whisper's transcribe", language)
+    elif format == "ctranslate2" and bundle.tokenizer:
         search = for_ctranslate2(bundle.decoding, bundle.tokenizer)
         log.warning("the format stores no search settings; pass %s to translate_batch", search)
     if advice := bundle.tokenizer and how_to_choose_languages(bundle.tokenizer.languages, format):

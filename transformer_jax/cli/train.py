@@ -42,11 +42,13 @@ def train(
 
     run = trainer.train(settings_from(arguments or []))
     if run.scores and hosts.is_leader():
+        label = "transcript:" if "valid_wer" in run.scores else "translation:"
         for source, output, reference in run.samples:
-            print(f"source:      {source}\ntranslation: {output}\nreference:   {reference}\n")
+            print(f"source:      {source}\n{label:<13}{output}\nreference:   {reference}\n")
         bleu = "BLEU {valid_bleu:.2f} ({valid_bleu_signature})"
         has_bleu = "valid_bleu_signature" in run.scores
-        print("Validation", bleu.format(**run.scores) if has_bleu else format_metrics(run.scores))
+        wer_note = [f"({note})"] if (note := run.scores.get("valid_wer_signature")) else []
+        print("Validation", bleu.format(**run.scores) if has_bleu else format_metrics(run.scores), *wer_note)
         of_sets = {key: value for key, value in run.scores.items() if key.endswith("_bleu") and key != "valid_bleu"}
         if of_sets and has_bleu:
             print("That is the mean of", format_metrics(of_sets))

@@ -31,6 +31,7 @@ from transformer_jax.cli.lines import (
     refuse_paragraphs,
     translate_in_chunks,
 )
+from transformer_jax.cli.transcribe import evaluate_clips
 from transformer_jax.data.readers.text import read_aligned
 from transformer_jax.errors import InputError
 from transformer_jax.files import require_local, write_atomically
@@ -38,6 +39,8 @@ from transformer_jax.progress import log, progress_bar
 
 if TYPE_CHECKING:
     from transformer_jax.inference.translator import Translator
+
+_SPEECH_OPTIONS = ("beam_size", "length_penalty", "no_repeat_ngram", "repetition_penalty", "batch_size", "raw")
 
 
 @with_option_groups
@@ -89,8 +92,8 @@ def evaluate(
     loading: ModelOptions,
     languages: LanguageOptions,
     search: SearchOptions,
-    source: Source,
-    reference: Annotated[list[Path], Option(help="The reference translations. Repeatable.")],
+    source: Annotated[Path, Option(help="The source sentences, one per line; or for Whisper, a table of clips.")],
+    reference: Annotated[list[Path] | None, Option(help="The reference translations. Repeatable.")] = None,
     json_output: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     output: Annotated[Path | None, Option("--output", "-o", help="Save the translations to this file.")] = None,
     tokenize: Annotated[
@@ -101,13 +104,26 @@ def evaluate(
     confidence: Annotated[bool, Option("--confidence", help="Add 95% bootstrap intervals.")] = False,
     compare: Annotated[str | None, Option(help="A second model, for a paired significance test.")] = None,
 ) -> None:
-    """Translate a file and score it with sacreBLEU.
+    """Translate a file and score it with sacreBLEU, or give a Whisper model's word error rate.
 
-    It scores the bare model, as published results do. --no-raw scores the text pipeline that `translate` uses.
+    It scores the bare translator, as published results do. --no-raw scores the text pipeline that `translate` uses.
+    For Whisper, --source is a table with the columns audio and text, and there is no --reference.
     """
     from transformer_jax.inference import evaluation
     from transformer_jax.inference.evaluation import Rouge
 
+    if not reference:
+        for_text = {"tokenize": tokenize, "lowercase": lowercase, "rouge": rouge, "confidence": confidence}
+        for_text |= {"compare": compare} | vars(loading) | vars(search)
+        options = {name: for_text.pop(name) for name in _SPEECH_OPTIONS}
+        from_model = {name: for_text.pop(name) for name in ("step", "precision")}
+        if given := [name for name, value in for_text.items() if value is not None and value is not False]:
+            raise InputError(f"--{given[0].replace('_', '-')} is for scoring text, which needs --reference")
+        if languages.target_lang not in (None, "en"):
+            raise InputError("--reference is missing; without it the source is speech, which translates only into en")
+        is_translation = languages.target_lang and languages.source_lang != "en"
+        options |= {"language": languages.source_lang, "task": "translate" if is_translation else "transcribe"}
+        return evaluate_clips(model, source, output, json_output, from_model, options)
     if search.format in ("document", "subtitles"):
         raise InputError(f"evaluate scores a text on each line, so it cannot take --format {search.format}")
     if search.raw is None or search.prefixes:

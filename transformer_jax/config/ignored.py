@@ -22,7 +22,7 @@ BATCH_KEYS = (
 )  # fmt: skip
 TRANSLATION_KEYS = (*BATCH_KEYS, "data.valid", "data.source_prefix", "validation.tokenize", "validation.batch_size")
 # The keys that take effect only if the task reads them.
-TASK_KEYS = (*TRANSLATION_KEYS, "denoising")
+TASK_KEYS = (*TRANSLATION_KEYS, "denoising", "speech")
 
 _DEFAULTS = flatten(RunConfig().model_dump(mode="json"))
 _MAX_KEYS_NAMED = 4

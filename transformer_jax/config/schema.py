@@ -115,7 +115,7 @@ class Files(Section):
     extension, and otherwise TSV. For a language model or denoising, a file with one document per line."""
     columns: tuple[Column, Column] | None = None
     """The source column and the target column, each as a name, a language or a number from 1. If unset, the columns
-    named `source` and `target`, or the only two."""
+    named `source` and `target`, or the only two. For speech, those named `audio` and `text`."""
     separator: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
     """The character between cells. If unset, it is detected in a `.csv`, and is a tab in other files."""
     header: bool | None = None
@@ -126,7 +126,8 @@ class Files(Section):
     sheet: str | None = None
     """The name of a workbook's sheet. It is needed if several visible sheets have cells."""
     source_lang: Code | None = None
-    """The source language, as a code such as `en`. A column of that name is used if `columns` is unset."""
+    """The source language, as a code such as `en`. A column of that name is used if `columns` is unset. For speech,
+    the language that is spoken."""
     target_lang: Code | None = None
     """The target language, likewise."""
     both_ways: bool = False
@@ -300,6 +301,11 @@ class Denoising(Section):
         return self
 
 
+class Speech(Section):
+    spec_augment: bool = True
+    """Mask random spans of time and bands of frequency in the training audio's features."""
+
+
 class Lora(Section):
     rank: PositiveInt = 8
     """The rank of each kernel's update."""
@@ -316,7 +322,7 @@ class Training(Section):
     """How many updates to make. Raise it to continue a finished run."""
     batch_tokens: PositiveInt = 4096
     """Target positions in one update, over all devices and with padding. In translation, a batch has fewer if its
-    sources would take over twice as many."""
+    sources would take over twice as many. For speech, each window of audio takes a row of at least 96 positions."""
     batch_tokens_per_device: PositiveInt | None = None
     """Instead of `batch_tokens`: a new run multiplies it by the number of devices, and keeps that batch on any mesh."""
     micro_batch_tokens: PositiveInt | None = None
@@ -404,8 +410,8 @@ class Validation(Section):
     """Updates between validations. There is one at the end too."""
     metric: str = "loss"
     """The validation metric that chooses the best weights, such as `loss`, `chrf` or `bleu`, which is the default for
-    translation. With `loss`, nothing is translated until the end. With several validation sets it is their mean, or
-    one set's, as in `en-de_bleu`. It may be a metric that a task or `training.loss` returns."""
+    translation, as `wer` is for speech. With `loss`, nothing is decoded until the end. With several validation sets it
+    is their mean, or one set's, as in `en-de_bleu`. It may be a metric that a task or `training.loss` returns."""
     mode: Mode | None = None
     """Whether a lower or a higher `metric` is better. It is required for metrics other than `loss`, `perplexity`,
     `bleu` and `chrf`."""
@@ -448,7 +454,7 @@ class RunConfig(Section):
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the initial weights, the order of the data, dropout, and the noise of denoising."""
     task: str = "translation"
-    """`translation`, `language_model`, `denoising` or a registered one."""
+    """`translation`, `language_model`, `denoising`, `speech` or a registered one."""
     model_type: str | None = None
     """A registered model class to train in place of the task's, such as a subclass of `Transformer`."""
     model: ModelSection = ModelSection()
@@ -456,6 +462,7 @@ class RunConfig(Section):
     tokenizer: TokenizerSection = TokenizerSection()
     data: Data = Data()
     denoising: Denoising = Denoising()
+    speech: Speech = Speech()
     training: Training = Training()
     validation: Validation = Validation()
     decoding: DecodingSection = DecodingSection()

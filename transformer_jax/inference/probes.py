@@ -16,6 +16,7 @@ from transformer_jax.errors import InputError
 from transformer_jax.model.base import Model
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
+from transformer_jax.model.variants.whisper import Whisper
 from transformer_jax.runtime import sharding
 
 TOPICS = {
@@ -64,6 +65,8 @@ def topics_for(model: Model) -> list[str]:
     """Only text is packed for decoding."""
     if not isinstance(model, Transformer | LanguageModel):
         return []
+    if isinstance(model, Whisper):  # Its source has no padding mask.
+        return ["Causality", "Cache"]
     return [topic for topic in TOPICS if topic != "Packing" or (isinstance(model, Transformer) and takes_ids(model))]
 
 
@@ -109,6 +112,7 @@ def _translation_trial(model: Any, variables: dict, topic: str) -> tuple[Array, 
     shape = (*tgt.shape, *example.shape[2:])
     is_float = jnp.issubdtype(example.dtype, jnp.floating)
     src = jnp.asarray(random.randn(*shape) if is_float else random.randint(model.config.src_vocab_size, size=shape))
+    whole, mask = (src[:, :half], None) if isinstance(model, Whisper) else (src, is_real)
     if topic == "Padding":
         actual = apply(src, tgt, is_real, is_real)
     elif topic == "Causality":
@@ -118,7 +122,7 @@ def _translation_trial(model: Any, variables: dict, topic: str) -> tuple[Array, 
         alone = apply(src[:, :half], method="encode")
         return tuple(apply(tgt[:, :half], encoded[:, -half:], method="decode") for encoded in (alone, memory))  # type: ignore[return-value]
     else:  # With a second beam, whose tokens must not matter either.
-        cache = apply(apply(src, is_real, method="encode"), tgt.shape[1], is_real, 2, method="init_cache")
+        cache = apply(apply(whole, mask, method="encode"), tgt.shape[1], mask, 2, method="init_cache")
         actual = _steps(apply, jnp.stack([tgt[:, ::-1], tgt], axis=-1)[:, :half], cache)[:, :, 1]
     return apply(src[:, :half], tgt[:, :half]), actual
 

@@ -56,6 +56,7 @@ from transformer_jax.inference.tokenizer_checks import (
 from transformer_jax.model.base import Model
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
+from transformer_jax.model.variants.whisper import Whisper
 from transformer_jax.runtime.mesh import no_context_mesh, on_auto_mesh
 from transformer_jax.runtime.precision import Precision
 
@@ -111,7 +112,8 @@ class Translator:
             hint = "use `generate`" if isinstance(model, LanguageModel) else "that takes an encoder and a decoder"
             raise InputError(f"a {type(model).__name__} model cannot translate; {hint}")
         if not takes_ids(model):
-            raise InputError(f"the source of {type(model).__name__} is not text; decode it with beam_search")
+            hint = "use `transcribe` or Transcriber" if isinstance(model, Whisper) else "decode it with beam_search"
+            raise InputError(f"the source of {type(model).__name__} is not text; {hint}")
         if tokenizer is None:
             raise InputError("the model has no tokenizer, so it cannot take text; save it with one")
         check_tokenizer(model, tokenizer)

@@ -1,18 +1,28 @@
 """Writing a folder that CTranslate2 runs."""
 
+import json
 from typing import Any, Literal
 
 import numpy as np
 
 from transformer_jax.checkpoints.description import Bundle
+from transformer_jax.data.tokenizers.speech_tokens import SpeechTokens
 from transformer_jax.errors import InputError
 from transformer_jax.files import AnyPath, new_folder
-from transformer_jax.interop.config_mapping import refuse_unsupported, unsupported_options
+from transformer_jax.interop.config_mapping import fields_of, refuse_unsupported, unsupported_options
+from transformer_jax.interop.families import whisper
 from transformer_jax.interop.tokenizer_files import all_pieces, require_tokenizer
-from transformer_jax.interop.weight_mapping import Tensors, flat_weights, repeat_kv_heads, untie_embeddings
+from transformer_jax.interop.weight_mapping import (
+    TARGET_EMBEDDING,
+    Tensors,
+    flat_weights,
+    repeat_kv_heads,
+    untie_embeddings,
+)
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.embeddings import FIXED_POSITIONS
 from transformer_jax.model.transformer import Transformer
+from transformer_jax.model.variants.whisper import Whisper
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
 _NEVER = -1e4  # A bias that no logit makes up for, and that float16 can hold.
@@ -35,9 +45,11 @@ def export_ctranslate2(bundle: Bundle, path: AnyPath, quantization: Literal["int
     A model with source language tags takes all special tokens from the caller, as after CTranslate2's converter.
     With `quantization`, kernels and embedding matrices are stored as integers, with one scale for each row.
     """
+    if type(bundle.model) is Whisper:
+        return _export_whisper(bundle, path, quantization)
     if type(bundle.model) is not Transformer:
         raise InputError(
-            f"the export to CTranslate2 takes only our encoder-decoder, not a {type(bundle.model).__name__}; "
+            f"the export to CTranslate2 takes only our Transformer and Whisper, not a {type(bundle.model).__name__}; "
             "--format huggingface takes our other classes, and jax.export any"
         )
     config, tokenizer = bundle.model.config, require_tokenizer(bundle)
@@ -68,20 +80,58 @@ def export_ctranslate2(bundle: Bundle, path: AnyPath, quantization: Literal["int
     if tokenizer.languages.target_tag == "start":  # The target prefix gives it.
         spec.config.decoder_start_token = None
     spec.config.layer_norm_epsilon = config.norm_epsilon
+    _write(spec, quantization, path, tokenizer.files())
+
+
+def _export_whisper(bundle: Bundle, path: AnyPath, quantization: Literal["int8"] | None) -> None:
+    """With the files that faster-whisper reads beside the model."""
+    model, config, tokenizer = bundle.model, bundle.model.config, require_tokenizer(bundle)
+    carried = [*fields_of(whisper.SETTINGS).values(), "tie_output"]
+    refuse_unsupported(
+        "CTranslate2's Whisper", unsupported_options(config, carried, whisper.BLOCKS | {"activation": "gelu"})
+    )
+    weights, generation = flat_weights(bundle.variables), whisper.generation_settings(bundle)
+    weights.setdefault("output/kernel", weights[TARGET_EMBEDDING].T)
+    spec = _specs().WhisperSpec(
+        config.num_encoder_layers, config.num_heads, config.num_decoder_layers, config.num_heads
+    )
+    for name in ("conv1", "conv2"):
+        convolution = getattr(spec.encoder, name)
+        convolution.weight, convolution.bias = (
+            whisper.as_convolution(weights[f"{name}/kernel"].T),
+            weights[f"{name}/bias"],
+        )
+    spec.encoder.position_encodings.encodings = weights["frame_positions/embedding"]
+    _fill_layers(spec.encoder, "encoder", config, weights)
+    _fill_stack(spec.decoder, spec.decoder.embeddings, "decoder", "tgt_embedding", config, weights)
+    _fill_linear(spec.decoder.projection, weights, "output")
+    spec.register_vocabulary(all_pieces(tokenizer, config.tgt_vocab_size))
+    spec.config.suppress_ids, spec.config.suppress_ids_begin = tokenizer.unused_ids, generation["begin_suppress_tokens"]
+    spec.config.lang_ids = sorted(SpeechTokens.language_codes(tokenizer))
+    spec.config.alignment_heads = model.timing_heads
+    preprocessor = json.dumps(whisper.preprocessor_settings(model)).encode()
+    _write(spec, quantization, path, tokenizer.files() | {whisper.PREPROCESSOR: preprocessor})
+
+
+def _write(spec: Any, quantization: Literal["int8"] | None, path: AnyPath, files: dict[str, bytes]) -> None:
     spec.validate()
     spec.optimize(quantization)
     with new_folder(path, last="model.bin") as folder:
         spec.save(str(folder))
-        for name, content in tokenizer.files().items():
+        for name, content in files.items():
             (folder / name.replace(".spm", ".model")).write_bytes(content)
 
 
-def _empty_spec(config: TransformerConfig) -> Any:
+def _specs() -> Any:
     try:
         from ctranslate2 import specs
     except ImportError as error:
         raise InputError("this export needs CTranslate2: pip install ctranslate2") from error
+    return specs
 
+
+def _empty_spec(config: TransformerConfig) -> Any:
+    specs = _specs()
     options = {
         "pre_norm": config.pre_norm,
         "no_final_norm": not config.has_final_norm,
@@ -111,6 +161,10 @@ def _fill_stack(
         )
     if config.embedding_norm:
         _fill_norm(spec.layernorm_embedding, weights, f"{embedding}/norm")
+    _fill_layers(spec, stack, config, weights)
+
+
+def _fill_layers(spec: Any, stack: str, config: TransformerConfig, weights: Tensors) -> None:
     if config.has_final_norm:
         _fill_norm(spec.layer_norm, weights, f"{stack}/final_norm")
     for index, layer in enumerate(spec.layer):

@@ -51,6 +51,8 @@ def export_huggingface(bundle: Bundle, path: AnyPath) -> None:
         tensors = {name: tensors[name] for name in filter(is_encoder_tensor, tensors)}
     files, special_ids, tokenizer_settings = _text_files(bundle, family)
     files[_CONFIG] = family.with_special_ids(settings, special_ids)
+    for name, entries in family.more_files(bundle).items():
+        files[name] = {**files.get(name, {}), **entries}  # type: ignore[dict-item]
     if (tokenizer := bundle.tokenizer) and tokenizer_settings:
         family.check_export(tokenizer)
         languages = tokenizer_files.language_settings(tokenizer.languages, family.conventions, TOKENIZER_JSON in files)

@@ -84,11 +84,14 @@ def convert(pretrained: Pretrained, inference_only: bool = False, place: PlaceWe
             has_tied_output = settings.get("tie_word_embeddings", True) and not encoder_only
             tensors = peft_import.merge(adapter, tensors, family, has_tied_output)
         ids = generation_settings.special_ids(generation, given)
-        files = tokenizer_files.TokenizerFolder(tokenizer_folder, given, ids)
+        files = tokenizer_files.TokenizerFolder(tokenizer_folder, given, generation, ids)
         tokenizer = _read_tokenizer(family, files)
         tokenizer = tokenizer and with_language_tags(tokenizer, family.conventions, files.settings)
         tokenizer = tokenizer and with_task_prefixes(tokenizer, given.get("task_specific_params"))
-        model, tensors = family.read(Saved(settings, tensors, tokenizer))
+        model, tensors = family.read(Saved(settings, tensors, tokenizer, generation))
+        for key in family.followed_generation_keys(generation, tokenizer):
+            generation.pop(key, None)
+            given.pop(key, None)
         tokenizer = tokenizer and tokenizer_files.without_unembedded_tokens(tokenizer, model.config)
         check_tokenizer(model, tokenizer)
         if tokenizer and getattr(model, "has_encoder", False) and str(given.get("prefix", "")).strip():

@@ -18,11 +18,12 @@ from transformer_jax.interop.weight_mapping import Tensors, flat_weights, paths_
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import Gpt2, LanguageModel
 from transformer_jax.model.variants.encoders import Bert, TextEncoder
+from transformer_jax.model.variants.whisper import Whisper
 from transformer_jax.progress import log
 
 _TASK_TYPES = {
     Transformer: "SEQ_2_SEQ_LM", LanguageModel: "CAUSAL_LM", Gpt2: "CAUSAL_LM", TextEncoder: "FEATURE_EXTRACTION",
-    Bert: "FEATURE_EXTRACTION",
+    Bert: "FEATURE_EXTRACTION", Whisper: None,  # peft's classes for a task all expect input ids.
 }  # fmt: skip
 _EXPORT_MERGED = "--format huggingface writes the merged model"
 

@@ -46,10 +46,10 @@ _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized
 
 
 class TokenizerFolder:
-    """A model folder of transformers. `settings` are those of `tokenizer_config.json`."""
+    """A model folder of transformers. `settings` are those of `tokenizer_config.json`, and `config` the model's."""
 
-    def __init__(self, path: AnyPath, config: dict, special_ids: dict) -> None:
-        self.path, self.special_ids = path, special_ids
+    def __init__(self, path: AnyPath, config: dict, generation: dict, special_ids: dict) -> None:
+        self.path, self.config, self.generation, self.special_ids = path, config, generation, special_ids
         self.settings = self._read_json(CONFIG)
         name = self.settings.get("tokenizer_class") or config.get("tokenizer_class") or ""
         self.settings["tokenizer_class"] = str(name).removesuffix("Fast")
@@ -226,6 +226,8 @@ MARIAN_TAGS = Convention(Languages(tag=MARIAN_TAG, target_tag="text"), CODE)
 
 def with_language_tags(tokenizer: Tokenizer, conventions: Sequence[Convention], settings: dict) -> Tokenizer:
     """Follows the first convention that has tags in the vocabulary. `settings` are those of `tokenizer_config.json`."""
+    if tokenizer.languages.sources:  # Its family has read them already.
+        return tokenizer
     candidates = [convention for convention in conventions if convention.needs.items() <= settings.items()]
     pieces = all_pieces(tokenizer.source_side, 0) if candidates else []
     sources, targets = _declared_language(settings, "source_lang"), _declared_language(settings, "target_lang")

@@ -171,6 +171,7 @@ def prepare_run(
     saved = run_folder.bundle_of(stored, user.checkpoint_dir) if stored else None
     if origin := task.config.training.init_from:
         pretrained = saved or _read_pretrained(origin, inputs.tokenizer)
+        task.pretrained_model = pretrained.model
     task.config = resolve_with(data=data_defaults, pretrained=pretrained)
     _check_names(task)
 

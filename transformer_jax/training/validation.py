@@ -26,7 +26,7 @@ from transformer_jax.training.loader import copy_batch, iterate, place_batch
 from transformer_jax.training.loss import Metrics, compute_loss, count, micro_batch, num_micro_batches, with_extra
 
 _MAX_BATCHES = 10_000
-_TITLES = {"bleu": "BLEU", "chrf": "chrF"}
+_TITLES = {"bleu": "BLEU", "chrf": "chrF", "wer": "WER"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,19 @@
 """The families of transformers' models, by `model_type`. A new family is a file here and an entry below."""
 
-from transformer_jax.interop.families import bart, bert, gpt2, llama, m2m_100, marian, mbart, pegasus, t5, t5gemma, vit
+from transformer_jax.interop.families import (
+    bart,
+    bert,
+    gpt2,
+    llama,
+    m2m_100,
+    marian,
+    mbart,
+    pegasus,
+    t5,
+    t5gemma,
+    vit,
+    whisper,
+)
 
 # A model is exported as the first family that can express it.
 FAMILIES = {
@@ -17,4 +30,5 @@ FAMILIES = {
     "gpt2": gpt2.FAMILY,
     "llama": llama.FAMILY,
     "vit": vit.FAMILY,
+    "whisper": whisper.FAMILY,
 }

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.checkpoints.tensor_files import arrays_equal
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.interop.config_mapping import Settings
@@ -23,11 +24,12 @@ UNREAD_BY_ENCODERS = (
 
 
 class Saved(NamedTuple):
-    """A folder of transformers: its `config.json`, its tensors without the family's prefix, and its tokenizer."""
+    """A folder of transformers: `config.json`, the tensors without the family's prefix, and the other files."""
 
     settings: dict
     tensors: Tensors
     tokenizer: Tokenizer | None
+    generation: dict
 
     def is_copy(self, name: str, original: str) -> bool:
         tensors = self.tensors
@@ -60,6 +62,8 @@ class Family:
         skipped: Patterns for the only tensors that may go unused: copies of tied weights, buffers, pre-training heads.
         only: The keys of `config.json` that we support at just one value.
         known: Other keys that `read` uses, or that change nothing in the model. Any further key gets a warning.
+        followed_generation_keys: Given the generation settings and the tokenizer, returns the keys that the family
+            follows by itself.
         unlike_in_training: Returns the keys that our training does not follow, each with how it differs.
         models: The classes that can be exported as this family. A subclass may compute anything, so it does not count.
         blocks: Our options that must have this value, or one of the values in a tuple.
@@ -68,6 +72,7 @@ class Family:
         write: Given our module and its weights, returns the settings that the map does not cover, and the tensors.
         write_tokenizer: Returns an encoder-decoder's tokenizer files, and the settings that name their class.
         with_special_ids: Adds the special ids to the settings of an exported `config.json`.
+        more_files: Returns other files of an export, or more entries for its JSON files.
         check_export: Refuses a tokenizer that the family cannot work with.
     """
 
@@ -81,6 +86,7 @@ class Family:
     skipped: tuple[str, ...] = ()
     only: dict[str, Any] = dataclasses.field(default_factory=dict)
     known: tuple[str, ...] = ()
+    followed_generation_keys: Callable[[dict, Tokenizer | None], list[str]] = lambda settings, tokenizer: []
     unlike_in_training: Callable[[dict], dict[str, str]] = lambda settings: {}
     models: tuple[type, ...]
     blocks: dict[str, Any]
@@ -88,4 +94,5 @@ class Family:
     write: Callable[[Any, Tensors], tuple[dict, Tensors]]  # It takes an instance of one of `models`.
     write_tokenizer: Callable[[Tokenizer, TransformerConfig], tuple[Files, dict]] = write_tokenizer
     with_special_ids: Callable[[dict, dict], dict] = operator.or_
+    more_files: Callable[[Bundle], dict[str, dict]] = lambda bundle: {}
     check_export: Callable[[Tokenizer], None] = lambda tokenizer: None

@@ -1,0 +1,11 @@
+# whisper-tiny on English read by Mandarin speakers (speechocean762): 800 clips, 51 minutes. docs/speech.md has the results.
+# Each table has the columns audio and text.
+task: speech
+output_dir: runs/finetune-whisper
+data:
+  dir: data/accented-speech
+  train: {path: train.csv, source_lang: en}
+  valid: valid.csv
+training:
+  init_from: openai/whisper-tiny
+  log_every: 25

@@ -1,0 +1,1 @@
+"""The steps from a recording to its transcript, which `Transcriber` combines."""
