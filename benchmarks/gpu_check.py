@@ -201,6 +201,13 @@ def decoding_speed(check):
     add_ratio(check, "Decoding base: ours over transformers", [transformers], "3")
 
 
+def whisper_speed(check):
+    """Whisper's turbo size with random weights beside transformers, with 100 tokens for each window of 30 seconds."""
+    check.python("benchmarks/whisper_throughput.py", *check.sized("", "--size toy --windows 2 --tokens 4 --rounds 1"))
+    check.add("Whisper: times real time", speed(check, "ours"))
+    add_ratio(check, "Whisper: ours over transformers", [add_peer(check, "Whisper", "transformers")], "1")
+
+
 def speed(check, name):
     """The speed in the row `name` of a benchmark's table, where its range follows it."""
     return check.find(rf"^\| {name} \|.*? ([\d,.]+) \([\d,.]+ to ")
@@ -244,6 +251,7 @@ STAGES = {
     "multi30k": (main_job, 0.7),
     "training": (training_speed, 0.45),
     "decoding": (decoding_speed, 0.3),
+    "whisper": (whisper_speed, 0.3),
     "attention": (attention, 0.1),
     "tests": (tests, 0.2),
     "t5": (t5_speed, 1),  # Last, because its peer is the slowest to compile.

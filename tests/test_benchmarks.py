@@ -20,6 +20,7 @@ from unittest import mock
 import gpu_check
 import measuring
 import pytest
+import synthetic_speech
 
 import transformer_jax as tj
 from tests.interop.conftest import saved_peer  # noqa: F401
@@ -123,6 +124,12 @@ TOYS = {
         "| PyTorch, packed |",
         parity,
     ),
+    "whisper_agreement": Toy("{whisper} {clips} --clips 1", "| Logits: largest difference |", parity),
+    "whisper_memory": Toy("{whisper} {clips} --minutes 0.05", "| 0.05 |"),
+    "whisper_speed": Toy(
+        "{whisper} {clips} --trial 2 --kinds clips --engines ours transformers", "| batches of ", parity
+    ),
+    "whisper_throughput": Toy("--size toy --windows 2 --tokens 4 --rounds 1", "| transformers |", parity),
     "wmt_lengths": Toy("{data} {tmp_path} --size toy --vocab-size 400 --sentences 4", "4 sentences"),
 }
 
@@ -168,6 +175,18 @@ def exported_t5(data, tmp_path):
     assert app.run(["train", *settings, *SMALL_SETTINGS, f"output_dir={tmp_path / 'pretrained'}"]) == 0
     assert app.run(["export", str(tmp_path / "pretrained"), str(tmp_path / "t5"), "--format", "huggingface"]) == 0
     return tmp_path / "t5"
+
+
+@pytest.fixture
+def whisper(tmp_path):
+    tj.save(tmp_path / "random", *synthetic_speech.random_whisper())
+    assert app.run(["export", str(tmp_path / "random"), str(tmp_path / "whisper"), "--format", "huggingface"]) == 0
+    return tmp_path / "whisper"
+
+
+@pytest.fixture
+def clips(tmp_path):
+    return synthetic_speech.write_clips(tmp_path / "clips.csv", 2)
 
 
 @pytest.fixture
@@ -229,7 +248,8 @@ def test_a_script_runs_at_toy_size(name, run_script, monkeypatch, capfd):
     toy = TOYS[name]
     if name == "gpu_check":
         monkeypatch.setattr(gpu_check.Check, "python", in_this_process(run_script, capfd))
-        monkeypatch.delitem(gpu_check.STAGES, "t5")  # It only passes the arguments of t5_speed's toy run.
+        for stage in ("t5", "whisper"):  # They only pass the arguments of their scripts' toy runs.
+            monkeypatch.delitem(gpu_check.STAGES, stage)
         for script in ("training_speed", "decoding_speed"):  # Their peers are covered by their own toy runs.
             monkeypatch.setattr(f"{script}.missing", lambda *_: "not in this test")
     for constant, value in (toy.constants or {}).items():
