@@ -1,4 +1,4 @@
-# whisper-tiny on English read by Mandarin speakers (speechocean762): 800 clips, 51 minutes. docs/speech.md has the results.
+# whisper-tiny on English read by Mandarin speakers: 800 clips (51 minutes) of speechocean762.
 # Each table has the columns audio and text.
 task: speech
 output_dir: runs/finetune-whisper

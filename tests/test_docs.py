@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import synthetic_speech
 import yaml
 
 import transformer_jax as tj
@@ -54,7 +55,7 @@ def programs(text):
 def marks(program):
     if "import grain" in program:
         return pytest.mark.parity
-    return pytest.mark.slow if "tj.train(" in program or "range(1000)" in program else ()
+    return pytest.mark.slow if any(slow in program for slow in ("tj.train(", "range(1000)", "Transcriber")) else ()
 
 
 def commands(text):
@@ -115,6 +116,9 @@ def test_commands_and_configs_are_valid(page):
 )
 def test_python_snippets_run(program, beside_the_demo_run, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    if "openai/whisper-tiny" in program:  # A random model and tones stand in for the download and the recording.
+        tj.save("openai/whisper-tiny", *synthetic_speech.random_whisper())
+        synthetic_speech.write_wav("talk.mp3", synthetic_speech.spoken(synthetic_speech.WORDS))
     # A comment such as `# [2, 8]` gives the shape of the first name that its line assigns.
     exec(re.sub(r"^(\w+)(.*)  # (\[[\d, ]+\])$", r"\1\2; assert list(\1.shape) == \3", program, flags=re.M), {})
 

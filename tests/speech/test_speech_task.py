@@ -73,7 +73,7 @@ def test_a_bad_clip_is_refused_by_its_row(row, message, settings, tmp_path):
 def test_bad_settings(settings):
     for key, value, message in [
         ("training.init_from", None, "needs training.init_from"),
-        ("training.init_from", str(Path(__file__).parents[1] / "released/format-2/model"), "needs a Whisper model"),
+        ("training.init_from", str(Path(__file__).parents[1] / "released/format-2/run"), "needs a Whisper model"),
         ("data.train.source_lang", None, "set data.train.source_lang"),
         ("data.train.target_lang", "fr", "only into English"),
         ("data.max_length", 9, "does not read it"),
@@ -140,7 +140,8 @@ def test_a_random_model_learns_synthetic_speech_and_transcribes_a_long_recording
     overrides = {f"training.{key}": value for key, value in training.items()} | {"speech.spec_augment": False}
     run = tj.train(settings, overrides=overrides)
     assert run.scores["valid_wer"] < 10 and "Whisper's" in run.scores["valid_wer_signature"]
-    words = np.random.default_rng(1).choice(WORDS, 36).tolist()
+    steps = np.random.default_rng(1).integers(1, 4, 36)  # So small a model miscounts a repeated word.
+    words = [WORDS[index % 4] for index in steps.cumsum()]
     [transcript] = tj.Transcriber.load(tmp_path / "run").search([spoken(words)])
     assert transcript.language == "de" and word_error_rates([transcript.text], [" ".join(words)], "de")["wer"] < 15
     assert "285 clips" in command("check", tmp_path / "run/config.yaml").out

@@ -112,7 +112,8 @@ def _frames(container: Any, name: str) -> Iterator[Any]:
 def _decoded(path: PathLike, name: str) -> Iterator[np.ndarray]:
     """Silence fills any time without sound, as when it starts after the picture, so that subtitles stay in step."""
     with _opened(path, name) as container:
-        time, kind, resampler, form = (container.start_time or 0) / 1e6, container.format.name, None, None
+        time, kind, resampler = (container.start_time or 0) / 1e6, container.format.name, None
+        form: tuple = ()
         for frame in _frames(container, name):
             gap = 0 if frame.time is None or kind in _UNRELIABLE_TIMES else frame.time - time
             if gap > (_MOST_MISSING_SECONDS if kind in _WITHOUT_GAPS else _LONGEST_GAP):

@@ -42,7 +42,7 @@ class Window(NamedTuple):
         """Whether it has only silence or constant noise."""
         steady = _steady_frames(_band_power(self.samples))
         # Noise alone may disturb a few frames. The shortest word disturbs more, because of the smoothing.
-        return np.count_nonzero(~steady) <= min(_STEADY_SMOOTHING, len(steady) // 50)
+        return int(np.count_nonzero(~steady)) <= min(_STEADY_SMOOTHING, len(steady) // 50)
 
     def pauses(self) -> np.ndarray:
         """True for each frame of 20 ms that is steady, or far quieter than the loudest."""
