@@ -49,17 +49,22 @@ def test_common_formats(name, codec, tmp_path):
     assert_is_the_tone(tj.read_audio(encode(tmp_path / name, codec, video=name in ("a.mp4", "a.mkv"))), 3)
 
 
-def test_an_mp3_with_tags_and_one_joined_from_two_rates_are_read_whole(tmp_path):
+def test_streams_with_tags_padding_half_a_frame_or_two_rates_are_read_whole(tmp_path):
     parts = [encode(tmp_path / "a.mp3", "mp3", rate).read_bytes() for rate in (48_000, 32_000)]
     (tmp_path / "tagged.mp3").write_bytes(parts[0] + b"TAG" + b"A title".ljust(125, b"\0"))
     (tmp_path / "joined.mp3").write_bytes(b"".join(parts))
     assert_is_the_tone(tj.read_audio(tmp_path / "tagged.mp3"), 3)
+    (tmp_path / "padded.mp3").write_bytes(parts[0] + bytes(2000))
+    assert_is_the_tone(tj.read_audio(tmp_path / "padded.mp3"), 3)
+    (tmp_path / "cut.aac").write_bytes(encode(tmp_path / "a.aac", "aac").read_bytes()[:-50])
+    assert_is_the_tone(tj.read_audio(tmp_path / "cut.aac"), 3)
     assert len(tj.read_audio(tmp_path / "joined.mp3")) / RATE == pytest.approx(6, abs=0.2)
 
 
-def test_sound_that_starts_after_the_picture_keeps_its_time(tmp_path):
-    samples = tj.read_audio(encode(tmp_path / "a.mkv", "flac", video=True, delay=2))
-    assert np.flatnonzero(abs(samples) > 0.1)[0] / RATE == pytest.approx(2, abs=0.02)
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "flac"), ("a.ts", "mp2")])
+def test_sound_that_starts_after_the_picture_keeps_its_time(name, codec, tmp_path):
+    samples = tj.read_audio(encode(tmp_path / name, codec, video=True, delay=2))
+    assert np.flatnonzero(abs(samples) > 0.1)[0] / RATE == pytest.approx(2, abs=0.03)
 
 
 def test_what_cannot_be_read_is_refused_by_name(tmp_path):
@@ -102,6 +107,11 @@ def test_windows_cover_the_recording_once_and_never_cut_a_word(gaps, blocks):
     assert all(abs(recording[max(0, window.offset - 30) : window.offset + 30]).max() < 0.01 for window in windows[1:])
     assert all(window.is_steady() == (abs(window.samples).max() < 0.01) for window in windows)
     assert [w.offset for w in windows] == [w.offset for w in cut_into_windows([recording], 10 * RATE)]
+
+
+def test_a_bang_does_not_turn_quiet_speech_into_a_pause():
+    recording = np.concatenate([spoken(WORDS * 4, gap=0.05) / 50, np.random.default_rng(0).normal(0, 0.4, RATE // 10)])
+    assert len(list(cut_into_windows([recording], 30 * RATE))) == 1
 
 
 def test_noise_is_steady_and_a_word_under_louder_noise_is_not():

@@ -14,6 +14,7 @@ from tests.commands import assert_trees_equal, losses, saved_state
 from transformer_jax.config.loading import settings_of, validated
 from transformer_jax.data.clips import pack_clips
 from transformer_jax.inference.speech.error_rate import word_error_rates
+from transformer_jax.interop.families.whisper import generation_settings
 from transformer_jax.tasks.speech_loss import Styles, spec_augment
 from transformer_jax.training.setup import prepare_run
 
@@ -68,6 +69,11 @@ def test_a_bad_clip_is_refused_by_its_row(row, message, settings, tmp_path):
         table.write(row + "\n")
     with pytest.raises(tj.InputError, match=message):
         prepared(settings)
+
+
+def test_a_model_that_learns_only_to_translate_does_so_by_default(settings):
+    bundle = prepared(settings, **{"data.train.target_lang": "en"}).bundle
+    assert generation_settings(bundle).items() >= {"language": "de", "task": "translate"}.items()
 
 
 def test_bad_settings(settings):

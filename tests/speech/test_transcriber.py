@@ -130,6 +130,18 @@ def test_a_loop_is_searched_again(transcriber, scripted, monkeypatch):
     assert transcriber.transcribe([spoken(WORDS)]) == [" ".join(WORDS)]
 
 
+def test_a_window_that_reaches_the_models_length_limit_is_halved(whisper, scripted, monkeypatch):
+    def write(item, _):
+        item.hit_cap = item.window.seconds > 1.5
+        return " one" if item.hit_cap else heard(item)
+
+    monkeypatch.setattr("transformer_jax.inference.speech.recognition._SHORTEST_TO_HALVE", 1.5)
+    scripted(write)
+    transcriber = tj.Transcriber(*whisper[:3], whisper[3].changed(max_length=9))
+    assert transcriber.transcribe([spoken(WORDS)]) == [" ".join(WORDS)]
+    assert transcriber.transcribe([spoken(WORDS)], max_length=9) == ["one"]
+
+
 def test_bad_recordings_are_named_and_the_others_are_kept(transcriber, scripted, tmp_path):
     scripted(heard)
     with pytest.raises(tj.UnreadableRecordings, match=r"absent\.mp3.*recordings\[2\]") as caught:
@@ -169,6 +181,7 @@ def test_the_command(whisper_folder, scripted, command, tmp_path):
     files = [write_wav(tmp_path / f"{word}.wav", spoken([word, "two"])) for word in ("red", "blue")]
     (bad := tmp_path / "bad.wav").write_text("text")
     assert command("transcribe", whisper_folder, *files).ok().out == "red two\nblue two\n"
+    assert command("transcribe", whisper_folder, files[0], "-o", "-").ok().out == "red two\n"
     result = command("transcribe", whisper_folder, files[0], bad, files[1], "-o", tmp_path / "all.txt")
     assert result.status == 2 and "bad.wav is damaged" in result.err
     assert (tmp_path / "all.txt").read_text() == "red two\n\nblue two\n"

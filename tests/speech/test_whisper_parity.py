@@ -82,6 +82,33 @@ def test_an_export_gives_the_same_text_in_transformers_and_comes_back(is_multili
         assert texts == [" ".join(transcriber.tokenizer.decode(row).split()) for row in outputs.tolist()]
 
 
+@pytest.mark.parametrize(
+    ("generation", "config", "defaults"),
+    [
+        ({"language": "german", "task": "translate"}, {}, ("de", "translate")),
+        ({"language": "<|zh|>"}, {}, ("zh", "transcribe")),
+        ({}, {"forced_decoder_ids": [[1, 392], [2, 394]]}, ("de", "translate")),
+        ({"forced_decoder_ids": [[1, None], [2, 395]]}, {"forced_decoder_ids": [[1, 391]]}, (None, "transcribe")),
+    ],
+)
+def test_a_model_as_transformers_4_saves_it(generation, config, defaults, whisper, whisper_folder, command, tmp_path):
+    import tokenizers
+
+    command("export", whisper_folder, tmp_path, "--format", "huggingface").ok()
+    fast = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    fast.model.save(str(tmp_path))
+    added = {token.content: index for index, token in fast.get_added_tokens_decoder().items()}
+    (tmp_path / "added_tokens.json").write_text(json.dumps(added))
+    (tmp_path / "tokenizer.json").unlink()
+    for name, entries in (("generation_config.json", generation), ("config.json", config)):
+        old = {key: value for key, value in json.loads((tmp_path / name).read_text()).items() if key != "task"}
+        (tmp_path / name).write_text(json.dumps(old | entries))
+    transcriber = tj.Transcriber.load(tmp_path)
+    assert (transcriber.tokenizer.languages.source, transcriber.default_task) == defaults
+    assert transcriber.tokenizer.encode_plain([" Red, é<|de|>"]) == whisper[2].encode_plain([" Red, é<|de|>"])
+    assert b"<|notimestamps|>" in transcriber.tokenizer.files()["tokenizer.json"]
+
+
 def test_a_fine_tuned_model_loads_in_peft_and_faster_whisper(command, tmp_path):
     import faster_whisper
     import peft
@@ -94,7 +121,7 @@ def test_a_fine_tuned_model_loads_in_peft_and_faster_whisper(command, tmp_path):
     settings = [f"data.train={write_clips(tmp_path / 'clips.csv', 2)}", "training.lora={}", "training.max_steps=2"]
     settings += ["training.warmup_steps=0", "training.learning_rate=0.05"]
     command("train", "task=speech", f"training.init_from={base}", *settings, f"output_dir={run}").ok()
-    for format in ("peft", "ctranslate2"):
+    for format in ("peft", "ctranslate2", "huggingface"):
         command("export", run, tmp_path / format, "--format", format).ok()
 
     model, variables, tokenizer = tj.load(run)
@@ -105,6 +132,9 @@ def test_a_fine_tuned_model_loads_in_peft_and_faster_whisper(command, tmp_path):
     with torch.inference_mode():
         expected = adapted(input_features=torch.tensor(features).mT, decoder_input_ids=torch.tensor(ids)).logits
     np.testing.assert_allclose(model.apply(variables, features, ids), expected, atol=1e-4)
+
+    merged = transformers.WhisperForConditionalGeneration.from_pretrained(tmp_path / "huggingface")
+    assert merged.generate(torch.tensor(features).mT, max_new_tokens=2).shape == (1, 2)
 
     peer = faster_whisper.WhisperModel(str(tmp_path / "ctranslate2"), "cpu", compute_type="float32")
     start, special = [tokenizer.start_id, 399], list(range(tokenizer.eos_id + 1, 400))

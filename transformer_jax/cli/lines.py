@@ -39,7 +39,7 @@ _UNSUPPORTED_FORMATS = (
     ".ssa", ".sbv", ".ttml", ".tex", ".rst", ".adoc", ".rtf", ".eml", ".ipynb", ".pdf", ".doc", ".docx", ".odt",
     ".pptx", ".epub", ".svg", ".mdx",
 )  # fmt: skip
-_STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
+STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 _CHUNK_LINES = 2048  # Per device.
 _IDLE_SECONDS = 0.05
 _MIN_PARAGRAPH_WORDS = 10
@@ -246,7 +246,7 @@ def line_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[[I
         raise InputError(f"--output would replace an input, {path}")
     with contextlib.ExitStack() as stack:
         file: Any = sys.stdout.buffer
-        if path and str(path) not in _STANDARD_OUTPUT:
+        if path and str(path) not in STANDARD_OUTPUT:
             try:
                 draft = stack.enter_context(staged(path, follow_link=True)) if _is_regular_file(path) else path
                 file = stack.enter_context(draft.open("wb"))
@@ -259,4 +259,4 @@ def line_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[[I
 
 def _is_regular_file(path: Path) -> bool:
     """True for a path that does not exist yet, and false for a device or a pipe."""
-    return str(path) not in _STANDARD_OUTPUT and (path.is_file() or not path.exists())
+    return str(path) not in STANDARD_OUTPUT and (path.is_file() or not path.exists())

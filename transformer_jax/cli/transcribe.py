@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from transformer_jax.cli.flags import ModelPath, Precision, Step
-from transformer_jax.cli.lines import as_json, line_writer
+from transformer_jax.cli.lines import STANDARD_OUTPUT, as_json, line_writer
 from transformer_jax.errors import InputError
 from transformer_jax.files import local_or_remote
 from transformer_jax.progress import log
@@ -36,7 +36,9 @@ def transcribe(
     language: Annotated[
         str | None, Option(help="The spoken language, as a code such as en. Default: the model's, or else detected.")
     ] = None,
-    task: Annotated[Literal["transcribe", "translate"], Option(help="translate writes English.")] = "transcribe",
+    task: Annotated[
+        Literal["transcribe", "translate"] | None, Option(help="translate writes English. Default: the model's task.")
+    ] = None,
     prompt: Annotated[str | None, Option(help="Text with names and terms that the model should spell so.")] = None,
     word_timestamps: Annotated[
         bool, Option("--word-timestamps", help="Add the words to JSON, or give each word a subtitle.")
@@ -55,6 +57,7 @@ def transcribe(
     """
     from transformer_jax.inference.transcriber import Transcriber
 
+    output = None if str(output) in STANDARD_OUTPUT else output
     is_folder = bool(output and (output.is_dir() or not (output.suffix or output.exists())))
     chosen: Any = format or (None if is_folder or not output else _FORMATS.get(output.suffix.lower())) or "text"
     if word_timestamps and chosen == "text":
@@ -121,8 +124,8 @@ def evaluate_clips(
         raise InputError(f"{fix} ({error})") from error
     clips = clips_of(path, rows)
     with line_writer(output, table) if output else contextlib.nullcontext() as write:
-        transcripts = []
-        for result in Transcriber.load(model, **loading).stream([c.path for c in clips], timestamps=False, **options):
+        transcriber, transcripts = Transcriber.load(model, **loading), []
+        for result in transcriber.stream([c.path for c in clips], timestamps=False, **options):
             if isinstance(result, InputError):
                 raise result
             transcripts.append(result)
@@ -130,7 +133,7 @@ def evaluate_clips(
         if write:
             write(outputs)
     [(language, _)] = collections.Counter(transcript.language for transcript in transcripts).most_common(1)
-    language = "en" if options["task"] == "translate" else language
+    language = "en" if (options["task"] or transcriber.default_task) == "translate" else language
     report = word_error_rates(outputs, [clip.text for clip in clips], language)
     if as_object:
         print(json.dumps(report | {"clips": len(clips), "raw": bool(options.get("raw"))}))

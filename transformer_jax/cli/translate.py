@@ -121,8 +121,8 @@ def evaluate(
             raise InputError(f"--{given[0].replace('_', '-')} is for scoring text, which needs --reference")
         if languages.target_lang not in (None, "en"):
             raise InputError("--reference is missing; without it the source is speech, which translates only into en")
-        is_translation = languages.target_lang and languages.source_lang != "en"
-        options |= {"language": languages.source_lang, "task": "translate" if is_translation else "transcribe"}
+        task = languages.target_lang and ("transcribe" if languages.source_lang == "en" else "translate")
+        options |= {"language": languages.source_lang, "task": task}
         return evaluate_clips(model, source, output, json_output, from_model, options)
     if search.format in ("document", "subtitles"):
         raise InputError(f"evaluate scores a text on each line, so it cannot take --format {search.format}")

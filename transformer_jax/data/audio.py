@@ -19,7 +19,7 @@ Recording = PathLike | ArrayLike
 SAMPLE_RATE = 16_000
 _BLOCK = 4 * SAMPLE_RATE
 _LOUDEST = 100  # Decoders overshoot 1 a little. Far larger floats are unscaled integers.
-_MOST_MISSING_SECONDS, _LONGEST_GAP = 1.0, 3600
+_LONGEST_JITTER, _MOST_MISSING_SECONDS, _LONGEST_GAP = 0.1, 1.0, 3600
 # FFmpeg estimates these formats' durations from the bit rate, or their timestamps may jump.
 _UNRELIABLE_TIMES = {"mp3", "aac", "ac3", "eac3", "amr", "mpeg", "mpegts"}
 _WITHOUT_GAPS = {"flac", "ogg"}  # Their timestamps count samples, so a gap means that data was lost.
@@ -95,17 +95,22 @@ def _frames(container: Any, name: str) -> Iterator[Any]:
     """The decoded frames of the main audio track."""
     if (stream := container.streams.best("audio")) is None:
         raise InputError(f"{name} has no audio track")
-    reached = 0.0
+    reached, is_unreliable, failure = 0.0, container.format.name in _UNRELIABLE_TIMES, None
     for packet in container.demux():
         if packet.pts is not None:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         try:
-            yield from packet.decode() if packet.stream.index == stream.index else ()
-        except speech_library("av").InvalidDataError:
-            if not re.search(b"ID3|TAG", bytes(packet)):  # MP3 files that were joined have tags between them.
+            frames = packet.decode() if packet.stream.index == stream.index else []
+        except speech_library("av").FFmpegError as error:
+            if not is_unreliable:
                 raise
+            # A stream may end in padding or in half a frame, and MP3 files that were joined have tags between them.
+            frames, failure = [], failure if re.search(b"ID3|TAG", bytes(packet)) else error
+        if failure and frames and packet.size:
+            raise failure
+        yield from frames
     declared = (container.duration or 0) / 1e6
-    if declared - reached > _MOST_MISSING_SECONDS and container.format.name not in _UNRELIABLE_TIMES:
+    if declared - reached > _MOST_MISSING_SECONDS and not is_unreliable:
         raise InputError(f"{name} is cut off: it has {reached:.0f} of its {declared:.0f} seconds")
 
 
@@ -115,17 +120,17 @@ def _decoded(path: PathLike, name: str) -> Iterator[np.ndarray]:
         time, kind, resampler = (container.start_time or 0) / 1e6, container.format.name, None
         form: tuple = ()
         for frame in _frames(container, name):
-            gap = 0 if frame.time is None or kind in _UNRELIABLE_TIMES else frame.time - time
+            gap = 0 if frame.time is None or (form and kind in _UNRELIABLE_TIMES) else frame.time - time
             if gap > (_MOST_MISSING_SECONDS if kind in _WITHOUT_GAPS else _LONGEST_GAP):
                 raise InputError(f"{name} is damaged: {gap:.0f} seconds are missing after {time:.0f} seconds")
-            tenths, before = max(0, int(10 * gap + 0.1)), form
+            hundredths, before = round(100 * gap) if gap > _LONGEST_JITTER else 0, form
             form = frame.format.name, frame.layout.name, frame.rate  # A broadcast may change these midway.
-            if tenths or form != before:
+            if hundredths or form != before:
                 yield from _resampled(resampler, None)
-                yield from itertools.repeat(np.zeros(SAMPLE_RATE // 10, np.float32), tenths)
+                yield from itertools.repeat(np.zeros(SAMPLE_RATE // 100, np.float32), hundredths)
                 resampler = speech_library("av").AudioResampler("flt", rate=SAMPLE_RATE, frame_size=_BLOCK)
             yield from _resampled(resampler, frame)
-            time += tenths / 10 + frame.samples / frame.rate
+            time += hundredths / 100 + frame.samples / frame.rate
         yield from _resampled(resampler, None)
 
 

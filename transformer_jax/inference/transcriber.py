@@ -38,7 +38,7 @@ class TranscribeArguments(NBestOverrides, total=False):
     """The keyword arguments of `Transcriber.stream`, for type checkers."""
 
     language: str | None
-    task: SpeechTaskName
+    task: SpeechTaskName | None
     prompt: str | None
     batch_size: int | None
     raw: bool
@@ -80,6 +80,10 @@ class Transcriber:
         ids = np.arange(model.config.tgt_vocab_size)
         self._banned = (ids > tokenizer.eos_id) | np.isin(ids, tokenizer.unused_ids)
 
+    @property
+    def default_task(self) -> SpeechTaskName:
+        return self._tokens.find_task(None)
+
     @classmethod
     @no_context_mesh()
     def load(cls, path: PathLike, *, step: int | None = None, precision: Precision = "auto") -> "Transcriber":
@@ -103,7 +107,7 @@ class Transcriber:
         recordings: Iterable[Recording],
         *,
         language: str | None = None,
-        task: SpeechTaskName = "transcribe",
+        task: SpeechTaskName | None = None,
         prompt: str | None = None,
         timestamps: bool = True,
         batch_size: int | None = None,
@@ -117,7 +121,8 @@ class Transcriber:
             recordings: Paths or arrays. Their windows are decoded together, in batches.
             language: The spoken language, as a code such as `en`, or "auto" to detect it in each recording. If unset,
                 it is the language that the model was fine-tuned on, and otherwise detected.
-            task: "translate" writes English, whatever the spoken language.
+            task: "translate" writes English, whatever the spoken language. If unset, it is "transcribe", unless the
+                model was fine-tuned only to translate.
             prompt: Text that is taken to precede every window. Names and terms in it are more often spelled its way.
             timestamps: If false, `segments` stays empty, which saves a pass of the decoder.
             batch_size: The most windows in progress at once on each device. Unset, it follows the free memory.
@@ -130,9 +135,9 @@ class Transcriber:
         settings = chosen_options(self.options, options, _FOR_TEXT)
         if settings.candidates > 1:
             raise InputError("a transcriber gives one text for each recording, so it takes neither n_best nor mbr")
-        self._tokens.check_task(task)
+        task = self._tokens.find_task(task)
         batch_size = None if batch_size is None else as_int(batch_size, "batch_size", least=1)
-        switches = as_bool(timestamps, "timestamps"), as_bool(raw, "raw")
+        switches = as_bool(timestamps, "timestamps"), as_bool(raw, "raw"), options.get("max_length") is not None
         recognize = Recognizer(
             self._engine, self._tokens, self._banned, settings, task, self._prompt_ids(prompt), batch_size, *switches
         )

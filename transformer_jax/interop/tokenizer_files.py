@@ -33,9 +33,10 @@ Files = dict[str, bytes | dict]  # By name. A dict is written as JSON.
 
 CONFIG, _ADDED_TOKENS, _SPECIAL_TOKENS = "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"
 _TARGET_VOCAB, _LLAMA_MODEL, _CHAT_TEMPLATE = "target_vocab.json", "tokenizer.model", "chat_template.jinja"
+MERGES = "merges.txt"
 FILE_NAMES = (
     TOKENIZER_JSON, *MarianVocabulary.required_files, _TARGET_VOCAB, T5_MODEL, FAIRSEQ_MODEL, CONFIG, _ADDED_TOKENS,
-    _SPECIAL_TOKENS, _LLAMA_MODEL, _CHAT_TEMPLATE,
+    _SPECIAL_TOKENS, _LLAMA_MODEL, _CHAT_TEMPLATE, MERGES,
 )  # fmt: skip
 JSON_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
 _MARIAN_CLASS = {"tokenizer_class": "MarianTokenizer"}
@@ -107,7 +108,7 @@ def read_tokenizer(folder: TokenizerFolder) -> Tokenizer | None:
         if folder.has(kind.required_files[0]):
             files = folder.read([*kind.required_files, *filter(folder.has, [T5_MODEL])])
             return folder.tokenizer(kind, files, folder.added_tokens())
-    if any(map(folder.has, (T5_MODEL, FAIRSEQ_MODEL, _LLAMA_MODEL, "vocab.txt", "merges.txt"))):
+    if any(map(folder.has, (T5_MODEL, FAIRSEQ_MODEL, _LLAMA_MODEL, "vocab.txt", MERGES))):
         raise InputError(
             "there is no tokenizer.json; make one with AutoTokenizer's from_pretrained and save_pretrained"
         )

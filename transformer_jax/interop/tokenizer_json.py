@@ -1,5 +1,6 @@
-"""Converting a SentencePiece model to the `tokenizer.json` of the tokenizers library."""
+"""Converting a SentencePiece model or a byte-level BPE to the `tokenizer.json` of the tokenizers library."""
 
+import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -59,6 +60,18 @@ def from_published(content: bytes, pieces: list[str], added: Iterable[dict], bef
     result.add_tokens([tokenizers.AddedToken(**fields) for fields in added])
     special = [(piece, ids[piece]) for piece in (*before, "</s>")]
     result.post_processor = processors.TemplateProcessing([*before, "$A", "</s>"], special_tokens=special)
+    return result.to_str().encode()
+
+
+def from_byte_level_bpe(vocabulary: bytes, merges: bytes, end_token: str) -> bytes:
+    """From the contents of `vocab.json` and `merges.txt`."""
+    pairs = re.findall(r"^(?!#version)(\S+) (\S+)\r?$", merges.decode(), re.MULTILINE | re.ASCII)
+    try:
+        result = tokenizers.Tokenizer(models.BPE(json.loads(vocabulary), pairs))
+    except Exception as error:  # The tokenizers library raises the base type.
+        raise InputError(f"cannot read vocab.json and merges.txt: {error}") from error
+    result.pre_tokenizer, result.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    result.add_special_tokens([end_token])
     return result.to_str().encode()
 
 

@@ -1,6 +1,5 @@
 """Speech recognition: fine-tuning Whisper on clips with their transcripts, scored by the word error rate."""
 
-import dataclasses
 import functools
 import math
 import warnings
@@ -19,7 +18,7 @@ from transformer_jax.data.batching.speech_rows import EncodedClip, SpeechBatches
 from transformer_jax.data.clips import COLUMNS, Clip, clips_of, measure_clips
 from transformer_jax.data.corpus import Corpus, split_by_source
 from transformer_jax.data.tokenizers.languages import is_same_language
-from transformer_jax.data.tokenizers.speech_tokens import SpeechTaskName, SpeechTokens
+from transformer_jax.data.tokenizers.speech_tokens import SpeechTaskName, SpeechTokens, with_defaults
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.findings import Finding
@@ -165,13 +164,15 @@ class SpeechTask(Task):
         return pretrained.clone(config=config)
 
     def adapt_pretrained(self, pretrained: Bundle, may_extend: bool) -> Bundle:
-        """A model that is fine-tuned on one language takes it as its default."""
+        """A model that is fine-tuned on one language, or only to translate, takes that as its default."""
         if (tokenizer := pretrained.tokenizer) is None:
             raise InputError(
                 f"task speech needs a model with a tokenizer, which {self.config.training.init_from} lacks"
             )
-        first, *others = {self._direction(table, SpeechTokens(tokenizer))[0] for table in self._tables[0]}
-        languages = dataclasses.replace(tokenizer.languages, source=None if others else first)
+        directions = [self._direction(table, SpeechTokens(tokenizer)) for table in self._tables[0]]
+        (language, *others), tasks = {language for language, _ in directions}, {task for _, task in directions}
+        task: SpeechTaskName = "transcribe" if "transcribe" in tasks else "translate"
+        languages = with_defaults(tokenizer.languages, None if others else language, task)
         return pretrained._replace(tokenizer=tokenizer.replace(languages=languages))
 
     def data_defaults(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:

@@ -1,10 +1,11 @@
 """Whisper's special tokens, and the prompt with which its decoder is told the language and the task."""
 
+import dataclasses
 import re
 from typing import Literal, get_args
 
 from transformer_jax.data.arguments import as_text
-from transformer_jax.data.tokenizers.languages import matching_codes, suggest_codes
+from transformer_jax.data.tokenizers.languages import Languages, matching_codes, suggest_codes
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 
@@ -12,6 +13,11 @@ SpeechTaskName = Literal["transcribe", "translate"]
 
 TASKS: tuple[SpeechTaskName, ...] = get_args(SpeechTaskName)
 LANGUAGE_TAG = "<|{}|>"
+
+
+def with_defaults(languages: Languages, language: str | None, task: SpeechTaskName) -> Languages:
+    """Stores what a fine-tuned model does unless it is told otherwise."""
+    return dataclasses.replace(languages, source=language, target="en" if task == "translate" else None)
 
 
 class SpeechTokens:
@@ -59,11 +65,15 @@ class SpeechTokens:
             )
         return matches[0]
 
-    def check_task(self, task: str) -> None:
+    def find_task(self, task: SpeechTaskName | None) -> SpeechTaskName:
+        """`task`, or the model's default for None."""
+        if task is None:
+            return "translate" if self.tokenizer.languages.target else "transcribe"
         if task not in TASKS:
             raise InputError(f"task must be transcribe or translate, not {task!r:.40}")
         if task == "translate" and not self.is_multilingual:
             raise InputError("an English-only model cannot translate; take a multilingual one")
+        return task
 
     def start_of(self, language: str, task: SpeechTaskName) -> list[int]:
         """The decoder's input before the first token of a transcript."""

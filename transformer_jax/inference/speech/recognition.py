@@ -61,13 +61,14 @@ class _Item:
 
     @property
     def loops(self) -> bool:
-        """People repeat themselves too, but no faster than they can speak."""
-        return self.is_repetitive and len(self.text) > _MOST_CHARACTERS_PER_SECOND * self.window.seconds
+        """People repeat themselves too, but they stop, and have a top speed."""
+        is_too_fast = len(self.text) > _MOST_CHARACTERS_PER_SECOND * self.window.seconds
+        return self.is_repetitive and (is_too_fast or self.hit_cap)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recognizer:
-    """The settings of one call of a `Transcriber`. `raw` turns the guards off."""
+    """The settings of one call of a `Transcriber`. `raw` turns the guards off. `has_max_length`: the caller set it."""
 
     engine: Engine
     tokens: SpeechTokens
@@ -78,6 +79,7 @@ class Recognizer:
     batch_size: int | None
     timestamps: bool
     raw: bool
+    has_max_length: bool
 
     def __call__(self, windows: Sequence[tuple[Source, Window]]) -> None:
         """Appends each window's text, and on request its segments, to its source."""
@@ -95,8 +97,7 @@ class Recognizer:
         items = [item for item in items if self._has_speech(item)]
 
         # A long window that repeats, or that has more tokens than the decoder takes, does better in two parts.
-        is_capped = self.options.max_length is None or self.options.max_length + 1 >= self._max_len
-        failed = [item for item in items if item.is_repetitive or (item.hit_cap and is_capped)]
+        failed = [item for item in items if item.is_repetitive or (item.hit_cap and not self.has_max_length)]
         halved = [item for item in failed if item.window.seconds > _SHORTEST_TO_HALVE]
         halves = [(item.source, half) for item in halved for half in item.window.halves() if not half.is_steady()]
         parts = self._recognize(halves) if halves else []

@@ -14,9 +14,10 @@ _BANDS = np.array([100, 600, 1500, 3500]) // FRAMES_PER_SECOND  # Where each sta
 _SMOOTHING, _STEADY_SMOOTHING = 5, 10  # Frames.
 # Within a second, speech varies by more than this many decibels in some band, even in noise that is twice as loud.
 _STEADY_RANGE = 3.5
-_QUIET = 30  # Decibels below the loudest frame.
+# Decibels below the loudest third of a second, so that one bang does not make all speech count as quiet.
+_QUIET = 30
 _LONG_PAUSE = 4 * FRAMES_PER_SECOND  # After such a pause, Whisper tends to stop and lose the rest of its window.
-_MARGIN = FRAMES_PER_SECOND // 2  # How much of a long pause stays with the speech beside it.
+_MARGINS = np.array([15, 75])  # The least and the most frames of a long pause that stay with the speech beside it.
 _SHORT_PAUSE = FRAMES_PER_SECOND // 3
 
 
@@ -45,10 +46,10 @@ class Window(NamedTuple):
         return int(np.count_nonzero(~steady)) <= min(_STEADY_SMOOTHING, len(steady) // 50)
 
     def pauses(self) -> np.ndarray:
-        """True for each frame of 20 ms that is steady, or far quieter than the loudest."""
+        """True for each frame of 20 ms that is steady, or far quieter than the loud ones."""
         power = _band_power(self.samples)
         levels = _decibels(power.sum(axis=1), _SMOOTHING)
-        return _steady_frames(power) | (levels < levels.max() - _QUIET)
+        return _steady_frames(power) | (levels < np.sort(levels)[-_SHORT_PAUSE:][0] - _QUIET)
 
 
 def cut_into_windows(blocks: Iterable[np.ndarray], size: int) -> Iterator[Window]:
@@ -65,14 +66,14 @@ def cut_into_windows(blocks: Iterable[np.ndarray], size: int) -> Iterator[Window
 
 
 def _first_cut(window: Window, is_last: bool) -> int:
-    pauses = window.pauses()
+    pauses, power = window.pauses(), _band_power(window.samples)
     starts, ends = np.flatnonzero(np.diff(pauses, prepend=False, append=False)).reshape(-1, 2).T
     for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
         if end - start >= _LONG_PAUSE and not (is_last and end == len(pauses)):
-            return FRAME * (start + _MARGIN if start else end - _MARGIN)
+            return FRAME * _quietest(power, *(start + _MARGINS if start else end - _MARGINS[::-1]).tolist())
     if is_last:
         return len(window.samples)
-    return FRAME * _quietest(_band_power(window.samples), 2 * len(pauses) // 3, len(pauses))
+    return FRAME * _quietest(power, 2 * len(pauses) // 3, len(pauses))
 
 
 def _band_power(samples: np.ndarray) -> np.ndarray:

@@ -1,19 +1,22 @@
 """Whisper. Its layers have BART's names, and its generation settings also describe its task and language tokens."""
 
+import contextlib
 from typing import Any
 
+import langcodes
 import numpy as np
 
 from transformer_jax.checkpoints.description import Bundle
 from transformer_jax.data.audio import SAMPLE_RATE
-from transformer_jax.data.tokenizers.languages import Languages
-from transformer_jax.data.tokenizers.pretrained import TOKENIZER_JSON
-from transformer_jax.data.tokenizers.speech_tokens import LANGUAGE_TAG, TASKS, SpeechTokens
+from transformer_jax.data.tokenizers.languages import Languages, matching_codes
+from transformer_jax.data.tokenizers.pretrained import TOKENIZER_JSON, VOCAB_JSON, JsonVocabulary
+from transformer_jax.data.tokenizers.speech_tokens import LANGUAGE_TAG, TASKS, SpeechTokens, with_defaults
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
+from transformer_jax.interop import tokenizer_json
 from transformer_jax.interop.config_mapping import Settings, to_config
 from transformer_jax.interop.families import bart
 from transformer_jax.interop.families.family import Family, Saved
-from transformer_jax.interop.tokenizer_files import TokenizerFolder, read_tokenizer, require_tokenizer
+from transformer_jax.interop.tokenizer_files import MERGES, TokenizerFolder, read_tokenizer, require_tokenizer
 from transformer_jax.interop.weight_mapping import Tensors, to_tensors
 from transformer_jax.model.variants.whisper import Whisper
 
@@ -40,9 +43,9 @@ _SPEC_AUGMENT = (
 # `Transcriber` builds the decoder's prompt and finds the timestamps by itself.
 _GENERATION_KEYS = (
     "forced_decoder_ids", "begin_suppress_tokens", "lang_to_id", "task_to_id", "is_multilingual", "alignment_heads",
-    "no_timestamps_token_id", "prev_sot_token_id", "max_initial_timestamp_index", "return_timestamps",
+    "no_timestamps_token_id", "prev_sot_token_id", "max_initial_timestamp_index", "return_timestamps", "task",
 )  # fmt: skip
-_ENGLISH_ONLY_VOCAB_SIZE = 51864
+_ENGLISH_ONLY_VOCAB_SIZE, _END_OF_TEXT = 51864, "<|endoftext|>"
 
 
 def _read(saved: Saved) -> tuple[Whisper, Tensors]:
@@ -76,26 +79,39 @@ def as_convolution(matrix: np.ndarray) -> np.ndarray:
 
 
 def _tokenizer(folder: TokenizerFolder) -> Tokenizer | None:
-    if (tokenizer := read_tokenizer(folder)) is None:
+    if not folder.has(TOKENIZER_JSON) and folder.has(MERGES):  # As transformers 4 saves a fine-tuned Whisper.
+        files = folder.read([VOCAB_JSON, MERGES])
+        converted = tokenizer_json.from_byte_level_bpe(files[VOCAB_JSON], files[MERGES], _END_OF_TEXT)
+        tokenizer = folder.tokenizer(JsonVocabulary, {TOKENIZER_JSON: converted}, folder.added_tokens())
+        tokenizer = Tokenizer(tokenizer.target.with_tokens((), ()))  # Exports need the added tokens inside the file.
+    elif not (read := read_tokenizer(folder)):
         return None
+    else:
+        tokenizer = read
     # An English-only model has the language tokens too, but was never trained on them.
     if not folder.generation.get("is_multilingual", folder.config["vocab_size"] != _ENGLISH_ONLY_VOCAB_SIZE):
         return tokenizer.replace(languages=Languages(sources=("en",)))
-    codes = SpeechTokens.language_codes(tokenizer)
-    languages = Languages(tag=LANGUAGE_TAG, sources=tuple(codes.values()), source=_language(folder.generation, codes))
-    return tokenizer.replace(languages=languages)
+
+    # A fine-tuned model may have a default language and task, by name, or in older files as forced ids.
+    codes, generation = SpeechTokens.language_codes(tokenizer), folder.generation
+    forced = dict(generation.get("forced_decoder_ids") or folder.config.get("forced_decoder_ids") or ())
+    language = _code_of(generation["language"], codes) if "language" in generation else codes.get(forced.get(1, -1))
+    translates = tokenizer.target.id_of("<|translate|>") in forced.values()
+    translates = generation["task"] == "translate" if "task" in generation else translates
+    languages = Languages(tag=LANGUAGE_TAG, sources=tuple(codes.values()))
+    return tokenizer.replace(languages=with_defaults(languages, language, "translate" if translates else "transcribe"))
 
 
-def _language(generation: dict, codes: dict[int, str]) -> str | None:
-    """The language that a fine-tuned model always transcribes, if its settings give it as a code or as an id."""
-    if language := generation.get("language"):
-        return code if (code := str(language).strip("<|>")) in codes.values() else None
-    return codes.get(dict(generation.get("forced_decoder_ids", ())).get(1))  # type: ignore[arg-type]
+def _code_of(language: str, codes: dict[int, str]) -> str | None:
+    """For "de", "<|de|>" or "german". The names come with the extra `speech`."""
+    with contextlib.suppress(ImportError, LookupError):
+        code = language.strip("<|>")
+        return matching_codes(code if code in codes.values() else str(langcodes.find(code, "en")), [*codes.values()])[0]
+    return None
 
 
 def _followed_keys(generation: dict, tokenizer: Tokenizer | None) -> list[str]:
-    followed = {"task": generation.get("task") == "transcribe", "language": tokenizer and tokenizer.languages.source}
-    return [*_GENERATION_KEYS, *(key for key, is_followed in followed.items() if is_followed)]
+    return [*_GENERATION_KEYS, *["language"] * bool(tokenizer and tokenizer.languages.default("source"))]
 
 
 def generation_settings(bundle: Bundle) -> dict:
@@ -105,6 +121,7 @@ def generation_settings(bundle: Bundle) -> dict:
     settings = {
         "is_multilingual": tokens.is_multilingual,
         "alignment_heads": bundle.model.timing_heads,
+        "suppress_tokens": list(tokenizer.unused_ids),  # Without the timestamp tokens, which old tokenizers lack.
         "begin_suppress_tokens": [*tokenizer.encode_plain([" "])[0], tokenizer.eos_id],
         "no_timestamps_token_id": tokens.no_timestamps,
         "prev_sot_token_id": tokens.previous,
@@ -114,7 +131,8 @@ def generation_settings(bundle: Bundle) -> dict:
     if tokens.is_multilingual:
         settings["lang_to_id"] = {LANGUAGE_TAG.format(code): token for code, token in tokens.languages.items()}
         settings["task_to_id"] = {task: tokens.tasks[task] for task in TASKS}
-    return settings | ({"language": tokenizer.languages.source} if tokenizer.languages.source else {})
+        settings |= {"language": tokenizer.languages.source, "task": tokens.find_task(None)}
+    return settings
 
 
 def preprocessor_settings(model: Whisper) -> dict:
