@@ -36,6 +36,19 @@ def test_a_model_with_relative_positions_has_the_plain_gradients_and_no_square(m
     assert squares[0] and not squares[1]
 
 
+def test_attention_without_a_mask_has_the_plain_output_and_gradients(monkeypatch):
+    monkeypatch.setattr(block_attention, "_QUERIES_AT_ONCE", 5)
+    monkeypatch.setattr(attention_kernels, "MOST_PLAIN_SCORES", 0)
+    x, memory = (np.random.RandomState(length).randn(2, length, 8).astype(np.float32) for length in (13, 7))
+    variables = tj.MultiHeadAttention(8, 2).init(jax.random.key(0), x)
+
+    def results(backend):
+        apply = lambda variables: tj.MultiHeadAttention(8, 2, backend=backend).apply(variables, x, memory)  # noqa: E731
+        return jax.jit(lambda v: (apply(v), jax.grad(lambda v: jnp.sin(apply(v)).sum())(v)))(variables)
+
+    assert_trees_close(results("blocks"), results("plain"))
+
+
 @given(IDS, IDS, st.booleans())
 def test_every_block_with_an_allowed_score_is_visited_and_with_packed_rows_no_other(queries, keys, causal):
     for order in (list, sorted):

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from transformer_jax.errors import InputError
-from transformer_jax.ops.block_attention import MASKED, DistanceBias, Heads, attend_in_blocks
+from transformer_jax.ops.block_attention import MASKED, DistanceBias, Heads, attend_in_blocks, attend_unmasked
 from transformer_jax.ops.execution import Backend
 from transformer_jax.ops.masks import Mask
 from transformer_jax.ops.mesh_axes import TENSOR_AXIS, axes_that_split, axes_that_split_rows, device_count
@@ -112,6 +112,8 @@ def _blocks(queries: Heads, keys: Heads, values: Heads, mask: Mask, bias: Any, s
     if by_distance:
         bias, shape = bias.values[:, None], (*shape[:2], 1, bias.values.shape[-1])
     wide = [jnp.repeat(x.astype(jnp.float32), queries.shape[1] // x.shape[1], axis=1) for x in (queries, keys, values)]
+    if bias is None and not mask.causal and mask.key_segments is None and mask.query_segments is None:
+        return _on_each_device(attend_unmasked, wide[0] * scale, *wide[1:]).astype(queries.dtype)
     bias = None if bias is None else jnp.broadcast_to(bias, shape).astype(jnp.float32)
     kernel = functools.partial(attend_in_blocks, mask.causal, by_distance)
     output = _on_each_device(kernel, wide[0] * scale, wide[1], wide[2], bias, *_segment_ids(mask, queries, keys))

@@ -5,7 +5,7 @@ The forward pass saves only each query's output and log-sum-exp. The backward pa
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ Corner = Int[Array, "3"]  # A block's row, first query and first key.
 
 MASKED = -1e30  # Finite, because a row of -inf would give NaN.
 _LARGEST_BLOCK = 512  # On two cores, 256 is a third slower, and 1,024 a tenth.
+_QUERIES_AT_ONCE = 300
 
 
 class DistanceBias(LazyArray, struct.PyTreeNode, eq=False):
@@ -73,6 +74,32 @@ def attend_in_blocks(
         padded(ids[1][..., None], more_keys),
     )
     return _attention(_Layout(causal, by_distance, *sizes), inputs)[:, :, : lengths[0]]
+
+
+@jax.custom_vjp
+def attend_unmasked(queries: Heads, keys: Heads, values: Heads) -> Heads:
+    """`softmax(Q Kᵀ) V` where every query sees every key. Without a gradient, it is a quarter faster than in blocks."""
+
+    def of_head(head: tuple[Array, Array, Array]) -> Array:
+        def of_query(query: Array) -> Array:
+            scores = query @ head[1]
+            weights = jnp.exp(scores - scores.max())
+            return weights @ head[2] / weights.sum()
+
+        return jax.lax.map(of_query, head[0], batch_size=_QUERIES_AT_ONCE)
+
+    heads = tuple(x.reshape(-1, *x.shape[2:]) for x in (queries, keys.mT, values))
+    return jax.lax.map(of_head, heads).reshape(*queries.shape[:3], -1)
+
+
+def _in_blocks_with_vjp(*heads: Heads) -> tuple[Heads, Any]:
+    ids = [jnp.ones((len(x), 1, x.shape[2]), jnp.int32) for x in heads[:2]]
+    return jax.vjp(
+        lambda queries, keys, values: attend_in_blocks(False, False, queries, keys, values, None, *ids), *heads
+    )
+
+
+attend_unmasked.defvjp(_in_blocks_with_vjp, lambda vjp, cotangent: vjp(cotangent))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
