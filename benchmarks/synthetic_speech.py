@@ -25,7 +25,8 @@ def whisper_tokenizer(vocab_size=400, is_multilingual=True):
     merges = list(dict.fromkeys((word[:end], word[end]) for word in words for end in range(1, len(word))))
     pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     filler = ("\u0120q" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
-    pieces += itertools.islice(filler, vocab_size - len(pieces) - len(special))
+    pieces += itertools.islice(filler, vocab_size - len(pieces) - len(special) - is_multilingual)
+    pieces += [""] * is_multilingual  # As in the published vocabularies.
     built = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
     built.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     built.decoder = tokenizers.decoders.ByteLevel()

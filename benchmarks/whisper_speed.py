@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from measuring import in_new_process, new_process, peak_gigabytes, print_machine, print_table, timed, worker
 
-RATE = 16_000
+RATE, CLIPS_PER_TURN = 16_000, 32
 # Each setting's name, with the arguments of the engine's function below.
 SETTINGS = {
     "ours": {"clips": {"defaults": {}}, "joined": {"defaults": {}}},
@@ -132,21 +132,30 @@ def run(recordings):
     return *timed(worker.run, recordings), peak_gigabytes()
 
 
-def measure(engine, arguments, kind, trial, recordings):
-    """The fastest setting's name, its first call's seconds beyond the trial's, and its texts, seconds and memory."""
-    best = None
+def start_fastest(engine, arguments, kind, trial, skipped):
+    """The name of the engine's fastest setting, and a process that has it."""
+    best, warm_up = None, trial[:2] if kind == "clips" else [trial[0][: len(trial[0]) // 4]]
     for name, settings in SETTINGS[engine][kind].items():
+        if any(part in name for part in skipped):
+            continue
         process = new_process()
-        warm_up = trial[:2] if kind == "clips" else [trial[0][: len(trial[0]) // 4]]
         first, seconds = process.submit(start, engine, arguments, settings, warm_up, trial).result()
-        print(f"{kind}, {engine}, {name}: {seconds:.1f} s in the trial", flush=True)
+        print(f"{kind}, {engine}, {name}: {first:.1f} s to warm up, {seconds:.1f} s in the trial", flush=True)
         if best is None or seconds < best[0]:
-            best, process = (seconds, first, name, process), best and best[-1]
+            best, process = (seconds, name, process), best and best[-1]
         if process:
             process.shutdown()
-    seconds, first, name, process = best
-    with process:
-        return name, first - seconds, *process.submit(run, recordings).result()
+    return best[1:]
+
+
+def take_turns(processes, recordings):
+    """Each engine's texts, seconds and peak memory. They alternate, because a shared machine's speed drifts."""
+    parts = [recordings[first : first + CLIPS_PER_TURN] for first in range(0, len(recordings), CLIPS_PER_TURN)]
+    turns = [[process.submit(run, part).result() for process in processes] for part in parts]
+    for process, results in zip(processes, zip(*turns, strict=True), strict=True):
+        process.shutdown()
+        texts, seconds, gigabytes = zip(*results, strict=True)
+        yield [text for part in texts for text in part], sum(seconds), max(gigabytes)
 
 
 def export(model, folder):
@@ -163,7 +172,8 @@ def main():
     parser.add_argument("table", type=Path, help="a CSV file with the columns audio and text")
     parser.add_argument("--clips", type=int, help="how many to take; default: all")
     parser.add_argument("--trial", type=int, default=16, help="clips on which the settings are tried")
-    parser.add_argument("--engines", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--engines", nargs="+", choices=SETTINGS, default=["faster_whisper", "ours", "transformers"])
+    parser.add_argument("--skip", nargs="+", default=[], help="leave out the settings that have these in their names")
     parser.add_argument("--kinds", nargs="+", choices=["clips", "joined"], default=["clips", "joined"])
     args = parser.parse_args()
     print_machine("torch", "transformers", "ctranslate2", "faster-whisper")
@@ -177,12 +187,10 @@ def main():
         in_new_process(export, args.model, folder)
         for kind in args.kinds:
             trial, recordings, references = inputs[kind]
-            results = {
-                engine: measure(engine, (args.model, folder), kind, trial, recordings) for engine in args.engines
-            }
-            _, compiling, our_texts, our_seconds, _ = results["ours"]
-            print(f"{kind}: ours compiled for {compiling:.0f} s")
-            for engine, (name, _, outputs, seconds, gigabytes) in results.items():
+            chosen = [start_fastest(engine, (args.model, folder), kind, trial, args.skip) for engine in args.engines]
+            results = list(take_turns([process for _, process in chosen], recordings))
+            our_texts, our_seconds, _ = results[args.engines.index("ours")]
+            for engine, (name, _), (outputs, seconds, gigabytes) in zip(args.engines, chosen, results, strict=True):
                 speed = f"{sum(map(len, recordings)) / RATE / seconds:.1f}", f"{seconds / our_seconds:.2f}"
                 wer = word_error_rates(outputs, references, "en")["wer"]
                 equal = f"{sum(map(str.__eq__, outputs, our_texts))} of {len(outputs)}" if kind == "clips" else ""

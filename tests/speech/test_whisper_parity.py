@@ -52,6 +52,7 @@ def test_published_sizes_have_our_names_and_shapes(width, encoder, decoder, bins
 
 @pytest.mark.parametrize("is_multilingual", [True, False])
 def test_an_export_gives_the_same_text_in_transformers_and_comes_back(is_multilingual, command, tmp_path):
+    import ctranslate2
     import torch
     import transformers
 
@@ -70,6 +71,9 @@ def test_an_export_gives_the_same_text_in_transformers_and_comes_back(is_multili
     with torch.inference_mode():
         expected = peer(features, decoder_input_ids=torch.tensor(ids)).logits
     np.testing.assert_allclose(model.apply(variables, features.mT.numpy(), ids), expected, atol=1e-4)
+
+    command("export", tmp_path / "ours", tmp_path / "ctranslate2", "--format", "ctranslate2").ok()
+    assert ctranslate2.models.Whisper(str(tmp_path / "ctranslate2")).is_multilingual == is_multilingual
 
     peer.save_pretrained(tmp_path / "saved")
     processor.save_pretrained(tmp_path / "saved")

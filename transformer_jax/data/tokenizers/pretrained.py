@@ -103,7 +103,8 @@ class JsonVocabulary(PretrainedVocabulary):
         return self._tokenizer.decode(ids, skip_special_tokens=not keep_special_tokens)
 
     def piece(self, token: int) -> str:
-        return self._tokenizer.id_to_token(token) or f"<unused_{token}>"
+        piece = self._tokenizer.id_to_token(token)  # CTranslate2 knows a multilingual Whisper by its empty piece.
+        return f"<unused_{token}>" if piece is None else piece
 
     def id_of(self, piece: str) -> int | None:
         return self._tokenizer.token_to_id(piece)
