@@ -106,13 +106,12 @@ def test_a_long_recording_loses_and_doubles_no_word_and_its_silence_is_not_searc
     assert starts == sorted(starts) and starts[29] < 12.1 and starts[30] > 30
 
 
-@pytest.mark.parametrize(("no_speech", "log_prob", "text"), [(0.7, -1, ""), (0.7, -0.1, "red"), (0.3, -3, "red")])
-def test_text_is_dropped_if_no_speech_is_likelier(no_speech, log_prob, text, transcriber, scripted):
-    def write(item, _):
-        item.first_token = np.full(len(item.first_token), no_speech)
-        return " red"
-
-    scripted(write, log_prob)
+@pytest.mark.parametrize(
+    ("no_speech", "log_prob", "text"), [(0.7, -1, ""), (0.6, -0.4, "red"), (0.99, -0.1, "red"), (0.3, -3, "red")]
+)
+def test_text_is_dropped_if_no_speech_is_likelier(no_speech, log_prob, text, transcriber, scripted, monkeypatch):
+    monkeypatch.setattr(Recognizer, "_first_tokens", lambda _, items: dict.fromkeys(items, np.full(400, no_speech)))
+    scripted(lambda *_: " red", log_prob)
     assert transcriber.transcribe(CLIPS[:1]) == [text] and transcriber.transcribe(CLIPS[:1], raw=True) == ["red"]
 
 

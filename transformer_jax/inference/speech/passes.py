@@ -1,4 +1,4 @@
-"""The two passes over a window beside the search: the encoder, and the cross-attention for timestamps."""
+"""The passes over a window beside the search: the encoder, the first token, and the attention for timestamps."""
 
 import concurrent.futures
 import dataclasses
@@ -21,7 +21,7 @@ from transformer_jax.runtime import sharding
 _ACCELERATOR_ROWS = 8  # On a CPU, one window already fills the matmuls.
 
 
-def for_each_row(weights: DecodingWeights, function: Callable, rows: Sequence[tuple]) -> list[Any]:
+def for_each_row(weights: DecodingWeights, function: Callable, rows: Sequence[tuple]) -> list[np.ndarray]:
     """Applies one of the passes below to tuples of arrays, in batches of one shape, on all devices at once."""
     size = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
     size *= sharding.num_batch_shards(weights.mesh) if weights.mesh else 1
@@ -34,7 +34,7 @@ def for_each_row(weights: DecodingWeights, function: Callable, rows: Sequence[tu
             arrays = map(np.stack, zip(*batch, *[batch[0]] * (size - len(batch)), strict=True))
             with jax.default_matmul_precision(precision):
                 results = weights.full_pass(function, *arrays, device=worker % len(weights.devices))
-            outputs.append(list(zip(*results, strict=True))[: len(batch)])
+            outputs.append(list(results[: len(batch)]))
         return outputs
 
     with concurrent.futures.ThreadPoolExecutor(workers, "speech") as threads:
@@ -43,29 +43,29 @@ def for_each_row(weights: DecodingWeights, function: Callable, rows: Sequence[tu
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def encode(program: Program, variables: tuple, samples: Array, start: Array) -> tuple[Array, Array]:
-    """The encoder's output, and the probabilities of the token after `start`: a language, or no speech."""
-
-    def run(model: Whisper, samples: Array) -> tuple[Array, Array]:
-        memory = model.encode(model.features(samples))
-        return memory, jax.nn.softmax(model.decode(start[:, None], memory)[:, 0])
-
+def encode(program: Program, variables: tuple, samples: Array) -> Array:
     # Search steps use plain attention, but the encoder's 1,500 positions gain from a fused kernel.
     backend = "blocks" if jax.default_backend() == "cpu" else "auto"
     fused = dataclasses.replace(program, models=(program.models[0].clone(attention_backend=backend),))
-    return _apply(fused, variables, run, samples)
+    return _apply(fused, variables, lambda model, samples: model.encode(model.features(samples)), samples)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def align(program: Program, variables: tuple, memory: Array, ids: Array, is_timed: Array) -> tuple[Array]:
+def first_token(program: Program, variables: tuple, memory: Array, start: Array) -> Array:
+    """The probabilities of the token after `start`, which is a language or says that there is no speech."""
+    return _apply(program, variables, lambda model, x: jax.nn.softmax(model.decode(start[:, None], x)[:, 0]), memory)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def align(program: Program, variables: tuple, memory: Array, ids: Array, is_timed: Array) -> Array:
     """`token_frame_scores` for the token that follows each of `ids`."""
 
-    def run(model: Whisper, memory: Array) -> tuple[Array]:
+    def run(model: Whisper, memory: Array) -> Array:
         unbound, weights = model.unbind()
         _, sown = unbound.apply(weights, ids, memory, method="hidden_states", mutable="attention")
         layers = sown["attention"]["decoder"]
         heads = [layers[f"layers_{layer}"]["cross_attention"]["weights"][0][:, h] for layer, h in model.timing_heads]
-        return (token_frame_scores([head.astype(jnp.float32) for head in heads], is_timed),)
+        return token_frame_scores([head.astype(jnp.float32) for head in heads], is_timed)
 
     return _apply(program, variables, run, memory)
 

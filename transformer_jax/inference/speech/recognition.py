@@ -22,6 +22,7 @@ from transformer_jax.inference.speech.word_times import timed_words
 
 WINDOWS_FOR_LANGUAGE = 4  # So many of a recording's first windows decide its language.
 _NO_SPEECH = 0.4  # Speech gets a lower probability of this token, even in loud noise.
+_CERTAIN = 0.75  # Invented text gets a lower confidence, unless it copies a prompt.
 _MOST_COMPRESSION = 2.4  # Ordinary text compresses less than this.
 _MOST_CHARACTERS_PER_SECOND = 25
 _SHORTEST_TO_HALVE = 10  # Seconds.
@@ -49,7 +50,6 @@ class _Item:
     source: Source
     window: Window
     memory: np.ndarray
-    first_token: np.ndarray  # Its probabilities.
     ids: list[int] = dataclasses.field(default_factory=list)
     log_probs: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1))  # With the end token's.
     text: str = ""
@@ -58,6 +58,11 @@ class _Item:
     @property
     def is_repetitive(self) -> bool:
         return len(self.text.encode()) > _MOST_COMPRESSION * len(zlib.compress(self.text.encode()))
+
+    @property
+    def confidence(self) -> float:
+        """The geometric mean of its tokens' probabilities. A loop is sure of itself, so it gets 0."""
+        return 0.0 if self.loops else float(np.exp(self.log_probs.mean()))
 
     @property
     def loops(self) -> bool:
@@ -94,7 +99,7 @@ class Recognizer:
         self._search(items, self.options)
         if self.raw:
             return items
-        items = [item for item in items if self._has_speech(item)]
+        items = self._with_speech(items)
 
         # A long window that repeats, or that has more tokens than the decoder takes, does better in two parts.
         failed = [item for item in items if item.is_repetitive or (item.hit_cap and not self.has_max_length)]
@@ -111,23 +116,30 @@ class Recognizer:
         return sorted([*items, *parts], key=lambda item: item.window.offset)
 
     def _encode(self, windows: Sequence[tuple[Source, Window]]) -> list[_Item]:
-        size, start = self.engine.weights.models[0].window_samples, np.int32(self.tokens.start)
-        rows = [(np.pad(window.samples, (0, size - len(window.samples))), start) for _, window in windows]
-        outputs = passes.for_each_row(self.engine.weights, passes.encode, rows)
-        return [_Item(*window, *output) for window, output in zip(windows, outputs, strict=True)]
+        size = self.engine.weights.models[0].window_samples
+        rows = [(np.pad(window.samples, (0, size - len(window.samples))),) for _, window in windows]
+        memories = passes.for_each_row(self.engine.weights, passes.encode, rows)
+        return [_Item(*window, memory) for window, memory in zip(windows, memories, strict=True)]
+
+    def _first_tokens(self, items: Sequence[_Item]) -> dict[_Item, np.ndarray]:
+        """This costs a tenth as much as the encoder, so it runs only for the windows that need it."""
+        rows = [(item.memory, np.int32(self.tokens.start)) for item in items]
+        return dict(zip(items, passes.for_each_row(self.engine.weights, passes.first_token, rows), strict=True))
 
     def _detect_languages(self, items: Sequence[_Item]) -> None:
         """A window counts by its length, and by its probability of having speech."""
         codes, ids = list(self.tokens.languages), list(self.tokens.languages.values())
-        for source, of_source in itertools.groupby(items, lambda item: item.source):
-            if source.language is None:
-                first = itertools.islice(of_source, WINDOWS_FOR_LANGUAGE)
-                source.language = codes[np.argmax(sum(item.first_token[ids] * item.window.seconds for item in first))]
+        by_source = itertools.groupby((item for item in items if not item.source.language), lambda item: item.source)
+        first = {source: list(of_source)[:WINDOWS_FOR_LANGUAGE] for source, of_source in by_source}
+        probabilities = self._first_tokens(list(itertools.chain(*first.values())))
+        for source, voters in first.items():
+            source.language = codes[np.argmax(sum(probabilities[item][ids] * item.window.seconds for item in voters))]
 
-    def _has_speech(self, item: _Item) -> bool:
-        """Not if the model is surer that there is no speech than it is of its tokens. A loop is sure of itself."""
-        confidence = 0 if item.loops else np.exp(item.log_probs.mean())
-        return item.first_token[self.tokens.no_speech] <= max(_NO_SPEECH, confidence)
+    def _with_speech(self, items: Sequence[_Item]) -> list[_Item]:
+        """Drops a window if the model is surer that it has no speech than it is of its text."""
+        doubtful = self._first_tokens([item for item in items if item.confidence < _CERTAIN or self.prompt])
+        no_speech = {item: probabilities[self.tokens.no_speech] for item, probabilities in doubtful.items()}
+        return [item for item in items if no_speech.get(item, 0) <= max(_NO_SPEECH, item.confidence)]
 
     @property
     def _max_len(self) -> int:
@@ -164,6 +176,6 @@ class Recognizer:
             is_timed = (first <= np.arange(length)) & (np.arange(length) < len(ids))
             rows.append((item.memory, np.pad(np.array(ids, np.int32), (0, length - len(ids))), is_timed))
         outputs = passes.for_each_row(self.engine.weights, passes.align, rows)
-        for item, (_, _, is_timed), (scores,) in zip(items, rows, outputs, strict=True):
+        for item, (_, _, is_timed), scores in zip(items, rows, outputs, strict=True):
             words = timed_words(self.tokens.tokenizer, item.ids, item.log_probs, scores[is_timed], item.window)
             yield list(segments_of(list(words)))
