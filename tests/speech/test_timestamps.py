@@ -91,6 +91,12 @@ def test_sentences_start_segments_and_text_stays_text():
         transcript.format("ass")
 
 
+def test_a_short_subtitle_lasts_into_the_pause_and_no_line_ends_in_a_title():
+    assert transcript_of("Yes. No.").format("srt").count("00:59:59,300") == 2
+    assert "--> 01:00:00,300" in transcript_of("Yes. No.").format("srt")
+    assert "Mr. Bell" in transcript_of("the other an order to Mr. Bell of Newport Essex,").format("srt")
+
+
 def test_windows_are_joined_as_their_script_wants():
     assert joined([" One.", "Two\n", " ", "你好。", "世界", "한국", "어"]) == "One. Two 你好。世界 한국 어"
 

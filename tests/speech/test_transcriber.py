@@ -107,7 +107,8 @@ def test_a_long_recording_loses_and_doubles_no_word_and_its_silence_is_not_searc
 
 
 @pytest.mark.parametrize(
-    ("no_speech", "log_prob", "text"), [(0.7, -1, ""), (0.6, -0.4, "red"), (0.99, -0.1, "red"), (0.3, -3, "red")]
+    ("no_speech", "log_prob", "text"),
+    [(0.7, -1, ""), (0.6, -0.4, "red"), (0.99, -0.1, "red"), (0.3, -1, "red"), (0.3, -3, ""), (0.05, -3, "red")],
 )
 def test_text_is_dropped_if_no_speech_is_likelier(no_speech, log_prob, text, transcriber, scripted, monkeypatch):
     monkeypatch.setattr(Recognizer, "_first_tokens", lambda _, items: dict.fromkeys(items, np.full(400, no_speech)))

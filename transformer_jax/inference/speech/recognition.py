@@ -22,6 +22,7 @@ from transformer_jax.inference.speech.word_times import timed_words
 
 WINDOWS_FOR_LANGUAGE = 4  # So many of a recording's first windows decide its language.
 _NO_SPEECH = 0.4  # Speech gets a lower probability of this token, even in loud noise.
+_GUESSWORK, _NO_SPEECH_IF_GUESSED = 0.2, 0.1  # Text with a lower confidence is of no use, so less doubt suffices.
 _CERTAIN = 0.75  # Invented text gets a lower confidence, unless it copies a prompt.
 _MOST_COMPRESSION = 2.4  # Ordinary text compresses less than this.
 _MOST_CHARACTERS_PER_SECOND = 25
@@ -139,7 +140,11 @@ class Recognizer:
         """Drops a window if the model is surer that it has no speech than it is of its text."""
         doubtful = self._first_tokens([item for item in items if item.confidence < _CERTAIN or self.prompt])
         no_speech = {item: probabilities[self.tokens.no_speech] for item, probabilities in doubtful.items()}
-        return [item for item in items if no_speech.get(item, 0) <= max(_NO_SPEECH, item.confidence)]
+
+        def limit(confidence: float) -> float:
+            return _NO_SPEECH_IF_GUESSED if 0 < confidence < _GUESSWORK else max(_NO_SPEECH, confidence)
+
+        return [item for item in items if no_speech.get(item, 0) <= limit(item.confidence)]
 
     @property
     def _max_len(self) -> int:

@@ -15,10 +15,12 @@ TranscriptFormat = Literal["text", "srt", "vtt", "json"]
 
 # These scripts put no spaces between words.
 UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
-_SENTENCE_END = regex.compile(r"(?<!\b(?:Mrs?|Ms|Dr|St|\p{Lu}))\p{Sentence_Terminal}\p{P}*$")
+_NOT_AFTER_A_TITLE = r"(?<!\b(?:Mrs?|Ms|Dr|St|\p{Lu})\.)"  # Nor after an initial.
+_SENTENCE_END = regex.compile(rf"\p{{Sentence_Terminal}}{_NOT_AFTER_A_TITLE}\p{{P}}*$")
+_CLAUSE_END, _LINE_BREAK = regex.compile(rf"\p{{P}}{_NOT_AFTER_A_TITLE}$"), regex.compile(f"{_NOT_AFTER_A_TITLE} ")
 _WIDE = regex.compile(r"[\p{East_Asian_Width=Wide}\p{East_Asian_Width=Fullwidth}]")
-# The usual limits of a subtitle: two lines of 42 columns, for up to 7 seconds.
-_LINE, _MOST_SECONDS = 42, 7.0
+# The usual limits of a subtitle: two lines of 42 columns, for 1 to 7 seconds.
+_LINE, _LEAST_SECONDS, _MOST_SECONDS = 42, 1.0, 7.0
 _LONGEST_PAUSE = 1.0
 
 
@@ -70,7 +72,7 @@ class Transcript:
         if format == "json":
             return json.dumps(self.to_json(word_timestamps), ensure_ascii=False) + "\n"
         words = [word for segment in self.segments for word in segment.words]
-        cues: Sequence[Word | SpeechSegment] = words if word_timestamps else self.segments
+        cues: Sequence[Word | SpeechSegment] = words if word_timestamps else list(self._readable_segments())
         if format == "srt":  # It has no escapes, so what could start a tag or a time is replaced by a look-alike.
             texts = (_wrapped(cue.text).translate(str.maketrans("<>{}", "\u2039\u203a()")) for cue in cues)
             return "".join(
@@ -81,6 +83,12 @@ class Transcript:
             blocks = (f"{_times(cue, '.')}\n{html.escape(_wrapped(cue.text), quote=False)}\n\n" for cue in cues)
             return "WEBVTT\n\n" + "".join(blocks)
         raise InputError(f"format must be text, srt, vtt or json, not {format!r:.40}")
+
+    def _readable_segments(self) -> Iterator[SpeechSegment]:
+        """A short subtitle stays on screen during the pause after it."""
+        next_starts = [*(segment.start for segment in self.segments[1:]), self.seconds]
+        for segment, limit in zip(self.segments, next_starts, strict=False):
+            yield dataclasses.replace(segment, end=max(segment.end, min(segment.start + _LEAST_SECONDS, limit)))
 
     def to_json(self, word_timestamps: bool) -> dict:
         content = dataclasses.asdict(self)
@@ -113,7 +121,9 @@ def segments_of(words: Sequence[tuple[Word, bool]]) -> Iterator[SpeechSegment]:
         def merit(index: int) -> float:
             """Near the middle, and rather after a comma or at a pause."""
             before, after = gaps[index - 1]
-            return 0.3 * (not before.text[-1].isalnum()) + after.start - before.end - abs(index / len(words) - 0.5)
+            return (
+                0.3 * bool(_CLAUSE_END.search(before.text)) + after.start - before.end - abs(index / len(words) - 0.5)
+            )
 
         cuts = [max(range(1, len(words)), key=merit)]
     if not cuts:
@@ -128,7 +138,7 @@ def _columns(text: str) -> int:
 
 def _wrapped(text: str) -> str:
     """Two lines of about equal length, if one is too long and has a space."""
-    spaces = [index for index, character in enumerate(text) if character == " "]
+    spaces = [match.start() for match in _LINE_BREAK.finditer(text)]
     if _columns(text) <= _LINE or not spaces:
         return text
     middle = min(spaces, key=lambda index: abs(index - len(text) / 2))
