@@ -27,6 +27,7 @@ from transformer_jax.inference.speech.windows import Window, cut_into_windows
 from transformer_jax.model.base import Model
 from transformer_jax.model.variants.whisper import Whisper
 from transformer_jax.progress import progress_bar
+from transformer_jax.runtime.allocator import release_freed_memory
 from transformer_jax.runtime.mesh import no_context_mesh, on_auto_mesh
 from transformer_jax.runtime.precision import Precision
 
@@ -165,8 +166,11 @@ class Transcriber:
             upcoming = reader.submit(next, batches, None)
             while batch := upcoming.result():
                 upcoming, (windows, finished, seconds) = reader.submit(next, batches, None), batch
+                if done:  # The gaps that each batch leaves in the heap would add up over a long recording.
+                    release_freed_memory()
                 with no_context_mesh():
                     recognize(windows)
+                windows.clear()
                 update(round(done := done + seconds))
                 yield from map(_result_of, finished)
 
