@@ -39,7 +39,7 @@ def transcribe(
     task: Annotated[
         Literal["transcribe", "translate"] | None, Option(help="translate writes English. Default: the model's task.")
     ] = None,
-    prompt: Annotated[str | None, Option(help="Text with names and terms that the model should spell so.")] = None,
+    prompt: Annotated[str | None, Option(help="Names and terms, spelled as the transcript should have them.")] = None,
     word_timestamps: Annotated[
         bool, Option("--word-timestamps", help="Add the words to JSON, or give each word a subtitle.")
     ] = False,
@@ -78,8 +78,13 @@ def transcribe(
         write = None if targets else stack.enter_context(line_writer(output, *files))
         results = Transcriber.load(model, step=step, precision=precision).stream(
             files,
-            **{"language": language, "task": task, "prompt": prompt, "raw": raw},  # type: ignore[arg-type]
-            **{"timestamps": chosen != "text", "beam_size": beam_size, "batch_size": batch_size},  # type: ignore[arg-type]
+            language=language,
+            task=task,
+            prompt=prompt,
+            timestamps=chosen != "text",
+            batch_size=batch_size,
+            raw=raw,
+            beam_size=beam_size,
         )
         for index, (file, result) in enumerate(zip(files, results, strict=True)):
             if isinstance(result, InputError):

@@ -4,7 +4,6 @@ import copy
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -92,11 +91,11 @@ class DecodingWeights:
                 )
                 self._hold(tuple(map(without_float16, self.models)), variables)
 
-    def full_pass(self, function: Callable, *arrays: np.ndarray, device: int = 0) -> Any:
-        """`function(program, variables, *arrays)` as NumPy arrays, and once more in float32 if float16 overflows."""
+    def full_pass(self, function: Callable[..., jax.Array], *arrays: np.ndarray, device: int = 0) -> np.ndarray:
+        """`function(program, variables, *arrays)`, and once more in float32 if float16 overflows."""
         program = self.program(DecodingOptions(), eos_id=0)
-        result = jax.device_get(function(program, self.variables(device), *arrays))
-        if program.is_float16 and not all(np.isfinite(array).all() for array in jax.tree.leaves(result)):
+        result = np.asarray(function(program, self.variables(device), *arrays))
+        if program.is_float16 and not np.isfinite(result).all():
             self.fall_back_to_float32()
             return self.full_pass(function, *arrays, device=device)
         return result

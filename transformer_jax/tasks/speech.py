@@ -81,6 +81,7 @@ class SpeechTask(Task):
         self._given = set_keys(config)
         self._train: list[_Clips] = []
         self._valid: dict[str, _Clips] = {}
+        self._styles: Styles | None = None  # Only if some transcript is in capitals.
 
     # The data.
 
@@ -183,8 +184,10 @@ class SpeechTask(Task):
         tokens, model = SpeechTokens(tokenizer), self._whisper
         self._train = [self._encode(table, tokens) for table in train]
         self._valid = {name: self._encode(table, tokens) for name, table in valid.items()}
-        self._styles = Styles.of(tokenizer, model.config.tgt_vocab_size)
-        longest = max(len(c.start) + len(c.ids) for table in (*self._train, *self._valid.values()) for c in table.clips)
+        clips = [clip for table in (*self._train, *self._valid.values()) for clip in table.clips]
+        if any(clip.is_uncased for clip in clips):
+            self._styles = Styles.of(tokenizer, model.config.tgt_vocab_size)
+        longest = max(len(clip.start) + len(clip.ids) for clip in clips)
         length = min(round_up(max(longest, _SHORTEST_ROW), 32), model.config.max_len)
         self._rows = SpeechRows(model.window_samples, model.source_positions, length, tokenizer.eos_id)
 
@@ -231,7 +234,7 @@ class SpeechTask(Task):
         counts = batch["tgt_segments"] != 0
         is_uncased, is_cased = counts & batch["is_uncased"], counts & ~batch["is_uncased"]
         total = is_cased.sum() * cross_entropy(logits, batch["labels"], is_cased, label_smoothing=label_smoothing)
-        if any(clip.is_uncased for table in (*self._train, *self._valid.values()) for clip in table.clips):
+        if self._styles is not None:
             total += self._styles.losses(logits, batch["labels"]).sum(where=is_uncased)
         return total / jnp.maximum(counts.sum(), 1)
 

@@ -47,9 +47,7 @@ class Window(NamedTuple):
 
     def pauses(self) -> np.ndarray:
         """True for each frame of 20 ms that is steady, or far quieter than the loud ones."""
-        power = _band_power(self.samples)
-        levels = _decibels(power.sum(axis=1), _SMOOTHING)
-        return _steady_frames(power) | (levels < np.sort(levels)[-_SHORT_PAUSE:][0] - _QUIET)
+        return _pause_frames(_band_power(self.samples))
 
 
 def cut_into_windows(blocks: Iterable[np.ndarray], size: int) -> Iterator[Window]:
@@ -66,7 +64,8 @@ def cut_into_windows(blocks: Iterable[np.ndarray], size: int) -> Iterator[Window
 
 
 def _first_cut(window: Window, is_last: bool) -> int:
-    pauses, power = window.pauses(), _band_power(window.samples)
+    power = _band_power(window.samples)
+    pauses = _pause_frames(power)
     starts, ends = np.flatnonzero(np.diff(pauses, prepend=False, append=False)).reshape(-1, 2).T
     for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
         if end - start >= _LONG_PAUSE and not (is_last and end == len(pauses)):
@@ -98,6 +97,11 @@ def _steady_frames(power: np.ndarray) -> np.ndarray:
     smoothing = _STEADY_SMOOTHING if span == FRAMES_PER_SECOND else 1  # Smoothing would flatten a single short word.
     ranges = np.ptp(sliding_window_view(_decibels(power, smoothing), span, axis=0), axis=-1)
     return np.convolve(ranges.max(axis=1) < _STEADY_RANGE, np.ones(span)) > 0
+
+
+def _pause_frames(power: np.ndarray) -> np.ndarray:
+    levels = _decibels(power.sum(axis=1), _SMOOTHING)
+    return _steady_frames(power) | (levels < np.sort(levels)[-_SHORT_PAUSE:][0] - _QUIET)
 
 
 def _quietest(power: np.ndarray, start: int, end: int) -> int:

@@ -29,7 +29,7 @@ def token_frame_scores(
 
 
 def _median_filter(x: Array) -> Array:
-    """Sorts shifted copies with minima and maxima, which XLA fuses. `jnp.median` is many times slower."""
+    """Sorts shifted copies with minima and maxima, which XLA fuses into one pass."""
     padded = jnp.pad(x, [(0, 0), (0, 0), (_MEDIAN_WIDTH // 2,) * 2], mode="reflect")
     rows = [padded[..., shift : shift + x.shape[-1]] for shift in range(_MEDIAN_WIDTH)]
     for turn in range(_MEDIAN_WIDTH):

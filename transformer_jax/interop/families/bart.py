@@ -36,7 +36,7 @@ SETTINGS: Settings = {
     "activation_function": ("activation", "gelu"),
     "scale_embedding": ("scale_embeddings", False),
 }
-_DROPOUTS = ("activation_dropout", "encoder_layerdrop", "decoder_layerdrop")
+DROPOUTS = ("activation_dropout", "encoder_layerdrop", "decoder_layerdrop")
 # Left by early versions of transformers, which now goes by the family and the tensors, as we do.
 _OBSOLETE = (
     "add_bias_logits", "normalize_embedding", "static_position_embeddings", "extra_pos_embeddings", "classif_dropout",
@@ -109,8 +109,8 @@ FAMILY = Family(
     prefix="model.",
     skipped=(*TIED_COPIES, r"(en|de)coder\.version"),
     only={"normalize_before": False, "add_final_layer_norm": False},
-    known=("decoder_vocab_size", "share_encoder_decoder_embeddings", "init_std", *_DROPOUTS, *_OBSOLETE),
-    unlike_in_training=lambda settings: {key: "ignored" for key in _DROPOUTS if settings.get(key)},
+    known=("decoder_vocab_size", "share_encoder_decoder_embeddings", "init_std", *DROPOUTS, *_OBSOLETE),
+    unlike_in_training=lambda settings: {key: "ignored" for key in DROPOUTS if settings.get(key)},
     models=(Transformer,),
     blocks=BLOCKS,
     carried=("share_embeddings", "tie_output", "output_bias", "padding_idx"),

@@ -35,7 +35,6 @@ NAMES = {
     "output": "proj_out",
 }
 _CONVOLUTIONS = ("encoder.conv1.weight", "encoder.conv2.weight")
-_DROPOUTS = ("activation_dropout", "encoder_layerdrop", "decoder_layerdrop")
 _SPEC_AUGMENT = (
     "apply_spec_augment", "mask_time_prob", "mask_time_length", "mask_time_min_masks", "mask_feature_prob",
     "mask_feature_length", "mask_feature_min_masks",
@@ -160,10 +159,10 @@ FAMILY = Family(
     only={"scale_embedding": False},
     known=(
         *("num_mel_bins", "max_source_positions", "num_hidden_layers", "init_std", "median_filter_width"),
-        *("classifier_proj_size", "use_weighted_layer_sum", *_DROPOUTS, *_SPEC_AUGMENT),
+        *("classifier_proj_size", "use_weighted_layer_sum", *bart.DROPOUTS, *_SPEC_AUGMENT),
     ),
     followed_generation_keys=_followed_keys,
-    unlike_in_training=lambda settings: {key: "ignored" for key in _DROPOUTS if settings.get(key)},
+    unlike_in_training=bart.FAMILY.unlike_in_training,
     models=(Whisper,),
     blocks=BLOCKS,
     carried=("tie_output",),
