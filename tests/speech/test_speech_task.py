@@ -128,10 +128,14 @@ def test_word_error_rates():
 
 @pytest.mark.slow
 def test_lora_resumes_exactly_and_refuses_changed_audio(settings, tmp_path, command):
+    write_clips(tmp_path / "data/train.csv", 12, style=str.upper)
     overrides = {"training.lora": {}, "training.batch_tokens": 5 * 48, "training.max_steps": 6}
     whole, parts = tmp_path / "whole", tmp_path / "run"
     tj.train(settings, overrides=overrides | {"output_dir": whole})
     tj.train(settings, overrides=overrides | {"training.max_steps": 3})
+    restored = tj.restore_run(parts)
+    _, metrics = restored.train_step(restored.state, next(restored.batches()))
+    assert metrics["loss"] == pytest.approx(losses(whole)[3])
     command("train", parts, "training.max_steps=6").ok()
     assert losses(parts) == losses(whole) and len(set(losses(whole))) == 6
     assert_trees_equal(saved_state(parts), saved_state(whole))

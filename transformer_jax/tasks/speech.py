@@ -79,9 +79,6 @@ class SpeechTask(Task):
             speech_library(name)
         super().__init__(config)
         self._given = set_keys(config)
-        self._train: list[_Clips] = []
-        self._valid: dict[str, _Clips] = {}
-        self._styles: Styles | None = None  # Only if some transcript is in capitals.
 
     # The data.
 
@@ -91,10 +88,10 @@ class SpeechTask(Task):
         data = self.config.data
         train, valid = self._read_tables("train", data.corpora), self._read_tables("valid", data.validation_sets)
         if not valid:
+            count, total = data.split.valid, sum(len(table.clips) for table in train)
+            if count is None:
+                count = min(total // 20, _MAX_VALIDATION_CLIPS) if total >= _MIN_CLIPS_TO_SPLIT else 0
             for index, table in enumerate(train):
-                count, total = data.split.valid, sum(len(other.clips) for other in train)
-                if count is None:
-                    count = min(total // 20, _MAX_VALIDATION_CLIPS) if total >= _MIN_CLIPS_TO_SPLIT else 0
                 # Clips with the same text stay together, so that the model cannot have learned a held-out text.
                 texts = Corpus.of(table.key, [(clip.text, "") for clip in table.clips].copy)
                 held_out = {
@@ -147,6 +144,40 @@ class SpeechTask(Task):
                 )
         return _Clips(language, task, clips, fingerprint)
 
+    @property
+    def _whisper(self) -> Whisper:
+        assert self.pretrained
+        return self.pretrained.model
+
+    @functools.cached_property
+    def _tokens(self) -> SpeechTokens:
+        assert self.pretrained and self.pretrained.tokenizer
+        return SpeechTokens(self.pretrained.tokenizer)
+
+    @functools.cached_property
+    def _train(self) -> list[_Clips]:
+        return [self._encode(table, self._tokens) for table in self._tables[0]]
+
+    @functools.cached_property
+    def _valid(self) -> dict[str, _Clips]:
+        return {name: self._encode(table, self._tokens) for name, table in self._tables[1].items()}
+
+    @property
+    def _all_clips(self) -> Iterator[EncodedClip]:
+        return (clip for table in (*self._train, *self._valid.values()) for clip in table.clips)
+
+    @functools.cached_property
+    def _rows(self) -> SpeechRows:
+        model, longest = self._whisper, max(len(clip.start) + len(clip.ids) for clip in self._all_clips)
+        length = min(round_up(max(longest, _SHORTEST_ROW), 32), model.config.max_len)
+        return SpeechRows(model.window_samples, model.source_positions, length, self._tokens.tokenizer.eos_id)
+
+    @functools.cached_property
+    def _styles(self) -> Styles | None:
+        """None unless some transcript is in capitals."""
+        is_needed = any(clip.is_uncased for clip in self._all_clips)
+        return Styles.of(self._tokens.tokenizer, self._whisper.config.tgt_vocab_size) if is_needed else None
+
     def fingerprints(self) -> dict[str, Any]:
         train, valid = ([table.fingerprint for table in tables] for tables in (self._train, self._valid.values()))
         return {"train": train, "valid": valid or None}
@@ -177,20 +208,10 @@ class SpeechTask(Task):
         return pretrained._replace(tokenizer=tokenizer.replace(languages=languages))
 
     def data_defaults(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
-        train, valid = self._tables
-        defaults: dict[str, Any] = {"validation.metric": "wer"} if valid else {}
+        defaults: dict[str, Any] = {"validation.metric": "wer"} if self._tables[1] else {}
         if tokenizer is None:
             return defaults
-        tokens, model = SpeechTokens(tokenizer), self._whisper
-        self._train = [self._encode(table, tokens) for table in train]
-        self._valid = {name: self._encode(table, tokens) for name, table in valid.items()}
-        clips = [clip for table in (*self._train, *self._valid.values()) for clip in table.clips]
-        if any(clip.is_uncased for clip in clips):
-            self._styles = Styles.of(tokenizer, model.config.tgt_vocab_size)
-        longest = max(len(clip.start) + len(clip.ids) for clip in clips)
-        length = min(round_up(max(longest, _SHORTEST_ROW), 32), model.config.max_len)
-        self._rows = SpeechRows(model.window_samples, model.source_positions, length, tokenizer.eos_id)
-
+        model, length = self._whisper, self._rows.length
         windows = len(self._rows.pack(self._training_clips, [0]))
         defaults["training.batch_tokens"] = length * min(max(round(math.sqrt(windows) / 8), 1), 32)
         size = max(1, self._given.get("training.batch_tokens", defaults["training.batch_tokens"]) // length)
@@ -206,10 +227,6 @@ class SpeechTask(Task):
         require_cached_decoding(model, variables)
 
     # Training.
-
-    @property
-    def _whisper(self) -> Whisper:
-        return self.pretrained_model  # type: ignore[return-value]
 
     @property
     def _training_clips(self) -> list[EncodedClip]:

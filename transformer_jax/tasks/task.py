@@ -32,14 +32,15 @@ class Task:
     Attributes:
         config: The run's config, whose keys are attributes, as in `config.training.batch_tokens`. The trainer
             replaces it as more defaults become known. It is complete by the time that `batches` is called.
-        pretrained_model: The module of `training.init_from`, once that has been read, or of the run that resumes.
+        pretrained: The `model` and the `tokenizer` of a run with `training.init_from`, without the weights. It is set
+            before `data_defaults` gets the tokenizer, and in a restored run.
         reads: The config keys about text and batches that the task uses, such as `("data.train", "tokenizer")`.
             A config that sets any other such key is refused.
         defaults: Values for dotted keys that a config leaves unset.
         slow_scores: If true, `scores` runs only at the end of training, unless `validation.metric` is one of them.
     """
 
-    pretrained_model: Model | None = None
+    pretrained: Bundle | None = None
     reads: ClassVar[Sequence[str]] = ()
     defaults: ClassVar[Mapping[str, Any]] = {}
     slow_scores: ClassVar[bool] = False

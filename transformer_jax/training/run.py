@@ -37,8 +37,11 @@ from transformer_jax.training.validation import Report
 class _Continuation:
     """What `Run.train_step` and `Run.batches` need. The task is built lazily, so restoring needs no task or data."""
 
-    def __init__(self, factory: StepFactory, record: dict, progress: Progress, task: Task | None) -> None:
+    def __init__(
+        self, factory: StepFactory, record: dict, progress: Progress, task: Task | None, bundle: Bundle
+    ) -> None:
         self.factory, self.record, self.progress, self._task = factory, record, progress, task
+        self._pretrained = bundle._replace(variables={}) if factory.config.training.init_from else None
         training = factory.config.training
         has_ended = progress.step >= training.max_steps and not any(
             map(factory.schedule.rate_after, (progress.step, progress.step + 1))  # A cyclic one rises again.
@@ -54,7 +57,9 @@ class _Continuation:
 
     @functools.cached_property
     def task(self) -> Task:
-        return self._task or make_task(self.factory.config)
+        task = self._task or make_task(self.factory.config)
+        task.pretrained = self._pretrained
+        return task
 
     @functools.cached_property
     def step(self) -> CompiledStep:
@@ -129,7 +134,7 @@ def make_run(
     task: Task | None,
     report: Report | None = None,
 ) -> Run:
-    continuation = _Continuation(factory, record, progress, task)
+    continuation = _Continuation(factory, record, progress, task, bundle)
     tokenizer: Tokenizer | None = bundle.tokenizer and bundle.tokenizer.replace(decoding=bundle.decoding)
     return Run(
         step=progress.step,

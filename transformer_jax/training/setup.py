@@ -171,7 +171,6 @@ def prepare_run(
     saved = run_folder.bundle_of(stored, user.checkpoint_dir) if stored else None
     if origin := task.config.training.init_from:
         pretrained = saved or _read_pretrained(origin, inputs.tokenizer)
-        task.pretrained_model = pretrained.model
     task.config = resolve_with(data=data_defaults, pretrained=pretrained)
     _check_names(task)
 
@@ -185,6 +184,7 @@ def prepare_run(
             tokenizer = pretrained.tokenizer
         elif tokenizer := inputs.tokenizer or task.tokenizer():
             tokenizer = task.adapt_tokenizer(tokenizer)
+    task.pretrained = pretrained and pretrained._replace(variables={}, tokenizer=tokenizer)
     if tokenizer:
         prefix = task.config.data.source_prefix
         data_defaults = task.data_defaults(tokenizer if prefix is None else tokenizer.with_source_prefix(prefix))
