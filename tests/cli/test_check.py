@@ -16,7 +16,7 @@ from transformer_jax.diagnostics import preflight
 from transformer_jax.model import layers, transformer
 from transformer_jax.model.cache import DecodingCache
 from transformer_jax.ops import masks
-from transformer_jax.training.step import CompiledStep
+from transformer_jax.training.compiled_step import CompiledStep
 
 
 @pytest.mark.slow

@@ -49,11 +49,12 @@ from transformer_jax.runtime.precision import (
 from transformer_jax.tasks.task import Task
 from transformer_jax.tasks.teacher import Teacher, require_same_prefix, require_same_vocabulary
 from transformer_jax.training import validation
+from transformer_jax.training.compiled_step import CompiledStep
 from transformer_jax.training.loader import DataLoader
 from transformer_jax.training.loss import with_extra
 from transformer_jax.training.optimizer import Schedule, make_optimizer
 from transformer_jax.training.state import Progress, StateMaker
-from transformer_jax.training.step import CompiledStep, TrainStep, make_train_step
+from transformer_jax.training.step import TrainStep, make_train_step
 
 # The model's execution settings, each with the key of the training section that decides it.
 _EXECUTION_KEYS = {

@@ -31,6 +31,7 @@ from transformer_jax.runtime.mesh import auto_mesh, make_mesh, no_context_mesh
 from transformer_jax.runtime.precision import with_fields, without_float16
 from transformer_jax.runtime.profiling import profiler
 from transformer_jax.tasks.teacher import Teacher
+from transformer_jax.training.compiled_step import batch_signature
 from transformer_jax.training.flops import matmul_flops, transformer_flops
 from transformer_jax.training.loader import LoadedBatch, can_split, place_batch
 from transformer_jax.training.loss import has_tokens, micro_batch_shape, num_micro_batches, segments_of
@@ -39,7 +40,6 @@ from transformer_jax.training.run import Run, make_run, read_run
 from transformer_jax.training.save_timer import SaveTimer
 from transformer_jax.training.setup import Inputs, RunSetup, StepFactory, is_finished, prepare_run
 from transformer_jax.training.state import checkpoint_parts, model_variables, read_state
-from transformer_jax.training.step import batch_signature
 from transformer_jax.training.validation import Report, Validator, format_metrics
 
 _MAX_SKIPS_IN_A_ROW = 10
