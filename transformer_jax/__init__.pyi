@@ -62,6 +62,7 @@ from .tasks.language_model import LanguageModelTask as LanguageModelTask
 from .tasks.next_token import next_token_loss as next_token_loss
 from .tasks.speech import SpeechTask as SpeechTask
 from .tasks.task import Task as Task
+from .tasks.task import separable_loss as separable_loss
 from .tasks.teacher import Teacher as Teacher
 from .tasks.translation import TranslationTask as TranslationTask
 from .training.loss import MicroBatches as MicroBatches

@@ -22,7 +22,12 @@ WEIGHTS_SHA256 = "sha256"
 FORMER_DEFAULTS = {"validation.batch_size": 64}
 
 # The values that earlier releases implied for keys that were added later.
-_MISSING_TRAINING_KEYS = {"micro_batch_tokens": None, "length_multiple": 4, "scan_layers": False}
+_MISSING_TRAINING_KEYS = {
+    "micro_batch_tokens": None,
+    "parallel_micro_batches": 1,
+    "length_multiple": 4,
+    "scan_layers": False,
+}
 _MISSING_MODEL_KEYS = {field.name: field.default for field in dataclasses.fields(TransformerConfig)} | {"preset": None}
 # Up to version 0.2.0, the metric's name decided `validation.mode`.
 _MINIMIZED_METRICS = re.compile(r".*(loss|perplexity|error(_rate)?|mse|mae)|(.*[^a-z])?[wct]er")
@@ -63,16 +68,16 @@ def upgrade_run_record(record: dict) -> dict:
     In the result, `corpora` is None if the data has no fingerprints to check, and `notice` is a message for the user
     who resumes the run.
     """
-    if record["format_version"] > 1:
-        return record
     record = copy.deepcopy(record)
     config = record["config"]
+    config["training"] = _MISSING_TRAINING_KEYS | config["training"]
+    if record["format_version"] > 1:
+        return record
     record.setdefault("folder", config["output_dir"])
     record["description"] = upgrade_description(record["description"])
     config.setdefault("task", "translation")
     record["row_lengths"] = []
     config["model"] = _MISSING_MODEL_KEYS | config["model"] | record["description"]["model"]
-    config["training"] = _MISSING_TRAINING_KEYS | config["training"]
     is_minimized = _MINIMIZED_METRICS.fullmatch(config["validation"]["metric"])
     config["validation"].setdefault("mode", "min" if is_minimized else "max")
     _drop_ignored_table_keys(config["data"])

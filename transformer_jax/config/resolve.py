@@ -30,7 +30,8 @@ CORPUS_KEYS = (
 # For these keys, null means "choose for me", as if the key were unset.
 _AUTOMATIC_KEYS = (
     "model.preset", "tokenizer.extend", "data.cache_dir", "training.first_new_ids", "training.lora.unfrozen",
-    "training.micro_batch_tokens", "training.length_multiple", "training.scan_layers",
+    "training.micro_batch_tokens", "training.parallel_micro_batches", "training.length_multiple",
+    "training.scan_layers",
 )  # fmt: skip
 # A resumed run keeps its stored values for these keys, even if this release or this device has other defaults.
 # Any other key that is removed from a config returns to its default.
@@ -40,6 +41,8 @@ _KEPT_KEYS = {
 } - {"data.cache_dir"}  # fmt: skip
 # A scan copies each layer's saved activations, which slows every step. Up to this depth, compiling costs less.
 _MAX_UNROLLED_LAYERS = 24
+# It decides the dropout masks, so it does not follow the cores. On two cores, four are no faster, and eight are slower.
+_CPU_MICRO_BATCHES = 2
 
 
 def resolve(
@@ -52,6 +55,7 @@ def resolve(
     stored: Mapping[str, Any] | None = None,
     pretrained: Bundle | None = None,
     scannable_layers: int | None = None,
+    separable: bool = False,
 ) -> RunConfig:
     """Merges the sources of a config. In rising priority: architecture, task, data, device, stored run, user.
 
@@ -64,6 +68,7 @@ def resolve(
         stored: The config of the run that is resumed.
         pretrained: The model of `training.init_from`. Its architecture takes the place of a preset's.
         scannable_layers: How many layers `training.scan_layers` would scan, once the model is known.
+        separable: Whether the loss is the same if the batch is split into micro-batches.
     """
     given = {key: value for key, value in set_keys(user).items() if value is not None or key not in _AUTOMATIC_KEYS}
     kept = {key: value for key, value in flatten(stored or {}).items() if key in _KEPT_KEYS}
@@ -71,7 +76,7 @@ def resolve(
         kept.pop("training.lora.unfrozen", None)
     defaults = {**(task or {}), **(data or {})}
     merged = validated(settings_of(defaults | kept | given))
-    of_device = _device_defaults(merged, device, packs_rows, scannable_layers) if device else {}
+    of_device = _device_defaults(merged, device, packs_rows, scannable_layers, separable) if device else {}
     return validated(settings_of(_architecture(merged, pretrained) | defaults | of_device | kept | given))
 
 
@@ -97,7 +102,7 @@ def _architecture(config: RunConfig, pretrained: Bundle | None) -> dict[str, Any
 
 
 def _device_defaults(
-    config: RunConfig, device: jax.Device, packs_rows: bool, scannable_layers: int | None
+    config: RunConfig, device: jax.Device, packs_rows: bool, scannable_layers: int | None, separable: bool
 ) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     batch_tokens = config.training.batch_tokens
@@ -105,6 +110,7 @@ def _device_defaults(
         defaults["training.batch_tokens"] = batch_tokens = per_device * jax.device_count()
     if packs_rows and (config.data.train or config.data.synthetic):
         defaults["training.length_multiple"] = length_multiple(device, batch_tokens)
+    defaults["training.parallel_micro_batches"] = _CPU_MICRO_BATCHES if separable and device.platform == "cpu" else 1
     if scannable_layers is not None:
         defaults["training.scan_layers"] = scannable_layers > _MAX_UNROLLED_LAYERS and device.platform != "cpu"
     return defaults

@@ -1,6 +1,7 @@
 """Compiler settings for training: XLA's options, and when JAX's compilation cache is safe."""
 
 import contextlib
+import functools
 import platform
 from collections.abc import Iterator
 from typing import Any
@@ -37,19 +38,31 @@ def no_cache_across_gpu_processes() -> Iterator[None]:
         enable(before)
 
 
-def compiler_options(model: Model) -> dict[str, Any]:
+def compiler_options(model: Model, *, in_threads: bool = False) -> dict[str, Any]:
+    """`in_threads` is for a program that runs in several threads at once, each on its own micro-batch."""
     options: dict[str, Any] = {}
     if jax.default_backend() != "cpu":
         return options
-    if getattr(model, "remat", False):
-        # The default order recomputes every layer early, so rematerialization would save nothing.
+    if in_threads or getattr(model, "remat", False):
+        # The default order spends memory to keep cores busy. It would recompute every rematerialized layer early.
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-    if dtypes_of(model)[0] == jnp.float32 and platform.machine() == "x86_64":
-        # Leaves matmuls to Eigen, whose small matmuls are faster and run beside other work.
+    if not in_threads and dtypes_of(model)[0] == jnp.float32 and platform.machine() == "x86_64":
+        # Leaves matmuls to Eigen, whose small matmuls run beside other work. On one core each, the default is faster.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
     return {name: value for name, value in options.items() if _is_accepted(name, value)}
 
 
+def compile_copies(lowered: jax.stages.Lowered, options: dict[str, Any], count: int) -> list[jax.stages.Compiled]:
+    """A separate executable for each of `count` threads.
+
+    Threads that share one make XLA allocate lasting state whenever two of them meet in the same matmul. That state
+    lands next to the step's buffers and keeps malloc from reusing them, so the heap grows for hundreds of steps.
+    """
+    # JAX returns the same executable for the same options. This one has no effect, and the persistent cache ignores it.
+    return [lowered.compile(options | {"xla_dump_max_hlo_modules": index}) for index in range(count)]
+
+
+@functools.cache
 def _is_accepted(name: str, value: str) -> bool:
     """XLA's options come and go between versions."""
     try:

@@ -18,11 +18,11 @@ _MEMORY_HINT = "lower training.micro_batch_tokens or training.batch_tokens, set 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
-def bytes_needed(compiled: jax.stages.Compiled) -> int:
-    """The peak memory of a compiled function on each device, including its arguments."""
+def bytes_needed(compiled: jax.stages.Compiled, at_once: int = 1) -> int:
+    """The peak memory on each device of so many calls of a compiled function, including the arguments they share."""
     sizes: Any = compiled.memory_analysis()
     outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return sizes.argument_size_in_bytes + outputs + sizes.temp_size_in_bytes
+    return sizes.argument_size_in_bytes + at_once * (outputs + sizes.temp_size_in_bytes)
 
 
 def bytes_per_device(tree: Any) -> int:

@@ -23,12 +23,14 @@ from transformer_jax.ops.cross_entropy import (
 )
 from transformer_jax.registry import register
 from transformer_jax.runtime.precision import dtypes_of
+from transformer_jax.tasks.task import separable_loss
 from transformer_jax.tasks.teacher import Teacher
 
 BALANCE_WEIGHT = 0.01
 
 
 @register("loss", "cross_entropy")
+@separable_loss
 def next_token_loss(
     model: Model,
     variables: dict,

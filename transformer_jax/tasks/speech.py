@@ -33,7 +33,7 @@ from transformer_jax.progress import log
 from transformer_jax.registry import register
 from transformer_jax.tasks.corpora import open_pairs
 from transformer_jax.tasks.speech_loss import Styles, spec_augment
-from transformer_jax.tasks.task import Task, average_sets
+from transformer_jax.tasks.task import Task, average_sets, separable_loss
 
 _EPOCHS, _SAMPLES = 3, 3
 _SHORTEST_ROW = 96  # Tokens, which hold about 25 seconds of English.
@@ -241,6 +241,7 @@ class SpeechTask(Task):
             log.info("Training on %s", _summary(table))
         return SpeechBatches(self._rows, self._training_clips, self._batch_size, self.config.seed)
 
+    @separable_loss
     def loss(self, model: Any, variables: dict, batch: Any, key: jax.Array | None, label_smoothing: float = 0.0) -> Any:
         features, rngs = model.features(batch["audio"]), None
         if key is not None:

@@ -5,8 +5,8 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import jax
 
@@ -22,6 +22,8 @@ from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.runtime import hosts
 from transformer_jax.tasks.teacher import Teacher
+
+_Function = TypeVar("_Function", bound=Callable)
 
 
 class Task:
@@ -66,7 +68,10 @@ class Task:
         raise InputError(f"the task {self.config.task} has no batches method; add one, or pass batches to train")
 
     def loss(self, model: Model, variables: dict, batch: Any, key: jax.Array | None) -> Any:
-        """As in `make_train_step`. In validation, `key` is None, and each metric is logged as `valid_NAME`."""
+        """As in `make_train_step`. In validation, `key` is None, and each metric is logged as `valid_NAME`.
+
+        Decorate it with `separable_loss`, if it is one, to train faster on a CPU.
+        """
         raise InputError(f"the task {self.config.task} has no loss method")
 
     def teacher(self) -> Any:
@@ -176,6 +181,20 @@ class Task:
         """Runs `scores` on part of the data and returns that fraction, so that `check` can estimate validation time."""
         self.scores(model, variables, tokenizer)
         return 1.0
+
+
+def separable_loss(loss: _Function) -> _Function:
+    """Marks a loss in which each row's terms depend on that row alone, which lets a CPU split each batch among threads.
+
+    The loss must be a mean over the batch's target tokens, or over its rows if it has no `tgt_segments`. A contrastive
+    loss is not separable, and neither is one that subtracts the batch's mean reward. The built-in losses are.
+    """
+    loss.is_separable = True  # type: ignore[attr-defined]
+    return loss
+
+
+def is_separable_loss(loss: Callable) -> bool:
+    return getattr(loss, "is_separable", False)
 
 
 def average_sets(metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from transformer_jax.tasks.run_tokenizer import (
     with_only_its_prefix,
     with_reserved,
 )
-from transformer_jax.tasks.task import Task, average_sets
+from transformer_jax.tasks.task import Task, average_sets, separable_loss
 from transformer_jax.tasks.teacher import Teacher
 
 _CHARACTERS_SHOWN = 100
@@ -141,6 +141,7 @@ class TextTask(Task):
 
     # The loss and the metrics.
 
+    @separable_loss
     def loss(
         self,
         model: Model,

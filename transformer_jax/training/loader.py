@@ -24,6 +24,7 @@ from transformer_jax.training.loss import MicroBatches, has_tokens, micro_batch_
 
 _MIN_PREFETCH, _MAX_PREFETCH, _MAX_PREFETCH_BYTES = 2, 16, 2**27
 _SECONDS_TO_WAIT_FOR_THE_ITERATOR = 10
+_MAX_PADDING = 1 / 8  # More rows of zeros would cost what parallel micro-batches gain.
 
 
 class LoadedBatch(NamedTuple):
@@ -51,6 +52,7 @@ class DataLoader:
     Args:
         position: Where to continue, from `position_after`.
         micro_batch_size: As `training.micro_batch_tokens`. It may be changed at any time.
+        parallel: As `training.parallel_micro_batches`.
         starts_at_position: True if `batches` already starts at the right step, so that it needs no `set_state`.
     """
 
@@ -61,9 +63,10 @@ class DataLoader:
         position: dict | None = None,
         micro_batch_size: int | None = None,
         *,
+        parallel: int = 1,
         starts_at_position: bool = False,
     ) -> None:
-        self.mesh, self.micro_batch_size = mesh, micro_batch_size
+        self.mesh, self.micro_batch_size, self.parallel = mesh, micro_batch_size, parallel
         self._iterator: Any = iterate(batches, "batches")
         self._has_state = hasattr(self._iterator, "get_state") and hasattr(self._iterator, "set_state")
         self.example_batches = [copy_batch(batch) for batch in getattr(self._iterator, "example_batches", ())]
@@ -120,7 +123,7 @@ class DataLoader:
 
     def _load(self, source: Any, state: dict[str, str] | None, epoch: int | None) -> LoadedBatch:
         size = self.micro_batch_size
-        local = _local_arrays(source, self.mesh, size)
+        local = _local_arrays(source, self.mesh, size, self.parallel)
         return LoadedBatch(_to_devices(local, self.mesh), source, size, _source_ratio(local), state, epoch)
 
 
@@ -137,9 +140,9 @@ def copy_batch(batch: Any) -> Any:
     return jax.tree.map_with_path(_copy_array, batch, is_leaf=_is_list_of_values)
 
 
-def place_batch(batch: Any, mesh: Mesh, micro_batch_size: int | None = None) -> Any:
-    """A result of `copy_batch` on the devices: as `MicroBatches`, if it is larger than `micro_batch_size`."""
-    return _to_devices(_local_arrays(batch, mesh, micro_batch_size), mesh)
+def place_batch(batch: Any, mesh: Mesh, micro_batch_size: int | None = None, parallel: int = 1) -> Any:
+    """A result of `copy_batch` on the devices: as `MicroBatches`, if a `DataLoader` with these settings splits it."""
+    return _to_devices(_local_arrays(batch, mesh, micro_batch_size, parallel), mesh)
 
 
 def can_split(batch: Any) -> bool:
@@ -154,20 +157,20 @@ def can_split(batch: Any) -> bool:
 # Splitting and sharding one batch.
 
 
-def _local_arrays(batch: Any, mesh: Mesh, micro_batch_size: int | None) -> Any:
+def _local_arrays(batch: Any, mesh: Mesh, micro_batch_size: int | None, parallel: int) -> Any:
     """This host's rows, grouped into micro-batches."""
     if not can_split(batch):
         return batch
     local_shards = _local_shards(mesh)
     if isinstance(batch, GlobalBatch):
         take, shards = batch.take, sharding.num_batch_shards(mesh)
-        indices = _group_rows(batch, batch.rows, shards, micro_batch_size)
+        indices, parallel = _group_rows(batch, batch.rows, shards, micro_batch_size, parallel)
         if len(local_shards) < shards:
             _require_divisible(indices.shape[1], shards)
             indices = indices.reshape(len(indices), shards, -1)[:, local_shards].reshape(len(indices), -1)
     else:
         rows = micro_batch_shape(batch)[0]
-        indices = _group_rows(batch, rows, len(local_shards), micro_batch_size)
+        indices, parallel = _group_rows(batch, rows, len(local_shards), micro_batch_size, parallel)
         if indices.shape == (1, rows):
             return batch
 
@@ -182,27 +185,35 @@ def _local_arrays(batch: Any, mesh: Mesh, micro_batch_size: int | None) -> Any:
         return array.reshape(*indices.shape, *array.shape[1:]) if array.ndim and len(indices) > 1 else array
 
     arrays = jax.tree.map(pad_and_stack, take(indices.ravel().clip(min=0)))
-    return MicroBatches(arrays) if len(indices) > 1 else arrays
+    return MicroBatches(arrays, parallel) if len(indices) > 1 else arrays
 
 
-def _group_rows(batch: Any, rows: int, shards: int, micro_batch_size: int | None) -> np.ndarray:
-    """Row indices of shape `[micro_batches, rows]`, with -1 for a row of zeros.
+def _group_rows(
+    batch: Any, rows: int, shards: int, micro_batch_size: int | None, parallel: int
+) -> tuple[np.ndarray, int]:
+    """Row indices of shape `[micro_batches, rows]`, with -1 for a row of zeros; and how many can be computed at once.
 
     Only a `GlobalBatch` with `tgt_segments` is padded, as its documentation says. Any other batch is split into equal
     parts, because a loss that averages over rows would count the padding.
     """
-    if not micro_batch_size and rows % shards == 0:
-        return np.arange(rows)[None]
+    if not micro_batch_size and parallel == 1 and rows % shards == 0:
+        return np.arange(rows)[None], 1
     sample = _sample(batch)
     length = micro_batch_shape(sample)[1]
     can_pad = isinstance(batch, GlobalBatch) and has_tokens(sample)
     shards = 1 if rows % shards and not can_pad else shards  # Rows that do not divide are replicated.
-    count = math.ceil(rows / (max(1, micro_batch_size // length) * shards)) if micro_batch_size else 1
+    at_once = max(1, micro_batch_size // length) if micro_batch_size else parallel * rows  # On each device.
+    parallel = parallel if parallel <= at_once else 1
+    passes = math.ceil(rows / (at_once // parallel * parallel * shards))
     if not can_pad:
-        return np.arange(rows).reshape(next(n for n in itertools.count(count) if rows // shards % n == 0), -1)
-    width = math.ceil(rows / count / shards) * shards
-    parts = np.array_split(np.arange(rows), count)
-    return np.stack([np.pad(part, (0, width - len(part)), constant_values=-1) for part in parts])
+        passes = next(n for n in itertools.count(passes) if rows // shards % n == 0)
+        parallel = 1 if rows // shards // passes % parallel else parallel
+        return np.arange(rows).reshape(passes * parallel, -1), parallel
+    if -(in_a_pass := math.ceil(rows / passes)) % parallel > _MAX_PADDING * in_a_pass:
+        parallel = 1
+    parts = np.array_split(np.arange(rows), passes * parallel)
+    width = math.ceil(len(parts[0]) / shards) * shards
+    return np.stack([np.pad(part, (0, width - len(part)), constant_values=-1) for part in parts]), parallel
 
 
 def _to_devices(batch: Any, mesh: Mesh) -> Any:

@@ -4,11 +4,12 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from transformer_jax import registry
 from transformer_jax.data.batching.batches import field_of
@@ -25,14 +26,17 @@ _RESERVED_METRICS = {
 }  # fmt: skip
 
 
-class MicroBatches(NamedTuple):
-    """A batch that a step computes one micro-batch at a time, accumulating the gradients.
+@struct.dataclass
+class MicroBatches:
+    """A batch whose gradient a step accumulates over micro-batches.
 
     Attributes:
         arrays: Any tree of arrays of shape `[micro_batches, rows, ...]`. Every micro-batch gets the scalars.
+        parallel: How many of them `train` and `Run.train_step` compute at once on a CPU. It must divide their number.
     """
 
     arrays: Any
+    parallel: int = struct.field(pytree_node=False, default=1)
 
 
 def compute_loss(
@@ -96,6 +100,13 @@ def row_axis(batch: Any) -> int:
 
 def num_micro_batches(batch: Any) -> int:
     return math.prod(_shape(batch)[: row_axis(batch)])
+
+
+def parallel_micro_batches(batch: Any) -> int:
+    parallel = batch.parallel if isinstance(batch, MicroBatches) else 1
+    if parallel < 1 or num_micro_batches(batch) % parallel:
+        raise InputError(f"parallel is {parallel}, which does not divide the {num_micro_batches(batch)} micro-batches")
+    return parallel
 
 
 def micro_batch_shape(batch: Any) -> tuple[int, int]:

@@ -46,12 +46,12 @@ from transformer_jax.runtime.precision import (
     with_training_precision,
     without_float16,
 )
-from transformer_jax.tasks.task import Task
+from transformer_jax.tasks.task import Task, is_separable_loss
 from transformer_jax.tasks.teacher import Teacher, require_same_prefix, require_same_vocabulary
 from transformer_jax.training import validation
 from transformer_jax.training.compiled_step import CompiledStep
 from transformer_jax.training.loader import DataLoader
-from transformer_jax.training.loss import with_extra
+from transformer_jax.training.loss import Loss, with_extra
 from transformer_jax.training.optimizer import Schedule, make_optimizer
 from transformer_jax.training.state import Progress, StateMaker
 from transformer_jax.training.step import TrainStep, make_train_step
@@ -136,8 +136,8 @@ def open_loader(
 ) -> DataLoader:
     """A data loader for `batches`, or for the task's batches if that is None."""
     source = task.batches(tokenizer, progress.step) if batches is None else batches
-    size = task.config.training.micro_batch_tokens
-    return DataLoader(source, mesh, progress.position, size, starts_at_position=batches is None)
+    size, parallel = task.config.training.micro_batch_tokens, task.config.training.parallel_micro_batches or 1
+    return DataLoader(source, mesh, progress.position, size, parallel=parallel, starts_at_position=batches is None)
 
 
 def prepare_run(
@@ -189,7 +189,14 @@ def prepare_run(
     if tokenizer:
         prefix = task.config.data.source_prefix
         data_defaults = task.data_defaults(tokenizer if prefix is None else tokenizer.with_source_prefix(prefix))
-    task.config = resolve_with(data=data_defaults, pretrained=pretrained, scannable_layers=depth)
+    # A mixture of experts balances its load over the rows that are computed together.
+    separable = is_separable_loss(_training_loss(task)) and task.config.model.num_experts == 1
+    task.config = resolve_with(data=data_defaults, pretrained=pretrained, scannable_layers=depth, separable=separable)
+    if (task.config.training.parallel_micro_batches or 1) > 1 and not is_separable_loss(_training_loss(task)):
+        raise InputError(
+            "training.parallel_micro_batches would show the loss only a part of each batch; decorate the loss with "
+            "@tj.separable_loss if it never compares rows, or else set that key to 1"
+        )
 
     model, config = _make_model(task, pretrained, _vocabulary_sizes(pretrained, tokenizer)), task.config
     bundle = Bundle(model, {}, tokenizer, config.decoding_options).with_source_prefix(config.data.source_prefix)
@@ -248,9 +255,12 @@ def _refuse_unread_keys(user: RunConfig, task_class: type[Task], inputs: Inputs,
 def _check_names(task: Task) -> None:
     """Finds mistakes in the optimizer, the schedule, the loss and the metric before any slow work."""
     make_optimizer(task.config.training, task.config.model.d_model)
-    if task.config.training.loss:
-        registry.look_up("loss", task.config.training.loss)
+    _training_loss(task)
     validation.metric_mode(task)
+
+
+def _training_loss(task: Task) -> Loss:
+    return registry.look_up("loss", name) if (name := task.config.training.loss) else task.loss
 
 
 # The model.
@@ -476,7 +486,7 @@ class StepFactory:
             seed=self.config.seed,
             average_decay=training.average_decay or 0.0,
             balance_weight=training.balance_weight,
-            loss=with_extra(registry.look_up("loss", training.loss) if training.loss else task.loss, self.config.extra),
+            loss=with_extra(_training_loss(task), self.config.extra),
             **placement,
         )
 

@@ -3,7 +3,8 @@
 import collections
 import functools
 import warnings
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +27,17 @@ from transformer_jax.training.state import TrainState
 
 _LABEL_SMOOTHING, _AVERAGE_DECAY = 0.1, 0.999
 
+Gradient = tuple[Metrics, dict]  # The metrics and the gradients. Those of a batch's micro-batches add up to its own.
+
 
 class TrainStep(Protocol):
+    """A step is an `update` with the sum of each micro-batch's `gradient`. `CompiledStep` may run those two apart."""
+
     def __call__(self, state: TrainState, batch: Any, teacher: Any = None) -> tuple[TrainState, Metrics]: ...
+
+    def gradient(self, state: TrainState, batch: Any, teacher: Any, index: Any) -> Gradient: ...
+
+    def update(self, state: TrainState, metrics: Metrics, grads: dict) -> tuple[TrainState, Metrics]: ...
 
 
 def make_train_step(
@@ -78,10 +87,12 @@ def make_train_step(
     _check_loss_settings(loss_function, model, label_smoothing, balance_weight)
     settings = {"label_smoothing": label_smoothing, "balance_weight": balance_weight}
 
-    def gradients(state: TrainState, layout: Any, batch: Any, teacher: Any, scale: Any = 1) -> tuple[Metrics, dict]:
+    def gradient(state: TrainState, layout: Any, batch: Any, teacher: Any, index: Any, scale: Any = 1) -> Gradient:
         """`layout` is a `TrainState` of shardings, or None. `scale` multiplies the loss."""
-        key, total = jax.random.fold_in(jax.random.key(seed), state.step), count(batch)
-        weight_layout = (layout.params, layout.frozen) if layout else ()
+        if teacher is not None and not registry.accepted_by(loss_function, teacher=teacher):
+            raise InputError("the teacher has no effect unless your loss has a parameter named teacher")
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), state.step), index)
+        weight_layout, total = (layout.params, layout.frozen) if layout else (), count(batch)
 
         def weighted_loss(params: dict, part: Any, key: jax.Array) -> tuple[jax.Array, Metrics]:
             variables = {"params": sharding.all_gather_on_use(model, combine(params, state.frozen), *weight_layout)}
@@ -98,29 +109,21 @@ def make_train_step(
         is_fsdp = any(map(sharding.needs_all_gather, jax.tree.leaves(weight_layout)))
         gathers_again = is_fsdp and not getattr(model, "remat", False)
         grad = jax.grad(sharding.remat_all_gathers(weighted_loss) if gathers_again else weighted_loss, has_aux=True)
+        part = micro_batch(batch, index)
+        grads, metrics = grad(state.params, part, key)
+        return metrics | {"tokens": count(part)}, sharding.constrain(grads, layout and layout.params)
 
-        def one_micro_batch(index: Any) -> tuple[Metrics, dict]:
-            grads, metrics = grad(state.params, micro_batch(batch, index), jax.random.fold_in(key, index))
-            return metrics, sharding.constrain(grads, layout and layout.params)
-
-        def accumulate(summed: dict, index: jax.Array) -> tuple[dict, Metrics]:
-            metrics, grads = one_micro_batch(index)
+    def accumulate(state: TrainState, layout: Any, batch: Any, teacher: Any, scale: Any = 1) -> Gradient:
+        def add(summed: dict, index: jax.Array) -> tuple[dict, Metrics]:
+            metrics, grads = gradient(state, layout, batch, teacher, index, scale)
             return optax.tree.add(summed, grads), metrics
 
         if num_micro_batches(batch) == 1:
-            return one_micro_batch(0)
-        indices = jnp.arange(num_micro_batches(batch))
-        grads, metrics = jax.lax.scan(accumulate, optax.tree.zeros_like(state.params), indices)
+            return gradient(state, layout, batch, teacher, 0, scale)
+        grads, metrics = jax.lax.scan(add, optax.tree.zeros_like(state.params), jnp.arange(num_micro_batches(batch)))
         return jax.tree.map(jnp.sum, metrics), grads
 
-    def update(state: TrainState, layout: Any, batch: Any, teacher: Any) -> tuple[TrainState, Metrics]:
-        gradients_at, loss_scale = functools.partial(gradients, state, layout, batch, teacher), None
-        if state.loss_scale is not None:
-            metrics, grads, loss_scale = with_loss_scale(gradients_at, state.loss_scale)
-        elif is_float16(model):
-            raise InputError("small gradients underflow in float16; pass loss_scale=True to TrainState.create")
-        else:
-            metrics, grads = gradients_at()
+    def update(state: TrainState, layout: Any, metrics: Metrics, grads: dict) -> tuple[TrainState, Metrics]:
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
         new = state.replace(params=optax.apply_updates(state.params, updates), opt_state=opt_state)
         if state.average is not None:
@@ -129,31 +132,47 @@ def make_train_step(
         elif average_decay not in (_AVERAGE_DECAY, 0):
             warnings.warn("average_decay has no effect unless the state is created with average=True", stacklevel=1)
 
-        tokens, gradient_norm = count(batch), _global_norm(grads)
+        gradient_norm = _global_norm(grads)
         skipped = ~jnp.isfinite(metrics["loss"] + gradient_norm + _global_norm(updates))
-        new = optax.tree.where(skipped | (tokens == 0), state.replace(frozen=None), new.replace(frozen=None))
-        new = new.replace(step=state.step + 1, frozen=state.frozen, loss_scale=loss_scale)
-        metrics |= {"tokens": tokens, "gradient_norm": gradient_norm, "skipped": skipped}
+        new = optax.tree.where(skipped | (metrics["tokens"] == 0), state.replace(frozen=None), new.replace(frozen=None))
+        new = new.replace(step=state.step + 1, frozen=state.frozen)
+        metrics = metrics | {"gradient_norm": gradient_norm, "skipped": skipped}
         return sharding.constrain(new, layout), sharding.replicate(metrics, layout and layout.step.mesh)
 
-    @functools.partial(jax.jit, donate_argnums=0, static_argnums=3, inline=True)
-    def train_step(state: TrainState, batch: Any, teacher: Any, shardings: tuple) -> tuple[TrainState, Metrics]:
-        if teacher is not None and not registry.accepted_by(loss_function, teacher=teacher):
-            raise InputError("the teacher has no effect unless your loss has a parameter named teacher")
+    def whole_step(state: TrainState, layout: Any, batch: Any, teacher: Any) -> tuple[TrainState, Metrics]:
+        accumulated = functools.partial(accumulate, state, layout, batch, teacher)
+        if state.loss_scale is not None:
+            metrics, grads, loss_scale = with_loss_scale(accumulated, state.loss_scale)
+            return update(state.replace(loss_scale=loss_scale), layout, metrics, grads)
+        if is_float16(model):
+            raise InputError("small gradients underflow in float16; pass loss_scale=True to TrainState.create")
+        return update(state, layout, *accumulated())
+
+    def on_devices(function: Callable, shardings: tuple, state: TrainState, *arguments: Any) -> Any:
         with true_precision(dtypes_of(model)[0]):
             if not shardings:
-                return update(state, None, batch, teacher)
-            layout, mesh = jax.tree.unflatten(jax.tree.structure(state), shardings), shardings[0].mesh
-            with use_auto_mesh(mesh):
-                results = update(as_auto(state), layout, as_auto(batch), as_auto(teacher))
-        explicit_mesh = explicit_mesh_of(state, mesh)
-        return as_explicit(results, (layout, sharding.replicated(mesh)), explicit_mesh) if explicit_mesh else results
+                return function(state, None, *arguments)
+            with use_auto_mesh(shardings[0].mesh):
+                layout = jax.tree.unflatten(jax.tree.structure(state), shardings)
+                return function(as_auto(state), layout, *as_auto(arguments))
+
+    @functools.partial(jax.jit, donate_argnums=1, static_argnums=0, inline=True)
+    def train_step(shardings: tuple, state: TrainState, batch: Any, teacher: Any) -> tuple[TrainState, Metrics]:
+        results = on_devices(whole_step, shardings, state, batch, teacher)
+        if not (shardings and (explicit_mesh := explicit_mesh_of(state, shardings[0].mesh))):
+            return results
+        layout = jax.tree.unflatten(jax.tree.structure(state), shardings)
+        return as_explicit(results, (layout, sharding.replicated(shardings[0].mesh)), explicit_mesh)
 
     def step(state: TrainState, batch: Any, teacher: Any = None) -> tuple[TrainState, Metrics]:
         # An array's sharding cannot be seen under `jit`, so it is read here.
-        return train_step(state, batch, teacher, _state_shardings(state, mesh, rules))
+        return train_step(_state_shardings(state, mesh, rules), state, batch, teacher)
 
-    return step
+    def separately(function: Callable) -> Callable:
+        return lambda state, *arguments: on_devices(function, _state_shardings(state, mesh, rules), state, *arguments)
+
+    step.gradient, step.update = separately(gradient), separately(update)  # type: ignore[attr-defined]
+    return cast(TrainStep, step)
 
 
 def _check_loss_settings(loss: Loss, model: Model, label_smoothing: float, balance_weight: float) -> None:

@@ -31,10 +31,16 @@ from transformer_jax.runtime.mesh import auto_mesh, make_mesh, no_context_mesh
 from transformer_jax.runtime.precision import with_fields, without_float16
 from transformer_jax.runtime.profiling import profiler
 from transformer_jax.tasks.teacher import Teacher
-from transformer_jax.training.compiled_step import batch_signature
+from transformer_jax.training.compiled_step import StepProgram, batch_signature
 from transformer_jax.training.flops import matmul_flops, transformer_flops
 from transformer_jax.training.loader import LoadedBatch, can_split, place_batch
-from transformer_jax.training.loss import has_tokens, micro_batch_shape, num_micro_batches, segments_of
+from transformer_jax.training.loss import (
+    has_tokens,
+    micro_batch_shape,
+    num_micro_batches,
+    parallel_micro_batches,
+    segments_of,
+)
 from transformer_jax.training.metrics import Callback, Meter, MetricsFiles, MetricsLogger
 from transformer_jax.training.run import Run, make_run, read_run
 from transformer_jax.training.save_timer import SaveTimer
@@ -166,7 +172,7 @@ class Trainer:
                 "first axis"
             )
         log.info("Compiling the step")
-        compiled: list[tuple[Any, jax.stages.Compiled]] = []
+        compiled: list[tuple[Any, StepProgram]] = []
         with progress_bar("Compiling", None):
             while len(compiled) < len(sources):
                 result = self._compile_or_shrink(sources[len(compiled)])
@@ -188,11 +194,11 @@ class Trainer:
                 self.config.training.optimizer,
             )
 
-    def _compile_or_shrink(self, source: Any) -> tuple[Any, jax.stages.Compiled] | None:
+    def _compile_or_shrink(self, source: Any) -> tuple[Any, StepProgram] | None:
         """A batch on the devices with its program; or None, after lowering the loader's micro-batch size."""
-        batch, like = place_batch(source, self.mesh, self.loader.micro_batch_size), self.step.like
+        batch, like = place_batch(source, self.mesh, self.loader.micro_batch_size, self.loader.parallel), self.step.like
         total_rows, length = micro_batch_shape(batch)
-        rows = math.ceil(total_rows / sharding.num_batch_shards(self.mesh))
+        rows = parallel_micro_batches(batch) * math.ceil(total_rows / sharding.num_batch_shards(self.mesh))
         may_shrink = rows > 1 and can_split(source) and self.setup.user.training.micro_batch_tokens is None
         # The state, the teacher, a gradient and the sum of the gradients do not shrink with the batch.
         fixed, available = (
@@ -202,7 +208,7 @@ class Trainer:
         room = self._memory_fraction * (available - fixed) if available else math.inf
         try:
             program = self.step.compile(batch)
-            fraction_that_fits = room / max(1, memory.bytes_needed(program) - fixed)
+            fraction_that_fits = room / max(1, program.bytes_needed - fixed)
         except jax.errors.JaxRuntimeError as error:  # A compiler may refuse what cannot fit.
             if not (may_shrink and memory.is_out_of_memory(error)):
                 raise
