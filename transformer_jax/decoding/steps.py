@@ -83,7 +83,7 @@ class Program:
 
     def max_empty_slots(self, slots: int) -> int:
         """How many slots may be empty before `decode` returns to the host to have them refilled."""
-        return slots // (16 if self.is_wide else 8)
+        return (slots - 1) // 16 if self.is_wide else slots // 8
 
     def apply(self, variables: tuple, method: Any, *arguments: Sequence, **options: Any) -> list[Any]:
         """`method` of each model. Each of `arguments` has a value for each model."""

@@ -17,6 +17,7 @@ from transformer_jax.model.variants.gemma import soft_cap
 from transformer_jax.model.variants.positions import rotary_frequencies, rotate
 from transformer_jax.ops.activations import softmax
 from transformer_jax.ops.attention_kernels import Bias, Heads, choose_kernel, fused_attention
+from transformer_jax.ops.cpu_decoding import attend_to_used_entries, should_skip_unused_entries
 from transformer_jax.ops.dropout import Dropout
 from transformer_jax.ops.execution import Backend, Module
 from transformer_jax.ops.masks import AnyMask, Mask, as_mask
@@ -194,10 +195,17 @@ class MultiHeadAttention(Module):
         dropout = functools.partial(self.drop, train=True) if train and self.dropout else None
         records_weights = self.is_mutable_collection("attention") and not self.is_initializing()
         kernel = choose_kernel(self.backend or self.execution.attention_backend, queries, keys, mask, bias)
-        if kernel != "plain" and not (
-            dropout or self.softcap or needs_weights or records_weights or self.is_initializing()
-        ):
+        only_output = not (dropout or needs_weights or records_weights or self.is_initializing())
+        if only_output and kernel != "plain" and not self.softcap:
             return fused_attention(kernel, queries, keys, values, mask, bias, scale), None
+        if only_output and mask.position is not None and not mask.is_cross and should_skip_unused_entries(keys):
+
+            def output(queries: Heads, keys: Heads, values: Heads, allowed: Array, bias: Array | None) -> Heads:
+                return attend(queries, keys, values, Mask(pattern=allowed), bias, scale, softcap=self.softcap)[0]
+
+            allowed = jnp.asarray(mask.as_array((*queries.shape[:3], keys.shape[2])))
+            dense_bias = None if bias is None else jnp.asarray(bias)
+            return attend_to_used_entries(output, queries, keys, values, allowed, dense_bias), None
         heads, attention_weights = attend(queries, keys, values, mask, bias, scale, dropout, self.softcap)
         if records_weights:
             self.sow("attention", "weights", attention_weights)
