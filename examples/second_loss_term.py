@@ -7,6 +7,7 @@ import transformer_jax as tj
 
 
 @tj.register("loss", "with_z_loss")
+@tj.separable_loss  # No row is compared with another, so a CPU may split the batch among threads.
 def with_z_loss(model, variables, batch, key, label_smoothing, extra):
     segments = {"src_segments": batch.src_segments, "tgt_segments": batch.tgt_segments}
     logits = model.apply(variables, batch.src, batch.tgt, **segments, train=True, rngs={"dropout": key})

@@ -14,6 +14,8 @@ from transformer_jax.decoding import engine
 from transformer_jax.decoding.search_state import Request
 from transformer_jax.decoding.steps import _STEPS_PER_CHECK
 from transformer_jax.decoding.weights import DecodingWeights
+from transformer_jax.model import attention
+from transformer_jax.ops import cpu_decoding
 
 START, EOS = 1, 2
 
@@ -57,6 +59,19 @@ def test_refilled_slots_give_what_the_plain_search_does(variant, beam_size):
     requests = [Request(index, source, START, 20) for index, source in enumerate(sources)]
     for workers in (1, 2):
         assert slot_search(model, variables, requests, 3, workers=workers, beam_size=beam_size) == expected
+
+
+@pytest.mark.parametrize(("fields", "beam_size"), [(VARIANTS["relative"], 3), ({"num_kv_heads": 1}, 1)])
+def test_skipping_the_unused_entries_of_a_large_cache_changes_nothing(fields, beam_size, monkeypatch):
+    monkeypatch.setattr(cpu_decoding, "_MIN_KEYS_IN_A_ROW", 1)
+    monkeypatch.setattr(attention, "attend_to_used_entries", spy := mock.Mock(wraps=attention.attend_to_used_entries))
+    model, variables = random_model(**fields | {"num_decoder_layers": 1, "max_len": 61})
+    sources = random_sources(range(1, 8))
+    expected = plain_search(model, variables, sources, 50, beam_size=beam_size)
+    assert not spy.called
+    requests = [Request(index, source, START, 50) for index, source in enumerate(sources)]
+    assert slot_search(model, variables, requests, 3, beam_size=beam_size) == expected
+    assert spy.called
 
 
 @pytest.mark.parametrize(

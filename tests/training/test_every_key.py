@@ -26,7 +26,7 @@ LOOP_KEYS = {
     "output_dir", "data.cache_dir", "training.log_every", "training.profile_step", "training.peak_tflops",
     "training.average_decay", "training.precision", "training.attention", "training.scan_layers", "training.remat",
     "training.lora.rank", "training.lora.alpha", "training.lora.layers", "training.lora.unfrozen",
-    "training.max_steps", "training.first_new_ids",
+    "training.max_steps", "training.first_new_ids", "training.parallel_micro_batches",
     "training.micro_batch_tokens", "validation.every_steps", "validation.metric", "validation.patience",
     "validation.tokenize", "validation.batch_size", "validation.precision", "checkpoint.every_steps",
     "checkpoint.keep", "checkpoint.dir", "checkpoint.every_minutes", "checkpoint.keep_best", "validation.mode",
