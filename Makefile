@@ -6,8 +6,9 @@ BIN = $(VENV)/bin
 # XLA's GPU compiler and NVIDIA's assembler, apart from the rest, because JAX warns if it finds them without a GPU.
 H100 = $(VENV)/h100
 WITH_H100 = JAX_PLATFORMS=cpu PYTHONPATH="$(abspath $(H100))" PATH="$(abspath $(H100))/nvidia/cu13/bin:$$PATH"
+TRAINING_SPEED = $(BIN)/python benchmarks/training_speed.py "$(DATA)" --peers allocator
 
-.PHONY: demo test slow-test parity h100-test estimate lint install-gpu gpu-check
+.PHONY: demo test slow-test parity h100-test estimate benchmark lint install-gpu gpu-check
 
 demo: $(VENV)/.has-dev
 	$(BIN)/transformer-jax train
@@ -29,6 +30,18 @@ h100-test: $(H100)/.installed
 
 estimate: $(H100)/.installed
 	$(WITH_H100) $(BIN)/python benchmarks/$(SCRIPT).py $(ARGS)
+
+# The speed tables of docs/benchmarks.md. Run nothing else meanwhile.
+benchmark: $(VENV)/.has-dev $(VENV)/.has-parity | $(DATA)
+	$(TRAINING_SPEED) --steps 12 --rounds 12
+	$(TRAINING_SPEED) --paragraphs 20 --rounds 4
+	$(TRAINING_SPEED) --size base --steps 3 --rounds 4
+	$(BIN)/python benchmarks/fine_tuning_speed.py "$(DATA)"
+	$(BIN)/python benchmarks/decoding_speed.py google-t5/t5-small "$(DATA)/val.en.gz" "$(DATA)/val.de.gz" \
+		--source-prefix "translate English to German:" --engines ours ctranslate2 ctranslate2_workers --sentences 200
+
+$(DATA): | $(VENV)/.has-dev
+	$(BIN)/transformer-jax download multi30k "$@"
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

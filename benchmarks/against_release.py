@@ -4,7 +4,8 @@ Each side runs in its own process, and they take turns, so that a change in the 
 
 Training is `tj.train` on the first pairs of Multi30k, with MODEL's tokenizer. The earlier side resolves the config, and
 this side trains from the resulting `config.yaml`, so both get the same model, seed and batches. A round is one epoch.
-The table shows each side's steps and loss, which reveal any difference. Decoding uses MODEL, without the text pipeline.
+The table shows each side's steps and loss. The losses should be equal with `--set model.dropout=0`, since dropout masks
+depend on the micro-batches. Decoding uses MODEL, without the text pipeline.
 """
 
 import argparse

@@ -32,21 +32,13 @@ def sees_a_gpu(engine):
 
 
 def ours(model, folder, prefix, length=None):
-    import jax
-
     import transformer_jax as tj
 
     warnings.simplefilter("ignore")
     translator = tj.Translator.load(model, source_prefix=prefix)
     fixed = {"min_length": length, "max_length": length} if length else {}
 
-    @functools.cache
-    def warm_up(beams):
-        translator.warm_up(beam_size=beams, **{"max_source_tokens": 112, "max_length": 128} | fixed)
-
     def translate(sentences, beams, batch):
-        if jax.default_backend() == "cpu":  # gpu_check.py has no time to compile shapes that it will not need.
-            warm_up(beams)
         return translator.translate(sentences, raw=True, beam_size=beams, batch_size=batch, **fixed)
 
     return translate

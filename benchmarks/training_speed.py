@@ -77,13 +77,12 @@ def automatic_precision(settings):
     return precision_name(with_precision(tj.Transformer(model_config(settings)), "auto", jax.devices()[0]))
 
 
-def packed_batches(settings, sources, targets, length_multiple):
+def packed_batches(settings, d_model, sources, targets, length_multiple):
     """The first batches that the `train` command would make of these pairs."""
     from transformer_jax.data.batching.batches import Batcher
     from transformer_jax.data.batching.encoded import EncodedCorpus, Sentences
 
     corpus = EncodedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
-    d_model = SIZES[settings.size]["d_model"]
     batcher = Batcher([corpus], settings.batch_tokens, 2, d_model=d_model, length_multiple=length_multiple)
     plans = (plan for plan in batcher.plan() if not settings.wmt_lengths or plan.shape == batcher.shapes[-1])
     return [batcher.build(plan.pairs, plan.shape) for plan in itertools.islice(plans, settings.steps)]
@@ -143,13 +142,14 @@ def start_our_run(config, **options):
     def print_precision_and_attention(record):
         if record.getMessage().startswith("Model: "):
             print(f"Ours: {record.getMessage().partition('; ')[2]}\n", flush=True)
-        return True
+        return record.levelname != "INFO"
 
     device = jax.devices()[0]
     worker.peak_bytes = lambda: (device.memory_stats() or {}).get("peak_bytes_in_use")
     log.setLevel("INFO")
     with mock.patch.object(log, "filters", [print_precision_and_attention]):
         start_in_rounds(config, bool, mesh=jax.sharding.Mesh([device], "data"), **options)
+    log.setLevel("WARNING")
 
 
 def start_ours(settings, sources, targets, folder):
@@ -165,7 +165,8 @@ def start_ours(settings, sources, targets, folder):
         "training": training | {"optimizer": "adam", "learning_rate": 1e-4},
         "checkpoint": {"every_steps": 10**6},
     }
-    batches = packed_batches(settings, sources, targets, length_multiple(jax.devices()[0], settings.batch_tokens))
+    multiple = length_multiple(jax.devices()[0], settings.batch_tokens)
+    batches = packed_batches(settings, SIZES[settings.size]["d_model"], sources, targets, multiple)
     start_our_run(config, batches=Repeated(batches))
     return np.sum([[np.count_nonzero(b.src_segments), np.count_nonzero(b.tgt_segments)] for b in batches], axis=0)
 
@@ -177,8 +178,9 @@ def start_peer(name, settings, sources, targets):
     if settings.on_gpu and not torch.cuda.is_available():
         raise RuntimeError("this PyTorch cannot use the GPU")
     # On a GPU, PyTorch's attention kernel is fastest on multiples of 8 too.
-    batches = packed_batches(settings, sources, targets, 8 if settings.on_gpu else 4) if name == "packed" else None
-    worker.run, counts, worker.peak_bytes = trainer(name, SIZES[settings.size], settings, sources, targets, batches)
+    sizes, multiple = SIZES[settings.size], 8 if settings.on_gpu else 4
+    batches = packed_batches(settings, sizes["d_model"], sources, targets, multiple) if name == "packed" else None
+    worker.run, counts, worker.peak_bytes = trainer(name, sizes, settings, sources, targets, batches)
     worker.run()
     return counts
 

@@ -78,6 +78,9 @@ TOYS = {
     "encoder_agreement": Toy("{bert} --dtypes float32", "| float32 |", parity, {"TEXTS": ["A dog.", "A man."]}),
     "export_agreement": Toy("{trained_run} {data}/val.en.gz ctranslate2 huggingface", "huggingface: ", parity),
     "filtering": Toy("{trained_run} " + VALID, "| the source, copied | 1 |"),
+    "fine_tuning_speed": Toy(
+        "{data} --model {exported_t5} --batch-tokens 256 --steps 1 --rounds 1", "| PyTorch, allocator |", parity
+    ),
     "float16_agreement": Toy("{data} --models {trained_run} --sentences 4", "| float16 |"),
     "gpu_check": Toy("{data}", "| Decoding base: sentences/s |"),
     "h100_estimate": Toy(
@@ -118,7 +121,6 @@ TOYS = {
     ),
     "t5_speed": Toy(f"{{data}} {gpu_check.SMALL_T5} --peers compiled", "| PyTorch, compiled |", parity),
     "text_pipeline": Toy("{trained_run} " + VALID + " --timed 2 --rounds 1 --repeats 1", "| subtitles |"),
-    "training_curve": Toy("{trained_run} {tmp_path}/curve.png", "curve.png"),
     "training_speed": Toy(
         "{data} --size toy --vocab-size 400 --batch-tokens 128 --steps 1 --rounds 1 --peers eager packed",
         "| PyTorch, packed |",
