@@ -12,7 +12,7 @@ import pytest
 import transformer_jax as tj
 from tests.commands import VALID, assert_trees_close, assert_trees_equal, finish, losses, records, start
 from transformer_jax.config.schema import Training
-from transformer_jax.training.setup import fit_to_device
+from transformer_jax.training.step_factory import fit_to_device
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SIZES = {"src_vocab_size": 9, "d_model": 8, "d_ff": 8, "num_heads": 2, "num_encoder_layers": 1, "dropout": 0}

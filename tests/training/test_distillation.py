@@ -18,7 +18,8 @@ from transformer_jax.config.loading import read_config
 from transformer_jax.data.tokenizers.languages import Languages
 from transformer_jax.runtime.sharding import SHARDING_RULES
 from transformer_jax.tasks.teacher import require_same_vocabulary
-from transformer_jax.training.setup import StepFactory, prepare_run
+from transformer_jax.training.setup import prepare_run
+from transformer_jax.training.step_factory import StepFactory
 
 SEGMENTS = np.array([[1, 1, 2, 2, 2], [1, 1, 1, 0, 0]])
 PAIRS = tj.Batch(random_ids(2, 5), random_ids(2, 5, seed=1), random_ids(2, 5, seed=2), SEGMENTS, SEGMENTS)

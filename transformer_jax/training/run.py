@@ -29,8 +29,9 @@ from transformer_jax.runtime.mesh import context_mesh, mesh_for_arrays, mesh_fro
 from transformer_jax.tasks.task import Task
 from transformer_jax.training.compiled_step import CompiledStep
 from transformer_jax.training.loss import Metrics
-from transformer_jax.training.setup import StepFactory, make_task, open_loader
+from transformer_jax.training.setup import make_task, open_loader
 from transformer_jax.training.state import Progress, TrainState, model_variables, read_state
+from transformer_jax.training.step_factory import StepFactory
 from transformer_jax.training.validation import Report
 
 

@@ -1,32 +1,28 @@
-"""Preparing a run: its complete config, its task, its model, and how that model runs on these devices."""
+"""Preparing a run: its complete config, its task and its model."""
 
 import dataclasses
 import functools
-import hashlib
 import json
 import math
 import os
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from transformer_jax import registry
 from transformer_jax.checkpoints import run_folder
-from transformer_jax.checkpoints.checksums import checksums
 from transformer_jax.checkpoints.description import Bundle, describe
 from transformer_jax.checkpoints.shapes import check_tensors, shapes_by_path, weight_shapes
 from transformer_jax.checkpoints.store import Checkpoint, saved_steps
 from transformer_jax.config import ignored, resuming
 from transformer_jax.config.loading import validated
 from transformer_jax.config.resolve import Settings, resolve
-from transformer_jax.config.schema import RunConfig, Training
+from transformer_jax.config.schema import RunConfig
 from transformer_jax.data.tokenizers.tokenizer import Tokenizer
 from transformer_jax.errors import InputError
 from transformer_jax.files import is_remote
@@ -35,36 +31,14 @@ from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.ops.layer_stack import layer_name
 from transformer_jax.progress import log
-from transformer_jax.runtime import hosts, sharding
-from transformer_jax.runtime.attention_choice import choose_attention
-from transformer_jax.runtime.mesh import auto_mesh
-from transformer_jax.runtime.precision import (
-    dtype_in_use,
-    is_float16,
-    precision_name,
-    with_fields,
-    with_training_precision,
-    without_float16,
-)
+from transformer_jax.runtime import hosts
 from transformer_jax.tasks.task import Task, is_separable_loss
-from transformer_jax.tasks.teacher import Teacher, require_same_prefix, require_same_vocabulary
+from transformer_jax.tasks.teacher import require_same_prefix, require_same_vocabulary
 from transformer_jax.training import validation
-from transformer_jax.training.compiled_step import CompiledStep
 from transformer_jax.training.loader import DataLoader
-from transformer_jax.training.loss import Loss, with_extra
-from transformer_jax.training.optimizer import Schedule, make_optimizer
-from transformer_jax.training.state import Progress, StateMaker
-from transformer_jax.training.step import TrainStep, make_train_step
-
-# The model's execution settings, each with the key of the training section that decides it.
-_EXECUTION_KEYS = {
-    "dtype": "precision",
-    "activation_dtype": "precision",
-    "attention_backend": "attention",
-    "remat": "remat",
-    "scan_layers": "scan_layers",
-}
-_UNSET = (None, False, "auto", jax.numpy.float32)
+from transformer_jax.training.optimizer import make_optimizer
+from transformer_jax.training.state import Progress
+from transformer_jax.training.step_factory import hash_of, training_loss
 
 
 class Inputs(NamedTuple):
@@ -111,7 +85,7 @@ class RunSetup:
         """The training batches from the run's position, and the batches of each validation set."""
         record, tokenizer, step = self.record, self.bundle.tokenizer, self.progress.step
         shared = [record["description"], record["corpora"], record["config"]["seed"], record["config"]["training"]]
-        hosts.require_agreement(_hash_of(shared), "config, data or tokenizer")
+        hosts.require_agreement(hash_of(shared), "config, data or tokenizer")
         loader = open_loader(self.task, tokenizer, self.inputs.batches, self.progress, mesh)
         given = self.inputs.valid_batches
         sets = validation.read_sets(self.task.valid_batches(tokenizer) if given is None else given)
@@ -190,9 +164,9 @@ def prepare_run(
         prefix = task.config.data.source_prefix
         data_defaults = task.data_defaults(tokenizer if prefix is None else tokenizer.with_source_prefix(prefix))
     # A mixture of experts balances its load over the rows that are computed together.
-    separable = is_separable_loss(_training_loss(task)) and task.config.model.num_experts == 1
+    separable = is_separable_loss(training_loss(task)) and task.config.model.num_experts == 1
     task.config = resolve_with(data=data_defaults, pretrained=pretrained, scannable_layers=depth, separable=separable)
-    if (task.config.training.parallel_micro_batches or 1) > 1 and not is_separable_loss(_training_loss(task)):
+    if (task.config.training.parallel_micro_batches or 1) > 1 and not is_separable_loss(training_loss(task)):
         raise InputError(
             "training.parallel_micro_batches would show the loss only a part of each batch; decorate the loss with "
             "@tj.separable_loss if it never compares rows, or else set that key to 1"
@@ -255,12 +229,8 @@ def _refuse_unread_keys(user: RunConfig, task_class: type[Task], inputs: Inputs,
 def _check_names(task: Task) -> None:
     """Finds mistakes in the optimizer, the schedule, the loss and the metric before any slow work."""
     make_optimizer(task.config.training, task.config.model.d_model)
-    _training_loss(task)
+    training_loss(task)
     validation.metric_mode(task)
-
-
-def _training_loss(task: Task) -> Loss:
-    return registry.look_up("loss", name) if (name := task.config.training.loss) else task.loss
 
 
 # The model.
@@ -390,108 +360,3 @@ def _resumed_progress(stored: dict, record: dict, config: RunConfig) -> Progress
         )
     log.info("validation.mode has changed, so the model is chosen among the validations after step %d", progress.step)
     return Progress(progress.step, progress.position, progress.skipped, overflowed=progress.overflowed)
-
-
-def _require_same_teacher(stored: str | None, current: str | None, output_dir: str) -> None:
-    if stored != current:
-        change = "had no teacher" if not stored else "had a teacher" + " with other weights" * bool(current)
-        raise InputError(
-            f"cannot resume {output_dir}: it {change}; undo the change to training.teacher, or choose a new "
-            "output_dir (training.init_from starts a new run from these weights)"
-        )
-
-
-def _hash_of(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
-
-
-# How the model runs.
-
-
-def fit_to_device(
-    model: Model, training: Training, mesh: Mesh, lengths: Sequence[tuple[int, int]], overflowed: bool = False
-) -> tuple[Model, str]:
-    """The model with the run's dtype, attention back end, rematerialization and scan; and a description of those."""
-    switches, device = {"remat": training.remat, "scan_layers": bool(training.scan_layers)}, jax.local_devices()[0]
-    if lacking := [name for name, is_on in switches.items() if is_on and not hasattr(model, name)]:
-        raise InputError(f"training.{lacking[0]} needs a field of that name, which {type(model).__name__} lacks")
-    fitted = with_training_precision(model, training.precision, device)
-    fitted = without_float16(fitted) if overflowed else fitted
-    backend, attention = choose_attention(fitted, training.attention, mesh, device, lengths)
-    fitted = with_fields(fitted, attention_backend=backend, **switches)
-    for field, key in _EXECUTION_KEYS.items():
-        if hasattr(model, field) and getattr(model, field) not in (*_UNSET, getattr(fitted, field)):
-            warnings.warn(f"the model's {field} has no effect in this run; set training.{key}", stacklevel=1)
-    return fitted, f"{precision_name(fitted)}, {attention}" + ", scanned layers" * switches["scan_layers"]
-
-
-class StepFactory:
-    """Builds a run's optimizer, state and step. `train` and `Run.train_step` share it, so their steps are the same.
-
-    Attributes:
-        model: The model as it runs.
-        description: Its precision and attention back end, in words.
-    """
-
-    def __init__(
-        self,
-        config: RunConfig,
-        model: Model,
-        mesh: Mesh,
-        rules: sharding.Rules,
-        row_lengths: Sequence[tuple[int, int]],
-        overflowed: bool,
-    ) -> None:
-        self.config, self.mesh, self.rules, training = config, mesh, rules, config.training
-        self._fit_to_device = functools.partial(
-            fit_to_device, mesh=auto_mesh(mesh), lengths=row_lengths, overflowed=overflowed
-        )
-        self.model, self.description = self._fit_to_device(model, training)
-        self.schedule = Schedule(training, model.config.d_model)
-        self.optimizer = make_optimizer(training, model.config.d_model, self.schedule)
-        self.state_maker = StateMaker(model, training, config.seed, self.optimizer, mesh, rules, is_float16(self.model))
-
-    def place_teacher(self, task: Task, record: dict | None) -> tuple[Any, str | None]:
-        """The task's teacher on the devices, and a hash of its weights, which must equal that in a stored `record`."""
-        teacher = task.teacher()
-        fingerprint = None if teacher is None else _hash_of(checksums(teacher))
-        if record:
-            _require_same_teacher(record.get("teacher"), fingerprint, self.config.output_dir)
-        if not isinstance(teacher, Teacher):
-            return jax.device_put(teacher, sharding.shardings(teacher, self.mesh, self.rules)), fingerprint
-
-        # The teacher has no backward pass and no dropout, and its architecture may rule out the student's kernel.
-        attention = "plain" if self.config.training.attention == "plain" else "auto"
-        training = self.config.training.model_copy(
-            update={"remat": False, "scan_layers": False, "attention": attention}
-        )
-        config = dataclasses.replace(teacher.model.config, attention_dropout=0.0)
-        model, _ = self._fit_to_device(teacher.model.clone(config=config), training)
-
-        def place(path: tuple, weight: np.ndarray, target: jax.sharding.Sharding) -> jax.Array:
-            dtype = dtype_in_use(model, path)
-            return jax.device_put(weight.astype(np.float32 if dtype is None else dtype), target).block_until_ready()
-
-        targets = sharding.shardings(teacher, self.mesh, self.rules)
-        return jax.tree.map_with_path(place, teacher, targets).replace(model=model), fingerprint
-
-    def make_step(
-        self, task: Task, model: Model, optimizer: optax.GradientTransformation, **placement: Any
-    ) -> TrainStep:
-        training = self.config.training
-        return make_train_step(
-            model,
-            optimizer,
-            label_smoothing=training.label_smoothing,
-            seed=self.config.seed,
-            average_decay=training.average_decay or 0.0,
-            balance_weight=training.balance_weight,
-            loss=with_extra(_training_loss(task), self.config.extra),
-            **placement,
-        )
-
-    def compiled_step(
-        self, task: Task, teacher: Any, optimizer: optax.GradientTransformation | None = None
-    ) -> CompiledStep:
-        step = self.make_step(task, self.model, optimizer or self.optimizer, mesh=self.mesh, rules=self.rules)
-        return CompiledStep(step, self.model, self.state_maker.abstract(), teacher)

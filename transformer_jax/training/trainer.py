@@ -31,21 +31,22 @@ from transformer_jax.runtime.mesh import auto_mesh, make_mesh, no_context_mesh
 from transformer_jax.runtime.precision import with_fields, without_float16
 from transformer_jax.runtime.profiling import profiler
 from transformer_jax.tasks.teacher import Teacher
-from transformer_jax.training.compiled_step import StepProgram, batch_signature
+from transformer_jax.training.compiled_step import batch_signature
 from transformer_jax.training.flops import matmul_flops, transformer_flops
-from transformer_jax.training.loader import LoadedBatch, can_split, place_batch
+from transformer_jax.training.loader import LoadedBatch, can_split
 from transformer_jax.training.loss import (
     has_tokens,
     micro_batch_shape,
     num_micro_batches,
-    parallel_micro_batches,
     segments_of,
 )
 from transformer_jax.training.metrics import Callback, Meter, MetricsFiles, MetricsLogger
+from transformer_jax.training.micro_batch_size import compile_to_fit
 from transformer_jax.training.run import Run, make_run, read_run
 from transformer_jax.training.save_timer import SaveTimer
-from transformer_jax.training.setup import Inputs, RunSetup, StepFactory, is_finished, prepare_run
+from transformer_jax.training.setup import Inputs, RunSetup, is_finished, prepare_run
 from transformer_jax.training.state import checkpoint_parts, model_variables, read_state
+from transformer_jax.training.step_factory import StepFactory
 from transformer_jax.training.validation import Report, Validator, format_metrics
 
 _MAX_SKIPS_IN_A_ROW = 10
@@ -165,18 +166,15 @@ class Trainer:
 
     def _compile_for(self, sources: Sequence[Any]) -> None:
         """Compiles the step for these batches, with smaller micro-batches until all fit in memory."""
-        is_first = len(self.summary) == 1
-        if self.setup.user.training.micro_batch_tokens and not self.setup.stored and not all(map(can_split, sources)):
+        is_first, is_given = len(self.summary) == 1, bool(self.setup.user.training.micro_batch_tokens)
+        if is_given and not self.setup.stored and not all(map(can_split, sources)):
             raise InputError(
                 "training.micro_batch_tokens needs batches in which every array is a scalar or has the rows on its "
                 "first axis"
             )
         log.info("Compiling the step")
-        compiled: list[tuple[Any, StepProgram]] = []
         with progress_bar("Compiling", None):
-            while len(compiled) < len(sources):
-                result = self._compile_or_shrink(sources[len(compiled)])
-                compiled = [*compiled, result] if result else []
+            compiled = compile_to_fit(self.step, self.loader, sources, self._memory_fraction, may_shrink=not is_given)
         for batch, program in reversed(compiled):
             self.step.add(batch, program)
             name = "Batches" if is_first and len(sources) == 1 else f"Batches {len(self.summary)}"
@@ -193,34 +191,6 @@ class Trainer:
                 "and training.schedule have no effect, and no learning rate is logged",
                 self.config.training.optimizer,
             )
-
-    def _compile_or_shrink(self, source: Any) -> tuple[Any, StepProgram] | None:
-        """A batch on the devices with its program; or None, after lowering the loader's micro-batch size."""
-        batch, like = place_batch(source, self.mesh, self.loader.micro_batch_size, self.loader.parallel), self.step.like
-        total_rows, length = micro_batch_shape(batch)
-        rows = parallel_micro_batches(batch) * math.ceil(total_rows / sharding.num_batch_shards(self.mesh))
-        may_shrink = rows > 1 and can_split(source) and self.setup.user.training.micro_batch_tokens is None
-        # The state, the teacher, a gradient and the sum of the gradients do not shrink with the batch.
-        fixed, available = (
-            memory.bytes_per_device((like, self.teacher, like.params, like.params)),
-            memory.bytes_available(),
-        )
-        room = self._memory_fraction * (available - fixed) if available else math.inf
-        try:
-            program = self.step.compile(batch)
-            fraction_that_fits = room / max(1, program.bytes_needed - fixed)
-        except jax.errors.JaxRuntimeError as error:  # A compiler may refuse what cannot fit.
-            if not (may_shrink and memory.is_out_of_memory(error)):
-                raise
-            fraction_that_fits = 0.5
-        # Memory is not proportional to the rows, so aim a little lower. All hosts must take the same size.
-        fitting = hosts.global_min(rows if fraction_that_fits >= 1 else max(1, int(0.9 * fraction_that_fits * rows)))
-        if not (may_shrink and fitting < rows):
-            return batch, program
-        self.loader.micro_batch_size = fitting * length
-        unit = "positions" if has_tokens(batch) else "rows"
-        log.info("%d %s at once do not fit a device; trying up to %d", rows * length, unit, fitting * length)
-        return None
 
     def _trace_flops(self, batch: Any) -> float:
         """The matmul FLOPs of the forward and backward pass, excluding rematerialization and the optimizer."""
