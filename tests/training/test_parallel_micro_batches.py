@@ -1,5 +1,6 @@
 """A CPU computes the parts of a batch in threads, and the result is that of the whole batch."""
 
+import functools
 import os
 import threading
 
@@ -13,11 +14,13 @@ from hypothesis import strategies as st
 import transformer_jax as tj
 from tests.commands import assert_trees_close, assert_trees_equal, losses, saved_state
 from tests.training.test_custom_tasks import ROWS, Regression, examples, gradient_descent, squared_error, train  # noqa: F401
+from transformer_jax.progress import log
 from transformer_jax.training.loader import _group_rows
 
 # ruff: noqa: F811
 
-tj.register("loss", "marked")(tj.separable_loss(lambda *arguments: squared_error(*arguments)))
+marked = tj.register("loss", "marked")(tj.separable_loss(lambda *arguments: squared_error(*arguments)))
+tj.register("loss", "wrapped")(functools.wraps(marked)(lambda *arguments: marked(*arguments)))
 
 
 @tj.register("task", "contrast")
@@ -47,11 +50,34 @@ def test_threads_give_the_gradient_of_the_whole_batch(train, monkeypatch, settin
     assert_trees_close((in_threads.params, same_metrics), (in_one_program.params, metrics))
 
 
-def test_a_loss_that_compares_rows_sees_them_all(train, tmp_path):
-    with pytest.raises(tj.InputError, match="separable_loss"):
-        train({"task": "contrast", "training.parallel_micro_batches": 2})
-    assert train({"task": "contrast"}).config.training.parallel_micro_batches == 1
+@pytest.mark.parametrize("parallel", [None, 2])
+def test_a_loss_that_compares_rows_sees_them_all(train, tmp_path, caplog, monkeypatch, parallel):
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    train({"task": "contrast", "training.parallel_micro_batches": parallel})
     assert losses(tmp_path / "run")[0] == pytest.approx(np.log(ROWS))  # The first logits are all zero.
+    assert ("separable_loss" in caplog.text) == bool(parallel)
+
+
+def test_a_run_that_changes_to_such_a_loss_is_no_longer_split(train, tmp_path):
+    train({"training.loss": "marked"})
+    run = tj.restore_run(tmp_path / "run", overrides={"training.loss": "wrapped"})
+    assert next(run.batches())["x"].shape[0] == ROWS
+
+
+@pytest.mark.parametrize("parallel", [1, 2])
+def test_a_micro_batch_of_only_padding_adds_nothing(train, parallel):
+    @tj.register("loss", f"masked_{parallel}")
+    @tj.separable_loss
+    def masked(model, variables, batch, key):
+        errors = (model.apply(variables, batch["x"]) - batch["y"]) ** 2
+        return (errors * batch["tgt_segments"]).sum() / batch["tgt_segments"].sum()
+
+    def padded(number):
+        arrays = {"x": examples(number)["x"], "y": examples(number)["y"], "tgt_segments": np.ones((ROWS, 2), int)}
+        return tj.MicroBatches(jax.tree.map(lambda x: np.stack([x, 0 * x]), arrays), parallel)
+
+    run = train({"training.loss": f"masked_{parallel}"}, batches=map(padded, range(4)))
+    assert_trees_close(run.state.params, gradient_descent([0.3] * 4))
 
 
 def test_the_result_depends_neither_on_the_cores_nor_on_resuming(tiny_config, tmp_path, monkeypatch):

@@ -331,8 +331,8 @@ class Training(Section):
     memory."""
     parallel_micro_batches: PositiveInt | None = None
     """Split the rows that a device computes at once into this many micro-batches, which a CPU computes in a thread
-    each. Rows that do not split evenly enough stay together. If unset, 2 for a run that starts on a CPU with a
-    `separable_loss` and no mixture of experts, and otherwise 1."""
+    each. It needs a `separable_loss`, and rows that do not split evenly enough stay together. If unset, 2 for a run
+    that starts on a CPU without a mixture of experts, and otherwise 1."""
     length_multiple: PositiveInt | None = None
     """Rows are padded to a multiple of this length. If unset, 4 for a run that starts on a CPU, 8 on a GPU and 128 on a
     TPU."""

@@ -59,7 +59,7 @@ def compile_copies(lowered: jax.stages.Lowered, options: dict[str, Any], count: 
     lands next to the step's buffers and keeps malloc from reusing them, so the heap grows for hundreds of steps.
     """
     # JAX returns the same executable for the same options. This one has no effect, and the persistent cache ignores it.
-    return [lowered.compile(options | {"xla_dump_max_hlo_modules": index}) for index in range(count)]
+    return [lowered.compile(options | {"xla_dump_max_hlo_modules": str(index)}) for index in range(count)]
 
 
 @functools.cache

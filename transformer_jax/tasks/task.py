@@ -1,4 +1,4 @@
-"""`Task`: the model, data, loss and metrics that the trainer needs. The built-in tasks use only this interface."""
+"""`Task`: the model, data, loss and metrics that the trainer needs. It treats the built-in tasks like any other."""
 
 import functools
 import hashlib
@@ -189,12 +189,13 @@ def separable_loss(loss: _Function) -> _Function:
     The loss must be a mean over the batch's target tokens, or over its rows if it has no `tgt_segments`. A contrastive
     loss is not separable, and neither is one that subtracts the batch's mean reward. The built-in losses are.
     """
-    loss.is_separable = True  # type: ignore[attr-defined]
+    # Not True, which `functools.wraps` would copy to a wrapper that may compare rows.
+    loss.separable = loss  # type: ignore[attr-defined]
     return loss
 
 
 def is_separable_loss(loss: Callable) -> bool:
-    return getattr(loss, "is_separable", False)
+    return getattr(loss, "separable", None) is getattr(loss, "__func__", loss)
 
 
 def average_sets(metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -5,11 +5,12 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 import optax
+from jax.sharding import NamedSharding
 
 from transformer_jax.model.base import Model
 from transformer_jax.progress import log
@@ -18,7 +19,7 @@ from transformer_jax.runtime.compiling import compile_copies, compiler_options
 from transformer_jax.runtime.mesh import explicit_mesh_of
 from transformer_jax.training.loss import Metrics, num_micro_batches, parallel_micro_batches
 from transformer_jax.training.state import TrainState
-from transformer_jax.training.step import Gradient, TrainStep
+from transformer_jax.training.step import Gradient, TrainStep, zero_if_empty
 
 _MANY_SHAPES = 16
 _LARGE_CONSTANTS = 2**20  # Bytes.
@@ -55,7 +56,7 @@ class CompiledStep:
         return batch_signature(batch) in self._programs
 
     def compile(self, batch: Any) -> StepProgram:
-        mesh = self.like.step.sharding.mesh
+        mesh = cast(NamedSharding, self.like.step.sharding).mesh
         is_one_cpu = jax.default_backend() == "cpu" and mesh.size == 1 and not explicit_mesh_of(self.like, mesh)
         # A loss scale retries all micro-batches together, in a loop on the device.
         if is_one_cpu and parallel_micro_batches(batch) > 1 and self.like.loss_scale is None:
@@ -86,7 +87,7 @@ class CompiledStep:
         return traced.lower()
 
     def _compile_for_threads(self, batch: Any) -> StepProgram:
-        """Cores share a small matmul badly, so they do better with a micro-batch each.
+        """A small matmul gains little from more cores, so each thread takes a micro-batch.
 
         The gradients are summed in the order of the micro-batches, so the result does not depend on the threads.
         """
@@ -98,7 +99,7 @@ class CompiledStep:
         gradient = copies[0]
         held = [gradient.out_info] * (parallel + (total > parallel))
         if (key := jax.tree.structure(held)) not in self._updates:
-            jitted = jax.jit(lambda state, parts: self._step.update(state, *_sum(parts)), donate_argnums=0)
+            jitted = jax.jit(lambda state, parts: self._step.update(state, *_sum(*parts)), donate_argnums=0)
             self._updates[key] = self._lower(jitted, held).compile(options)
         update = self._updates[key]
 
@@ -108,7 +109,7 @@ class CompiledStep:
 
             parts: list[Gradient] = []
             for first in range(0, total, parallel):
-                parts = [_sum(parts)] if parts else []
+                parts = [_sum(*parts)] if parts else []
                 parts += self._threads.map(compute, range(first, first + parallel))
             return update(state, parts)
 
@@ -117,9 +118,9 @@ class CompiledStep:
         return StepProgram(run, max(needed, memory.bytes_needed(update)))
 
 
-@jax.jit
-def _sum(parts: list[Gradient]) -> Gradient:
-    return functools.reduce(optax.tree.add, parts)
+@functools.partial(jax.jit, donate_argnums=0, inline=True)
+def _sum(first: Gradient, *others: Gradient) -> Gradient:
+    return functools.reduce(optax.tree.add, map(zero_if_empty, (first, *others)))
 
 
 def batch_signature(batch: Any) -> tuple:

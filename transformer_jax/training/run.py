@@ -98,14 +98,16 @@ class Run:
     def train_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """Exactly the step that `train` would take: with the run's loss, teacher, seed, precision and weight EMA.
 
-        Like a step of `make_train_step`, it donates the buffers of `state`, and it can be called under `jit`.
+        Like a step of `make_train_step`, it donates the buffers of `state`, and it can be called under `jit`. It takes
+        any batch, but the dropout masks are those of `train` only if `batches` has split it into micro-batches.
         """
         return self._continuation.step(state, batch)
 
     def batches(self, batches: Iterable | None = None) -> Iterator[Any]:
         """The batches that `train` would take next: prefetched, on the devices, and as `MicroBatches` if it split them.
 
-        For a run that was trained on `batches`, pass them again. A text task may write its token cache.
+        On a CPU it usually does. For a run that was trained on `batches`, pass them again. A text task may write its
+        token cache.
         """
         run = self._continuation
         if batches is None:

@@ -111,6 +111,9 @@ def open_loader(
     """A data loader for `batches`, or for the task's batches if that is None."""
     source = task.batches(tokenizer, progress.step) if batches is None else batches
     size, parallel = task.config.training.micro_batch_tokens, task.config.training.parallel_micro_batches or 1
+    if parallel > 1 and not is_separable_loss(training_loss(task)):
+        log.warning("training.parallel_micro_batches has no effect: the loss is not marked with @tj.separable_loss")
+        parallel = 1
     return DataLoader(source, mesh, progress.position, size, parallel=parallel, starts_at_position=batches is None)
 
 
@@ -149,11 +152,14 @@ def prepare_run(
     task.config = resolve_with(data=data_defaults, pretrained=pretrained)
     _check_names(task)
 
-    depth = None
+    depth, separable = None, False  # These decide defaults that a resumed run has stored.
     if saved:
         tokenizer = task.adapt_tokenizer(inputs.tokenizer) if inputs.tokenizer else saved.tokenizer
     else:
-        depth = _scannable_layers(task, pretrained, inputs)  # It also finds mistakes before a tokenizer is learned.
+        draft = _draft_model(task, pretrained, inputs)  # It also finds mistakes before a tokenizer is learned.
+        # A mixture of experts balances its load over the rows that are computed together.
+        separable = is_separable_loss(training_loss(task)) and draft.config.num_experts == 1
+        depth = _scannable_layers(draft)
         if pretrained:
             pretrained = task.adapt_pretrained(pretrained, may_extend=not (inputs.tokenizer or user.training.teacher))
             tokenizer = pretrained.tokenizer
@@ -163,14 +169,7 @@ def prepare_run(
     if tokenizer:
         prefix = task.config.data.source_prefix
         data_defaults = task.data_defaults(tokenizer if prefix is None else tokenizer.with_source_prefix(prefix))
-    # A mixture of experts balances its load over the rows that are computed together.
-    separable = is_separable_loss(training_loss(task)) and task.config.model.num_experts == 1
     task.config = resolve_with(data=data_defaults, pretrained=pretrained, scannable_layers=depth, separable=separable)
-    if (task.config.training.parallel_micro_batches or 1) > 1 and not is_separable_loss(training_loss(task)):
-        raise InputError(
-            "training.parallel_micro_batches would show the loss only a part of each batch; decorate the loss with "
-            "@tj.separable_loss if it never compares rows, or else set that key to 1"
-        )
 
     model, config = _make_model(task, pretrained, _vocabulary_sizes(pretrained, tokenizer)), task.config
     bundle = Bundle(model, {}, tokenizer, config.decoding_options).with_source_prefix(config.data.source_prefix)
@@ -268,11 +267,14 @@ def _make_model(task: Task, pretrained: Bundle | None, vocabulary_sizes: dict[st
     return model
 
 
-def _scannable_layers(task: Task, pretrained: Bundle | None, inputs: Inputs) -> int:
+def _draft_model(task: Task, pretrained: Bundle | None, inputs: Inputs) -> Model:
     sizes = _vocabulary_sizes(pretrained, inputs.tokenizer)
     if not sizes and (task.config.data.train or task.config.data.synthetic):  # The tokenizer is yet to be learned.
         sizes = dict.fromkeys(("src_vocab_size", "tgt_vocab_size"), TransformerConfig.tgt_vocab_size)
-    model = _make_model(task, pretrained, sizes)
+    return _make_model(task, pretrained, sizes)
+
+
+def _scannable_layers(model: Model) -> int:
     encoder_layers = model.config.num_encoder_layers if getattr(model, "has_encoder", True) else 0
     return encoder_layers + model.config.num_decoder_layers if hasattr(model, "scan_layers") else 0
 

@@ -102,7 +102,7 @@ def make_train_step(
                 loss_function, model, variables, sharded, key, **settings, step=state.step, teacher=gathered
             )
             weight = count(part) / jnp.maximum(total, 1)
-            # An empty micro-batch's mean may be NaN.
+            # An empty batch's mean may be NaN.
             return jax.tree.map(lambda mean: jnp.where(weight > 0, weight * mean, 0), (scale * value, metrics))
 
         # Rematerialized layers gather their weights again anyway.
@@ -115,7 +115,7 @@ def make_train_step(
 
     def accumulate(state: TrainState, layout: Any, batch: Any, teacher: Any, scale: Any = 1) -> Gradient:
         def add(summed: dict, index: jax.Array) -> tuple[dict, Metrics]:
-            metrics, grads = gradient(state, layout, batch, teacher, index, scale)
+            metrics, grads = zero_if_empty(gradient(state, layout, batch, teacher, index, scale))
             return optax.tree.add(summed, grads), metrics
 
         if num_micro_batches(batch) == 1:
@@ -173,6 +173,12 @@ def make_train_step(
 
     step.gradient, step.update = separately(gradient), separately(update)  # type: ignore[attr-defined]
     return cast(TrainStep, step)
+
+
+def zero_if_empty(gradient: Gradient) -> Gradient:
+    """A loss that divides by its number of tokens has NaN gradients for a micro-batch of only padding."""
+    metrics, grads = gradient
+    return metrics, jax.tree.map(lambda grad: jnp.where(metrics["tokens"] > 0, grad, 0), grads)
 
 
 def _check_loss_settings(loss: Loss, model: Model, label_smoothing: float, balance_weight: float) -> None:
