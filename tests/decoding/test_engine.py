@@ -25,9 +25,9 @@ def random_sources(lengths):
     return [random.randint(3, 19, length).tolist() for length in lengths]
 
 
-def slot_search(model, variables, requests, batch_size, steady=False, workers=1, fine=False, **options):
+def slot_search(model, variables, requests, batch_size, static_shapes=False, workers=1, fine=False, **options):
     weights, banned = DecodingWeights(model, variables), np.zeros(23, bool)
-    decoder = engine.Engine(weights, EOS, steady=steady)
+    decoder = engine.Engine(weights, EOS, static_shapes=static_shapes)
     decoder._is_warm = fine  # Without compiling every shape.
     with mock.patch.object(engine, "_slots_and_workers", lambda *_: (batch_size, workers)):
         results = {
@@ -75,9 +75,9 @@ def test_skipping_the_unused_entries_of_a_large_cache_changes_nothing(fields, be
 
 
 @pytest.mark.parametrize(
-    ("steady", "fine", "steps"), [(False, False, 1), (True, False, 1), (False, True, 1), (False, False, 3)]
+    ("static_shapes", "fine", "steps"), [(False, False, 1), (True, False, 1), (False, True, 1), (False, False, 3)]
 )
-def test_growing_shrinking_and_restarting_change_nothing(steady, fine, steps, monkeypatch):
+def test_growing_shrinking_and_restarting_change_nothing(static_shapes, fine, steps, monkeypatch):
     monkeypatch.setitem(_STEPS_PER_CHECK, "cpu", steps)  # A GPU takes several.
     model, variables = random_model(max_len=300, num_decoder_layers=1)
     variables["params"]["output"]["bias"][EOS] = -20
@@ -89,7 +89,7 @@ def test_growing_shrinking_and_restarting_change_nothing(steady, fine, steps, mo
         tokens[:cap]
         for tokens, cap in zip(plain_search(model, variables, sources, 140, beam_size=1), caps, strict=True)
     ]
-    assert slot_search(model, variables, requests, 4, steady, fine=fine, beam_size=1) == expected
+    assert slot_search(model, variables, requests, 4, static_shapes, fine=fine, beam_size=1) == expected
 
 
 def test_required_terms_appear_and_leave_other_sentences_alone():

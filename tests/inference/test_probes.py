@@ -7,7 +7,7 @@ import transformer_jax as tj
 from tests.custom_blocks import BLOCKS
 from tests.models import SIZES, random_variables
 from transformer_jax.inference import probes
-from transformer_jax.inference.translator import SteadyTranslator
+from transformer_jax.inference.translator import StaticShapeTranslator
 
 
 @tj.register("feed_forward", "test_mixing")
@@ -93,11 +93,11 @@ def test_translations_with_custom_blocks_have_the_scores_of_the_full_pass(
     model, variables = make(tj.Transformer, **BLOCKS[blocks])
     model = model.clone(dtype=jnp.float32, activation_dtype=jnp.float32)
     variables = jax.device_put(variables, tj.shardings(variables, tj.make_mesh(fsdp=devices)))
-    translator, sources = SteadyTranslator(model, variables, tokenizer), [source for source, _ in pairs[:5]]
+    translator, sources = StaticShapeTranslator(model, variables, tokenizer), [source for source, _ in pairs[:5]]
     with pytest.warns(UserWarning, match="length cap"):
         results = translator.search(sources, beam_size=3, max_length=6, batch_size=2)
     for translation, scored in zip(results, translator.score(sources, [result.ids for result in results]), strict=True):
         assert translation.token_scores == pytest.approx(scored.token_scores, abs=2e-4)
     compiled = probes._compiled._cache_size()
-    SteadyTranslator(model, jax.tree.map(lambda weight: weight * 2, variables), tokenizer)
+    StaticShapeTranslator(model, jax.tree.map(lambda weight: weight * 2, variables), tokenizer)
     assert probes._compiled._cache_size() == compiled

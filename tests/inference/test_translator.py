@@ -10,7 +10,7 @@ import transformer_jax as tj
 from tests import formulas
 from tests.models import random_model
 from transformer_jax.data.synthetic import synthetic_pairs
-from transformer_jax.inference.translator import SteadyTranslator
+from transformer_jax.inference.translator import StaticShapeTranslator
 
 SOURCES, REFERENCES = map(list, zip(*synthetic_pairs(50, seed=5), strict=True))
 GLOSSARY = {"Dog": "Köter", "small cat": "Mieze Katze", "cat": "Tier"}
@@ -142,7 +142,7 @@ def test_a_tokenizer_larger_than_the_model_and_a_model_of_nans_are_refused(token
 @pytest.mark.parametrize("axes", [{"data": 4}, {"fsdp": 2, "tensor": 2}], ids=str)
 def test_a_mesh_translates_thirteen_sentences_in_order(trained_run, translator, use_devices, axes):
     use_devices(4)
-    on_mesh = SteadyTranslator.load(trained_run, mesh=tj.make_mesh(**axes))
+    on_mesh = StaticShapeTranslator.load(trained_run, mesh=tj.make_mesh(**axes))
     assert on_mesh.translate(SOURCES[:13], batch_size=8) == translator.translate(SOURCES[:13], batch_size=7)
 
 

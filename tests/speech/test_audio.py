@@ -105,7 +105,7 @@ def test_windows_cover_the_recording_once_and_never_cut_a_word(gaps, blocks):
     assert [w.offset for w in windows] == np.cumsum([0, *(len(w.samples) for w in windows[:-1])]).tolist()
     assert all(0 < window.seconds <= 10 for window in windows)
     assert all(abs(recording[max(0, window.offset - 30) : window.offset + 30]).max() < 0.01 for window in windows[1:])
-    assert all(window.is_steady() == (abs(window.samples).max() < 0.01) for window in windows)
+    assert all(window.is_stationary() == (abs(window.samples).max() < 0.01) for window in windows)
     assert [w.offset for w in windows] == [w.offset for w in cut_into_windows([recording], 10 * RATE)]
 
 
@@ -114,8 +114,12 @@ def test_a_bang_does_not_turn_quiet_speech_into_a_pause():
     assert len(list(cut_into_windows([recording], 30 * RATE))) == 1
 
 
-def test_noise_is_steady_and_a_word_under_louder_noise_is_not():
+def test_noise_is_stationary_and_a_word_under_louder_noise_is_not():
     noise = np.random.default_rng(0).normal(0, 0.3, 20 * RATE)
-    assert Window(0, noise).is_steady() and Window(0, tone(3)).is_steady() and Window(0, np.zeros(1)).is_steady()
+    assert (
+        Window(0, noise).is_stationary()
+        and Window(0, tone(3)).is_stationary()
+        and Window(0, np.zeros(1)).is_stationary()
+    )
     noise[RATE : RATE + 3200] += spoken(["one"], gap=0)
-    assert not Window(0, noise).is_steady() and not Window(0, spoken(["one"], gap=0)).is_steady()
+    assert not Window(0, noise).is_stationary() and not Window(0, spoken(["one"], gap=0)).is_stationary()

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from synthetic_speech import RATE, spoken
 
 import transformer_jax as tj
-from transformer_jax.inference.speech.transcript import joined, segments_of
+from transformer_jax.inference.speech.transcript import group_into_segments, joined
 from transformer_jax.inference.speech.windows import Window
 from transformer_jax.inference.speech.word_times import first_frames, timed_words, token_frame_scores
 
@@ -59,7 +59,7 @@ def test_a_word_does_not_include_the_pause_beside_it(whisper):
 def test_characters_of_several_tokens_stay_whole_and_words_never_overlap(whisper):
     words = words_for(whisper[2], "你好，世界 café!", Window(0, spoken(["one", "two"])), [])
     assert [word.text for word, _ in words] == ["你", "好，", "世", "界", "café!"]
-    assert [segment.text for segment in segments_of(words)] == ["你好，世界 café!"]
+    assert [segment.text for segment in group_into_segments(words)] == ["你好，世界 café!"]
     assert all(a.start < a.end <= b.start < b.end <= 0.8 for (a, _), (b, _) in itertools.pairwise(words))
 
 
@@ -68,7 +68,7 @@ def transcript_of(text, seconds_per_word=0.3):
         (tj.Word(word, 3599 + index * seconds_per_word, 3599 + (index + 1) * seconds_per_word, 1.0), True)
         for index, word in enumerate(text.split())
     ]
-    return tj.Transcript(text, "en", 4000, tuple(segments_of(words)))
+    return tj.Transcript(text, "en", 4000, tuple(group_into_segments(words)))
 
 
 @hypothesis.given(st.lists(st.sampled_from(["a", "word,", "end.", "Mr.", "extraordinarily"]), min_size=1, max_size=60))

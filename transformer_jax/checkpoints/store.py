@@ -191,8 +191,8 @@ class Checkpoint:
     def _parts_and_checksums(self) -> tuple[list[str], dict[str, Checksums]]:
         metadata = json.loads((self.path / ORBAX_METADATA).read_bytes())
         parts, custom = sorted(metadata["item_handlers"] or ()), metadata.get("custom_metadata")
-        is_ours = custom and {RECORD, _STATE} & set(parts)
-        return parts, dict(custom["checksums"]) if is_ours else {}
+        has_checksums = custom and {RECORD, _STATE} & set(parts)
+        return parts, dict(custom["checksums"]) if has_checksums else {}
 
     def _in_saved_dtypes(self, part: str, like: Any) -> Any:
         """Orbax casts values to the dtypes of its target, and checksums must be verified before any cast."""

@@ -121,7 +121,7 @@ class SearchOptions(CommonSearchOptions):
     keep_special_tokens: KeepSpecialTokens = False
     summarizes: Annotated[bool | None, Option(help="The model summarizes, so never split a text.")] = None
     raw: Annotated[
-        bool | None, Option(help="Pass each text to the model unchanged. This is the default for evaluate.")
+        bool | None, Option(help="Pass each text to the model unchanged. The default when evaluate scores text.")
     ] = None
     truncate: Annotated[bool, Option("--truncate", help="Truncate a long text that cannot be split.")] = False
     text_steps: Annotated[str | None, Option(help="The text pipeline's steps, separated by commas.")] = None

@@ -145,3 +145,5 @@ def evaluate_clips(
     else:
         print(f"WER {report['wer']:.2f} ({report['wer_signature']})")
         print(f"Cased WER {report['cased_wer']:.2f} (without punctuation, and otherwise as written)")
+        guards = "Scored with the guards against silence and loops; --raw scores the bare model"
+        print("Scored the bare model" if options.get("raw") else guards)

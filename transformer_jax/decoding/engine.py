@@ -62,14 +62,15 @@ class Engine:
     the remaining sentences are searched in smaller batches. If float16 overflows, they are searched in float32.
 
     Args:
-        steady: Choose shapes by the sources alone, so that other weights never cause a compilation. See `Buckets`.
+        static_shapes: Choose shapes by the sources alone, so that new weights compile nothing. See `Buckets`.
         memory_length: If set, each request's source is an output of the encoder that has this length.
     """
 
     def __init__(
-        self, weights: DecodingWeights, eos_id: int, *, steady: bool = False, memory_length: int | None = None
+        self, weights: DecodingWeights, eos_id: int, *, static_shapes: bool = False, memory_length: int | None = None
     ) -> None:
-        self.weights, self._eos_id, self._steady, self._memory_length = weights, eos_id, steady, memory_length
+        self.weights, self._eos_id = weights, eos_id
+        self._static_shapes, self._memory_length = static_shapes, memory_length
         self._is_warm = self._compiles_in_background = False
         # By program and requested batch size: the slots on each device that fit the memory; and after the memory has
         # run out, a smaller number with the time until which it holds.
@@ -151,7 +152,8 @@ class Engine:
         reduced, until = self._reduced_slots.get(key, (0, 0.0))
         slots = reduced if time.monotonic() < until else self._slots[key]
         devices = sharding.num_batch_shards(program.mesh) if program.mesh else 1
-        shapes = (program.has_encoder, self._steady, self._is_warm and not self._steady, program.steps_per_check)
+        is_fine = self._is_warm and not self._static_shapes
+        shapes = (program.has_encoder, self._static_shapes, is_fine, program.steps_per_check)
         buckets = Buckets(slots * devices, program.options.width, *shapes)
         if program.memory_length:
             buckets = FixedMemoryBuckets(**vars(buckets), max_len=program.max_len)
@@ -179,7 +181,7 @@ class Engine:
     ) -> Generator[Result, None, None]:
         room, call = plan.buckets.room, _Call()
         ordered = sorted(requests, key=room, reverse=True)
-        groups = itertools.groupby(ordered, lambda request: self._steady and bucket(room(request)))
+        groups = itertools.groupby(ordered, lambda request: self._static_shapes and bucket(room(request)))
         for group in (list(members) for _, members in groups):
             call.check(cancel)
             if plan.compiles_in_background:

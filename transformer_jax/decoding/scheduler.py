@@ -197,7 +197,11 @@ class Scheduler:
     def _fit_slots(self) -> None:
         """Fits the slots to what is left. Sentences for which longer slots leave no place start again later."""
         room = self.buckets.room
-        if self.shape and self.buckets.steady and all(room(job.request) <= self.shape[1] for job, _ in self.encoded):
+        if (
+            self.shape
+            and self.buckets.static_shapes
+            and all(room(job.request) <= self.shape[1] for job, _ in self.encoded)
+        ):
             return
         rooms = {slot: room(job.request, self.steps[slot]) for slot, job in enumerate(self.held) if job}
         upcoming = [*(job for job, _ in self.encoded), *self.waiting[:1]]
@@ -216,7 +220,7 @@ class Scheduler:
         new = steps.empty_slots(self.program, layout, shape, jax.tree.leaves(self.variables)[0])
         freed = sum(array.nbytes for array in jax.tree.leaves(self.slots))
         self.slots = steps.move(self.program, layout, self.slots, new, kept, used, (rows, self.buckets.tile_length))
-        if freed > _LARGE_CACHE and not self.buckets.steady and jax.default_backend() == "cpu":
+        if freed > _LARGE_CACHE and not self.buckets.static_shapes and jax.default_backend() == "cpu":
             jax.block_until_ready(self.slots)
             release_freed_memory()
         self.held = [self.held[slot] for slot in kept] + [None] * spare

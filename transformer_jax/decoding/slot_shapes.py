@@ -33,7 +33,7 @@ class Buckets:
         slots: The most sentences in progress at once in a worker.
         beams: Hypotheses in a slot.
         has_encoder: If so, sources are packed. If not, they are prompts, which share the output's cache.
-        steady: Size the slots for the maximum lengths. It is slower, but the shapes then depend on the sources
+        static_shapes: Size the slots for the maximum lengths. It is slower, but the shapes then depend on the sources
             alone, so new weights never cause a new compilation.
         fine: Use more shapes, which fit the work better. That is worth it once they are compiled ahead.
         steps: How many steps a slot must have room for, as `Program.steps_per_check`.
@@ -42,7 +42,7 @@ class Buckets:
     slots: int
     beams: int
     has_encoder: bool = True
-    steady: bool = False
+    static_shapes: bool = False
     fine: bool = False
     steps: int = 1
 
@@ -54,10 +54,10 @@ class Buckets:
     def room(self, request: Request, step: int = 0) -> int:
         """How long a slot the request needs now."""
         next_check = max(len(request.prefix) + 1, min(step + self.steps, request.max_length))
-        output = request.max_length if self.steady else next_check
+        output = request.max_length if self.static_shapes else next_check
         if not self.has_encoder:
             return len(request.source) + output
-        return max(len(request.source) if self.steady else len(request.source) * 9 // 8, output)
+        return max(len(request.source) if self.static_shapes else len(request.source) * 9 // 8, output)
 
     def for_slots(self, room: int, sentences: int, now: Shape | None = None) -> Shape:
         """With few sentences, the weights set a step's cost, so one length serves more."""

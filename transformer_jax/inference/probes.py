@@ -16,7 +16,6 @@ from transformer_jax.errors import InputError
 from transformer_jax.model.base import Model
 from transformer_jax.model.transformer import Transformer
 from transformer_jax.model.variants.decoder_only import LanguageModel
-from transformer_jax.model.variants.whisper import Whisper
 from transformer_jax.runtime import sharding
 
 TOPICS = {
@@ -65,7 +64,7 @@ def topics_for(model: Model) -> list[str]:
     """Only text is packed for decoding."""
     if not isinstance(model, Transformer | LanguageModel):
         return []
-    if isinstance(model, Whisper):  # Its source has no padding mask.
+    if isinstance(model, Transformer) and not model.masks_source:
         return ["Causality", "Cache"]
     return [topic for topic in TOPICS if topic != "Packing" or (isinstance(model, Transformer) and takes_ids(model))]
 
@@ -112,7 +111,7 @@ def _translation_trial(model: Any, variables: dict, topic: str) -> tuple[Array, 
     shape = (*tgt.shape, *example.shape[2:])
     is_float = jnp.issubdtype(example.dtype, jnp.floating)
     src = jnp.asarray(random.randn(*shape) if is_float else random.randint(model.config.src_vocab_size, size=shape))
-    whole, mask = (src[:, :half], None) if isinstance(model, Whisper) else (src, is_real)
+    whole, mask = (src, is_real) if model.masks_source else (src[:, :half], None)
     if topic == "Padding":
         actual = apply(src, tgt, is_real, is_real)
     elif topic == "Causality":

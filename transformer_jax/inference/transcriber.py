@@ -190,7 +190,7 @@ def _batches(recordings: list[Recording], language: str | None, window_size: int
                     yield windows, finished, seconds
                     windows, finished, seconds = [], [], 0.0
                 source.seconds, seconds = (window.offset + len(window.samples)) / SAMPLE_RATE, seconds + window.seconds
-                if raw or not window.is_steady():
+                if raw or not window.is_stationary():
                     windows.append((source, window))
                     count += 1
         except InputError as error:

@@ -98,7 +98,7 @@ class Translator:
         options: The defaults that each call's keyword arguments change.
     """
 
-    _steady = False
+    _static_shapes = False
 
     @no_context_mesh()
     def __init__(
@@ -120,7 +120,7 @@ class Translator:
         self.tokenizer, self.options = tokenizer, options or defaults_of(tokenizer)
         variables = on_auto_mesh(variables)
         require_cached_decoding(model, variables)
-        self._engine = Engine(DecodingWeights(model, variables), tokenizer.eos_id, steady=self._steady)
+        self._engine = Engine(DecodingWeights(model, variables), tokenizer.eos_id, static_shapes=self._static_shapes)
         # By whether the unknown token is allowed.
         self._banned = {allow: banned_ids(tokenizer, model.config.tgt_vocab_size, allow) for allow in (False, True)}
         self._finders: dict[bool, UnknownTextFinder] = {}
@@ -159,7 +159,7 @@ class Translator:
                 )
         joined = copy.copy(first)
         weights = DecodingWeights.joined([member._weights for member in members])
-        joined._engine = Engine(weights, first.tokenizer.eos_id, steady=first._steady)
+        joined._engine = Engine(weights, first.tokenizer.eos_id, static_shapes=first._static_shapes)
         return joined
 
     def translate(self, sentences: Iterable[str], **options: Unpack[TranslateArguments]) -> list[str]:
@@ -416,7 +416,7 @@ def _flagged_lines(flag: str, results: list[list[Translation]], lines: range) ->
     return [line for line, outputs in zip(lines, results, strict=True) if flag in outputs[0].flags]
 
 
-class SteadyTranslator(Translator):
+class StaticShapeTranslator(Translator):
     """Trades speed for shapes that depend on the sources alone, so new weights never recompile."""
 
-    _steady = True
+    _static_shapes = True

@@ -125,7 +125,7 @@ def _encoder_decoder_files(bundle: Bundle, tokenizer: Tokenizer, family: Family)
 def _language_model_files(bundle: Bundle, tokenizer: Tokenizer, has_start_token: bool) -> tuple[Files, dict, dict]:
     """The exported tokenizer encodes a prompt, so it never adds an end token."""
     config, options = bundle.model.config, bundle.decoding
-    files: Files = {TOKENIZER_JSON: tokenizer_json.as_json(tokenizer, [tokenizer.start_id] * has_start_token, [])}
+    files: Files = {TOKENIZER_JSON: tokenizer_json.serialize(tokenizer, [tokenizer.start_id] * has_start_token, [])}
     ids = _special_ids(tokenizer, start="bos_token_id")
     longest = min(options.max_length or _DEFAULT_NEW_TOKENS, config.max_len)
     generation = ids | {"max_new_tokens": longest, "min_new_tokens": options.min_length}
@@ -136,7 +136,7 @@ def _language_model_files(bundle: Bundle, tokenizer: Tokenizer, has_start_token:
 
 def _encoder_files(bundle: Bundle, tokenizer: Tokenizer) -> tuple[Files, dict, dict]:
     # A pretrained tokenizer stays as it is, because it knows how to mark a pair of texts.
-    content = tokenizer.files().get(TOKENIZER_JSON) or tokenizer_json.as_json(tokenizer, [], [tokenizer.eos_id])
+    content = tokenizer.files().get(TOKENIZER_JSON) or tokenizer_json.serialize(tokenizer, [], [tokenizer.eos_id])
     files: Files = {TOKENIZER_JSON: content}
     settings = _tokenizer_settings(tokenizer, files, bundle.model.config)
     settings["model_input_names"].append("token_type_ids")

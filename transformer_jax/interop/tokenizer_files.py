@@ -171,7 +171,7 @@ def write_tokenizer_json(tokenizer: Tokenizer, config: TransformerConfig) -> tup
     """`write_tokenizer`, for a family whose `AutoTokenizer` reads nothing but `tokenizer.json`."""
     if TOKENIZER_JSON in tokenizer.files():
         return write_tokenizer(tokenizer, config)
-    return {TOKENIZER_JSON: tokenizer_json.as_json(tokenizer, [], [tokenizer.eos_id])}, JSON_CLASS
+    return {TOKENIZER_JSON: tokenizer_json.serialize(tokenizer, [], [tokenizer.eos_id])}, JSON_CLASS
 
 
 def _write_as_marian(tokenizer: Tokenizer, config: TransformerConfig) -> tuple[Files, dict]:

@@ -18,7 +18,7 @@ from transformer_jax.errors import InputError
 _HARD_TEXTS = ("", " A  dog,\tand a cat. ", "\ufb01ne e\u0301\u00a0\U0001f9a9 \u732b\n1", "a<s>b </s> <0x41>")
 
 
-def as_json(tokenizer: Tokenizer, before: Sequence[int], after: Sequence[int]) -> bytes:
+def serialize(tokenizer: Tokenizer, before: Sequence[int], after: Sequence[int]) -> bytes:
     """`before` and `after` are the special ids that the result puts around a text."""
     files = tokenizer.files()
     if TOKENIZER_JSON in files:

@@ -37,13 +37,13 @@ class TokenEmbedding(nn.Module):
         initializer = nn.initializers.normal(self.stddev or self.d_model**-0.5)
         self.embedding = self.param("embedding", initializer, (self.vocab_size, self.d_model))
 
-    def table(self) -> Float[Array, "vocab d_model"]:
+    def embedding_matrix(self) -> Float[Array, "vocab d_model"]:
         """The unscaled embedding matrix, which a tied output layer uses too."""
         matrix = jnp.asarray(self.embedding)
         return matrix if self.padding_idx is None else matrix.at[self.padding_idx].set(0)
 
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch d_model"]:
-        vectors = jnp.take(self.table(), ids, axis=0)
+        vectors = jnp.take(self.embedding_matrix(), ids, axis=0)
         return vectors * np.float32(self.d_model**0.5) if self.scale else vectors
 
 

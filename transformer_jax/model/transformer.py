@@ -34,6 +34,7 @@ class Transformer(Model, kw_only=True):
     """
 
     has_encoder = True
+    masks_source = True  # False in a subclass whose encoder takes no padding mask.
 
     def setup(self) -> None:
         config = self.config
@@ -162,7 +163,8 @@ class OutputLayer(nn.Module):
     @nn.compact
     def __call__(self, x: Vectors, tokens: TokenEmbedding) -> OutputOperands:
         config, shape = self.config, (self.config.d_model, self.config.tgt_vocab_size)
-        kernel = tokens.table().T if config.tie_output else self.param("kernel", nn.initializers.lecun_normal(), shape)
+        init = nn.initializers.lecun_normal()
+        kernel = tokens.embedding_matrix().T if config.tie_output else self.param("kernel", init, shape)
         bias = self.param("bias", nn.initializers.zeros, shape[1:]) if config.output_bias else None
         return x * config.d_model**-0.5 if config.scale_output else x, kernel, bias
 

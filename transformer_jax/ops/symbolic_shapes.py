@@ -26,6 +26,6 @@ def numpy_for(length: int) -> ModuleType:
     return jnp if jax.export.is_symbolic_dim(length) else np
 
 
-def first_rows(table: jax.Array | np.ndarray, length: int) -> jax.Array | np.ndarray:
+def first_rows(matrix: jax.Array | np.ndarray, length: int) -> jax.Array | np.ndarray:
     # Too long a symbolic slice would fail in the compiler, before the check that names the bound.
-    return jnp.take(table, jnp.arange(length), axis=0) if jax.export.is_symbolic_dim(length) else table[:length]
+    return jnp.take(matrix, jnp.arange(length), axis=0) if jax.export.is_symbolic_dim(length) else matrix[:length]

@@ -39,9 +39,9 @@ class Corpora:
     duplicates: int
 
     @classmethod
-    def open(cls, data: Data, decoder_only: bool = False) -> "Corpora":
+    def open(cls, data: Data, single_texts: bool = False) -> "Corpora":
         """With neither `data.train` nor `data.synthetic`, `train` is empty."""
-        read_files = open_texts if decoder_only else open_pairs
+        read_files = open_texts if single_texts else open_pairs
 
         def read(key: str, corpora: Sequence[Files]) -> Iterator[Corpus]:
             for number, files in enumerate(corpora):
@@ -52,7 +52,7 @@ class Corpora:
 
         train = list(read("train", data.corpora))
         if not train and data.synthetic:
-            pairs = [(pair[0], pair[0]) if decoder_only else pair for pair in synthetic_pairs(_SYNTHETIC_PAIRS)]
+            pairs = [(pair[0], pair[0]) if single_texts else pair for pair in synthetic_pairs(_SYNTHETIC_PAIRS)]
             train = [Corpus.of("the synthetic pairs", lambda: pairs)]
         valid = _by_name(list(read("valid", data.validation_sets)), data.validation_sets)
         pairs_read = sum(corpus.size for corpus in train)

@@ -50,7 +50,7 @@ class DenoisingTask(TextTask):
         "model.token_dropout": 0.0,  # It would erase sentinels.
         "decoding.text_steps": (),
     }
-    decoder_only, metrics = True, ("loss",)  # The corpus has single texts, as a language model's has.
+    single_texts, metrics = True, ("loss",)
 
     def __init__(self, config: RunConfig) -> None:
         if config.tokenizer.is_separate:
@@ -96,7 +96,7 @@ class DenoisingTask(TextTask):
         if self.config.tokenizer.path or self.config.training.teacher or not self.corpora.train:
             return super().tokenizer()
         sentinels = max(self._sentinels_needed, USUAL_SENTINELS)
-        return learn_tokenizer(self.config, self.corpora.train, decoder_only=True, sentinels=sentinels)
+        return learn_tokenizer(self.config, self.corpora.train, single_texts=True, sentinels=sentinels)
 
     def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         settings = self.config.tokenizer
@@ -156,7 +156,7 @@ class DenoisingTask(TextTask):
         return config.training.batch_tokens // rows.target_length
 
     def _encode_training_text(self, corpus: Corpus, tokenizer: Tokenizer, limit_dropped: bool) -> np.ndarray:
-        losses, drop_lossy = losses_in(corpus, self.corpora, tokenizer, decoder_only=True), self.config.data.drop_lossy
+        losses, drop_lossy = losses_in(corpus, self.corpora, tokenizer, single_texts=True), self.config.data.drop_lossy
         if limit_dropped and drop_lossy is None and len(losses.places) > MAX_DROPPED * corpus.size:
             extend = "tokenizer.extend=true to add characters, or " * (self.config.tokenizer.extend is False)
             raise InputError(
@@ -195,7 +195,7 @@ class DenoisingTask(TextTask):
 
     def _validation_rows(self, corpus: Corpus, tokenizer: Tokenizer) -> DenoisingRows:
         """A set that cannot fill a row gets shorter rows."""
-        for finding in losses_in(corpus, self.corpora, tokenizer, decoder_only=True).findings:
+        for finding in losses_in(corpus, self.corpora, tokenizer, single_texts=True).findings:
             log.warning("%s; validation keeps them, as the tokenizer reads them", finding)
         ids = EncodedCorpus.from_text(_usable_lines(corpus), tokenizer, decoder_only=True).target.ids
         length = self._source_length

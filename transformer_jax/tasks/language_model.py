@@ -29,7 +29,7 @@ class LanguageModelTask(PackedTextTask):
         "decoding.beam_size": 1,
         "model.share_embeddings": False,  # There is no source embedding, whatever the preset.
     }
-    decoder_only, metrics = True, ("loss", "perplexity")
+    single_texts, metrics = True, ("loss", "perplexity")
 
     def __init__(self, config: RunConfig) -> None:
         if config.tokenizer.is_separate:

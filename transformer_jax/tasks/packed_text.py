@@ -50,7 +50,7 @@ class PackedTextTask(TextTask, abc.ABC):
     def training_corpora(self, tokenizer: Tokenizer | None, limit_dropped: bool = False) -> list[Trainable]:
         """The ids to train on. With `limit_dropped`, defaults that would drop much of a corpus are refused."""
         if not (self.corpora.train and tokenizer):
-            keys = "data.train" if self.decoder_only else "data.train.source and data.train.target, or data.train.path"
+            keys = "data.train" if self.single_texts else "data.train.source and data.train.target, or data.train.path"
             raise InputError(f"the config needs {keys}; or from Python, pass batches")
         return [self._encode(corpus, tokenizer_for(corpus, tokenizer), limit_dropped) for corpus in self.corpora.train]
 
@@ -63,13 +63,13 @@ class PackedTextTask(TextTask, abc.ABC):
             sampling_weights(self.config.data, [len(corpus.kept) for corpus in corpora]),
             self.config.model.d_model,
             self.config.training.length_multiple or LENGTH_MULTIPLE,
-            self.decoder_only,
+            self.single_texts,
         )
 
     def _encode(self, corpus: Corpus, tokenizer: Tokenizer, limit_dropped: bool) -> Trainable:
-        data, losses = self.config.data, losses_in(corpus, self.corpora, tokenizer, self.decoder_only)
+        data, losses = self.config.data, losses_in(corpus, self.corpora, tokenizer, self.single_texts)
         with progress_bar(f"Tokenizing {Path(corpus.name).name}", corpus.size) as update:
-            encoded = encode_cached(corpus, tokenizer, self.config.cache_dir, update, self.decoder_only)
+            encoded = encode_cached(corpus, tokenizer, self.config.cache_dir, update, self.single_texts)
         max_length = min(data.max_length, self.config.model.max_len, self.config.training.batch_tokens)
         keeps_lossy = data.drop_lossy is False
         trainable = self.select_for_training(encoded, tokenizer, max_length, () if keeps_lossy else losses.places)
@@ -77,7 +77,7 @@ class PackedTextTask(TextTask, abc.ABC):
             self._require_few_dropped(corpus, trainable, losses, max_length)
         if not len(trainable.kept):
             raise InputError(
-                f"{corpus.name} has no {'text' if self.decoder_only else 'pair'} to train on: {trainable}; "
+                f"{corpus.name} has no {'text' if self.single_texts else 'pair'} to train on: {trainable}; "
                 "the limit is the least of data.max_length, model.max_len and training.batch_tokens"
             )
         log.info("%s: %s", corpus.name, trainable)
@@ -134,7 +134,7 @@ class PackedTextTask(TextTask, abc.ABC):
         def one_pass(encoded: EncodedCorpus, start_id: int) -> Iterator[GlobalBatch]:
             needed = max(_MIN_VALIDATION_ROWS, len(pack(encoded.source.lengths, encoded.target.lengths, shape)))
             fitted = shape._replace(rows=min(shape.rows, 4 ** math.ceil(math.log2(needed) / 2)))
-            batcher = Batcher([encoded], batch_tokens, start_id, decoder_only=self.decoder_only, shape=fitted)
+            batcher = Batcher([encoded], batch_tokens, start_id, decoder_only=self.single_texts, shape=fitted)
             for plan in batcher.plan():
                 yield batcher.global_batch(plan.pairs, plan.shape)
                 if plan.after.epoch:
@@ -143,9 +143,9 @@ class PackedTextTask(TextTask, abc.ABC):
         return {name: list(one_pass(encoded, tokenizers[name].start_id)) for name, encoded in sets.items()}
 
     def _encode_validation_set(self, corpus: Corpus, tokenizer: Tokenizer) -> EncodedCorpus:
-        for finding in losses_in(corpus, self.corpora, tokenizer, self.decoder_only).findings:
+        for finding in losses_in(corpus, self.corpora, tokenizer, self.single_texts).findings:
             log.warning("%s; validation keeps them, as the tokenizer reads them", finding)
-        encoded = self.select_for_validation(EncodedCorpus.from_text(corpus, tokenizer, self.decoder_only))
+        encoded = self.select_for_validation(EncodedCorpus.from_text(corpus, tokenizer, self.single_texts))
         if not len(encoded):
             raise InputError(f"{corpus.name} has no text to validate on")
         return encoded

@@ -31,21 +31,21 @@ _SIDES: tuple[Side, Side] = ("source", "target")
 _FIX = "tokenizer.extend=true adds"
 
 
-def new_tokenizer(config: RunConfig, corpora: Corpora, decoder_only: bool) -> Tokenizer:
+def new_tokenizer(config: RunConfig, corpora: Corpora, single_texts: bool) -> Tokenizer:
     settings = config.tokenizer
     if not settings.path:
-        return learn_tokenizer(config, corpora.train, decoder_only)
+        return learn_tokenizer(config, corpora.train, single_texts)
     paths = [settings.path] if isinstance(settings.path, str) else settings.path
     return _joined([Tokenizer.load(path) for path in paths])
 
 
 def extended_if_needed(
-    tokenizer: Tokenizer, config: RunConfig, corpora: Corpora, decoder_only: bool
+    tokenizer: Tokenizer, config: RunConfig, corpora: Corpora, single_texts: bool
 ) -> Tokenizer | None:
     """None if `tokenizer.extend` is false, or if it is unset and no piece that could be added is needed."""
     if config.tokenizer.extend is not None:
         return _extended(tokenizer, config, corpora) if config.tokenizer.extend else None
-    if not needs_characters(tokenizer, corpora.train, decoder_only):
+    if not needs_characters(tokenizer, corpora.train, single_texts):
         return None
     try:
         grown = _extended(tokenizer, config, corpora)
@@ -65,12 +65,12 @@ def _extended(tokenizer: Tokenizer, config: RunConfig, corpora: Corpora) -> Toke
     return with_reserved(tokenizer, config)
 
 
-def learn_tokenizer(config: RunConfig, train: Sequence[Corpus], decoder_only: bool, sentinels: int = 0) -> Tokenizer:
+def learn_tokenizer(config: RunConfig, train: Sequence[Corpus], single_texts: bool, sentinels: int = 0) -> Tokenizer:
     """It leaves room within `tokenizer.vocab_size` for the language tags and the sentinels that are added later."""
     settings, later = config.tokenizer, count_tags(train) + sentinels
     if sentinels and settings.vocab_size < (least := MIN_VOCAB_SIZE + len(settings.reserved) + later):
         raise InputError(f"tokenizer.vocab_size must be at least {least}, because {sentinels} ids go to sentinels")
-    both = _side(train, 1) if decoder_only else itertools.chain.from_iterable(itertools.chain(*train))
+    both = _side(train, 1) if single_texts else itertools.chain.from_iterable(itertools.chain(*train))
     sides = [(both, later)] if settings.shared else [(_side(train, 0), later), (_side(train, 1), 0)]
     options = settings.model_dump(include={"algorithm", "sample_size", "reserved"})
     with progress_bar("Learning pieces", None):
@@ -97,11 +97,11 @@ def _side(corpora: Sequence[Corpus], side: int) -> Iterator[str]:
     return (pair[side] for pair in itertools.chain(*corpora))
 
 
-def needs_characters(tokenizer: Tokenizer, corpora: Iterable[Corpus], decoder_only: bool) -> bool:
+def needs_characters(tokenizer: Tokenizer, corpora: Iterable[Corpus], single_texts: bool) -> bool:
     """Whether so many pairs of any corpus would lose characters that the tokenizer should be extended."""
 
     def lossy(corpus: Corpus) -> set[int]:
-        sides = (1,) if decoder_only else (0, 1)
+        sides = (1,) if single_texts else (0, 1)
         reports = (check_spelling((pair[side] for pair in corpus), tokenizer, target=bool(side)) for side in sides)
         return {index for report in reports for index in report.lost.indices}
 
@@ -110,17 +110,17 @@ def needs_characters(tokenizer: Tokenizer, corpora: Iterable[Corpus], decoder_on
     )
 
 
-def losses_in(corpus: Corpus, corpora: Corpora, tokenizer: Tokenizer, decoder_only: bool) -> Losses:
+def losses_in(corpus: Corpus, corpora: Corpora, tokenizer: Tokenizer, single_texts: bool) -> Losses:
     def name(index: int) -> str:
         # Once pairs have been removed, an index no longer tells the position in the file.
         if corpora.held_out or corpora.duplicates:
             return corpus.name
-        return f"{'line' if decoder_only else 'pair'} {index + 1} of {corpus.name}"
+        return f"{'line' if single_texts else 'pair'} {index + 1} of {corpus.name}"
 
     def of_side(side: int, role: str) -> Losses:
         return find_losses((pair[side] for pair in corpus), corpus.size, tokenizer, role, name)
 
-    return of_side(1, "text") if decoder_only else of_side(0, "source") | of_side(1, "target")
+    return of_side(1, "text") if single_texts else of_side(0, "source") | of_side(1, "target")
 
 
 def count_tags(corpora: Sequence[Corpus]) -> int:

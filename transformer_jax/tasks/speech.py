@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ class SpeechTask(Task):
         "data.train", "data.valid", "data.split.valid", "training.batch_tokens", "training.batch_tokens_per_device",
         "validation.batch_size", "speech",
     )  # fmt: skip
-    defaults: Mapping[str, Any] = {"training.label_smoothing": 0.0, "training.clip_norm": 1.0}  # type: ignore[misc]
+    defaults: ClassVar[Mapping[str, Any]] = {"training.label_smoothing": 0.0, "training.clip_norm": 1.0}
     slow_scores = True
 
     def __init__(self, config: RunConfig) -> None:
@@ -104,7 +104,7 @@ class SpeechTask(Task):
                     valid.append(table._replace(clips=[clip for clip in table.clips if clip.text in held_out]))
         names = [getattr(table.files, "name", None) or f"set{number}" for number, table in enumerate(valid, 1)]
         if len(set(names)) < len(names):
-            raise InputError("two sets in data.valid have the same name")
+            raise InputError("two sets in data.valid have the same name; give each a different name")
         return train, dict(zip(names, valid, strict=True))
 
     def _read_tables(self, kind: str, settings: Sequence[Files]) -> list[_Table]:

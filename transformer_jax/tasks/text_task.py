@@ -36,13 +36,13 @@ class TextTask(Task):
     """A task that learns from the corpora in `data`, by predicting the next token. A subclass makes the batches.
 
     Attributes:
-        decoder_only: Whether a corpus has single texts, and not pairs.
+        single_texts: Whether a corpus has single texts, and not pairs.
         metrics: The names of the task's validation metrics.
         initial_config: The config before any default from the data, which tells what the user has set.
         extension_settings: Values for the dotted keys that describe how the tokenizer was extended.
     """
 
-    decoder_only: ClassVar[bool]
+    single_texts: ClassVar[bool]
     metrics: ClassVar[Sequence[str]]
 
     def __init__(self, config: RunConfig) -> None:
@@ -55,16 +55,16 @@ class TextTask(Task):
     @functools.cached_property
     def corpora(self) -> Corpora:
         """Read on first use. The first pairs are logged at once, so that swapped or wrong columns are noticed."""
-        corpora = Corpora.open(self.config.data, self.decoder_only)
+        corpora = Corpora.open(self.config.data, self.single_texts)
         for corpus in (*corpora.train, *(corpora.valid.values() if self.config.data.valid else ())):
             log.info("%s starts with", corpus.name)
-            for side, text in zip(["text"] if self.decoder_only else ["source", "target"], corpus.first, strict=False):
+            for side, text in zip(["text"] if self.single_texts else ["source", "target"], corpus.first, strict=False):
                 log.info("  %s: %r%s", side, text[:_CHARACTERS_SHOWN], "..." * (len(text) > _CHARACTERS_SHOWN))
         return corpora
 
     @functools.cached_property
     def statistics(self) -> CorpusStatistics:
-        return CorpusStatistics.of(self.corpora.train, self.decoder_only)
+        return CorpusStatistics.of(self.corpora.train, self.single_texts)
 
     def data_defaults(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
         if not self.corpora.train or set_keys(self.initial_config).keys() >= set(CORPUS_KEYS):
@@ -76,7 +76,7 @@ class TextTask(Task):
         return self.corpora.fingerprints
 
     def files(self) -> dict[str, bytes]:
-        endings, unit = (["txt"], "texts") if self.decoder_only else (["source", "target"], "pairs")
+        endings, unit = (["txt"], "texts") if self.single_texts else (["source", "target"], "pairs")
         files: dict[str, bytes] = {}
         for name, corpus in self.corpora.held_out.items():
             paths = [f"split/{name}.{ending}" for ending in endings]
@@ -96,7 +96,7 @@ class TextTask(Task):
             return inherited.replace(source_prefix=prefix, clean_up_spaces=False)
         if not (self.corpora.train or self.config.tokenizer.path):
             return None
-        tokenizer = new_tokenizer(self.config, self.corpora, self.decoder_only)
+        tokenizer = new_tokenizer(self.config, self.corpora, self.single_texts)
         if not self.config.tokenizer.path:
             return tokenizer
         return self.extended(tokenizer) or with_reserved(tokenizer, self.config)
@@ -133,7 +133,7 @@ class TextTask(Task):
         """`old` with the tokens that the corpora need, or None if it stays as it is."""
         if self.config.training.teacher:
             return None
-        if new := extended_if_needed(old, self.config, self.corpora, self.decoder_only):
+        if new := extended_if_needed(old, self.config, self.corpora, self.single_texts):
             self.extension_settings["tokenizer.extend"] = True
             sizes = [side.vocab_size for side in (old.source_side, new.source_side, old, new)]
             log.info("Tokenizer: extended from %d to %d source ids, and from %d to %d target ids", *sizes)

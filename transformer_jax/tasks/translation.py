@@ -20,7 +20,7 @@ from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.inference.evaluation import choose_bleu_tokenizer, evaluate
 from transformer_jax.inference.sentence_search import Translation, default_max_length
 from transformer_jax.inference.text.step_choice import steps_for_pairs
-from transformer_jax.inference.translator import SteadyTranslator
+from transformer_jax.inference.translator import StaticShapeTranslator
 from transformer_jax.model.base import Model
 from transformer_jax.model.config import TransformerConfig
 from transformer_jax.model.transformer import Transformer
@@ -41,7 +41,7 @@ class TranslationTask(PackedTextTask):
     """The task `translation`. Subclass it to keep its data and change its loss, its teacher or its scores."""
 
     reads, slow_scores = TRANSLATION_KEYS, True
-    decoder_only, metrics = False, ("loss", "bleu", "chrf")
+    single_texts, metrics = False, ("loss", "bleu", "chrf")
 
     def model(self, config: TransformerConfig) -> Model:
         return Transformer(config)
@@ -159,7 +159,7 @@ class TranslationTask(PackedTextTask):
         """All sets in one call, so that they share the compiled programs."""
         directions = [self.corpora.valid[name].direction for name, pairs in sets.items() for _ in pairs]
         with warnings.catch_warnings(action="ignore"):  # Early in training, many translations reach the length cap.
-            return SteadyTranslator(model, variables, tokenizer, options).search(
+            return StaticShapeTranslator(model, variables, tokenizer, options).search(
                 [source for pairs in sets.values() for source, _ in pairs],
                 raw=True,
                 source_lang=[source for source, _ in directions],

@@ -91,7 +91,7 @@ class SpeechBatches:
 
     @property
     def epoch(self) -> int:
-        return self._epoch + 1
+        return self._epoch
 
     def __iter__(self) -> "SpeechBatches":
         return self

@@ -16,7 +16,7 @@ from transformer_jax.decoding.options import DecodingOptions
 from transformer_jax.decoding.search_state import Request
 from transformer_jax.errors import InputError
 from transformer_jax.inference.speech import passes
-from transformer_jax.inference.speech.transcript import SpeechSegment, segments_of
+from transformer_jax.inference.speech.transcript import SpeechSegment, group_into_segments
 from transformer_jax.inference.speech.windows import Window
 from transformer_jax.inference.speech.word_times import timed_words
 
@@ -105,7 +105,7 @@ class Recognizer:
         # A long window that repeats, or that has more tokens than the decoder takes, does better in two parts.
         failed = [item for item in items if item.is_repetitive or (item.hit_cap and not self.has_max_length)]
         halved = [item for item in failed if item.window.seconds > _SHORTEST_TO_HALVE]
-        halves = [(item.source, half) for item in halved for half in item.window.halves() if not half.is_steady()]
+        halves = [(item.source, half) for item in halved for half in item.window.halves() if not half.is_stationary()]
         parts = self._recognize(halves) if halves else []
         items = [item for item in items if item not in halved]
         for temperature in _TEMPERATURES:
@@ -183,4 +183,4 @@ class Recognizer:
         outputs = passes.for_each_row(self.engine.weights, passes.align, rows)
         for item, (_, _, is_timed), scores in zip(items, rows, outputs, strict=True):
             words = timed_words(self.tokens.tokenizer, item.ids, item.log_probs, scores[is_timed], item.window)
-            yield list(segments_of(list(words)))
+            yield list(group_into_segments(list(words)))

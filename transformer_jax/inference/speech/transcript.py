@@ -108,7 +108,7 @@ def _needs_no_space(*characters: str) -> bool:
     return all(UNSPACED.match(c) or (_WIDE.match(c) and not c.isalpha()) for c in characters)
 
 
-def segments_of(words: Sequence[tuple[Word, bool]]) -> Iterator[SpeechSegment]:
+def group_into_segments(words: Sequence[tuple[Word, bool]]) -> Iterator[SpeechSegment]:
     """Groups one window's words, each given with whether a space precedes it."""
     if not words:
         return
@@ -129,7 +129,7 @@ def segments_of(words: Sequence[tuple[Word, bool]]) -> Iterator[SpeechSegment]:
     if not cuts:
         yield SpeechSegment(text, first.start, last.end, tuple(word for word, _ in words))
     for start, end in itertools.pairwise([0, *cuts, len(words)] if cuts else []):
-        yield from segments_of(words[start:end])
+        yield from group_into_segments(words[start:end])
 
 
 def _columns(text: str) -> int:

@@ -11,9 +11,9 @@ from transformer_jax.model.variants.whisper import SAMPLES_PER_POSITION as FRAME
 
 FRAMES_PER_SECOND = SAMPLE_RATE // FRAME
 _BANDS = np.array([100, 600, 1500, 3500]) // FRAMES_PER_SECOND  # Where each starts, from Hz to bins of the spectrum.
-_SMOOTHING, _STEADY_SMOOTHING = 5, 10  # Frames.
+_SMOOTHING, _STATIONARY_SMOOTHING = 5, 10  # Frames.
 # Within a second, speech varies by more than this many decibels in some band, even in noise that is twice as loud.
-_STEADY_RANGE = 3.5
+_STATIONARY_RANGE = 3.5
 # Decibels below the loudest third of a second, so that one bang does not make all speech count as quiet.
 _QUIET = 30
 _LONG_PAUSE = 4 * FRAMES_PER_SECOND  # After such a pause, Whisper tends to stop and lose the rest of its window.
@@ -39,14 +39,14 @@ class Window(NamedTuple):
         power = _band_power(self.samples)
         return self.cut_at(FRAME * _quietest(power, len(power) // 4, 3 * len(power) // 4))
 
-    def is_steady(self) -> bool:
+    def is_stationary(self) -> bool:
         """Whether it has only silence or constant noise."""
-        steady = _steady_frames(_band_power(self.samples))
+        stationary = _stationary_frames(_band_power(self.samples))
         # Noise alone may disturb a few frames. The shortest word disturbs more, because of the smoothing.
-        return int(np.count_nonzero(~steady)) <= min(_STEADY_SMOOTHING, len(steady) // 50)
+        return int(np.count_nonzero(~stationary)) <= min(_STATIONARY_SMOOTHING, len(stationary) // 50)
 
     def pauses(self) -> np.ndarray:
-        """True for each frame of 20 ms that is steady, or far quieter than the loud ones."""
+        """True for each frame of 20 ms that is stationary, or far quieter than the loud ones."""
         return _pause_frames(_band_power(self.samples))
 
 
@@ -91,17 +91,19 @@ def _moving_mean(values: np.ndarray, width: int) -> np.ndarray:
     return sliding_window_view(np.pad(values, padding, mode="symmetric"), width, axis=0).mean(axis=-1)
 
 
-def _steady_frames(power: np.ndarray) -> np.ndarray:
+def _stationary_frames(power: np.ndarray) -> np.ndarray:
     """True for each frame that is part of a second in which no band's level changes much."""
     span = min(FRAMES_PER_SECOND, len(power))
-    smoothing = _STEADY_SMOOTHING if span == FRAMES_PER_SECOND else 1  # Smoothing would flatten a single short word.
+    smoothing = (
+        _STATIONARY_SMOOTHING if span == FRAMES_PER_SECOND else 1
+    )  # Smoothing would flatten a single short word.
     ranges = np.ptp(sliding_window_view(_decibels(power, smoothing), span, axis=0), axis=-1)
-    return np.convolve(ranges.max(axis=1) < _STEADY_RANGE, np.ones(span)) > 0
+    return np.convolve(ranges.max(axis=1) < _STATIONARY_RANGE, np.ones(span)) > 0
 
 
 def _pause_frames(power: np.ndarray) -> np.ndarray:
     levels = _decibels(power.sum(axis=1), _SMOOTHING)
-    return _steady_frames(power) | (levels < np.sort(levels)[-_SHORT_PAUSE:][0] - _QUIET)
+    return _stationary_frames(power) | (levels < np.sort(levels)[-_SHORT_PAUSE:][0] - _QUIET)
 
 
 def _quietest(power: np.ndarray, start: int, end: int) -> int:

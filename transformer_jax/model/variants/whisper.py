@@ -33,6 +33,8 @@ class Whisper(Transformer):
         alignment_heads: The `(layer, head)` of each cross-attention head that follows the audio, for timestamps.
     """
 
+    masks_source = False
+
     _: dataclasses.KW_ONLY
     num_mel_bins: int = 80
     source_positions: int = 1500
