@@ -10,13 +10,13 @@ model:
   num_decoder_layers: 2
 
 training:
-  init_from: runs/finetune-t5  # It also brings the source prefix, no dropout and a beam of 4.
+  init_from: runs/finetune-t5  # The student inherits its source prefix, dropout of 0 and beam size of 4.
   teacher: runs/finetune-t5
   teacher_weight: 0.8
   freeze: [encoder, shared_embedding]  # Only the decoder has lost layers, and frozen weights make a step cheaper.
   max_steps: 360
   batch_tokens: 512
-  optimizer: adafactor  # Its steps follow each weight's size, so it repairs the decoder faster than Adam.
+  optimizer: adafactor  # Its updates follow each weight's scale, so the decoder recovers faster than with Adam.
   learning_rate: 2e-2
   schedule: linear
   warmup_steps: 20

@@ -17,7 +17,7 @@ training:
   init_from: google-t5/t5-small
   max_steps: 600
   batch_tokens: 640
-  optimizer: adafactor  # Adam would hardly move the new vectors.
+  optimizer: adafactor
   learning_rate: 0.02
   schedule: linear
   warmup_steps: 20

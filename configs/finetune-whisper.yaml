@@ -1,4 +1,5 @@
 # whisper-tiny on English read by Mandarin speakers: 800 clips (51 minutes) of speechocean762.
+# The data is not included, so point data.dir at your own train.csv and valid.csv.
 # Each table has the columns audio and text.
 task: speech
 output_dir: runs/finetune-whisper
