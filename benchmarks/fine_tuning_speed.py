@@ -41,6 +41,9 @@ def start_peer(settings, sources, targets):
     transformers.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(settings.model, dtype=torch.float32).to(device).train()
+    for name, module in model.named_modules():
+        if name.endswith("DenseReluDense"):  # Ours has no dropout inside the feed-forward block.
+            module.dropout = torch.nn.Identity()
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
     batches = sorted_batches(sources, targets, settings.batch_tokens)[: settings.steps]
 

@@ -19,7 +19,7 @@ Block = Float[Array, "heads queries keys"]
 Corner = Int[Array, "3"]  # A block's row, first query and first key.
 
 MASKED = -1e30  # Finite, because a row of -inf would give NaN.
-_LARGEST_BLOCK = 512  # On two cores, 256 is a third slower, and 1,024 a tenth.
+_LARGEST_BLOCK = 512  # On two cores, 1,024 is a tenth slower. 256 is a third slower, or equal with a thread per core.
 _QUERIES_AT_ONCE = 300
 
 
