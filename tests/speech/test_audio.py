@@ -1,5 +1,7 @@
 """Reading recordings, and cutting them into windows."""
 
+import struct
+
 import av
 import hypothesis
 import hypothesis.strategies as st
@@ -47,6 +49,15 @@ def test_any_rate_and_any_channels(rate, channels, tmp_path):
 )
 def test_common_formats(name, codec, tmp_path):
     assert_is_the_tone(tj.read_audio(encode(tmp_path / name, codec, video=name in ("a.mp4", "a.mkv"))), 3)
+
+
+def test_a_tag_that_is_not_utf8_is_ignored(tmp_path):
+    samples, title = (tone(3) * 2**15).astype("<i2").tobytes(), "Grüße!".encode("latin-1")
+    chunks = {b"fmt ": struct.pack("<HHIIHH", 1, 1, RATE, 2 * RATE, 2, 16)}
+    chunks |= {b"LIST": b"INFOINAM" + struct.pack("<I", len(title)) + title, b"data": samples}
+    body = b"WAVE" + b"".join(name + struct.pack("<I", len(data)) + data for name, data in chunks.items())
+    (tmp_path / "tagged.wav").write_bytes(b"RIFF" + struct.pack("<I", len(body)) + body)
+    assert_is_the_tone(tj.read_audio(tmp_path / "tagged.wav"), 3)
 
 
 def test_streams_with_tags_padding_half_a_frame_or_two_rates_are_read_whole(tmp_path):

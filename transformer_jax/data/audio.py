@@ -78,11 +78,13 @@ def _of_array(samples: Any, name: str) -> Iterator[np.ndarray]:
 @contextlib.contextmanager
 def _opened(path: PathLike, name: str) -> Iterator[Any]:
     av = speech_library("av")
+    # Before version 19, which needs Python 3.12, a tag that is not UTF-8 raises an error by default.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
         # With no protocol allowed, a playlist cannot make FFmpeg open another file or an address.
         with (
             local_or_remote(path).open("rb") as file,
-            av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+            av.open(file, "r", options={"protocol_whitelist": "none"}, **lenient) as container,
         ):
             yield container
     except av.FFmpegError as error:
