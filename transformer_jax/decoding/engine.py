@@ -40,7 +40,7 @@ _MESH_LOCK = threading.Lock()  # The devices of a mesh must get their programs i
 # How many hypotheses a step should have so that its matmuls run near the device's peak throughput.
 _ACCELERATOR_ROWS = 2048
 _CPU_ROWS, _MOST_CPU_SENTENCES = 128, 64
-# A wide model's matmuls reach that throughput sooner.
+# A wide model's matmuls reach that throughput sooner. Twice the rows cost a tenth less each, but idle more at the end.
 _CPU_ROWS_IF_WIDE, _MOST_CPU_SENTENCES_IF_WIDE = 64, 32
 # With long encoded sources, reading their keys and values sets the cost of a step, and more slots save little.
 _CPU_MEMORIES, _ACCELERATOR_MEMORIES = 8, 64
