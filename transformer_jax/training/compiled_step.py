@@ -61,9 +61,8 @@ class CompiledStep:
         # A loss scale retries all micro-batches together, in a loop on the device.
         if is_one_cpu and parallel_micro_batches(batch) > 1 and self.like.loss_scale is None:
             return self._compile_for_threads(batch)
-        program = self._lower(jax.jit(self._step, donate_argnums=0), batch, self.teacher).compile(
-            compiler_options(self._model)
-        )
+        lowered = self._lower(jax.jit(self._step, donate_argnums=0), batch, self.teacher)
+        program = lowered.compile(compiler_options(self._model))
         return StepProgram(program, memory.bytes_needed(program))
 
     def add(self, batch: Any, program: StepProgram) -> None:
