@@ -119,7 +119,7 @@ def test_a_run_that_overflows_continues_in_float32(float32_fits, tiny_config, tm
         if not float32_fits and record["step"] == 1:  # The next compiled step does not fit, and smaller ones do.
             sizes = iter([3e10])
             monkeypatch.setattr(memory, "bytes_available", lambda: 2e10)
-            monkeypatch.setattr(memory, "bytes_needed", lambda _: int(next(sizes, 1000)))
+            monkeypatch.setattr(memory, "bytes_needed", lambda _, at_once=1: int(next(sizes, 1000)))
 
     settings = {"training.init_from": tmp_path / "large", "training.precision": "float16"}
     settings["training.teacher"] = tmp_path / "large" if float32_fits else None  # It must change to float32 too.
