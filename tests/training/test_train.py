@@ -165,7 +165,7 @@ def test_nans_never_reach_a_checkpoint_and_repeated_ones_stop_the_run(tiny_confi
 
     def poisoned(self, limit):
         for step, loaded in enumerate(stream(self, limit), start=1):
-            bad = loaded.batch._replace(src=loaded.batch.src + 9999)
+            bad = loaded.batch.replace(arrays=loaded.batch.arrays._replace(src=loaded.batch.arrays.src + 9999))
             yield loaded._replace(batch=bad) if step == 2 or step > 4 else loaded
 
     monkeypatch.setattr(loader.DataLoader, "stream", poisoned)
