@@ -33,6 +33,7 @@ def prepare_and_load(folder, vocab_size, num_batches):
     from transformer_jax.config.loading import read_config
     from transformer_jax.runtime.allocator import keep_freed_memory
     from transformer_jax.runtime.mesh import make_mesh
+    from transformer_jax.training.loss import segments_of
     from transformer_jax.training.setup import prepare_run
 
     keep_freed_memory()
@@ -40,7 +41,7 @@ def prepare_and_load(folder, vocab_size, num_batches):
     settings += [f"tokenizer.vocab_size={vocab_size}", f"output_dir={folder}/run"]
     (setup, _), preparing = timed(prepare_run, read_config(str(BASE_CONFIG), settings))
     (loader, _), tokenizing = timed(setup.open_data, make_mesh())
-    segments, loading = timed(lambda: [loaded.batch.tgt_segments for loaded in loader.stream(num_batches)])
+    segments, loading = timed(lambda: [segments_of(loaded.batch) for loaded in loader.stream(num_batches)])
     tokens, positions = np.sum([(np.count_nonzero(array), array.size) for array in segments], axis=0)
     return (
         *(f"{seconds:.0f}" for seconds in (preparing, tokenizing, preparing + tokenizing)),

@@ -208,7 +208,7 @@ def test_a_profiler_trace_is_recorded_even_if_the_run_ends_first(tiny_config, tm
         in command("train", tiny_config, "training.profile_step=2", f"training.max_steps={steps}").ok().err
     )
     (trace,) = (tmp_path / "run/profile").rglob("perfetto_trace.json.gz")
-    assert b"jit_step" in gzip.decompress(trace.read_bytes())
+    assert b"jit_gradient" in gzip.decompress(trace.read_bytes())
 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "paper"])

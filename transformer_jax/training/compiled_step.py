@@ -98,8 +98,7 @@ class CompiledStep:
         gradient = copies[0]
         held = [gradient.out_info] * (parallel + (total > parallel))
         if (key := jax.tree.structure(held)) not in self._updates:
-            jitted = jax.jit(lambda state, parts: self._step.update(state, *_sum(*parts)), donate_argnums=0)
-            self._updates[key] = self._lower(jitted, held).compile(options)
+            self._updates[key] = self._lower(jax.jit(self._update, donate_argnums=0), held).compile(options)
         update = self._updates[key]
 
         def run(state: TrainState, batch: Any, teacher: Any) -> tuple[TrainState, Metrics]:
@@ -115,6 +114,9 @@ class CompiledStep:
         summed = memory.bytes_per_device(gradient.out_info) * (total > parallel)
         needed = memory.bytes_needed(gradient, at_once=parallel) + summed
         return StepProgram(run, max(needed, memory.bytes_needed(update)))
+
+    def _update(self, state: TrainState, parts: list[Gradient]) -> tuple[TrainState, Metrics]:
+        return self._step.update(state, *_sum(*parts))
 
 
 @functools.partial(jax.jit, donate_argnums=0, inline=True)

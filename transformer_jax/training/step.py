@@ -169,7 +169,11 @@ def make_train_step(
         return train_step(_state_shardings(state, mesh, rules), state, batch, teacher)
 
     def separately(function: Callable) -> Callable:
-        return lambda state, *arguments: on_devices(function, _state_shardings(state, mesh, rules), state, *arguments)
+        def program(state: TrainState, *arguments: Any) -> Any:
+            return on_devices(function, _state_shardings(state, mesh, rules), state, *arguments)
+
+        program.__name__ = function.__name__  # For the profiler.
+        return program
 
     step.gradient, step.update = separately(gradient), separately(update)  # type: ignore[attr-defined]
     return cast(TrainStep, step)
