@@ -47,7 +47,7 @@ def compiler_options(model: Model, *, in_threads: bool = False) -> dict[str, Any
         # The default order spends memory to keep cores busy. It would recompute every rematerialized layer early.
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     if not in_threads and dtypes_of(model)[0] == jnp.float32 and platform.machine() == "x86_64":
-        # Leaves matmuls to Eigen, whose small matmuls run beside other work. On one core each, the default is faster.
+        # Leaves matmuls to Eigen, whose small matmuls run beside other work. In threads, the default is faster.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
     return {name: value for name, value in options.items() if _is_accepted(name, value)}
 
